@@ -1,0 +1,1 @@
+"""tensorkiln compiles ONNX models to native code."""

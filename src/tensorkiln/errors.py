@@ -1,0 +1,29 @@
+"""The errors that tensorkiln raises on purpose."""
+
+
+class KilnError(Exception):
+    """The base of every tensorkiln error."""
+
+
+class ModelError(KilnError):
+    """The model is invalid or can't be read."""
+
+
+class UnsupportedError(KilnError):
+    """The model is valid, but tensorkiln can't compile it."""
+
+
+class InputError(KilnError, ValueError):
+    """A run was given something that the model can't take."""
+
+
+class FormatError(KilnError):
+    """A saved file is damaged or comes from a newer release."""
+
+
+class DeviceError(KilnError):
+    """A device is missing, or can't do what was asked of it."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A run needs more memory than the machine can give."""

@@ -1,0 +1,140 @@
+"""A node applies an operator to other nodes, and stands for the tensor that results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.symbolic import Condition, Dim, Expr, Shape, product
+
+Kind = Literal["source", "elementwise", "view", "other"]
+
+
+class Type(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A primitive operator and its rules. Each takes operands by position, attributes by keyword.
+
+    `infer` is given nodes. It returns the result's type and what must hold at run time, or raises
+    `ModelError`. `evaluate` is given NumPy arrays, and defines what the operator means.
+    A "view" only rearranges the elements of its one operand. A composite has no kernel of its
+    own: `decompose` spells it in other operators.
+    """
+
+    name: str
+    kind: Kind
+    infer: Callable[..., tuple[Type, Sequence[Condition]]]
+    evaluate: Callable[..., Array]
+    decompose: Callable[..., Node] | None = None
+
+    def __call__(self, *inputs: Node, **attrs: Any) -> Node:
+        result, requires = self.infer(*inputs, **attrs)
+        return Node(self, inputs, attrs, result.dtype, result.shape, tuple(requires))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Any], Node]:
+    if reflected:
+        return lambda self, other: Node.operators[name](other, self)
+    return lambda self, other: Node.operators[name](self, other)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    """Never changed once built, except that a front end may fill in `origin`.
+
+    `origin` names the part of the user's model that the node came from, for messages.
+    """
+
+    op: Op
+    inputs: tuple[Node, ...]
+    attrs: Mapping[str, Any]
+    dtype: DType
+    shape: Shape
+    requires: tuple[Condition, ...] = ()
+    origin: str = ""
+
+    # `ops` says what the arithmetic operators mean, since the graph knows no operator by name.
+    operators: ClassVar[dict[str, Callable[..., Node]]] = {}
+    __array_ufunc__ = None  # so that `numpy_scalar * node` comes here
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+
+    def __neg__(self) -> Node:
+        return Node.operators["neg"](self)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        """The same operation on other operands."""
+        if tuple(inputs) == self.inputs:
+            return self
+        node = self.op(*inputs, **self.attrs)
+        node.origin = self.origin
+        return node
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.type}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A function inside an attribute. Its nodes refer to nothing outside but its parameters."""
+
+    parameters: tuple[Node, ...]
+    result: Node
+    nodes: list[Node] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "nodes", topological([self.result]))
+
+
+def topological(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The roots and what they depend on, operands first, short of the `known` nodes."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen and node not in known:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.inputs))
+    return order
+
+
+def map_dims(value: Any, function: Callable[[Expr], Any]) -> Any:
+    """An attribute, or a mapping of them, with `function` applied to each symbolic size."""
+    if isinstance(value, Expr):
+        return function(value)
+    if isinstance(value, tuple):
+        return tuple(map_dims(item, function) for item in value)
+    if isinstance(value, Mapping):
+        return {name: map_dims(item, function) for name, item in value.items()}
+    return value

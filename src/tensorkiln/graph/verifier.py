@@ -1,0 +1,44 @@
+"""Checks that a graph is well formed. A failure is a fault in a pass, not in the user's model."""
+
+from tensorkiln.graph.node import Node, Region, map_dims
+from tensorkiln.graph.program import Graph
+from tensorkiln.symbolic import Expr, Symbol, symbols_of
+
+
+def verify(graph: Graph) -> None:
+    """Raise `AssertionError` naming the first thing that is wrong."""
+    ports = {port.name: port for port in graph.inputs}
+    _check(len(ports) == len(graph.inputs), "two inputs share a name")
+    declared = [size for port in graph.inputs for size in port.shape]
+    _check(all(isinstance(size, int | Symbol) for size in declared), "an input size is a formula")
+    known = symbols_of(*declared)
+    for condition in graph.requirements:
+        _check(symbols_of(condition.left, condition.right) <= known, f"{condition} is unbound")
+    for node in graph.nodes:
+        _verify_node(node, known)
+        _check(node.op.name != "parameter", f"{node} is outside its region")
+        if node.op.name == "input":
+            port = ports.get(node.attrs["name"])
+            matches = port and (port.dtype, len(port.shape)) == (node.dtype, node.rank)
+            _check(bool(matches), f"{node} matches no declared input")
+
+
+def _verify_node(node: Node, known: frozenset[Symbol]) -> None:
+    inferred, _ = node.op.infer(*node.inputs, **node.attrs)
+    _check(inferred == node.type, f"{node} should have type {inferred}")
+    _check(all(type(n) is int or isinstance(n, Expr) for n in node.shape), f"{node}: odd size")
+    map_dims(
+        (node.shape, node.attrs),
+        lambda size: _check(symbols_of(size) <= known, f"{node} uses {size}, which no input sets"),
+    )
+    for region in node.attrs.values():
+        if isinstance(region, Region):
+            for inner in region.nodes:
+                _verify_node(inner, known)
+                escapes = inner.op.name in ("input", "parameter") and inner not in region.parameters
+                _check(not escapes, f"a region of {node} reads {inner} from outside")
+
+
+def _check(holds: bool, fault: str) -> None:
+    if not holds:
+        raise AssertionError(f"invalid graph: {fault}")

@@ -1,0 +1,96 @@
+"""Functions that are spelled in the primitives. Fusion turns each into one kernel."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.graph import Node, Op
+from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.movement import broadcast_to, reshape, with_size
+from tensorkiln.ops.reductions import reduce, widened
+from tensorkiln.ops.rules import Inferred, check, normalize_axis
+from tensorkiln.ops.sources import constant, dims, iota
+from tensorkiln.symbolic import Shape, product
+
+
+def full(shape: Shape, value: float, dtype: dtypes.DType) -> Node:
+    return broadcast_to(constant(value, dtype), shape)
+
+
+def positions(shape: Shape, axis: int) -> Node:
+    """Each element's index along `axis`, shaped to broadcast against `shape`."""
+    axis = normalize_axis(axis, len(shape))
+    return reshape(iota(shape[axis]), with_size((1,) * len(shape), axis, shape[axis]))
+
+
+def is_nan(x: Node) -> Node:
+    return ew.bit_not(ew.equal(x, x))
+
+
+def clip(x: Node, low: ew.Operand, high: ew.Operand) -> Node:
+    return ew.minimum(ew.maximum(x, low), high)
+
+
+def sigmoid(x: Node) -> Node:
+    return 1 / (1 + ew.exp(-x))
+
+
+def gelu(x: Node, *, approximate: bool = False) -> Node:
+    if not approximate:
+        return (0.5 * x) * (1 + ew.erf(x * math.sqrt(0.5)))
+    scale = math.sqrt(2 / math.pi)
+    return (0.5 * x) * (1 + ew.tanh(x * (scale + 0.044715 * scale * (x * x))))
+
+
+def mean(x: Node, axes: Sequence[int], *, keepdims: bool = True) -> Node:
+    total = reduce(x, "add", axes, keepdims=keepdims)
+    count = product(x.shape[axis] for axis in {axis % x.rank for axis in axes})
+    return total / ew.cast(dims(count), x.dtype)
+
+
+def standardize(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node, Node]:
+    """The heart of every norm: `(x - mean) / deviation`, the mean, and `1 / deviation`.
+
+    The variance is taken about the mean, so values far from zero lose no digits.
+    """
+    center = mean(x, axes)
+    offset = x - center
+    scale = 1 / ew.sqrt(mean(offset * offset, axes) + epsilon)
+    return offset * scale, center, scale
+
+
+def arg_extreme(
+    x: Node, combine: Literal["maximum", "minimum"], axis: int, *, last: bool = False
+) -> Node:
+    """The index of the first (or last) extreme along a kept axis. A NaN counts as the extreme."""
+    found = ew.bit_or(ew.equal(x, reduce(x, combine, [axis])), is_nan(x))
+    nowhere = -1 if last else dtypes.highest(dtypes.int64)
+    candidates = ew.where(found, positions(x.shape, axis), nowhere)
+    return reduce(candidates, "maximum" if last else "minimum", [axis])
+
+
+def _infer_softmax(x: Node, *, axis: int) -> Inferred:
+    check(dtypes.is_float(x.dtype), f"softmax is not defined for {x.dtype}")
+    return x.type, ()
+
+
+def _evaluate_softmax(x: Array, *, axis: int) -> Array:
+    powers = np.exp(widened(x) - x.max(axis, keepdims=True, initial=-np.inf))
+    return np.asarray(powers / powers.sum(axis, keepdims=True), x.dtype)
+
+
+def _decompose_softmax(x: Node, *, axis: int) -> Node:
+    powers = ew.exp(x - reduce(x, "maximum", [axis]))
+    return powers * (1 / reduce(powers, "add", [axis]))
+
+
+SOFTMAX = Op("softmax", "other", _infer_softmax, _evaluate_softmax, _decompose_softmax)
+"""Stays whole until attention has been recognised."""
+
+
+def softmax(x: Node, axis: int) -> Node:
+    return SOFTMAX(x, axis=normalize_axis(axis, x.rank))

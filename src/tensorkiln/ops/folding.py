@@ -1,0 +1,159 @@
+"""Works out at compile time what doesn't depend on the inputs' data.
+
+Besides constants, that covers small integer tensors of symbolic sizes. The chains of Shape, Gather
+and Concat that exporters write before each Reshape therefore cost no code.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorkiln import dtypes, symbolic
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError, ModelError
+from tensorkiln.graph import Node, map_dims
+from tensorkiln.ops.elementwise import CAST
+from tensorkiln.ops.indexing import GATHER
+from tensorkiln.ops.interpreter import evaluate_node
+from tensorkiln.ops.movement import BROADCAST, CONCAT
+from tensorkiln.ops.products import ATTENTION, MATMUL
+from tensorkiln.ops.reductions import REDUCE
+from tensorkiln.ops.sources import CONSTANT, DIMS, IOTA, constant, dims
+from tensorkiln.ops.windows import CONV, POOL
+from tensorkiln.symbolic import Dim, Expr, bounds
+
+# Folding never makes a constant larger than both this and its operands together, so a small file
+# can't ask for a huge array.
+MOST_NEW_ELEMENTS = 1 << 16
+MOST_SYMBOLIC_ELEMENTS = 64
+
+
+def known(node: Node) -> Array | None:
+    """The node's value if no input's data is needed. It has dtype object if any of it is symbolic.
+
+    Operands must have been folded already.
+    """
+    if node.op is CONSTANT:
+        value: Array = node.attrs["value"]
+        return value
+    shape = tuple(size for size in node.shape if isinstance(size, int))
+    if shape != node.shape:
+        return None
+    if node.op is DIMS:
+        return np.array(node.attrs["values"], object).reshape(shape)
+    if node.op is IOTA and shape[0] <= MOST_NEW_ELEMENTS:
+        return np.arange(shape[0], dtype=node.dtype)
+    if node.op is BROADCAST and (source := known(node.inputs[0])) is not None:
+        return np.broadcast_to(source, shape)
+    return None
+
+
+def uniform_value(node: Node) -> float | None:
+    """The number in every element, if the node is a constant that has just one."""
+    while node.op.kind == "view":
+        node = node.inputs[0]
+    return node.attrs["value"].item() if node.op is CONSTANT and node.size == 1 else None
+
+
+def fold(node: Node) -> Node:
+    """A constant or a tensor of sizes with the node's value, or else the node itself."""
+    if not node.inputs or node.op in (BROADCAST, MATMUL, CONV, ATTENTION):
+        return node
+    operands = [value for x in node.inputs if (value := known(x)) is not None]
+    symbolic_attrs: list[Expr] = []
+    map_dims(node.attrs, symbolic_attrs.append)
+    if len(operands) < len(node.inputs) or symbolic_attrs:
+        return node
+    work = max(symbolic.hint(x.size) for x in (node, *node.inputs))
+    if node.op is POOL:
+        work = max(work, symbolic.hint(node.size * symbolic.product(node.attrs["sizes"])) // 64)
+    try:
+        if any(operand.dtype == object for operand in operands):
+            return _fold_sizes(node, operands) if work <= MOST_SYMBOLIC_ELEMENTS else node
+        if work > max(MOST_NEW_ELEMENTS, sum(map(_stored_elements, operands))):
+            return node
+        return constant(evaluate_node(node, operands, {}))
+    except InputError as error:
+        raise ModelError(str(error)) from None
+
+
+def _stored_elements(array: Array) -> int:
+    return int(np.prod([n for n, step in zip(array.shape, array.strides, strict=True) if step]))
+
+
+def _fold_sizes(node: Node, operands: list[Array]) -> Node:
+    if not all(_holds_sizes(x) for x in (node, *node.inputs)):
+        return node
+    sizes = [x if x.dtype == object else x.astype(np.int64).astype(object) for x in operands]
+    if node.op is GATHER:
+        if any(index.dtype == object for index in operands[1:]):
+            return node
+        return dims(node.op.evaluate(sizes[0], *operands[1:], **node.attrs), node.dtype)
+    if node.op.kind == "view" or node.op is CONCAT:
+        result = node.op.evaluate(*sizes, **node.attrs)
+    elif node.op is CAST:
+        is_bool = node.dtype == dtypes.bool_
+        result = np.frompyfunc(_is_nonzero, 1, 1)(sizes[0]) if is_bool else sizes[0]
+    elif node.op is REDUCE and sizes[0].size:
+        combine = np.frompyfunc(_ON_SIZES[node.attrs["combine"]], 2, 1)
+        result = sizes[0]
+        for axis in node.attrs["axes"]:
+            result = combine.reduce(result, axis, keepdims=True)
+    elif node.op.name in _ON_SIZES and (node.dtype == dtypes.bool_ or "bit" not in node.op.name):
+        result = np.frompyfunc(_ON_SIZES[node.op.name], len(sizes), 1)(*sizes)
+    else:
+        return node
+    result = np.array(result, object)
+    return dims(result, node.dtype) if all(map(_is_moderate, result.flat)) else node
+
+
+def _holds_sizes(node: Node) -> bool:
+    """Sizes don't wrap, so only dtypes that are wide enough for them take part. A bool is 0 or 1."""
+    return node.dtype in (dtypes.int64, dtypes.int32, dtypes.bool_)
+
+
+def _is_moderate(size: Dim | None) -> bool:
+    """Repeated squaring would otherwise build formulas of any length."""
+    if isinstance(size, int):
+        return -(1 << 63) <= size < 1 << 63
+    return size is not None and len(str(size)) < 2000
+
+
+def _less(a: Dim, b: Dim) -> Dim:
+    return symbolic.clamp(b - a, 0, 1)
+
+
+def _is_nonzero(a: Dim) -> Dim:
+    return _less(0, a) + _less(a, 0)
+
+
+def _naturals_only(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
+    """Every way to round a quotient agrees when nothing is negative."""
+    return lambda a, b: function(a, b) if min(bounds(a)[0], bounds(b)[0]) >= 0 else None
+
+
+def _truncated_div(a: Dim, b: Dim) -> Dim | None:
+    if bounds(b)[0] < 0:
+        return None
+    return symbolic.maximum(a, 0) // b - symbolic.maximum(-a, 0) // b
+
+
+_ON_SIZES: dict[str, Callable[..., Dim | None]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "div": lambda a, b: 0 if b == 0 else _truncated_div(a, b),
+    "mod": lambda a, b: 0 if b == 0 else a % b,
+    "rem": _naturals_only(lambda a, b: 0 if b == 0 else a % b),
+    "neg": lambda a: -a,
+    "absolute": lambda a: symbolic.maximum(a, -a),
+    "maximum": symbolic.maximum,
+    "minimum": symbolic.minimum,
+    "equal": lambda a, b: 1 - _is_nonzero(a - b),
+    "less": _less,
+    "less_equal": lambda a, b: 1 - _less(b, a),
+    "bit_and": symbolic.minimum,
+    "bit_or": symbolic.maximum,
+    "bit_not": lambda a: 1 - a,
+    "where": lambda condition, a, b: condition * a + (1 - condition) * b,
+}

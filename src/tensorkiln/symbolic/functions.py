@@ -1,0 +1,211 @@
+"""Division, remainder, extremes and broadcasting, each simplified as far as can be proved.
+
+Division by a symbol that turns out to be 0 has no defined value, but never traps. It only
+arises in the indices and shapes of empty tensors.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tensorkiln.symbolic import expr
+from tensorkiln.symbolic.expr import Call, Dim, Expr, Symbol, bounds, from_terms, terms_of
+
+# Each step of a proof may try both sides of a min or max, so its depth is kept small.
+PROOF_DEPTH = 6
+
+
+def prove_at_most(a: Dim, b: Dim) -> bool:
+    """True if `a <= b` always holds. False means only that no proof was found."""
+    return _prove_non_negative(b - a, PROOF_DEPTH)
+
+
+def prove_below(a: Dim, b: Dim) -> bool:
+    return prove_at_most(a + 1, b)
+
+
+def _prove_non_negative(dim: Dim, depth: int) -> bool:
+    """Use bounds, or else replace one atom by an expression that can only make `dim` smaller."""
+    low, high = bounds(dim)
+    if low >= 0 or high < 0 or depth == 0:
+        return low >= 0
+    assert isinstance(dim, Expr)
+    for monomial, factor in sorted(dim.sorted_terms(), key=lambda term: term[1] > 0):
+        for position, atom in enumerate(monomial):
+            others = monomial[:position] + monomial[position + 1 :]
+            stand_ins = _upper_limits(atom) if factor < 0 else _lower_limits(atom)
+            if stand_ins and all(other.bounds[0] >= 0 for other in others):
+                scale = from_terms({others: factor})
+                weaker = (dim + scale * (stand_in - atom) for stand_in in stand_ins)
+                return any(_prove_non_negative(candidate, depth - 1) for candidate in weaker)
+    return False
+
+
+def _upper_limits(atom: expr.Atom) -> list[Dim]:
+    match atom:
+        case Symbol(limit=limit) if limit is not None:
+            return [limit - 1]
+        case Call(function="%") if bounds(atom.right)[0] >= 0:
+            return [atom.right - 1]
+        case Call(function="min"):
+            return [atom.left, atom.right]
+        case Call(function="//") if min(bounds(atom.left)[0], bounds(atom.right)[0]) >= 0:
+            return [atom.left]
+    return []
+
+
+def _lower_limits(atom: expr.Atom) -> list[Dim]:
+    return [atom.left, atom.right] if isinstance(atom, Call) and atom.function == "max" else []
+
+
+def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """Some `q` and `r` with `dividend == q * divisor + r`, with every whole multiple in `q`."""
+    lead, scale = max(
+        terms_of(divisor).items(), key=lambda term: (len(term[0]), [a.text for a in term[0]])
+    )
+    quotient: Dim = 0
+    while True:
+        whole: expr.Terms = {}
+        for monomial, factor in terms_of(dividend).items():
+            divisible = factor % scale == 0 or not (monomial or lead)
+            if divisible and all(monomial.count(atom) >= lead.count(atom) for atom in lead):
+                rest = list(monomial)
+                for atom in lead:
+                    rest.remove(atom)
+                whole[tuple(rest)] = factor // scale
+        step = from_terms(whole)
+        if step == 0:
+            return quotient, dividend
+        quotient, dividend = quotient + step, dividend - step * divisor
+
+
+def _split_small_part(dividend: Dim, divisor: Dim) -> tuple[int, Dim, Dim] | None:
+    """Write the dividend as `g * large + small`, where `g` divides the divisor and `small < g`.
+
+    With `lane < 16`, `(16*tile + lane) // 64` is `tile // 4`: the lane can't carry.
+    """
+    common = math.gcd(*terms_of(divisor).values())
+    factors = {math.gcd(common, factor) for factor in terms_of(dividend).values()}
+    for g in sorted(factors - {1}, reverse=True):
+        large, small = _long_division(dividend, g)
+        low, high = bounds(small)
+        if low >= 0 and high < g:
+            return g, large, small
+    return None
+
+
+def _is_remainder(dim: Dim, divisor: Dim) -> bool:
+    return dim == 0 or (prove_at_most(0, dim) and prove_below(dim, divisor))
+
+
+def floor_div(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    if bounds(b)[1] <= 0 and bounds(b)[0] < 0:
+        return floor_div(-a, -b)
+    quotient, rest = _long_division(a, b)
+    if _is_remainder(rest, b):
+        return quotient
+    if split := _split_small_part(rest, b):
+        g, large, _ = split
+        return quotient + floor_div(large, floor_div(b, g))
+    if isinstance(b, int) and isinstance(rest, Expr):
+        offset = rest.terms.get((), 0)
+        inner = rest - offset
+        if isinstance(inner, Call) and inner.function == "//" and bounds(inner.right)[0] > 0:
+            return quotient + floor_div(inner.left + offset * inner.right, inner.right * b)
+    low, high = bounds(rest)
+    if isinstance(b, int):
+        low, high = (end if math.isinf(end) else end // b for end in (low, high))
+    elif bounds(b)[0] >= 0:
+        low, high = min(low, 0), max(high, 0)
+    else:
+        low, high = -math.inf, math.inf
+    return quotient + (int(low) if low == high else Call("//", rest, b, (low, high)))
+
+
+def mod(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a % b
+    _, rest = _long_division(a, b)
+    if _is_remainder(rest, b):
+        return rest
+    if split := _split_small_part(rest, b):
+        g, large, small = split
+        return g * mod(large, floor_div(b, g)) + small
+    low, high = bounds(b)
+    return Call("%", rest, b, (min(low + 1, 0), max(high - 1, 0)))
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    """Rounds up. The divisor must be positive."""
+    return floor_div(a + b - 1, b)
+
+
+def round_up(a: Dim, multiple: int) -> Dim:
+    return ceil_div(a, multiple) * multiple
+
+
+def _parts(function: str, dim: Dim) -> list[Dim]:
+    """The operands of nested calls of one function: `min(a, min(b, c))` has a, b and c."""
+    if isinstance(dim, Call) and dim.function == function:
+        return _parts(function, dim.left) + _parts(function, dim.right)
+    return [dim]
+
+
+def _commutative(function: str, a: Dim, b: Dim, span: expr.Bounds) -> Dim:
+    if all(part in _parts(function, a) for part in _parts(function, b)):
+        return a
+    if all(part in _parts(function, b) for part in _parts(function, a)):
+        return b
+    left, right = sorted((a, b), key=lambda dim: (isinstance(dim, int), str(dim)))
+    return Call(function, left, right, span)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if prove_at_most(a, b):
+        return a
+    if prove_at_most(b, a):
+        return b
+    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+    return _commutative("min", a, b, (min(a_low, b_low), min(a_high, b_high)))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if prove_at_most(b, a):
+        return a
+    if prove_at_most(a, b):
+        return b
+    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+    return _commutative("max", a, b, (max(a_low, b_low), max(a_high, b_high)))
+
+
+def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
+    return minimum(maximum(dim, low), high)
+
+
+def may_stretch(size: Dim, target: Dim) -> bool:
+    """Whether `size` could be 1 while `target` isn't, so that broadcasting repeats it."""
+    low, high = bounds(size)
+    if size == target or target == 1 or not low <= 1 <= high:
+        return False
+    return not (_is_capped(size, target) or _is_capped(target, size))
+
+
+def _is_capped(dim: Dim, other: Dim) -> bool:
+    """Whether `dim` is like `min(other, 512)`, which is 1 exactly when `other` is."""
+    parts = _parts("min", dim)
+    return other in parts and all(part == other or bounds(part)[0] > 1 for part in parts)
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size that `a` and `b` broadcast to, given that they are equal or one of them is 1."""
+    fixed = [size for size, other in ((a, b), (b, a)) if not may_stretch(size, other)]
+    if fixed:
+        return min(fixed, key=lambda size: (isinstance(size, Expr), len(str(size))))
+    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+    return _commutative("broadcast", a, b, (min(a_low, b_low), max(a_high, b_high)))

@@ -1,0 +1,46 @@
+"""What the compiler knows about each machine. Schedules take every tile size from here."""
+
+from dataclasses import dataclass
+
+from tensorkiln.dtypes import DType
+
+KIB = 1024
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    """A machine to compile for.
+
+    The first four fields tell LLVM which instructions exist. The rest only shape the schedules,
+    so any machine can run the schedules of any other: LLVM splits or joins the vectors.
+    """
+
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+    fused_multiply_add: bool = True
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+    def lanes(self, dtype: DType) -> int:
+        """Elements in a vector. Narrow types count as 4 bytes, to pair off with float32."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+
+X86_64 = "x86_64-unknown-linux-gnu"
+AARCH64 = "aarch64-unknown-linux-gnu"
+
+SSE = Target("cpu:x86-64-v2", X86_64, "x86-64-v2", "", 16, 16, fused_multiply_add=False)
+AVX2 = Target("cpu:x86-64-v3", X86_64, "x86-64-v3", "", 32, 16)
+AVX512 = Target("cpu:x86-64-v4", X86_64, "x86-64-v4", "", 64, 32, l2_bytes=1024 * KIB)
+NEON = Target("cpu:aarch64", AARCH64, "generic", "+neon", 16, 32, l1_bytes=64 * KIB)
+
+TARGETS = {target.name: target for target in (SSE, AVX2, AVX512, NEON)}
