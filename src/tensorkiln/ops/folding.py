@@ -89,6 +89,7 @@ def _fold_sizes(node: Node, operands: list[Array]) -> Node:
         if any(index.dtype == object for index in operands[1:]):
             return node
         return dims(node.op.evaluate(sizes[0], *operands[1:], **node.attrs), node.dtype)
+    result: object
     if node.op.kind == "view" or node.op is CONCAT:
         result = node.op.evaluate(*sizes, **node.attrs)
     elif node.op is CAST:
@@ -96,19 +97,19 @@ def _fold_sizes(node: Node, operands: list[Array]) -> Node:
         result = np.frompyfunc(_is_nonzero, 1, 1)(sizes[0]) if is_bool else sizes[0]
     elif node.op is REDUCE and sizes[0].size:
         combine = np.frompyfunc(_ON_SIZES[node.attrs["combine"]], 2, 1)
-        result = sizes[0]
         for axis in node.attrs["axes"]:
-            result = combine.reduce(result, axis, keepdims=True)
+            sizes[0] = combine.reduce(sizes[0], axis, keepdims=True)
+        result = sizes[0]
     elif node.op.name in _ON_SIZES and (node.dtype == dtypes.bool_ or "bit" not in node.op.name):
         result = np.frompyfunc(_ON_SIZES[node.op.name], len(sizes), 1)(*sizes)
     else:
         return node
-    result = np.array(result, object)
-    return dims(result, node.dtype) if all(map(_is_moderate, result.flat)) else node
+    values = np.array(result, object)
+    return dims(values, node.dtype) if all(map(_is_moderate, values.flat)) else node
 
 
 def _holds_sizes(node: Node) -> bool:
-    """Sizes don't wrap, so only dtypes that are wide enough for them take part. A bool is 0 or 1."""
+    """Sizes don't wrap, so only dtypes wide enough for them take part. A bool is 0 or 1."""
     return node.dtype in (dtypes.int64, dtypes.int32, dtypes.bool_)
 
 

@@ -103,8 +103,8 @@ def _infer_slice(x: Node, *, starts: Shape, steps: tuple[int, ...], shape: Shape
 def _evaluate_slice(
     x: Array, *, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]
 ) -> Array:
-    strided = x[(*(np.s_[start::step] for start, step in zip(starts, steps, strict=True)), ...)]
-    return strided[(*(np.s_[:count] for count in shape), ...)]
+    strided = x[tuple(np.s_[start::step] for start, step in zip(starts, steps, strict=True))]
+    return strided[tuple(np.s_[:count] for count in shape)]
 
 
 SLICE = Op("slice", "view", _infer_slice, _evaluate_slice)

@@ -78,7 +78,7 @@ def _tap_views(x: Array, window: Window, fill: float) -> Iterator[tuple[Ints, Ar
     for tap in window.taps:
         axes = zip(tap, window.dilations, window.strides, counts, strict=True)
         picks = (slice(k * gap, k * gap + n * stride, stride) for k, gap, stride, n in axes)
-        yield tap, padded[(..., *picks)]
+        yield tap, padded[(np.s_[:], np.s_[:], *picks)]
 
 
 def _infer_conv(x: Node, weights: Node, **attrs: Any) -> Inferred:
@@ -93,11 +93,12 @@ def _infer_conv(x: Node, weights: Node, **attrs: Any) -> Inferred:
 
 def _evaluate_conv(x: Array, weights: Array, **attrs: Any) -> Array:
     groups, outputs, inputs = weights.shape[:3]
+    by_tap = np.moveaxis(weights, (0, 1, 2), (-3, -2, -1))
     total: Any = 0
     for tap, view in _tap_views(widened(x), Window(weights.shape[3:], **attrs), 0):
         batch, _, *sizes = view.shape
         columns = view.reshape(batch, groups, inputs, int(np.prod(sizes)))
-        total = total + widened(weights[(..., *tap)]) @ columns
+        total = total + widened(by_tap[tap]) @ columns
     return np.asarray(total, x.dtype).reshape(batch, groups * outputs, *sizes)
 
 

@@ -1,0 +1,189 @@
+"""The LLVM for each instruction of the loop IR. Each function gives the name of the result."""
+
+from collections.abc import Callable
+
+from tensorkiln import dtypes
+from tensorkiln.codegen.writer import Writer, literal, suffix, type_name
+from tensorkiln.loops import Value, ValueType
+
+Emitter = Callable[[Writer, Value], str]
+EMITTERS: dict[str, Emitter] = {}
+
+
+def emits(*ops: str) -> Callable[[Emitter], Emitter]:
+    def register(emitter: Emitter) -> Emitter:
+        EMITTERS.update(dict.fromkeys(ops, emitter))
+        return emitter
+
+    return register
+
+
+# The opcode for floats, for signed integers, and for unsigned ones and bools.
+OPCODES = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+}
+
+
+def _binary(w: Writer, op: str, type: ValueType, a: str, b: str) -> str:
+    opcode = OPCODES[op][min("fiub".index(type.dtype.kind), 2)]
+    return w.make(f"{opcode} {type_name(type)} {a}, {b}")
+
+
+def _overloaded(w: Writer, name: str, value: Value, *flags: tuple[str, str]) -> str:
+    type = type_name(value.type)
+    operands = [(type, w.name(operand)) for operand in value.operands]
+    return w.intrinsic(f"{name}.{suffix(value.type)}", type, *operands, *flags)
+
+
+@emits(*OPCODES)
+def binary(w: Writer, value: Value) -> str:
+    a, b = value.operands
+    return _binary(w, value.op, a.type, w.name(a), w.name(b))
+
+
+@emits("neg")
+def negate(w: Writer, value: Value) -> str:
+    (x,) = value.operands
+    if dtypes.is_float(x.dtype):
+        return w.make(f"fneg {w.typed(x)}")
+    return _binary(w, "sub", x.type, literal(0, x.type), w.name(x))
+
+
+@emits("abs")
+def absolute(w: Writer, value: Value) -> str:
+    if value.dtype.kind == "i":
+        return _overloaded(w, "abs", value, ("i1", "false"))
+    return _overloaded(w, "fabs", value) if value.dtype.kind == "f" else w.name(value.operands[0])
+
+
+@emits("sqrt", "floor", "ceil", "rint")
+def float_function(w: Writer, value: Value) -> str:
+    return _overloaded(w, value.op, value)
+
+
+@emits("min", "max")
+def extreme(w: Writer, value: Value) -> str:
+    a, b = value.operands
+    low, high = (a, b) if value.op == "min" else (b, a)
+    first_wins = _binary(w, "lt", a.type, w.name(low), w.name(high))
+    mask = type_name(ValueType(dtypes.bool_, a.lanes))
+    return w.make(f"select {mask} {first_wins}, {w.typed(a)}, {w.typed(b)}")
+
+
+@emits("fma")
+def multiply_add(w: Writer, value: Value) -> str:
+    if dtypes.is_float(value.dtype) and w.target.fused_multiply_add:
+        return _overloaded(w, "fma", value)
+    a, b, c = map(w.name, value.operands)
+    return _binary(w, "add", value.type, _binary(w, "mul", value.type, a, b), c)
+
+
+@emits("select")
+def select(w: Writer, value: Value) -> str:
+    return w.make(f"select {', '.join(map(w.typed, value.operands))}")
+
+
+@emits("convert")
+def convert(w: Writer, value: Value) -> str:
+    (x,) = value.operands
+    source, target = x.dtype, value.dtype
+    if dtypes.is_float(source) and dtypes.is_float(target):
+        opcode = "fpext" if target.itemsize > source.itemsize else "fptrunc"
+    elif dtypes.is_float(source):
+        opcode = "fptosi" if target.kind == "i" else "fptoui"
+    elif dtypes.is_float(target):
+        opcode = "sitofp" if source.kind == "i" else "uitofp"
+    elif source == dtypes.bool_ or target.itemsize > source.itemsize:
+        opcode = "sext" if source.kind == "i" else "zext"
+    else:
+        opcode = "trunc" if target.itemsize < source.itemsize else "bitcast"
+    return w.make(f"{opcode} {w.typed(x)} to {type_name(value.type)}")
+
+
+@emits("bitcast", "address", "pointer")
+def reinterpret(w: Writer, value: Value) -> str:
+    (x,) = value.operands
+    if type_name(x.type) == type_name(value.type):
+        return w.name(x)
+    opcode = {"bitcast": "bitcast", "address": "ptrtoint", "pointer": "inttoptr"}[value.op]
+    return w.make(f"{opcode} {w.typed(x)} to {type_name(value.type)}")
+
+
+def spread(w: Writer, scalar: str, type: ValueType) -> str:
+    """A typed scalar in every lane."""
+    vector = type_name(type)
+    first = w.make(f"insertelement {vector} poison, {scalar}, i32 0")
+    return w.make(
+        f"shufflevector {vector} {first}, {vector} poison, <{type.lanes} x i32> zeroinitializer"
+    )
+
+
+@emits("splat")
+def splat(w: Writer, value: Value) -> str:
+    return spread(w, w.typed(value.operands[0]), value.type)
+
+
+@emits("extract")
+def extract(w: Writer, value: Value) -> str:
+    return w.make(f"extractelement {w.typed(value.operands[0])}, i32 {value.detail}")
+
+
+@emits("shuffle")
+def shuffle(w: Writer, value: Value) -> str:
+    order = ValueType(dtypes.int32, value.lanes)
+    sources = ", ".join(map(w.typed, value.operands))
+    return w.make(f"shufflevector {sources}, {type_name(order)} {literal(value.detail, order)}")
+
+
+@emits("any")
+def any_lane(w: Writer, value: Value) -> str:
+    (mask,) = value.operands
+    bits = w.make(f"bitcast {w.typed(mask)} to i{mask.lanes}")
+    return w.make(f"icmp ne i{mask.lanes} {bits}, 0")
+
+
+@emits("variable")
+def variable(w: Writer, value: Value) -> str:
+    return w.stack_slot(type_name(value.type))
+
+
+@emits("get")
+def get(w: Writer, value: Value) -> str:
+    return w.make(f"load {type_name(value.type)}, ptr {w.name(value.operands[0])}")
+
+
+@emits("set")
+def assign(w: Writer, value: Value) -> str:
+    slot, new = value.operands
+    w.do(f"store {w.typed(new)}, ptr {w.name(slot)}")
+    return ""
+
+
+@emits("function")
+def function_address(w: Writer, value: Value) -> str:
+    return w.make(f"ptrtoint ptr @{value.detail.name} to i64")
+
+
+@emits("call")
+def call(w: Writer, value: Value) -> str:
+    return w.make(f"call i64 @{value.detail.name}({', '.join(map(w.typed, value.operands))})")
+
+
+@emits("call_address")
+def call_address(w: Writer, value: Value) -> str:
+    address, *arguments = map(w.typed, value.operands)
+    function = w.make(f"inttoptr {address} to ptr")
+    return w.make(f"call i64 {function}({', '.join(arguments)})")

@@ -1,0 +1,96 @@
+"""Turns functions of the loop IR into the text of an LLVM module."""
+
+from collections.abc import Sequence
+
+from tensorkiln.codegen import accesses, processors  # noqa: F401 (they register emitters)
+from tensorkiln.codegen.instructions import EMITTERS
+from tensorkiln.codegen.writer import Writer, type_name
+from tensorkiln.loops import Block, For, Function, If, Repeat, Value, reachable
+from tensorkiln.targets import Target
+
+
+def llvm_module(exports: Sequence[Function], target: Target) -> str:
+    """A module with these functions, and those that they call."""
+    declarations: dict[str, None] = {}
+    definitions = [
+        _FunctionWriter(target, declarations).define(function, exported=function in exports)
+        for function in reachable(exports)
+    ]
+    # Without these widths, LLVM would split AVX-512 vectors in two. Without "no-builtins", it could
+    # call the C library, which the code isn't linked with.
+    bits = 8 * target.vector_bytes
+    attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{bits}"'
+    header = f'target triple = "{target.triple}"\nattributes #0 = {{ {attributes} }}'
+    return "\n\n".join([header, *definitions, "\n".join(declarations)]) + "\n"
+
+
+class _FunctionWriter(Writer):
+    def define(self, function: Function, *, exported: bool) -> str:
+        for parameter in function.parameters:
+            self.names[parameter] = "%" + self.fresh(parameter.detail + ".")
+        self.exits: list[str] = []
+        self.block(function.body)
+        parameters = ", ".join(f"{type_name(p.type)} {self.names[p]}" for p in function.parameters)
+        linkage = "" if exported else "internal "
+        opening = f"define {linkage}i64 @{function.name}({parameters}) #0 {{"
+        return "\n".join([opening, *self.entry, *self.lines, "  ret i64 0", "}"])
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            match statement:
+                case For():
+                    self.counted_loop(statement)
+                case If():
+                    self.branch(statement)
+                case Repeat():
+                    self.endless_loop(statement)
+                case Value(op="break"):
+                    self.jump(f"br label %{self.exits[-1]}")
+                case Value(op="return"):
+                    self.jump(f"ret {self.typed(statement.operands[0])}")
+                case Value():
+                    self.names[statement] = EMITTERS[statement.op](self, statement)
+
+    def jump(self, instruction: str) -> None:
+        self.do(instruction)
+        self.label(self.fresh("unreachable"))
+
+    def counted_loop(self, loop: For) -> None:
+        """Tested at the bottom, so that each trip takes one branch."""
+        before, body, latch, after = map(self.fresh, ("before", "for", "latch", "after"))
+        count = self.name(loop.count)
+        index = self.names[loop.index] = "%" + self.fresh(loop.index.detail + ".")
+        self.do(f"br i1 {self.make(f'icmp sgt i64 {count}, 0')}, label %{before}, label %{after}")
+        self.label(before)
+        self.do(f"br label %{body}")
+        self.label(body)
+        self.do(f"{index} = phi i64 [0, %{before}], [{index}.next, %{latch}]")
+        self.block(loop.body)
+        self.do(f"br label %{latch}")
+        self.label(latch)
+        self.do(f"{index}.next = add nuw nsw i64 {index}, 1")
+        done = self.make(f"icmp eq i64 {index}.next, {count}")
+        self.do(f"br i1 {done}, label %{after}, label %{body}")
+        self.label(after)
+
+    def branch(self, branch: If) -> None:
+        if branch.condition.op == "constant":
+            self.block(branch.body if branch.condition.detail else branch.otherwise)
+            return
+        then, otherwise, after = map(self.fresh, ("then", "else", "after"))
+        self.do(f"br {self.typed(branch.condition)}, label %{then}, label %{otherwise}")
+        for label, block in ((then, branch.body), (otherwise, branch.otherwise)):
+            self.label(label)
+            self.block(block)
+            self.do(f"br label %{after}")
+        self.label(after)
+
+    def endless_loop(self, loop: Repeat) -> None:
+        body, after = self.fresh("repeat"), self.fresh("after")
+        self.do(f"br label %{body}")
+        self.label(body)
+        self.exits.append(after)
+        self.block(loop.body)
+        self.exits.pop()
+        self.do(f"br label %{body}")
+        self.label(after)

@@ -1,0 +1,33 @@
+"""The LLVM for the few instructions that each architecture spells in its own way."""
+
+from tensorkiln.codegen.instructions import emits
+from tensorkiln.codegen.writer import Writer
+from tensorkiln.loops import Value
+
+# Round to nearest, keep subnormals, trap on nothing: MXCSR on x86-64, and FPCR on AArch64.
+X86_IEEE_MODE, ARM_IEEE_MODE = "8064", "0"
+ARM_YIELD_HINT = "1"
+
+
+@emits("pause")
+def pause(w: Writer, _: Value) -> str:
+    if w.target.architecture == "x86_64":
+        return w.intrinsic("x86.sse2.pause", "void")
+    return w.intrinsic("aarch64.hint", "void", ("i32", ARM_YIELD_HINT))
+
+
+@emits("swap_float_mode")
+def swap_float_mode(w: Writer, value: Value) -> str:
+    is_x86 = w.target.architecture == "x86_64"
+    default = X86_IEEE_MODE if is_x86 else ARM_IEEE_MODE
+    new = w.name(value.operands[0]) if value.operands else default
+    if not is_x86:
+        old = w.intrinsic("aarch64.get.fpcr", "i64")
+        w.intrinsic("aarch64.set.fpcr", "void", ("i64", new))
+        return old
+    slot = w.stack_slot("i32")
+    w.intrinsic("x86.sse.stmxcsr", "void", ("ptr", slot))
+    old = w.make(f"load i32, ptr {slot}")
+    w.do(f"store i32 {w.make(f'trunc i64 {new} to i32')}, ptr {slot}")
+    w.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", slot))
+    return w.make(f"zext i32 {old} to i64")

@@ -1,0 +1,1 @@
+"""From fused groups of nodes to the loop IR."""

@@ -1,0 +1,36 @@
+"""The loop IR: typed values in nested blocks, with a builder, a printer and a verifier."""
+
+from tensorkiln.loops.builder import Builder, Variable
+from tensorkiln.loops.ir import (
+    Block,
+    For,
+    Function,
+    If,
+    Operand,
+    Repeat,
+    Statement,
+    Value,
+    ValueType,
+    pointer_to,
+    reachable,
+)
+from tensorkiln.loops.printer import format_function
+from tensorkiln.loops.verifier import verify
+
+__all__ = [
+    "Block",
+    "Builder",
+    "For",
+    "Function",
+    "If",
+    "Operand",
+    "Repeat",
+    "Statement",
+    "Value",
+    "ValueType",
+    "Variable",
+    "format_function",
+    "pointer_to",
+    "reachable",
+    "verify",
+]

@@ -1,0 +1,1 @@
+"""What a compiled program needs in order to run. None of it imports the compiler."""

@@ -1,0 +1,23 @@
+"""Runs a function of the loop IR on NumPy arrays."""
+
+import ctypes
+
+from tensorkiln import codegen, loops
+from tensorkiln.runtime.host import host_target
+from tensorkiln.runtime.linker import Library
+
+
+def build(function, target=None):
+    """A callable that takes arrays for pointer parameters and ints for the rest."""
+    target = target or host_target()
+    for reached in loops.reachable([function]):
+        loops.verify(reached)
+    code = codegen.object_code(codegen.llvm_module([function], target), target)
+    library = Library(code, [function.name])
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(function.parameters))
+
+    def call(*arguments):
+        words = [x if isinstance(x, int) else x.ctypes.data for x in arguments]
+        return signature(library.address(function.name))(*words)
+
+    return call
