@@ -1,0 +1,115 @@
+"""The shapes of a model's inputs: what the file declares, and what the user pins."""
+
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.frontend.onnx.protos import ValueInfoProto, text
+from tensorkiln.symbolic import Dim, Shape, Symbol, format_shape
+
+Size = int | str | None  # a number, a name, or anything at all
+Sizes = tuple[Size, ...]
+
+_ANONYMOUS = ("", "?", "-1")
+
+
+def element_type(value: ValueInfoProto) -> int:
+    kind = value.type.WhichOneof("value")
+    if kind is None:
+        raise ModelError("it has no type")
+    if kind != "tensor_type":
+        raise UnsupportedError(f"{kind.removesuffix('_type').replace('_', ' ')} values")
+    return int(value.type.tensor_type.elem_type)
+
+
+def input_shapes(
+    values: Iterable[ValueInfoProto],
+    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[Size]],
+) -> dict[str, Shape | None]:
+    """Each input's shape, or None if even its rank is unknown."""
+    declared = {text(value.name): _declared_sizes(value) for value in values}
+    check_names("shapes", shapes, "input", declared)
+    given = {name: tuple(map(_given_size, shape)) for name, shape in shapes.items()}
+    every_shape = [*declared.values(), *given.values()]
+    names = dict.fromkeys(n for shape in every_shape for n in shape or () if isinstance(n, str))
+    check_names("dims", dims, "dimension", names)
+
+    meanings: dict[str, int | str] = {name: _given_number(size) for name, size in dims.items()}
+    for name, shape in given.items():
+        declared[name] = _refine(name, declared[name], shape, meanings)
+
+    def to_dim(size: Size, anonymous: str) -> Dim:
+        if size is None:
+            while anonymous in names:
+                anonymous += "'"
+            return Symbol(anonymous)
+        meaning = _resolve(size, meanings)
+        return Symbol(meaning) if isinstance(meaning, str) else meaning
+
+    return {
+        name: sizes and tuple(to_dim(size, f"{name}[{axis}]") for axis, size in enumerate(sizes))
+        for name, sizes in declared.items()
+    }
+
+
+def check_names(keyword: str, given: Iterable[str], kind: str, known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            listed = ", ".join(f"'{other}'" for other in known) or "none"
+            raise InputError(f"{keyword}= names '{name}', which is no {kind}. There are: {listed}.")
+
+
+def _declared_sizes(value: ValueInfoProto) -> Sizes | None:
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    sizes: list[Size] = []
+    for dim in value.type.tensor_type.shape.dim:
+        if dim.HasField("dim_value"):
+            sizes.append(dim.dim_value if dim.dim_value >= 0 else None)
+        else:
+            sizes.append(None if dim.dim_param in _ANONYMOUS else text(dim.dim_param))
+    return tuple(sizes)
+
+
+def _given_size(size: Size) -> Size:
+    if size is None or size == -1 or size in _ANONYMOUS:
+        return None
+    return size if isinstance(size, str) else _given_number(size)
+
+
+def _given_number(size: int) -> int:
+    if not hasattr(size, "__index__") or not 0 <= size < 1 << 63:
+        raise InputError(f"a size must be a whole number that isn't negative, not {size!r}")
+    return operator.index(size)
+
+
+def _resolve(size: int | str, meanings: Mapping[str, int | str]) -> int | str:
+    while isinstance(size, str) and size in meanings:
+        size = meanings[size]
+    return size
+
+
+def _refine(
+    name: str, declared: Sizes | None, given: Sizes, meanings: dict[str, int | str]
+) -> Sizes:
+    """What is given for a named dimension goes into `meanings`, so it holds for every input."""
+    if declared is None:
+        return given
+    shown = [format_shape("?" if n is None else n for n in sizes) for sizes in (given, declared)]
+    clash = f"shapes= gives '{name}' the shape {shown[0]}, but the model declares {shown[1]}"
+    if len(declared) != len(given):
+        raise InputError(f"{clash}.")
+    for old, new in zip(declared, given, strict=True):
+        if old is None or new is None:
+            continue
+        was, now = _resolve(old, meanings), _resolve(new, meanings)
+        if was == now:
+            continue
+        if isinstance(was, str):
+            meanings[was] = now
+        elif isinstance(now, str) and isinstance(old, str):
+            meanings[now] = was
+        else:
+            raise InputError(f"{clash}, where {old} is {was}." if old != was else f"{clash}.")
+    return tuple(old if new is None else new for old, new in zip(declared, given, strict=True))

@@ -1,0 +1,129 @@
+"""Activation functions, softmax among them."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from tensorkiln import ops
+from tensorkiln.frontend.onnx.operators.common import as_float, check_float, like
+from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.frontend.onnx.operators.shapes import flatten
+from tensorkiln.graph import Node
+
+
+@converts("Relu")
+def relu(x: Node) -> Node:
+    return ops.maximum(x, 0)
+
+
+@converts("LeakyRelu")
+def leaky_relu(x: Node, *, alpha: float = 0.01) -> Node:
+    check_float(x)
+    return ops.where(ops.less(x, 0), alpha * x, x)
+
+
+@converts("PRelu")
+def parametric_relu(x: Node, slope: Node) -> Node:
+    return ops.where(ops.less(x, 0), like(x, slope) * x, x)
+
+
+@converts("ThresholdedRelu")
+def thresholded_relu(x: Node, *, alpha: float = 1.0) -> Node:
+    check_float(x)
+    return ops.where(ops.less(alpha, x), x, 0)
+
+
+@converts("Elu")
+def elu(x: Node, *, alpha: float = 1.0) -> Node:
+    return ops.where(ops.less(x, 0), alpha * ops.expm1(x), x)
+
+
+@converts("Selu")
+def selu(x: Node, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Node:
+    return gamma * elu(x, alpha=alpha)
+
+
+@converts("Celu")
+def celu(x: Node, *, alpha: float = 1.0) -> Node:
+    return ops.where(ops.less(x, 0), alpha * ops.expm1(x / alpha), x)
+
+
+@converts("Gelu")
+def gelu(x: Node, *, approximate: Literal["none", "tanh"] = "none") -> Node:
+    return ops.gelu(x, approximate=approximate == "tanh")
+
+
+@converts("Sigmoid")
+def sigmoid(x: Node) -> Node:
+    return ops.sigmoid(x)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
+    check_float(x)
+    return ops.clip(alpha * x + beta, 0, 1)
+
+
+@converts("Swish")
+def swish(x: Node, *, alpha: float = 1.0) -> Node:
+    return x * ops.sigmoid(x if alpha == 1 else alpha * x)
+
+
+@converts("HardSwish")
+def hard_swish(x: Node) -> Node:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@converts("Softplus")
+def softplus(x: Node) -> Node:
+    """`log(1 + exp(x))`, in a form that doesn't overflow."""
+    return relu(x) + ops.log1p(ops.exp(-ops.absolute(x)))
+
+
+@converts("Softsign")
+def softsign(x: Node) -> Node:
+    check_float(x)
+    return x / (1 + ops.absolute(x))
+
+
+@converts("Mish")
+def mish(x: Node) -> Node:
+    return x * ops.tanh(softplus(x))
+
+
+@converts("Shrink")
+def shrink(x: Node, *, bias: float = 0.0, lambd: float = 0.5) -> Node:
+    real = as_float(x)
+    above = ops.where(ops.less(lambd, real), real - bias, 0)
+    return ops.cast(ops.where(ops.less(real, -lambd), real + bias, above), x.dtype)
+
+
+@converts("Softmax", since=13)
+def softmax(x: Node, *, axis: int = -1) -> Node:
+    return ops.softmax(x, axis)
+
+
+@converts("LogSoftmax", since=13)
+def log_softmax(x: Node, *, axis: int = -1) -> Node:
+    shifted = x - ops.reduce(x, "maximum", [axis])
+    return shifted - ops.log(ops.reduce(ops.exp(shifted), "add", [axis]))
+
+
+@converts("Hardmax", since=13)
+def hardmax(x: Node, *, axis: int = -1) -> Node:
+    winner = ops.arg_extreme(x, "maximum", axis)
+    return ops.cast(ops.equal(ops.positions(x.shape, axis), winner), x.dtype)
+
+
+def _register_flattening(op_type: str, along_last: Callable[[Node], Node]) -> None:
+    """Before opset 13, these worked on `axis` and all the axes after it, taken as one."""
+
+    @converts(op_type)
+    def flattening(x: Node, *, axis: int = 1) -> Node:
+        if ops.normalize_axis(axis, x.rank) == x.rank - 1:
+            return along_last(x)
+        return ops.reshape(along_last(flatten(x, axis=axis)), x.shape)
+
+
+_register_flattening("Softmax", softmax)
+_register_flattening("LogSoftmax", log_softmax)
+_register_flattening("Hardmax", hardmax)

@@ -1,0 +1,63 @@
+"""Small steps that converters of several families share."""
+
+from collections.abc import Iterable, Sequence
+
+from tensorkiln import dtypes, ops
+from tensorkiln.frontend.onnx.operators.registry import Ints
+from tensorkiln.graph import Node
+from tensorkiln.ops.rules import check
+from tensorkiln.symbolic import Dim, maximum
+
+
+def check_float(x: Node) -> None:
+    check(dtypes.is_float(x.dtype), f"it is not defined for {x.dtype}")
+
+
+def check_rank(x: Node, *, at_least: int) -> None:
+    check(x.rank >= at_least, f"it needs at least {at_least} dimensions, not {x.rank}")
+
+
+def distinct_axes(axes: Sequence[int], rank: int) -> Ints:
+    normal = tuple(ops.normalize_axis(axis, rank) for axis in axes)
+    check(len(set(normal)) == len(normal), f"axes {list(axes)} repeat")
+    return normal
+
+
+def along(values: Node, axis: int, rank: int) -> Node:
+    """A value for each position of one axis, shaped to broadcast against `rank` axes."""
+    return ops.reshape(values, ops.with_size((1,) * rank, axis, values.size))
+
+
+def like(x: Node, operand: Node) -> Node:
+    """An operand that may stretch to the shape of `x`, but must not stretch `x`."""
+    return ops.broadcast_to(operand, x.shape)
+
+
+def as_float(x: Node) -> Node:
+    return x if dtypes.is_float(x.dtype) else ops.cast(x, dtypes.float64)
+
+
+def as_scalar(x: Node) -> Node:
+    return ops.reshape(x, ())
+
+
+def swap_last(x: Node) -> Node:
+    return ops.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def flip(x: Node, axis: int) -> Node:
+    size = x.shape[axis]
+    return x if size == 1 else ops.narrow(x, axis, size - 1, size, -1)
+
+
+def crop(x: Node, pads: Iterable[tuple[Dim, Dim]]) -> Node:
+    """Take off what the negative pads ask for."""
+    for axis, (before, after) in enumerate(pads):
+        start, end = maximum(-before, 0), maximum(-after, 0)
+        x = ops.narrow(x, axis, start, x.shape[axis] - start - end)
+    return x
+
+
+def pad_or_crop(x: Node, pads: Sequence[tuple[Dim, Dim]], value: float = 0) -> Node:
+    """Pad with a constant, where a negative amount takes elements off instead."""
+    return crop(ops.pad(x, [(maximum(a, 0), maximum(b, 0)) for a, b in pads], value), pads)

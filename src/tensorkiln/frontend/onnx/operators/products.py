@@ -1,0 +1,32 @@
+"""Matrix products."""
+
+from tensorkiln import ops
+from tensorkiln.frontend.onnx.operators.common import as_float, like, swap_last
+from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.graph import Node
+from tensorkiln.ops.rules import check
+
+
+@converts("MatMul")
+def matmul(a: Node, b: Node) -> Node:
+    return ops.matmul(a, b)
+
+
+@converts("Gemm")
+def gemm(
+    a: Node,
+    b: Node,
+    c: Node | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Node:
+    check(a.rank == b.rank == 2, "it multiplies two matrices")
+    y = _scaled(ops.matmul(swap_last(a) if transA else a, swap_last(b) if transB else b), alpha)
+    return y if c is None or beta == 0 else y + like(y, _scaled(c, beta))
+
+
+def _scaled(x: Node, factor: float) -> Node:
+    return x if factor == 1 else ops.cast(as_float(x) * factor, x.dtype)

@@ -1,0 +1,125 @@
+"""The table of converters. A converter's signature is its schema.
+
+Operands come by position, and one annotated `Node | None` may be omitted. Attributes come by
+keyword, and are checked against their annotations: a value outside a `Literal` is unsupported, as
+is an attribute that the signature lacks. A converter that asks for `output_count` is told how many
+results the caller takes.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.graph import Node
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+
+Ints = tuple[int, ...]
+Floats = tuple[float, ...]
+Branch = Callable[[], Sequence[Node]]  # converts a subgraph, and gives its outputs
+
+Function = TypeVar("Function", bound=Callable[..., Node | Sequence[Node]])
+
+
+@dataclass(frozen=True)
+class Converter:
+    op_type: str
+    since: int
+    function: Callable[..., Node | Sequence[Node]]
+
+    def __call__(
+        self, operands: Sequence[Node | None], attributes: Mapping[str, Any], output_count: int = 1
+    ) -> Sequence[Node]:
+        self.check_attributes(attributes)
+        if "output_count" in self._keywords:
+            attributes = {**attributes, "output_count": output_count}
+        for name, keyword in self._keywords.items():
+            if keyword.default is keyword.empty and name not in attributes:
+                raise ModelError(f"the attribute '{name}' is missing")
+        results = self.function(*self._checked_operands(operands), **attributes)
+        return [results] if isinstance(results, Node) else results
+
+    def check_attributes(self, attributes: Mapping[str, Any]) -> None:
+        unsupported = []
+        for name, value in attributes.items():
+            if name not in self._keywords or name == "output_count":
+                unsupported.append(f"the attribute '{name}'")
+            elif not _fits(value, annotation := self._keywords[name].annotation):
+                if get_origin(annotation) is not Literal or not isinstance(value, int | str):
+                    raise ModelError(f"the attribute '{name}' has the wrong type")
+                unsupported.append(f"{name}={value!r}")
+        if unsupported:
+            raise UnsupportedError(f"{self.op_type} with {' and '.join(unsupported)}")
+
+    def _checked_operands(self, operands: Sequence[Node | None]) -> Sequence[Node | None]:
+        slots = self._slots
+        operands = list(operands)
+        while operands and operands[-1] is None:
+            operands.pop()
+        if slots and slots[-1].kind is slots[-1].VAR_POSITIONAL:
+            slots = slots + slots[-1:] * (len(operands) - len(slots))
+        if len(operands) > len(slots):
+            raise ModelError(f"it has {len(operands)} inputs, but takes at most {len(slots)}")
+        operands += [None] * (len(slots) - len(operands))
+        for position, (slot, operand) in enumerate(zip(slots, operands, strict=True)):
+            if operand is None and slot.annotation is Node:
+                raise ModelError(f"input {position} ({slot.name}) is missing")
+        return operands
+
+    @cached_property
+    def _slots(self) -> list[inspect.Parameter]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
+
+    @cached_property
+    def _keywords(self) -> dict[str, inspect.Parameter]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    if annotation is float:
+        return isinstance(value, int | float)
+    if isinstance(annotation, type):
+        return isinstance(value, annotation)
+    if annotation == Array:
+        return isinstance(value, np.ndarray)
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return isinstance(value, int | str) and value in arguments
+    if origin in (Union, UnionType):
+        return any(_fits(value, option) for option in arguments)
+    if origin is tuple:
+        return isinstance(value, tuple) and all(_fits(item, arguments[0]) for item in value)
+    return isinstance(value, origin)
+
+
+CONVERTERS: dict[str, list[Converter]] = {}  # each operator's, oldest first
+
+
+def converts(op_type: str, *, since: int = 1) -> Callable[[Function], Function]:
+    """Register what the operator means from the opset `since`, until a later converter's."""
+
+    def register(function: Function) -> Function:
+        versions = CONVERTERS.setdefault(op_type, [])
+        versions.append(Converter(op_type, since, function))
+        versions.sort(key=lambda converter: converter.since)
+        return function
+
+    return register
+
+
+def find_converter(op_type: str, opset: int) -> Converter | None:
+    """Optimizers use operators that are newer than a model's opset. They get the first meaning."""
+    versions = CONVERTERS.get(op_type)
+    if not versions:
+        return None
+    return next((each for each in reversed(versions) if each.since <= opset), versions[0])

@@ -1,0 +1,93 @@
+"""Operators that make tensors out of attributes and sizes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import Array
+from tensorkiln.frontend.onnx.element_types import dtype_of
+from tensorkiln.frontend.onnx.operators import static
+from tensorkiln.frontend.onnx.operators.common import as_scalar
+from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
+from tensorkiln.graph import Node
+from tensorkiln.ops.rules import check, check_same_dtype
+from tensorkiln.symbolic import Dim, Expr, ceil_div, maximum
+
+
+@converts("Constant")
+def constant(
+    *,
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+) -> Node:
+    forms = [
+        (value, None),
+        (value_float, dtypes.float32),
+        (value_floats, dtypes.float32),
+        (value_int, dtypes.int64),
+        (value_ints, dtypes.int64),
+    ]
+    given = [ops.constant(each, dtype) for each, dtype in forms if each is not None]
+    check(len(given) == 1, f"it must have one value, not {len(given)}")
+    return given[0]
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(shape: Node, *, value: Array | None = None) -> Node:
+    fill = as_scalar(ops.constant(np.float32(0) if value is None else value))
+    return ops.broadcast_to(fill, static.sizes(shape, "ConstantOfShape's shape"))
+
+
+@converts("Shape")
+def shape_of(x: Node, *, start: int = 0, end: int | None = None) -> Node:
+    return ops.dims(x.shape[start:end])
+
+
+@converts("Size")
+def size_of(x: Node) -> Node:
+    return ops.dims(x.size)
+
+
+@converts("EyeLike")
+def eye_like(x: Node, *, dtype: int | None = None, k: int = 0) -> Node:
+    check(x.rank == 2, "it needs a matrix")
+    on_diagonal = ops.equal(ops.positions(x.shape, 1) - ops.positions(x.shape, 0), k)
+    return ops.cast(on_diagonal, x.dtype if dtype is None else dtype_of(dtype))
+
+
+@converts("Range")
+def arange(start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
+    """`stash_type` only concerns 16-bit floats."""
+    check_same_dtype(start, limit, delta)
+    first, step = _bound(start, "Range's start"), static.scalar(delta, "Range's delta")
+    check(step != 0, "its delta can't be 0")
+    count = _steps_between(first, _bound(limit, "Range's limit"), step)
+    values = ops.cast(ops.iota(count), start.dtype)
+    values = values if step == 1 else values * as_scalar(delta)
+    return values if first == 0 else values + as_scalar(start)
+
+
+def _bound(node: Node, what: str) -> Any:
+    """Exporters cast a length to float to count up to it, so look behind the cast."""
+    if node.op is ops.CAST and node.inputs[0].op is ops.DIMS and dtypes.is_float(node.dtype):
+        node = node.inputs[0]
+    return static.scalar(node, what, symbolic=True)
+
+
+def _steps_between(start: Any, limit: Any, step: float) -> Dim:
+    numbers = [n for n in (start, limit, step) if not isinstance(n, Expr)]
+    check(all(map(math.isfinite, numbers)), "its bounds must be finite")
+    # Scaled by a common denominator, floats become integers that the algebra can divide.
+    scale = math.lcm(*(n.as_integer_ratio()[1] for n in numbers))
+    if len(numbers) == 3 and scale > 1:
+        return max(math.ceil((limit - start) / step), 0)
+    first, last, stride = (
+        n * scale if isinstance(n, Expr) else int(n * scale) for n in (start, limit, step)
+    )
+    distance = last - first if step > 0 else first - last
+    return maximum(ceil_div(distance, stride if step > 0 else -stride), 0)

@@ -1,0 +1,225 @@
+"""Convolution and pooling."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from tensorkiln import dtypes, ops
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontend.onnx.operators import static
+from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.graph import Node
+from tensorkiln.ops import Window
+from tensorkiln.ops.reductions import Combiner
+from tensorkiln.ops.rules import check
+from tensorkiln.symbolic import Dim, ceil_div, maximum, product
+
+AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+# MaxPool's indices take a few nodes for each tap of the window.
+MOST_INDEXED_TAPS = 1024
+
+
+def explicit_window(x: Node, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints) -> Window:
+    """The window that the attributes describe, with defaults for those that are empty."""
+    check_rank(x, at_least=3)
+    rank = x.rank - 2
+    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
+    pads = pads or (0,) * (2 * rank)
+    check(
+        len(sizes) == len(strides) == len(dilations) == rank and len(pads) == 2 * rank,
+        f"its kernel, strides, dilations and pads don't fit {rank} spatial axes",
+    )
+    check(
+        min(sizes + strides + dilations) > 0, "its kernel, strides and dilations must be positive"
+    )
+    return Window(sizes, strides, dilations, tuple(zip(pads[:rank], pads[rank:], strict=True)))
+
+
+def split_padding(total: Dim, auto_pad: AutoPad) -> tuple[Dim, Dim]:
+    """SAME_UPPER puts an odd element at the end."""
+    half = total // 2
+    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
+
+
+def _auto_padded(x: Node, window: Window, auto_pad: AutoPad) -> Window:
+    if auto_pad in ("NOTSET", ""):
+        return window
+    pads = []
+    for size, extent, stride in zip(x.shape[2:], window.extents, window.strides, strict=True):
+        total = 0 if auto_pad == "VALID" else (ceil_div(size, stride) - 1) * stride + extent - size
+        # Only a window that is shorter than its stride can stop before the input does.
+        pads.append(split_padding(total if extent >= stride else maximum(total, 0), auto_pad))
+    return replace(window, pads=tuple(pads))
+
+
+def kernel_of(weights: Node, kernel_shape: Ints) -> Ints:
+    sizes = static.integers(ops.dims(weights.shape[2:]), "a convolution's kernel size")
+    check(kernel_shape in ((), sizes), f"kernel_shape {list(kernel_shape)} isn't the weights'")
+    return sizes
+
+
+def add_bias(y: Node, bias: Node | None) -> Node:
+    return y if bias is None else y + along(ops.reshape(bias, [y.shape[1]]), 1, y.rank)
+
+
+@converts("Conv")
+def conv(
+    x: Node,
+    weights: Node,
+    bias: Node | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Node:
+    window = explicit_window(x, kernel_of(weights, kernel_shape), strides, dilations, pads)
+    window = _auto_padded(x, window, auto_pad)
+    y = ops.conv(
+        x,
+        weights,
+        strides=window.strides,
+        dilations=window.dilations,
+        pads=window.pads,
+        groups=group,
+    )
+    return add_bias(y, bias)
+
+
+def _pool(x: Node, combine: Combiner, window: Window) -> Node:
+    return ops.pool(x, combine, **vars(window))
+
+
+def _rounded_up(x: Node, window: Window, auto_pad: AutoPad, ceil_mode: int) -> Window:
+    """The window with enough padding at the end for a last, partial step.
+
+    `stride - 1` more turns the floor into a ceiling, and no more than `extent - 1` in all keeps a
+    window from starting in the padding. Neither depends on the input's size.
+    """
+    if not ceil_mode or auto_pad.startswith("SAME"):
+        return window
+    pads = []
+    axes = zip(x.shape[2:], window.pads, window.extents, window.strides, strict=True)
+    for size, (before, after), extent, stride in axes:
+        assert isinstance(after, int)
+        ample = min(after + stride - 1, max(extent - 1, after))
+        steps = (size + before + ample - extent) // stride
+        is_needed = steps != (size + before + after - extent) // stride
+        pads.append((before, ample if is_needed or after >= extent else after))
+    return replace(window, pads=tuple(pads))
+
+
+@converts("MaxPool")
+def max_pool(
+    x: Node,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+    output_count: int,
+) -> Sequence[Node]:
+    window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
+    window = _rounded_up(x, window, auto_pad, ceil_mode)
+    peaks = _pool(x, "maximum", window)
+    if output_count < 2:
+        return [peaks]
+    return peaks, _peak_indices(x, peaks, window, column_major=bool(storage_order))
+
+
+def _peak_indices(x: Node, peaks: Node, window: Window, *, column_major: bool) -> Node:
+    """Where in the flattened `x` each window first meets its peak."""
+    if (taps := product(window.sizes)) not in range(MOST_INDEXED_TAPS + 1):
+        raise UnsupportedError(f"MaxPool's indices for a window of {taps} elements")
+    spatial = range(2, x.rank)
+    order = (0, 1, *(reversed(spatial) if column_major else spatial))
+    offsets = ops.transpose(ops.reshape(ops.iota(x.size), [x.shape[a] for a in order]), order)
+    padding = ((0, 0), (0, 0), *window.pads)
+    values, offsets = ops.pad(x, padding), ops.pad(offsets, padding, -1)
+
+    def seen_by(tap: Ints, padded: Node) -> Node:
+        for axis, k, gap, stride in zip(
+            spatial, tap, window.dilations, window.strides, strict=True
+        ):
+            padded = ops.narrow(padded, axis, k * gap, peaks.shape[axis], stride)
+        return padded
+
+    found = ops.full(peaks.shape, -1, dtypes.int64)
+    for tap in reversed(window.taps):
+        value, offset = seen_by(tap, values), seen_by(tap, offsets)
+        is_peak = ops.bit_or(ops.equal(value, peaks), ops.is_nan(value))
+        found = ops.where(ops.bit_and(is_peak, ops.less_equal(0, offset)), offset, found)
+    return found
+
+
+@converts("AveragePool")
+def average_pool(
+    x: Node,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Node:
+    check_float(x)
+    window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
+    counted = window.pads if count_include_pad else ((0, 0),) * (x.rank - 2)
+    window = _rounded_up(x, window, auto_pad, ceil_mode)
+    sums = _pool(x, "add", window)
+    if window.pads == counted:
+        return sums / ops.dims(product(window.sizes), x.dtype)
+    # Pooling ones counts the elements under each window. What ceil_mode adds is never counted.
+    sizes = [size + a + b for size, (a, b) in zip(x.shape[2:], counted, strict=True)]
+    others = tuple((a - c, b - d) for (a, b), (c, d) in zip(window.pads, counted, strict=True))
+    return sums / _pool(ops.full((1, 1, *sizes), 1, x.dtype), "add", replace(window, pads=others))
+
+
+def _to_power(x: Node, p: int) -> Node:
+    check_float(x)
+    check(p > 0, f"p can't be {p}")
+    return x * x if p == 2 else ops.power(ops.absolute(x), p)
+
+
+def _root(x: Node, p: int) -> Node:
+    return ops.sqrt(x) if p == 2 else ops.power(x, 1 / p)
+
+
+@converts("LpPool")
+def lp_pool(
+    x: Node,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Node:
+    window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
+    return _root(_pool(_to_power(x, p), "add", _rounded_up(x, window, auto_pad, ceil_mode)), p)
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(x: Node) -> Node:
+    return ops.mean(x, range(2, x.rank))
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(x: Node) -> Node:
+    return ops.reduce(x, "maximum", range(2, x.rank))
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(x: Node, *, p: int = 2) -> Node:
+    return _root(ops.reduce(_to_power(x, p), "add", range(2, x.rank)), p)
