@@ -1,72 +1,99 @@
-"""Operators that the standard defines in terms of others, for which we have no converter.
+"""The bodies of functions: the model's own, and those that the standard defines operators by."""
 
-Only these pay for `import onnx`.
-"""
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.element_types import CODES
-from tensorkiln.frontend.onnx.protos import AttributeProto, FunctionProto, NodeProto, text
+from tensorkiln.frontend.onnx.ordering import subgraphs
+from tensorkiln.frontend.onnx.protos import AttributeProto, FunctionProto, NodeProto
 from tensorkiln.graph import Node
 
 
-def function_schema(op_type: str, opset: int) -> Any | None:
-    """The operator's schema, if it comes with a body."""
-    from onnx import defs
-
-    try:
-        schema = defs.get_schema(op_type, min(opset, defs.onnx_opset_version()))
-    except defs.SchemaError:
-        return None
-    has_body = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined, unused-ignore]
-    return schema if has_body else None
-
-
-def schema_body(
-    schema: Any,
-    opset: int,
-    attributes: Iterable[AttributeProto],
-    node: NodeProto,
-    operands: Sequence[Node | None],
-) -> FunctionProto:
-    """The body for one use of the operator. It may depend on attributes and operands' types."""
-    from onnx import TypeProto, checker, helper
-
-    call = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
-    call.attribute.extend(attributes)
-    try:
-        schema_check = checker.C.CheckerContext()
-        schema_check.ir_version, schema_check.opset_imports = checker.IR_VERSION, {"": opset}
-        checker.check_node(call, schema_check)
-    except (checker.ValidationError, UnicodeDecodeError) as error:
-        raise ModelError(text(str(error)).splitlines()[0]) from None
-
-    if schema.has_context_dependent_function:
-        types = [
-            TypeProto() if x is None else helper.make_tensor_type_proto(CODES[x.dtype], _sizes(x))
-            for x in operands
-        ]
-        body = schema.get_context_dependent_function_with_opset_version(
-            _version_for(opset, schema.context_dependent_function_opset_versions),
-            call.SerializeToString(),
-            [each.SerializeToString() for each in types],
-        )
-    else:
-        version = _version_for(opset, schema.function_opset_versions)
-        body = schema.get_function_with_opset_version(version)
-    if not body:
-        raise ModelError("its attributes don't suit its operands")
-    function: FunctionProto = FunctionProto.FromString(body)
-    defaults = (attribute.default_value for attribute in schema.attributes.values())
-    function.attribute_proto.extend(default for default in defaults if default.name)
-    return function
+def body_without(function: FunctionProto, omitted: set[str]) -> Sequence[NodeProto]:
+    """The function's nodes, leaving out in turn the operands that its caller left out."""
+    if not omitted:
+        return function.node
+    nodes = [NodeProto.FromString(node.SerializeToString()) for node in function.node]
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        for position, name in enumerate(node.input):
+            if name in omitted:
+                node.input[position] = ""
+        pending += [inner for graph in subgraphs(node) for inner in graph.node]
+    return nodes
 
 
-def _sizes(x: Node) -> list[int | None]:
-    return [size if isinstance(size, int) else None for size in x.shape]
+@dataclass(frozen=True)
+class StandardFunction:
+    """An operator whose schema spells it in other operators. Only these pay for `import onnx`."""
+
+    schema: Any
+    opset: int
+
+    @staticmethod
+    def find(op_type: str, opset: int) -> "StandardFunction | None":
+        from onnx import defs
+
+        opset = min(opset, defs.onnx_opset_version())
+        try:
+            schema: Any = defs.get_schema(op_type, opset)
+        except defs.SchemaError:
+            return None
+        has_body = schema.has_function or schema.has_context_dependent_function
+        return StandardFunction(schema, opset) if has_body else None
+
+    def body(
+        self,
+        node: NodeProto,
+        attributes: Mapping[str, AttributeProto],
+        operands: Sequence[Node | None],
+    ) -> FunctionProto:
+        """The body for one use of the operator. It may depend on attributes and operands' types."""
+        schema, call = self.schema, self._checked_call(node, attributes)
+        if schema.has_context_dependent_function:
+            version = self._version(schema.context_dependent_function_opset_versions)
+            arguments = version, call.SerializeToString(), list(map(_serialized_type, operands))
+            try:
+                body = schema.get_context_dependent_function_with_opset_version(*arguments)
+            except Exception as error:  # each of its C++ checks has an exception type of its own
+                raise ModelError(str(error)) from None
+        else:
+            version = self._version(schema.function_opset_versions)
+            body = schema.get_function_with_opset_version(version)
+        if not body:
+            raise ModelError("its attributes don't suit its inputs")
+        function: FunctionProto = FunctionProto.FromString(body)
+        defaults = (attribute.default_value for attribute in schema.attributes.values())
+        function.attribute_proto.extend(default for default in defaults if default.name)
+        return function
+
+    def _checked_call(self, node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodeProto:
+        """The code that writes bodies trusts that a node fits its schema."""
+        import onnx
+
+        call = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+        for name, attribute in attributes.items():
+            call.attribute.append(attribute)
+            call.attribute[-1].name = name
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
+        try:
+            onnx.checker.check_node(call, context)
+        except onnx.checker.ValidationError as error:
+            raise ModelError(str(error).splitlines()[0].rstrip(".")) from None
+        return call
+
+    def _version(self, versions: Sequence[int]) -> int:
+        return max((each for each in versions if each <= self.opset), default=min(versions))
 
 
-def _version_for(opset: int, versions: Sequence[int]) -> int:
-    return max((version for version in versions if version <= opset), default=min(versions))
+def _serialized_type(x: Node | None) -> bytes:
+    from onnx import helper
+
+    if x is None:
+        return b""
+    sizes = [size if isinstance(size, int) else None for size in x.shape]
+    return bytes(helper.make_tensor_type_proto(CODES[x.dtype], sizes).SerializeToString())

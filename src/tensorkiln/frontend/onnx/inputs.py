@@ -26,14 +26,14 @@ def input_shapes(
     values: Iterable[ValueInfoProto],
     dims: Mapping[str, int],
     shapes: Mapping[str, Sequence[Size]],
-) -> dict[str, Shape | None]:
-    """Each input's shape, or None if even its rank is unknown."""
+) -> dict[str, Shape]:
+    """The shape of each input whose rank is known."""
     declared = {text(value.name): _declared_sizes(value) for value in values}
-    check_names("shapes", shapes, "input", declared)
+    _check_names("shapes", shapes, "input", declared)
     given = {name: tuple(map(_given_size, shape)) for name, shape in shapes.items()}
     every_shape = [*declared.values(), *given.values()]
     names = dict.fromkeys(n for shape in every_shape for n in shape or () if isinstance(n, str))
-    check_names("dims", dims, "dimension", names)
+    _check_names("dims", dims, "dimension", names)
 
     meanings: dict[str, int | str] = {name: _given_number(size) for name, size in dims.items()}
     for name, shape in given.items():
@@ -48,12 +48,13 @@ def input_shapes(
         return Symbol(meaning) if isinstance(meaning, str) else meaning
 
     return {
-        name: sizes and tuple(to_dim(size, f"{name}[{axis}]") for axis, size in enumerate(sizes))
+        name: tuple(to_dim(size, f"{name}[{axis}]") for axis, size in enumerate(sizes))
         for name, sizes in declared.items()
+        if sizes is not None
     }
 
 
-def check_names(keyword: str, given: Iterable[str], kind: str, known: Collection[str]) -> None:
+def _check_names(keyword: str, given: Iterable[str], kind: str, known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             listed = ", ".join(f"'{other}'" for other in known) or "none"

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.frontend.onnx.files import Source, open_model
-from tensorkiln.frontend.onnx.importer import Importer, Scope, opsets_of
+from tensorkiln.frontend.onnx.importer import Importer
 from tensorkiln.frontend.onnx.inputs import Size, input_shapes
 from tensorkiln.frontend.onnx.operators import NEWEST_OPSET
+from tensorkiln.frontend.onnx.ordering import weight_names
 from tensorkiln.frontend.onnx.protos import GraphProto, ModelProto, ValueInfoProto, text
+from tensorkiln.frontend.onnx.scope import Scope, opsets_of
 from tensorkiln.graph import Graph
 from tensorkiln.signature import Port
 
@@ -30,7 +32,7 @@ def import_model(
     """
     file = open_model(source)
     model, graph = file.model, file.model.graph
-    scope = Scope(opsets_of(model.opset_import))
+    scope = Scope(opsets_of(model))
     _warn_if_newer("IR version", model.ir_version, NEWEST_IR_VERSION)
     _warn_if_newer("opset", scope.opsets.get("", 0), NEWEST_OPSET)
 
@@ -39,7 +41,7 @@ def import_model(
     wanted = None if outputs is None else _chosen_outputs(graph, outputs)
     importer = Importer(file)
     for value in inputs:
-        importer.add_input(value, shape_of[text(value.name)], scope)
+        importer.add_input(value, shape_of.get(text(value.name)), scope)
     given = {text(value.name): scope.values[value.name] for value in inputs}
     importer.add_graph(graph, scope, wanted)
     importer.report.raise_if_any()
@@ -49,8 +51,8 @@ def import_model(
         raise ModelError("the model has no outputs")
     return Graph(
         inputs=tuple(Port(name, node.dtype, node.shape) for name, node in given.items() if node),
-        outputs=dict(zip(map(text, names), scope.require(names), strict=True)),
-        requirements=importer.folder.requirements,
+        outputs=dict(zip(map(text, names), scope.outputs(names), strict=True)),
+        requirements=importer.finisher.requirements,
         metadata=_metadata(model),
     )
 
@@ -63,7 +65,7 @@ def _warn_if_newer(what: str, version: int, newest: int) -> None:
 
 def _true_inputs(graph: GraphProto) -> list[ValueInfoProto]:
     """Old exporters list every weight among the inputs."""
-    weights = {tensor.name for tensor in graph.initializer}
+    weights = weight_names(graph)
     inputs: dict[str, ValueInfoProto] = {}
     for value in graph.input:
         name = text(value.name)

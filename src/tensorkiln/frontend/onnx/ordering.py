@@ -16,6 +16,11 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def weight_names(graph: GraphProto) -> set[str]:
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return {tensor.name for tensor in (*graph.initializer, *sparse)}
+
+
 def in_order(
     nodes: Sequence[NodeProto], given: Container[str], wanted: Iterable[str] | None = None
 ) -> list[NodeProto]:
@@ -36,7 +41,7 @@ def in_order(
         if root in finished:
             continue
         finished[root] = False
-        stack = [(root, _reads(nodes[root]))]
+        stack = [(root, reads(nodes[root]))]
         while stack:
             index, names = stack[-1]
             for name in names:
@@ -46,7 +51,7 @@ def in_order(
                         raise _bad_read(nodes[index], name, "which nothing defines")
                 elif producer not in finished:
                     finished[producer] = False
-                    stack.append((producer, _reads(nodes[producer])))
+                    stack.append((producer, reads(nodes[producer])))
                     break
                 elif not finished[producer]:
                     raise _bad_read(nodes[index], name, "which depends on it: there is a cycle")
@@ -72,12 +77,12 @@ def _producers(nodes: Sequence[NodeProto]) -> dict[str, int]:
     return producers
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
+def reads(node: NodeProto) -> Iterator[str]:
     """The node's operands, and the values that its subgraphs take from around them."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own = {value.name for value in graph.input} | weight_names(graph)
         own.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in _reads(inner)]
+        read = [name for inner in graph.node for name in reads(inner)]
         read += [output.name for output in graph.output]
         yield from (name for name in read if name not in own)

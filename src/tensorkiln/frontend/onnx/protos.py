@@ -17,7 +17,6 @@ __all__ = [
     "GraphProto",
     "ModelProto",
     "NodeProto",
-    "SparseTensorProto",
     "TensorProto",
     "ValueInfoProto",
     "text",
@@ -44,7 +43,6 @@ if TYPE_CHECKING:
         GraphProto,
         ModelProto,
         NodeProto,
-        SparseTensorProto,
         TensorProto,
         ValueInfoProto,
     )
@@ -55,7 +53,6 @@ else:
     GraphProto = _messages.GraphProto
     ModelProto = _messages.ModelProto
     NodeProto = _messages.NodeProto
-    SparseTensorProto = _messages.SparseTensorProto
     TensorProto = _messages.TensorProto
     ValueInfoProto = _messages.ValueInfoProto
 

@@ -6,13 +6,20 @@ Importing a family's module registers its converters.
 from tensorkiln.frontend.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     control,
+    einsum,
+    grid_sample,
     indexing,
     norms,
+    padding,
     products,
+    quantization,
     reductions,
+    resize,
     shapes,
     sources,
+    transposed_conv,
     windows,
 )
 from tensorkiln.frontend.onnx.operators.registry import (

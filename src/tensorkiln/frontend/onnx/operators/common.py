@@ -50,6 +50,15 @@ def flip(x: Node, axis: int) -> Node:
     return x if size == 1 else ops.narrow(x, axis, size - 1, size, -1)
 
 
+def repeat(x: Node, axis: int, copies: Dim) -> Node:
+    """Each element along `axis`, `copies` times in a row."""
+    if copies == 1:
+        return x
+    column = ops.unsqueeze(x, [axis + 1])
+    repeated = ops.broadcast_to(column, ops.with_size(column.shape, axis + 1, copies))
+    return ops.reshape(repeated, ops.with_size(x.shape, axis, x.shape[axis] * copies))
+
+
 def crop(x: Node, pads: Iterable[tuple[Dim, Dim]]) -> Node:
     """Take off what the negative pads ask for."""
     for axis, (before, after) in enumerate(pads):

@@ -10,7 +10,16 @@ from tensorkiln.frontend.onnx.operators.common import distinct_axes
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
-from tensorkiln.symbolic import Dim, Shape, ceil_div, clamp, maximum, minimum, product
+from tensorkiln.symbolic import (
+    Dim,
+    Shape,
+    ceil_div,
+    clamp,
+    maximum,
+    minimum,
+    product,
+    require_broadcastable,
+)
 
 # Exporters write "to the end" as the extreme of int32 or int64, or nearly so.
 FAR = 2**31 - 2
@@ -78,8 +87,8 @@ def transpose(x: Node, *, perm: Ints | None = None) -> Node:
 def expand(x: Node, shape: Node) -> Node:
     sizes = static.sizes(shape, "Expand's shape")
     result = ops.broadcast_shapes(x.shape, sizes)
-    # Where `x` is the larger, nothing but this would check that the requested size fits.
-    ops.broadcast_to(ops.full(sizes, 0, x.dtype), result)
+    for size, target in zip(reversed(sizes), reversed(result), strict=False):
+        require_broadcastable(size, target, "the shapes must broadcast")  # raises if they can't
     return ops.broadcast_to(x, result)
 
 

@@ -7,7 +7,7 @@ from tensorkiln.graph import Node, requirements_of, topological
 from tensorkiln.symbolic import Condition
 
 
-class Folder:
+class Finisher:
     """Folding straight after each converter lets the next one read its shapes and axes."""
 
     def __init__(self) -> None:

@@ -1,0 +1,84 @@
+"""GridSample: reads an image at fractional positions that are themselves data."""
+
+import functools
+import itertools
+from typing import Literal, NamedTuple
+
+from tensorkiln import dtypes, ops
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontend.onnx.operators.common import as_float, check_float, check_rank
+from tensorkiln.frontend.onnx.operators.interpolation import cubic, triangle
+from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.graph import Node
+from tensorkiln.ops.rules import check
+from tensorkiln.symbolic import Dim
+
+Mode = Literal["nearest", "linear", "bilinear", "cubic", "bicubic"]
+Padding = Literal["zeros", "border", "reflection"]
+
+MOST_SPATIAL_AXES = 4  # the number of gathers is exponential in them
+
+
+class _Tap(NamedTuple):
+    """One neighbour along one axis."""
+
+    index: Node
+    weight: Node
+
+
+@converts("GridSample")
+def grid_sample(
+    x: Node,
+    grid: Node,
+    *,
+    align_corners: int = 0,
+    mode: Mode = "linear",
+    padding_mode: Padding = "zeros",
+) -> Node:
+    check_float(grid)
+    check_rank(x, at_least=3)
+    rank = x.rank - 2
+    check(grid.rank == x.rank, "the image and the grid must have one rank")
+    if rank > MOST_SPATIAL_AXES:
+        raise UnsupportedError(f"GridSample in more than {MOST_SPATIAL_AXES} dimensions")
+    grid = ops.reshape(grid, (x.shape[0], 1, *grid.shape[1:-1], rank))
+    shape = (*x.shape[:2], *grid.shape[2:-1])
+
+    taps_by_axis = []
+    for axis, size in enumerate(x.shape[2:]):
+        position = ops.squeeze(ops.narrow(grid, -1, rank - 1 - axis, 1), [-1])  # x comes first
+        taps_by_axis.append(_taps(position, size, mode, padding_mode, bool(align_corners)))
+
+    image, terms = as_float(x), []
+    for corner in itertools.product(*taps_by_axis):
+        indices = [ops.positions(shape, 0), ops.positions(shape, 1), *(tap.index for tap in corner)]
+        weight = ops.cast(functools.reduce(ops.mul, (tap.weight for tap in corner)), image.dtype)
+        terms.append(ops.where(ops.equal(weight, 0), 0, weight * ops.gather(image, indices)))
+    return ops.cast(functools.reduce(ops.add, terms), x.dtype)
+
+
+def _taps(position: Node, size: Dim, mode: Mode, padding: Padding, aligned: bool) -> list[_Tap]:
+    """`position` runs from -1 to 1 between the outer elements' centres, or else their edges."""
+    last = ops.dims(size - 1, position.dtype)
+    low, span = (0.0, last) if aligned else (-0.5, last + 1)
+
+    def padded(at: Node) -> Node:
+        if padding == "reflection":
+            phase = ops.mod(at - low, ops.maximum(2 * span, 1))
+            at = low + span - ops.absolute(phase - span)
+        return at if padding == "zeros" else ops.clip(at, 0, last)
+
+    at = (position + 1) / 2 * span + low
+    if mode == "nearest":
+        neighbours = [(ops.rint(padded(at)), ops.constant(1, at.dtype))]
+    else:
+        weigh, offsets = (triangle, range(2)) if "linear" in mode else (cubic, range(-1, 3))
+        points = [ops.floor(at) + offset for offset in offsets]
+        neighbours = [(padded(point), weigh(point - at)) for point in points]
+
+    taps = []
+    for point, weight in neighbours:
+        index = ops.clip(ops.cast(point, dtypes.int64), 0, ops.dims(size - 1))
+        is_inside = ops.equal(ops.cast(index, point.dtype), point)
+        taps.append(_Tap(index, ops.where(is_inside, weight, 0)))
+    return taps

@@ -1,0 +1,76 @@
+"""Pad, in all its modes."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from tensorkiln import dtypes, ops
+from tensorkiln.frontend.onnx.operators import static
+from tensorkiln.frontend.onnx.operators.common import as_scalar, crop, distinct_axes, pad_or_crop
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.graph import Node
+from tensorkiln.ops.rules import check, check_same_dtype
+from tensorkiln.symbolic import Dim, Shape, maximum
+
+Mode = Literal["constant", "edge", "reflect", "wrap"]
+Pairs = Sequence[tuple[Dim, Dim]]
+
+
+@converts("Pad")
+def pad_by_attributes(x: Node, *, mode: Mode = "constant", pads: Ints, value: float = 0.0) -> Node:
+    pairs = _pairs(x, pads, range(x.rank))
+    return pad_or_crop(x, pairs, value) if mode == "constant" else _repeat_border(x, pairs, mode)
+
+
+@converts("Pad", since=11)
+def pad(
+    x: Node,
+    pads: Node,
+    value: Node | None = None,
+    axes: Node | None = None,
+    *,
+    mode: Mode = "constant",
+) -> Node:
+    padded_axes = range(x.rank) if axes is None else static.integers(axes, "Pad's axes")
+    pairs = _pairs(x, static.sizes(pads, "Pad's pads"), padded_axes)
+    if mode != "constant":
+        return _repeat_border(x, pairs, mode)
+    if value is None or value.size == 0:
+        return pad_or_crop(x, pairs)
+    check_same_dtype(x, value)
+    if (number := ops.uniform_value(value)) is not None:
+        return pad_or_crop(x, pairs, number)
+    is_inside = pad_or_crop(ops.full(x.shape, True, dtypes.bool_), pairs)
+    return ops.where(is_inside, pad_or_crop(x, pairs), as_scalar(value))
+
+
+def _pairs(x: Node, pads: Shape, axes: Sequence[int]) -> Pairs:
+    """ONNX lists every axis's start and then every axis's end."""
+    count = len(axes)
+    check(len(pads) == 2 * count, f"{len(pads)} pads were given for {count} axes")
+    listed = {
+        axis: (pads[k], pads[count + k]) for k, axis in enumerate(distinct_axes(axes, x.rank))
+    }
+    return [listed.get(axis, (0, 0)) for axis in range(x.rank)]
+
+
+def _repeat_border(x: Node, pairs: Pairs, mode: Mode) -> Node:
+    x = crop(x, pairs)
+    for axis, pair in enumerate(pairs):
+        before, after = (maximum(amount, 0) for amount in pair)
+        if (before, after) != (0, 0):
+            size = x.shape[axis]
+            positions = ops.iota(before + size + after) - ops.dims(before)
+            x = ops.gather(x, [_brought_inside(positions, size, mode)], axis)
+    return x
+
+
+def _brought_inside(positions: Node, size: Dim, mode: Mode) -> Node:
+    """For positions that may lie off either end of an axis, the ones whose values they repeat."""
+    last = ops.dims(size - 1)
+    if mode == "edge":
+        return ops.clip(positions, 0, last)
+    if mode == "wrap":
+        return ops.mod(positions, ops.dims(size))
+    # Reflections of 0 1 2 3 run 0 1 2 3 2 1, and then start again.
+    phase = ops.mod(positions, ops.dims(maximum(2 * (size - 1), 1)))
+    return last - ops.absolute(phase - last)
