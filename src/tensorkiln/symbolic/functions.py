@@ -82,8 +82,11 @@ def _long_division(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 def _split_small_part(dividend: Dim, divisor: Dim) -> tuple[int, Dim, Dim] | None:
     """Write the dividend as `g * large + small`, where `g` divides the divisor and `small < g`.
 
-    With `lane < 16`, `(16*tile + lane) // 64` is `tile // 4`: the lane can't carry.
+    With `lane < 16`, `(16*tile + lane) // 64` is `tile // 4`: the lane can't carry. It could if
+    the divisor were negative: `1 // -2` is not `0 // -1`.
     """
+    if bounds(divisor)[0] < 0:
+        return None
     common = math.gcd(*terms_of(divisor).values())
     factors = {math.gcd(common, factor) for factor in terms_of(dividend).values()}
     for g in sorted(factors - {1}, reverse=True):
