@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.kernels import math
+from tensorkiln.kernels.math.floats import times_sign
 from tensorkiln.loops import Value
 
 
@@ -48,7 +49,9 @@ def remainder(a: Value, b: Value) -> Value:
 
 def modulo(a: Value, b: Value) -> Value:
     rest = remainder(a, b)
-    return a.builder.select(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    rest = a.builder.select(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    # Even a zero takes the divisor's sign.
+    return times_sign(abs(rest), b) if dtypes.is_float(a.dtype) else rest
 
 
 def power(base: Value, exponent: Value) -> Value:
