@@ -3,8 +3,16 @@
 from collections.abc import Sequence
 
 from tensorkiln import ops
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Node, requirements_of, topological
-from tensorkiln.symbolic import Condition
+from tensorkiln.symbolic import Condition, Expr, hint
+
+# A chain of nodes that each double a constant, or the formula for a size, would let a tiny file
+# exhaust memory. Folding gets an allowance, and what doesn't fit in it is left for run time.
+FOLDING_ALLOWANCE = 1 << 27  # bytes
+ALLOWANCE_PER_STORED_BYTE = 32  # dequantizing takes an int8 weight through four 4-byte steps
+ALWAYS_FOLDED = 1024  # bytes, enough for any shape
+LONGEST_FORMULA = 20_000  # characters
 
 
 class Finisher:
@@ -14,6 +22,7 @@ class Finisher:
         # Every finished node, with the names of the inputs whose data it depends on.
         self._sources: dict[Node, frozenset[str]] = {}
         self._demanding: list[Node] = []
+        self._allowance = FOLDING_ALLOWANCE
 
     @property
     def requirements(self) -> tuple[Condition, ...]:
@@ -26,13 +35,26 @@ class Finisher:
         for made in topological(results, self._sources):
             node = made.with_inputs([folded.get(x, x) for x in made.inputs])
             node.origin = self._blame_indices(node, origin) if node.op is ops.GATHER else origin
+            _check_formulas(node)
             if node.requires:
                 self._demanding.append(node)
-            result = folded[made] = ops.fold(node)
+            result = folded[made] = self._fold(node)
             if result not in self._sources:
                 result.origin = node.origin
                 self._sources[result] = self._sources_of(result)
         return [folded.get(result, result) for result in results]
+
+    def _fold(self, node: Node) -> Node:
+        if node.op is ops.CONSTANT:
+            self._allowance += ALLOWANCE_PER_STORED_BYTE * _bytes(node)
+        if not node.inputs or any(self._sources[operand] for operand in node.inputs):
+            return node
+        if _bytes(node) > max(self._allowance, ALWAYS_FOLDED):
+            return node
+        folded = ops.fold(node)
+        if folded is not node:
+            self._allowance -= _bytes(node)
+        return folded
 
     def _sources_of(self, node: Node) -> frozenset[str]:
         if node.op is ops.INPUT:
@@ -45,3 +67,13 @@ class Finisher:
         if not 0 < len(names) <= 3:
             return origin
         return f"{origin}, indexed by " + " and ".join(f"'{name}'" for name in names)
+
+
+def _bytes(node: Node) -> int:
+    return hint(node.size) * node.dtype.itemsize
+
+
+def _check_formulas(node: Node) -> None:
+    terms = (term for size in node.shape if isinstance(size, Expr) for term in size.terms)
+    if sum(len(atom.text) for term in terms for atom in term) > LONGEST_FORMULA:
+        raise UnsupportedError("a size too intricate to leave symbolic (pin it with dims=)")

@@ -1,4 +1,7 @@
-"""The bodies of functions: the model's own, and those that the standard defines operators by."""
+"""The bodies of functions: the model's own, and those that the standard defines operators by.
+
+`import onnx` is slow, so it waits until a model needs the standard's schemas. Few do.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ from tensorkiln.graph import Node
 def body_without(function: FunctionProto, omitted: set[str]) -> Sequence[NodeProto]:
     """The function's nodes, leaving out in turn the operands that its caller left out."""
     if not omitted:
-        return function.node
+        return list(function.node)
     nodes = [NodeProto.FromString(node.SerializeToString()) for node in function.node]
     pending = list(nodes)
     while pending:
@@ -26,9 +29,18 @@ def body_without(function: FunctionProto, omitted: set[str]) -> Sequence[NodePro
     return nodes
 
 
+def is_unchanged(op_type: str, old_opset: int, new_opset: int) -> bool:
+    """Whether the standard has the same definition of the operator in both opsets."""
+    from onnx import defs
+
+    return defs.has(op_type, new_opset) and (
+        defs.get_schema(op_type, new_opset).since_version <= old_opset
+    )
+
+
 @dataclass(frozen=True)
 class StandardFunction:
-    """An operator whose schema spells it in other operators. Only these pay for `import onnx`."""
+    """An operator whose schema spells it in other operators."""
 
     schema: Any
     opset: int

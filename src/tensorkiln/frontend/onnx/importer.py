@@ -9,7 +9,7 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.files import ModelFile
 from tensorkiln.frontend.onnx.finisher import Finisher
-from tensorkiln.frontend.onnx.functions import StandardFunction, body_without
+from tensorkiln.frontend.onnx.functions import StandardFunction, body_without, is_unchanged
 from tensorkiln.frontend.onnx.inputs import element_type
 from tensorkiln.frontend.onnx.operators import OLDEST_OPSET, Converter, find_converter
 from tensorkiln.frontend.onnx.ordering import in_order, reads, subgraphs, weight_names
@@ -34,10 +34,6 @@ Operands = Sequence[Node | None]
 T = TypeVar("T")
 
 
-class _PlacedError(ModelError):
-    """Its message already says where in the model the fault is."""
-
-
 class Importer:
     """Goes on past whatever is unsupported, so that `report` ends up with all of it."""
 
@@ -45,12 +41,13 @@ class Importer:
         self.report = Report()
         self.finisher = Finisher()
         self._file = file
-        self._functions = {
+        self._functions: dict[tuple[str, str, str], FunctionProto] = {
             (domain_name(function.domain), function.name, function.overload): function
             for function in file.model.functions
         }
         self._surveyed: set[int] = set()
         self._inlined = 0
+        self._placed: ModelError | None = None  # names the innermost node, and passes the others
 
     def add_input(self, value: ValueInfoProto, shape: Shape | None, scope: Scope) -> None:
         name = text(value.name)
@@ -87,13 +84,14 @@ class Importer:
             pass
         except UnsupportedError as error:
             self.report.add(str(error), place)
-        except _PlacedError:
-            raise
         except (ModelError, OverflowError, ValueError) as error:
             # NumPy raises the last two for absurd sizes, and for numbers that a dtype can't hold.
+            if error is self._placed:
+                raise
             types = ", ".join("omitted" if x is None else str(x.type) for x in operands)
             given = f"\n  Its inputs are {types}." if operands else ""
-            raise _PlacedError(f"{place}: {str(error).rstrip('.')}.{given}") from error
+            self._placed = ModelError(f"{place}: {str(error).rstrip('.')}.{given}")
+            raise self._placed from error
 
     def _add_nodes(self, nodes: Iterable[NodeProto], scope: Scope) -> None:
         for node in nodes:
@@ -128,7 +126,7 @@ class Importer:
             if "" not in scope.opsets:
                 raise ModelError("the model doesn't say which opset it uses")
             opset = scope.opsets[""]
-            if opset < OLDEST_OPSET:
+            if opset < OLDEST_OPSET and not is_unchanged(op_type, opset, OLDEST_OPSET):
                 raise UnsupportedError(f"opset {opset} (onnx.version_converter can upgrade it)")
             if meaning := find_converter(op_type, opset) or StandardFunction.find(op_type, opset):
                 return meaning

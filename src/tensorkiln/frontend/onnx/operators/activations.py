@@ -104,8 +104,12 @@ def softmax(x: Node, *, axis: int = -1) -> Node:
 
 @converts("LogSoftmax", since=13)
 def log_softmax(x: Node, *, axis: int = -1) -> Node:
+    """The peak's own term, exactly 1, is kept out of the sum: it would swamp the tiny ones."""
     shifted = x - ops.reduce(x, "maximum", [axis])
-    return shifted - ops.log(ops.reduce(ops.exp(shifted), "add", [axis]))
+    is_peak = ops.equal(shifted, 0)
+    ties = ops.reduce(ops.cast(is_peak, x.dtype), "add", [axis]) - 1
+    others = ops.reduce(ops.where(is_peak, 0, ops.exp(shifted)), "add", [axis])
+    return shifted - ops.log1p(ties + others)
 
 
 @converts("Hardmax", since=13)

@@ -22,7 +22,7 @@ MOST_SPATIAL_AXES = 4  # the number of gathers is exponential in them
 class _Tap(NamedTuple):
     """One neighbour along one axis."""
 
-    index: Node
+    position: Node
     weight: Node
 
 
@@ -51,7 +51,11 @@ def grid_sample(
 
     image, terms = as_float(x), []
     for corner in itertools.product(*taps_by_axis):
-        indices = [ops.positions(shape, 0), ops.positions(shape, 1), *(tap.index for tap in corner)]
+        indices = [
+            ops.positions(shape, 0),
+            ops.positions(shape, 1),
+            *(tap.position for tap in corner),
+        ]
         weight = ops.cast(functools.reduce(ops.mul, (tap.weight for tap in corner)), image.dtype)
         terms.append(ops.where(ops.equal(weight, 0), 0, weight * ops.gather(image, indices)))
     return ops.cast(functools.reduce(ops.add, terms), x.dtype)

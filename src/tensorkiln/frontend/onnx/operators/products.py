@@ -23,8 +23,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
-    check(a.rank == b.rank == 2, "it multiplies two matrices")
-    y = _scaled(ops.matmul(swap_last(a) if transA else a, swap_last(b) if transB else b), alpha)
+    check(b.rank == 2, "its second input must be a matrix")
+    a = swap_last(a) if transA and a.rank > 1 else a
+    y = _scaled(ops.matmul(a, swap_last(b) if transB else b), alpha)
     return y if c is None or beta == 0 else y + like(y, _scaled(c, beta))
 
 

@@ -164,23 +164,35 @@ def _slice(x: Node, starts: Shape, ends: Shape, axes: Ints | None, steps: Ints |
     check(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         check(step != 0, "a step can't be 0")
-        size, step = x.shape[axis], max(-FAR, min(step, FAR))
-        if step > 0:
-            first, stop = _position(start, size, 0, size), _position(end, size, 0, size)
-            count = ceil_div(maximum(stop - first, 0), step)
-        else:
-            first = _position(start, size, minimum(0, size - 1), size - 1)
-            count = ceil_div(maximum(first - _position(end, size, -1, size - 1), 0), -step)
-        x = ops.narrow(x, axis, first, count, step)
+        step = max(-FAR, min(step, FAR))
+        first, length = (_forward if step > 0 else _backward)(start, end, x.shape[axis])
+        x = ops.narrow(x, axis, first, ceil_div(maximum(length, 0), abs(step)), step)
     return x
 
 
-def _position(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
-    """An index that may count from the end, brought within `low` and `high`."""
+def _forward(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
+    """Where a slice starts, and how far it runs, which is negative if it is empty.
+
+    The length is the next operator's size, so it is clamped no more than it has to be.
+    """
+    first, stop = maximum(_position(start, size), 0), _position(end, size)
+    if isinstance(start, int) and -FAR < start < 0 and stop == size:
+        return first, minimum(-start, size)
+    return minimum(first, size), minimum(stop - first, size - first)
+
+
+def _backward(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
+    position = _position(start, size)
+    first = size - 1 if position in (size, size - 1) else clamp(position, 0, size - 1)
+    return first, first - maximum(_position(end, size), -1)
+
+
+def _position(index: Dim, size: Dim) -> Dim:
+    """An index counted from the front. It may still lie beyond either end."""
     if isinstance(index, int) and abs(index) >= FAR and not isinstance(size, int):
-        return high if index > 0 else low
+        return size if index > 0 else -1
     is_negative = clamp(-index, 0, 1)
-    return clamp(index + is_negative * size, low, high)
+    return index + is_negative * size
 
 
 BlockOrder = Literal["DCR", "CRD"]
