@@ -1,1 +1,34 @@
-"""tensorkiln compiles ONNX models to native code."""
+"""tensorkiln compiles ONNX models to native code.
+
+    import tensorkiln as kiln
+
+    executable = kiln.compile("model.onnx")
+    (logits,) = executable.run({"pixels": pixels})
+
+The names in `__all__` are the public interface. Every submodule is internal.
+"""
+
+from tensorkiln.api import Executable, Program, compile, parse_onnx
+from tensorkiln.errors import (
+    DeviceError,
+    FormatError,
+    InputError,
+    KilnError,
+    ModelError,
+    UnsupportedError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceError",
+    "Executable",
+    "FormatError",
+    "InputError",
+    "KilnError",
+    "ModelError",
+    "Program",
+    "UnsupportedError",
+    "compile",
+    "parse_onnx",
+]

@@ -34,6 +34,10 @@ class Target:
         """Elements in a vector. Narrow types count as 4 bytes, to pair off with float32."""
         return self.vector_bytes // max(dtype.itemsize, 4)
 
+    def panel_width(self, dtype: DType) -> int:
+        """Columns in a panel of a packed matrix. With two vectors, each broadcast is used twice."""
+        return 2 * self.lanes(dtype)
+
 
 X86_64 = "x86_64-unknown-linux-gnu"
 AARCH64 = "aarch64-unknown-linux-gnu"

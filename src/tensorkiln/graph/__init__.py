@@ -1,20 +1,40 @@
 """The portable graph: nodes, regions and programs, with a printer and a verifier."""
 
-from tensorkiln.graph.node import Node, Op, Region, Type, map_dims, topological
-from tensorkiln.graph.printer import format_graph, format_nodes
+from tensorkiln.graph.groups import FusedGraph, Group
+from tensorkiln.graph.layout import Layout, flatten, reshape_groups, unflatten
+from tensorkiln.graph.node import (
+    Node,
+    Op,
+    Region,
+    Type,
+    attribute_key,
+    map_dims,
+    symbols_in,
+    topological,
+)
+from tensorkiln.graph.printer import format_fused, format_graph
 from tensorkiln.graph.program import Graph, requirements_of
-from tensorkiln.graph.verifier import verify
+from tensorkiln.graph.verifier import verify, verify_fused
 
 __all__ = [
+    "FusedGraph",
     "Graph",
+    "Group",
+    "Layout",
     "Node",
     "Op",
     "Region",
     "Type",
+    "attribute_key",
+    "flatten",
+    "format_fused",
     "format_graph",
-    "format_nodes",
     "map_dims",
     "requirements_of",
+    "reshape_groups",
+    "symbols_in",
     "topological",
+    "unflatten",
     "verify",
+    "verify_fused",
 ]

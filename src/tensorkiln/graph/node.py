@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, cast
+
+import numpy as np
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.symbolic import Condition, Dim, Expr, Shape, product
+from tensorkiln.symbolic import Condition, Dim, Expr, Shape, Symbol, product, symbols_of
+
+# Constants up to this size are compared by value, and larger ones by identity.
+SMALL_CONSTANT_BYTES = 256
 
 Kind = Literal["source", "elementwise", "view", "other"]
 
@@ -138,3 +143,27 @@ def map_dims(value: Any, function: Callable[[Expr], Any]) -> Any:
     if isinstance(value, Mapping):
         return {name: map_dims(item, function) for name, item in value.items()}
     return value
+
+
+def symbols_in(value: Any) -> list[Symbol]:
+    """The symbols of a shape, an attribute or a collection of them, in order of appearance."""
+    found: list[Symbol] = []
+    map_dims(value, lambda size: found.extend(sorted(symbols_of(size), key=str)))
+    return list(dict.fromkeys(found))
+
+
+def attribute_key(value: Any) -> Hashable:
+    """Equal keys mean interchangeable attributes. Unlike `==`, it tells 0.0 from -0.0."""
+    if isinstance(value, dict):
+        return tuple((name, attribute_key(value[name])) for name in sorted(value))
+    if isinstance(value, np.ndarray):
+        is_small = value.nbytes <= SMALL_CONSTANT_BYTES
+        return value.dtype, value.shape, value.tobytes() if is_small else id(value)
+    if isinstance(value, Region):
+        numbers = {
+            node: n for n, node in enumerate(dict.fromkeys((*value.parameters, *value.nodes)))
+        }
+        return numbers[value.result], *(
+            (node.op, attribute_key(node.attrs), *map(numbers.get, node.inputs)) for node in numbers
+        )
+    return value.hex() if isinstance(value, float) else cast(Hashable, value)

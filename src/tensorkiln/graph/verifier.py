@@ -1,6 +1,7 @@
 """Checks that a graph is well formed. A failure is a fault in a pass, not in the user's model."""
 
-from tensorkiln.graph.node import Node, Region, map_dims
+from tensorkiln.graph.groups import FusedGraph
+from tensorkiln.graph.node import Node, Region, symbols_in
 from tensorkiln.graph.program import Graph
 from tensorkiln.symbolic import Expr, Symbol, symbols_of
 
@@ -23,14 +24,29 @@ def verify(graph: Graph) -> None:
             _check(bool(matches), f"{node} matches no declared input")
 
 
+def verify_fused(fused: FusedGraph) -> None:
+    """Every group must be whole, and read only what is stored before it runs."""
+    stored = {node for node in fused.layouts if not node.inputs}
+    for group in fused.groups:
+        _check(stored.issuperset(group.inputs), f"{group.root} reads what isn't stored yet")
+        ready = set(group.inputs)
+        for node in group.nodes:
+            _check(ready.issuperset(node.inputs), f"{node} lacks an operand in its group")
+            ready.add(node)
+        order = fused.layouts[group.root].order
+        _check(sorted(order) == list(range(group.root.rank)), f"{group.root} has a bad layout")
+        stored.add(group.root)
+    roots = {group.root for group in fused.groups}
+    _check(roots.issuperset(fused.outputs.values()), "no group writes one of the outputs")
+    _check(len(set(fused.outputs.values())) == len(fused.outputs), "two outputs share a buffer")
+
+
 def _verify_node(node: Node, known: frozenset[Symbol]) -> None:
     inferred, _ = node.op.infer(*node.inputs, **node.attrs)
     _check(inferred == node.type, f"{node} should have type {inferred}")
     _check(all(type(n) is int or isinstance(n, Expr) for n in node.shape), f"{node}: odd size")
-    map_dims(
-        (node.shape, node.attrs),
-        lambda size: _check(symbols_of(size) <= known, f"{node} uses {size}, which no input sets"),
-    )
+    for symbol in symbols_in((node.shape, node.attrs)):
+        _check(symbol in known, f"{node} uses {symbol}, which no input sets")
     for region in node.attrs.values():
         if isinstance(region, Region):
             for inner in region.nodes:

@@ -132,7 +132,7 @@ class Arithmetic:
         The constant comes last, so that neighbours share the rest and it folds into an address.
         """
         if isinstance(dim, int):
-            return [self.constant(dim, dtypes.int64)]
+            return [self.constant(int(dim), dtypes.int64)]
         terms = []
         for monomial, factor in dim.sorted_terms():
             factors = [] if factor == 1 and monomial else [self.index(factor)]

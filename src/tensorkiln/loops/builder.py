@@ -80,6 +80,9 @@ class Builder(Memory):
         """`a < b`, which is a constant where that can be proved."""
         if prove_below(a, b) or prove_at_most(b, a):
             return self.constant(prove_below(a, b), dtypes.bool_)
+        run = self.run_of(a - b)
+        if run and run.stride == 1 and run.first % run.lanes == 0:
+            return self.index(run.first) < 0  # an aligned run never straddles the boundary
         return self.index(a) < b
 
     def variable(self, initial: Value) -> "Variable":

@@ -76,10 +76,10 @@ class Memory(Arithmetic):
         return steps < self.convert(left, dtypes.int32)
 
     @contextmanager
-    def masked(self, mask: Value) -> Iterator[None]:
+    def masked(self, mask: Value | None) -> Iterator[None]:
         """Inside, vector accesses skip the lanes that are false. One lane at least must be true."""
         outer = self._mask
-        self._mask = self.active(mask)
+        self._mask = outer if mask is None else self.active(mask)
         yield
         self._mask = outer
 
@@ -89,6 +89,9 @@ class Memory(Arithmetic):
 
     def _vector_symbols(self, index: Dim) -> list[Symbol]:
         return [symbol for symbol in symbols_of(index) if self._atoms[symbol].lanes > 1]
+
+    def lanes_in(self, *indices: Dim) -> int:
+        return max((self._atoms[symbol].lanes for symbol in symbols_of(*indices)), default=1)
 
     def run_of(self, index: Dim) -> Run | None:
         """The elements that an index names, unless they are scattered."""

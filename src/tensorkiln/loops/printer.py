@@ -5,9 +5,21 @@ from collections import Counter
 from tensorkiln.loops.ir import PURE, Block, For, Function, If, Value
 
 INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "offset": "+",
-    "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>",
-    "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "rem": "%",
+    "offset": "+",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
 }
 NO_RESULT = ("store", "scatter", "set", "prefetch", "pause", "break", "return")
 LONGEST_INLINE = 60

@@ -94,7 +94,7 @@ from tensorkiln.ops.sources import (
     iota,
     parameter,
 )
-from tensorkiln.ops.windows import CONV, POOL, Window, conv, pool, window_of
+from tensorkiln.ops.windows import CONV, POOL, Window, conv, is_channelwise, pool, window_of
 
 __all__ = [
     "ATTENTION",
@@ -153,6 +153,7 @@ __all__ = [
     "identity_of",
     "interpret",
     "iota",
+    "is_channelwise",
     "is_nan",
     "known",
     "less",

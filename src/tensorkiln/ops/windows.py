@@ -50,6 +50,11 @@ def window_of(node: Node) -> Window:
     return Window(_fixed(sizes), attrs["strides"], attrs["dilations"], attrs["pads"])
 
 
+def is_channelwise(node: Node) -> bool:
+    """Whether each channel of a pool or convolution is made from that channel alone."""
+    return node.op is POOL or node.inputs[1].shape[1:3] == (1, 1)
+
+
 def _fixed(sizes: Shape) -> Ints:
     fixed = tuple(size for size in sizes if isinstance(size, int))
     if fixed != sizes:

@@ -8,6 +8,8 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
+
 from tensorkiln.errors import DeviceError, OutOfMemoryError
 
 HUGE_PAGE = 2 << 20
@@ -71,7 +73,7 @@ def allocate(size: int, purpose: str) -> mmap.mmap:
 
 
 def address_of(memory: mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    return np.frombuffer(memory, np.uint8).ctypes.data
 
 
 def forget_file_pages(mapping: mmap.mmap, start: int, length: int) -> None:
@@ -82,8 +84,8 @@ def forget_file_pages(mapping: mmap.mmap, start: int, length: int) -> None:
 
 
 def thread_functions() -> tuple[int, ...]:
-    """The addresses of `wait(semaphore)`, `post(semaphore)` and `yield()`."""
-    functions = (_libc.sem_wait, _libc.sem_post, _libc.sched_yield)
+    """The addresses of `wait(semaphore)`, `post(semaphore)`, `yield()` and `clock(id, out)`."""
+    functions = (_libc.sem_wait, _libc.sem_post, _libc.sched_yield, _libc.clock_gettime)
     return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
 
 
@@ -104,3 +106,8 @@ def start_thread(function: int, argument: int) -> None:
     if error:
         raise DeviceError(f"can't start a worker thread: {os.strerror(error)}")
     _libc.pthread_detach(thread)
+
+
+def keep_forever(thing: object) -> None:
+    """Keep an object from being freed, even as the interpreter exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

@@ -1,0 +1,79 @@
+"""What generated code and the runtime agree on. Every field is an int64, named by its position."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+from tensorkiln.signature import Port
+from tensorkiln.symbolic import Symbol
+
+THREADS = Symbol("\0threads", low=1)
+"""How many threads a run may use. It decides how work is divided, and never a result."""
+
+MOST_THREADS = 1024
+
+RUN, WORKER = "run", "worker"  # the exported functions
+
+
+def symbols_in_frame(inputs: Iterable[Port]) -> list[Symbol]:
+    sizes = (size for port in inputs for size in port.shape if isinstance(size, Symbol))
+    return [THREADS, *dict.fromkeys(sizes)]
+
+
+class Frame(IntEnum):
+    """`run(frame)` takes these, then the value of each symbol, then each input and output.
+
+    A tensor is given as a handle. Its data's address is stored `DATA_OFFSET` bytes past that.
+    """
+
+    WORKSPACE = 0
+    TIMES = 1  # 0, or room for a timespec before the first launch and after each one
+    WEIGHTS = 2
+    POOL = 3
+    DATA_OFFSET = 4
+
+
+class Fault(IntEnum):
+    """The start of the workspace. `run` returns 1 + the number of the launch that filled it in."""
+
+    CHECK = 0  # 1 + the number of the kernel's check that failed
+    INDEX = 1
+    SIZE = 2
+
+
+# Fields that different threads write are this far apart, because cores fetch cache lines in pairs.
+SPACING = 16
+
+
+class Pool(IntEnum):
+    """The thread pool's state. A seat for each thread follows it, and the caller has seat 0."""
+
+    WAIT = 0  # these four are the addresses of system functions
+    POST = 1
+    YIELD = 2
+    CLOCK = 3
+    BUSY = SPACING
+    KERNEL = 2 * SPACING  # these five describe the current job
+    ARGUMENTS = KERNEL + 1
+    SEATS_IN_USE = KERNEL + 2
+    SCRATCH = KERNEL + 3
+    SCRATCH_STRIDE = KERNEL + 4
+    SEATS = 3 * SPACING
+
+
+class Seat(IntEnum):
+    STATE = 0
+    POOL = 1
+    NUMBER = 2
+    SEMAPHORE = 8
+    NEXT_TASK = SPACING
+    END_TASK = SPACING + 1
+    SIZE = 2 * SPACING
+
+
+class State(IntEnum):
+    """What a worker is doing."""
+
+    SPINNING = 0
+    OFFERED_WORK = 1
+    WORKING = 2
+    ASLEEP = 3

@@ -1,0 +1,69 @@
+"""Reading a model and compiling it."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from tensorkiln.abi import MOST_THREADS
+from tensorkiln.api.executable import Executable
+from tensorkiln.api.program import Program
+
+if TYPE_CHECKING:
+    import onnx
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
+
+
+def parse_onnx(
+    model: Source,
+    *,
+    dims: Mapping[str, int] | None = None,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Program:
+    """Read an ONNX model from a path, an `hf://` name, bytes or a `ModelProto`.
+
+    `dims` pins named dimensions, and `shapes` replaces the shapes of inputs. Sizes that are left
+    symbolic may differ from run to run. `outputs` keeps only those values, of any node.
+    """
+    from tensorkiln.frontend.onnx import import_model
+    from tensorkiln.passes import unify_sizes
+
+    return Program(unify_sizes(import_model(model, dims=dims, shapes=shapes, outputs=outputs)))
+
+
+def compile(
+    model: Program | Source,
+    *,
+    target: str = "cpu",
+    threads: int | None = None,
+    dims: Mapping[str, int] | None = None,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+) -> Executable:
+    """Compile a program, or anything that `parse_onnx` takes along with its options.
+
+    By default a run uses as many `threads` as this process has cores.
+    """
+    from tensorkiln.compiler import compile_graph, find_target
+
+    description, threads = find_target(target), _thread_count(threads)
+    if not isinstance(model, Program):
+        model = parse_onnx(model, dims=dims, shapes=shapes, outputs=outputs)
+    elif (dims, shapes, outputs) != (None, None, None):
+        raise TypeError("a Program is already read: give dims, shapes and outputs to parse_onnx")
+    return Executable(compile_graph(model._graph, description), threads)
+
+
+def _thread_count(threads: int | None) -> int:
+    from tensorkiln.runtime.system import usable_cores
+
+    if threads is None:
+        return min(usable_cores(), MOST_THREADS)
+    if not 1 <= operator.index(threads) <= MOST_THREADS:
+        raise ValueError(f"threads must be from 1 to {MOST_THREADS}, not {threads}")
+    return int(threads)

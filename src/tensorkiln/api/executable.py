@@ -1,0 +1,72 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.api.program import summarize
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.outputs import Outputs
+from tensorkiln.signature import TensorSpec
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.engine import Engine
+    from tensorkiln.runtime.image import Image
+
+
+class Executable:
+    """Native code and packed weights, as `compile` gives them. One serves inputs of every size."""
+
+    def __init__(self, image: Image, threads: int) -> None:
+        from tensorkiln.runtime.engine import Engine
+        from tensorkiln.runtime.host import why_not_runnable
+
+        self._image, self._threads = image, threads
+        self._obstacle = why_not_runnable(image.target)
+        self._engine: Engine | None = None if self._obstacle else Engine(image, threads)
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return [port.spec for port in self._image.inputs]
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return [port.spec for port in self._image.outputs]
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self._image.metadata)
+
+    @property
+    def target(self) -> str:
+        return self._image.target.name
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    def run(self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None) -> Outputs:
+        """Run the model. Any number of threads may do so at once.
+
+        `inputs` maps each input's name to an array, a buffer or a DLPack tensor. `out` may map
+        outputs' names to buffers to write them into. Raises `InputError` if any of these is wrong.
+        """
+        return (self._engine or self._loaded()).run(inputs, out)
+
+    def _loaded(self) -> Engine:
+        if self._engine is None:
+            raise DeviceError(f"code for {self.target} can't run here: {self._obstacle}")
+        return self._engine
+
+    def llvm_ir(self) -> str:
+        return zlib.decompress(self._image.zipped_llvm).decode()
+
+    def assembly(self) -> str:
+        from tensorkiln import codegen
+
+        return codegen.assembly(self.llvm_ir(), self._image.target)
+
+    def __repr__(self) -> str:
+        return f"<tensorkiln.Executable for {self.target} {summarize(self.inputs, self.outputs)}>"

@@ -1,0 +1,109 @@
+"""The thread pool's native code: how a kernel's tasks are launched, and what a worker does.
+
+Each thread has a seat with its own stretch of the tasks, so it tends to find its data still in its
+own cache. When that is done, it helps with the others' stretches. The caller never waits for a
+worker that hasn't started, so a sleeping or descheduled worker costs nothing but its help.
+"""
+
+from functools import cache
+
+from tensorkiln import dtypes
+from tensorkiln.abi import WORKER, Pool, Seat, State
+from tensorkiln.loops import Builder, Function, Value, pointer_to
+from tensorkiln.symbolic import Dim, minimum
+
+WORDS = pointer_to(dtypes.int64)
+
+# A worker spins for about a millisecond before it sleeps, which bridges the gap between two runs.
+# Between rounds it yields, in case there are more threads than cores.
+SPINS_IN_A_ROUND = 512
+ROUNDS_BEFORE_SLEEP = 64
+
+
+def _seat(b: Builder, pool: Value, number: Dim) -> Value:
+    return b.offset(pool, int(Pool.SEATS) + number * int(Seat.SIZE))
+
+
+@cache
+def _work_function() -> Function:
+    """Does tasks of the current job until none is left."""
+    b = Builder("work")
+    pool, me = b.parameter("pool", WORDS), b.size_parameter("seat")
+    kernel, arguments = b.load(pool, Pool.KERNEL), b.load(pool, Pool.ARGUMENTS)
+    scratch = b.load(pool, Pool.SCRATCH) + b.load(pool, Pool.SCRATCH_STRIDE) * me
+    seats = b.let("seats", b.load(pool, Pool.SEATS_IN_USE))
+    with b.range(seats, name="turn") as turn:
+        seat = _seat(b, pool, (me + turn) % seats)
+        end = b.load(seat, Seat.END_TASK)
+        with b.repeat():
+            task = b.atomic_add(seat, Seat.NEXT_TASK, 1)
+            b.break_if(task >= end)
+            b.call(kernel, arguments, task, scratch)
+    return b.function
+
+
+@cache
+def launch_function() -> Function:
+    b = Builder("launch")
+    pool = b.parameter("pool", WORDS)
+    kernel, arguments, scratch, stride = map(
+        b.parameter, ("kernel", "arguments", "scratch", "stride")
+    )
+    tasks, threads = b.size_parameter("tasks"), b.size_parameter("threads")
+    seats = b.let("seats", minimum(threads, tasks))
+
+    has_pool = b.variable(b.index(seats) > 1)
+    with b.when(has_pool.get()):
+        has_pool.set(b.compare_swap(pool, Pool.BUSY, 0, 1))
+    with b.when(~has_pool.get()):  # there is little to do, or another run has the workers
+        with b.range(tasks, name="task") as task:
+            b.call(kernel, arguments, task, scratch)
+        b.return_()
+
+    job = {Pool.KERNEL: kernel, Pool.ARGUMENTS: arguments, Pool.SEATS_IN_USE: b.index(seats)}
+    for field, value in (job | {Pool.SCRATCH: scratch, Pool.SCRATCH_STRIDE: stride}).items():
+        b.store(pool, field, value)
+    with b.range(seats, name="seat") as number:
+        b.store(_seat(b, pool, number), Seat.NEXT_TASK, number * tasks // seats)
+        b.store(_seat(b, pool, number), Seat.END_TASK, (number + 1) * tasks // seats)
+    with b.range(seats, start=1, name="seat") as number:
+        seat = _seat(b, pool, number)
+        with b.when(b.atomic_swap(seat, Seat.STATE, State.OFFERED_WORK).equals(State.ASLEEP)):
+            b.call(b.load(pool, Pool.POST), b.offset(seat, Seat.SEMAPHORE))
+
+    b.call(_work_function(), pool, 0)
+
+    with b.range(seats, start=1, name="seat") as number:
+        seat = _seat(b, pool, number)
+        withdrawn = b.compare_swap(seat, Seat.STATE, State.OFFERED_WORK, State.SPINNING)
+        with b.when(~withdrawn), b.repeat():
+            with b.range(SPINS_IN_A_ROUND, name="spin"):
+                b.break_if(b.atomic_load(seat, Seat.STATE).differs(State.WORKING))
+                b.pause()
+            b.call(b.load(pool, Pool.YIELD))
+    b.atomic_swap(pool, Pool.BUSY, 0)
+    return b.function
+
+
+@cache
+def worker_function() -> Function:
+    """A worker thread's whole life."""
+    b = Builder(WORKER)
+    seat = b.parameter("seat", WORDS)
+    pool, number = b.pointer(b.load(seat, Seat.POOL), dtypes.int64), b.load(seat, Seat.NUMBER)
+    b.swap_float_mode()
+    with b.repeat():
+        with b.repeat():
+            with b.range(ROUNDS_BEFORE_SLEEP, name="round"):
+                with b.range(SPINS_IN_A_ROUND, name="spin"):
+                    b.break_if(b.atomic_load(seat, Seat.STATE).equals(State.OFFERED_WORK))
+                    b.pause()
+                b.call(b.load(pool, Pool.YIELD))
+            b.compare_swap(seat, Seat.STATE, State.SPINNING, State.ASLEEP)
+            with b.repeat():
+                b.break_if(b.atomic_load(seat, Seat.STATE).differs(State.ASLEEP))
+                b.call(b.load(pool, Pool.WAIT), b.offset(seat, Seat.SEMAPHORE))
+        with b.when(b.compare_swap(seat, Seat.STATE, State.OFFERED_WORK, State.WORKING)):
+            b.call(_work_function(), pool, number)
+            b.atomic_swap(seat, Seat.STATE, State.SPINNING)
+    return b.function

@@ -1,0 +1,37 @@
+"""A graph after fusion: groups of nodes, each of which becomes one kernel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tensorkiln.graph.layout import Layout
+from tensorkiln.graph.node import Node
+from tensorkiln.graph.program import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Reads `inputs` from memory, computes `nodes` in registers, and stores the last of them.
+
+    The `anchor` is the node, such as a matmul, whose template gives the kernel its loops.
+    """
+
+    inputs: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+    anchor: Node | None
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class FusedGraph:
+    """`layouts` covers the nodes that are in memory: inputs, weights and the groups' roots.
+
+    `outputs` names the root whose buffer is each output, perhaps under another shape.
+    """
+
+    graph: Graph
+    groups: tuple[Group, ...]
+    layouts: Mapping[Node, Layout]
+    outputs: Mapping[str, Node]

@@ -1,0 +1,103 @@
+"""What a template works with: a builder, the group's buffers, scratch memory and the hooks."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from tensorkiln import dtypes
+from tensorkiln.abi import THREADS
+from tensorkiln.dtypes import DType
+from tensorkiln.graph import Group, Layout, Node, symbols_in
+from tensorkiln.kernels.elements import Buffer, Elements
+from tensorkiln.kernels.indexing import Index, source_index, view_index
+from tensorkiln.kernels.kernel import Kernel, Schedule
+from tensorkiln.loops import Builder, Value, pointer_to
+from tensorkiln.symbolic import Dim, Symbol, cancel_remainders, round_up
+from tensorkiln.targets import CACHE_LINE, Target
+
+
+def symbols_of_group(group: Group) -> tuple[Symbol, ...]:
+    """In an order that groups of the same structure share."""
+    described = [node.shape for node in group.inputs]
+    return THREADS, *symbols_in((*described, *((x.shape, x.attrs) for x in group.nodes)))
+
+
+class Context:
+    def __init__(
+        self, name: str, group: Group, layouts: Mapping[Node, Layout], target: Target
+    ) -> None:
+        self.name, self.group, self.layouts, self.target = name, group, layouts, target
+        self.b = b = Builder(name)
+        arguments = b.parameter("arguments", pointer_to(dtypes.int64))
+        self.task = b.size_parameter("task")
+        self._scratch = b.parameter("scratch", pointer_to(dtypes.uint8))
+        self._scratch_bytes: Dim = 0
+        self._checks: list[Node] = []
+        self._symbols = symbols_of_group(group)
+        stored = (*group.inputs, group.root)
+        self._fault, *words = (
+            b.load(arguments, n) for n in range(1 + len(stored) + len(self._symbols))
+        )
+        self._buffers = {
+            node: Buffer(b.pointer(word, node.dtype), node.shape, layouts[node])
+            for node, word in zip(stored, words, strict=False)
+        }
+        self.output = self._buffers.pop(group.root)
+        for symbol, word in zip(self._symbols, words[len(stored) :], strict=True):
+            b.bind(symbol, word)
+
+    def trial(self) -> "Context":
+        """A context for code that will only be looked at."""
+        return Context(self.name, self.group, self.layouts, self.target)
+
+    def kernel(self, schedule: Schedule) -> Kernel:
+        checks = tuple(map(self.group.nodes.index, self._checks))
+        return Kernel(self.b.function, self._symbols, schedule, self._scratch_bytes, checks)
+
+    def scratch(self, dtype: DType, count: Dim) -> Value:
+        """An array for this task alone. Its size mustn't depend on which task that is."""
+        start = self.b.offset(self._scratch, self._scratch_bytes)
+        self._scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
+        return self.b.pointer(start, dtype)
+
+    def elements(self, given: Mapping[Node, Value] | None = None) -> Elements:
+        return Elements(self.b, self._buffers, self._report, given or {})
+
+    def _report(self, node: Node) -> tuple[Value, int]:
+        if node not in self._checks:
+            self._checks.append(node)
+        return self.b.pointer(self._fault, dtypes.int64), self._checks.index(node)
+
+    def load(self, node: Node, index: Sequence[Dim]) -> Value:
+        """The load hook: an element of an operand, with whatever was fused into making it."""
+        return self.elements().at(node, tuple(index))
+
+    def locate(self, node: Node, index: Sequence[Dim]) -> Value:
+        """A pointer to an element of an operand that the layout pass has put in memory."""
+        index = tuple(index)
+        while node not in self._buffers:
+            node, index = node.inputs[0], source_index(node, index)
+        buffer = self._buffers[node]
+        return self.b.offset(buffer.pointer, cancel_remainders(buffer.offset(index)))
+
+    def store(self, index: Index, given: Mapping[Node, Value]) -> None:
+        """Compute and store an element of the root."""
+        value = self.elements(given).at(self.group.root, index)
+        self.b.store(self.output.pointer, self.output.offset(index), value)
+
+    def finish(self, index: Sequence[Dim], value: Value) -> None:
+        """The epilogue hook: do the rest of the group's work on an element of the anchor."""
+        assert self.group.anchor
+        index = tuple(index)
+        for view in self._views_after_anchor:
+            index = view_index(view, index)
+        self.store(index, {self.group.anchor: value})
+
+    @cached_property
+    def _views_after_anchor(self) -> list[Node]:
+        """Fusion has made sure that every path from the anchor to the root has the same ones."""
+        views: dict[Node | None, list[Node]] = {self.group.anchor: []}
+        for node in self.group.nodes:
+            for operand in node.inputs:
+                if operand in views:
+                    views[node] = views[operand] + [node] * (node.op.kind == "view")
+        return views[self.group.root]

@@ -1,0 +1,1 @@
+"""Templates for processors with a few cores, caches and vector registers."""

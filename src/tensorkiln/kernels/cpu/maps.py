@@ -1,0 +1,99 @@
+"""The template for groups in which each element is made on its own."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.graph import unflatten
+from tensorkiln.kernels.context import Context
+from tensorkiln.kernels.cpu.tasks import GRAIN, count_tasks, nest, rows_of_task
+from tensorkiln.kernels.cpu.vectors import sweep
+from tensorkiln.kernels.indexing import Index
+from tensorkiln.kernels.kernel import Schedule
+from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, minimum, product, prove_below
+
+
+@dataclass(frozen=True)
+class Walk:
+    """An order in which to visit the elements of `shape`.
+
+    Tasks share out the `outer` axes. The `vector` axes are swept as if they were one, in pieces if
+    they are long. What happens along the other axes is up to the caller, who does `depth` elements
+    of work at each step.
+    """
+
+    shape: Shape
+    outer: Sequence[int]
+    vector: Sequence[int]
+    lanes: int
+    depth: Dim = 1
+
+    def sizes(self, axes: Sequence[int]) -> Shape:
+        return tuple(self.shape[axis] for axis in axes)
+
+    @property
+    def _length(self) -> Dim:
+        return product(self.sizes(self.vector))
+
+    @property
+    def _piece(self) -> int:
+        step = 2 * self.lanes
+        return max(GRAIN // max(hint(self.depth), 1) // step, 1) * step
+
+    @property
+    def _rows(self) -> tuple[Shape, Dim]:
+        pieces = ceil_div(self._length, self._piece)
+        return (*self.sizes(self.outer), pieces), minimum(self._length, self._piece) * self.depth
+
+    @property
+    def tasks(self) -> Dim:
+        return count_tasks(*self._rows)
+
+    def steps(self, k: Context) -> Iterator[dict[int, Dim]]:
+        """Emit the loops, and give the position along each outer and vector axis."""
+        with rows_of_task(k.b, k.task, *self._rows) as (*row, piece):
+            start = piece * self._piece
+            part = start, minimum(start + self._piece, self._length)
+            for step in sweep(k.b, self._length, self.lanes, part=part):
+                position = unflatten(step.position, self.sizes(self.vector))
+                yield dict(zip((*self.outer, *self.vector), (*row, *position), strict=True))
+
+
+def as_index(rank: int, positions: dict[int, Dim]) -> Index:
+    return tuple(positions.get(axis, 0) for axis in range(rank))
+
+
+def elementwise(k: Context) -> Schedule:
+    root = k.group.root
+    walk, inner = _choose_walk(k)
+    _emit(k, walk, inner)
+    return Schedule(walk.tasks, cost=root.size * (len(k.group.nodes) + 2) // walk.lanes)
+
+
+def _emit(k: Context, walk: Walk, inner: Sequence[int]) -> None:
+    for positions in walk.steps(k):
+        with nest(k.b, walk.sizes(inner)) as rest:
+            k.store(as_index(len(walk.shape), positions | dict(zip(inner, rest, strict=True))), {})
+
+
+def _choose_walk(k: Context) -> tuple[Walk, list[int]]:
+    """Vectors run along the axis that is innermost in memory, unless it is too short for them."""
+    root, layout = k.group.root, k.output.layout
+    shape, lanes = root.shape, k.target.lanes(root.dtype)
+    axes = [axis for axis in layout.order if shape[axis] != 1]
+    if layout.panels:
+        axes.sort(key=layout.panels.axis.__eq__)
+    cut = len(axes) - 1
+    while cut > 0 and prove_below(product(shape[axis] for axis in axes[cut:]), lanes):
+        cut -= 1
+    cut = max(cut, 0)
+    joined = Walk(shape, axes[:cut], axes[cut:], lanes)
+    if len(joined.vector) <= 1 or _is_contiguous(k, joined):
+        return joined, []
+    inner = axes[cut + 1 :]
+    return Walk(shape, axes[:cut], [axes[cut]], lanes, product(joined.sizes(inner))), inner
+
+
+def _is_contiguous(k: Context, walk: Walk) -> bool:
+    trial = k.trial()
+    _emit(trial, walk, [])
+    return not any(value.op in ("gather", "scatter") for value in trial.b.function.instructions())

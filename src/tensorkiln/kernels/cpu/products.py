@@ -1,0 +1,160 @@
+"""The templates for matmul and for convolution, which is a matmul whose rows are windows.
+
+Pointwise, general and grouped convolutions differ only in their tables of addresses. No patch is
+ever copied out, and a tap that falls in the padding points at zeros.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tensorkiln import dtypes, ops
+from tensorkiln.abi import THREADS
+from tensorkiln.graph import Node, unflatten
+from tensorkiln.kernels.context import Context
+from tensorkiln.kernels.cpu.padding import filled_run, tap_address
+from tensorkiln.kernels.cpu.tasks import share, split
+from tensorkiln.kernels.cpu.tiles import TILE_ROWS, Tiling
+from tensorkiln.kernels.cpu.vectors import sweep
+from tensorkiln.kernels.kernel import Schedule
+from tensorkiln.loops import Value
+from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product
+
+MOST_BLOCK_COLUMNS = 128
+# With several tasks each, threads that fall behind can be helped out by the others.
+TASKS_PER_THREAD = 4
+
+
+@dataclass(frozen=True)
+class Product:
+    """A batch of (rows, taps * depth) by (taps * depth, columns) products, and where they lie."""
+
+    batch: Shape
+    rows: Dim
+    columns: Dim
+    taps: int
+    depth: Dim
+    left: Callable[[Shape, Dim, Dim], Value]  # the address of a batch's row's tap
+    right: Callable[[Shape], Value]  # a pointer to a batch's panels
+    index: Callable[[Shape, Dim, Dim], Sequence[Dim]]  # the anchor's, for a batch, row and column
+
+
+def matmul(k: Context) -> Schedule:
+    node = _anchor(k)
+    left, right = node.inputs
+    batch = right.shape[:-2]
+    row_shape = node.shape[len(batch) : -1]  # one right matrix serves all of these
+
+    def index(item: Shape, row: Dim, column: Dim) -> Shape:
+        return (*item, *unflatten(row, row_shape), column)
+
+    def row_address(item: Shape, row: Dim, _: Dim) -> Value:
+        return k.b.address(k.locate(left, index(item, row, 0)))
+
+    def panels(item: Shape) -> Value:
+        return k.locate(right, (*item, 0, 0))
+
+    sizes = product(row_shape), node.shape[-1], 1, left.shape[-1]
+    return _multiply(k, Product(batch, *sizes, row_address, panels, index))
+
+
+def conv(k: Context) -> Schedule:
+    node = _anchor(k)
+    x, weights = node.inputs
+    window = ops.window_of(node)
+    groups, outputs, inputs = weights.shape[:3]
+    pixels = (node.shape[0], *node.shape[2:])
+    taps, depth = window.sizes, inputs
+    if groups == 1 and window.pads[-1] == (0, 0) and window.dilations[-1] == 1:
+        taps, depth = (*taps[:-1], 1), taps[-1] * inputs  # a row of taps is one run in memory
+    zeros = filled_run(k, window, depth, 0)
+
+    def index(group: Shape, row: Dim, column: Dim) -> Shape:
+        image, *position = unflatten(row, pixels)
+        return (image, group[0] * outputs + column, *position)
+
+    def run_address(group: Shape, row: Dim, tap: Dim) -> Value:
+        image, *position = unflatten(row, pixels)
+        source = window.source(position, unflatten(tap, taps))
+        return tap_address(k, x, window, (image, group[0] * inputs, *source), zeros)
+
+    def panels(group: Shape) -> Value:
+        return k.locate(weights, (group[0], *[0] * (weights.rank - 1)))
+
+    sizes = product(pixels), outputs, hint(product(taps)), depth
+    return _multiply(k, Product((groups,), *sizes, run_address, panels, index))
+
+
+def _anchor(k: Context) -> Node:
+    assert k.group.anchor
+    return k.group.anchor
+
+
+def _multiply(k: Context, p: Product) -> Schedule:
+    """A task multiplies a block of rows by a block of columns, and finishes it in the cache."""
+    b, tiling = k.b, Tiling(_anchor(k).dtype, k.target)
+    unit = tiling.panels_at_once() * tiling.width  # columns are shared out in whole tiles
+    units = ceil_div(p.columns, unit)
+    most_units = minimum(units, max(MOST_BLOCK_COLUMNS // unit, 1))
+    most_rows = _most_rows(tiling, p, hint(most_units) * unit)
+
+    row_blocks = ceil_div(p.rows, most_rows)
+    others = maximum(product(p.batch) * row_blocks, 1)
+    wanted = maximum(
+        ceil_div(units, most_units), ceil_div(TASKS_PER_THREAD * (THREADS - 1), others)
+    )
+    column_blocks = minimum(units, _evened(wanted, others))
+
+    grid = (*p.batch, row_blocks, column_blocks)
+    *batch, row_block, column_block = split(b, k.task, grid)
+    item = tuple(batch)
+    first_row, rows = share(b, p.rows, row_blocks, row_block)
+    first_unit, unit_count = share(b, units, column_blocks, column_block)
+    start = first_unit * unit
+    stop = minimum(start + unit_count * unit, p.columns)
+
+    table = k.scratch(dtypes.int64, p.taps * most_rows)
+    with b.range(rows, name="row") as row, b.range(p.taps, name="tap") as tap:
+        b.store(table, tap * rows + row, p.left(item, first_row + row, tap))
+
+    row_stride = most_units * unit
+    sums = k.scratch(tiling.dtype, most_rows * row_stride)
+    panel_stride = p.taps * p.depth * tiling.width
+    tiling.multiply(
+        b,
+        table=table,
+        rows=rows,
+        taps=p.taps,
+        depth=p.depth,
+        right=b.offset(p.right(item), start // tiling.width * panel_stride),
+        panel_stride=panel_stride,
+        panels=ceil_div(stop - start, tiling.width),
+        sums=sums,
+        row_stride=row_stride,
+    )
+
+    with b.range(rows, name="row") as row:
+        whole_row = b.let("row", first_row + row, limit=p.rows)
+        for step in sweep(b, p.columns, tiling.lanes, part=(start, stop)):
+            total = b.load(sums, row * row_stride + step.position - start)
+            k.finish(p.index(item, whole_row, step.position), total)
+
+    results = product(p.batch) * p.rows * p.columns
+    flops = 2 * results * p.taps * p.depth
+    return Schedule(product(grid), cost=(flops // 2 + 8 * results) // tiling.lanes, flops=flops)
+
+
+def _evened(column_blocks: Dim, others: Dim) -> Dim:
+    """Where tasks are few, their number had better be a multiple of the number of threads."""
+    are_many = minimum(others * column_blocks // (4 * TASKS_PER_THREAD * THREADS), 1)
+    return column_blocks + (1 - are_many) * minimum(others % THREADS, 1) * (
+        -column_blocks % THREADS
+    )
+
+
+def _most_rows(tiling: Tiling, p: Product, columns: int) -> int:
+    """A pass over the rows must fit in half of L2. Short sums should also still be in L1 after."""
+    target, size = tiling.target, tiling.dtype.itemsize
+    depth = max(hint(p.depth), 1)
+    left_fits = target.l2_bytes // 2 // (size * min(depth * min(p.taps, 3), tiling.pass_depth))
+    sum_bytes = min(max(256 * depth * p.taps, target.l1_bytes // 2), target.l2_bytes // 8)
+    return max(min(left_fits, sum_bytes // (size * max(columns, 1))) // TILE_ROWS, 1) * TILE_ROWS

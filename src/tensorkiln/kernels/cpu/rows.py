@@ -1,0 +1,95 @@
+"""The templates that combine along rows: reductions, with the softmaxes and norms made of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tensorkiln import ops
+from tensorkiln.graph import Node
+from tensorkiln.kernels.context import Context
+from tensorkiln.kernels.cpu.maps import Walk, as_index
+from tensorkiln.kernels.cpu.tasks import nest
+from tensorkiln.kernels.cpu.vectors import Step, Total, sweep, sweep_widths
+from tensorkiln.kernels.indexing import Index
+from tensorkiln.kernels.kernel import Schedule
+from tensorkiln.kernels.scalars import SCALARS
+from tensorkiln.loops import Value
+from tensorkiln.symbolic import Dim, Shape, product
+
+# Four independent sums keep the adders busy, since an addition takes three or four cycles.
+UNROLL = 4
+
+
+def _walk_rows(
+    k: Context, shape: Shape, row_axes: Sequence[int], lanes: int
+) -> tuple[Walk, list[int]]:
+    """The walk over rows, and the axes within a row, outermost first.
+
+    If the axis that is innermost in memory is not one of a row's, each lane takes a row of its own.
+    """
+    order = k.output.layout.order if k.group.root.rank == len(shape) else range(len(shape))
+    axes = [axis for axis in order if shape[axis] != 1]
+    across = [axis for axis in axes[-1:] if axis not in row_axes]
+    outer = [axis for axis in axes if axis not in (*row_axes, *across)]
+    within = [axis for axis in axes if axis in row_axes]
+    return Walk(shape, outer, across, lanes, product(shape[axis] for axis in within)), within
+
+
+def _start_of(k: Context, node: Node) -> tuple[Callable[[Value, Value], Value], Value]:
+    combine = node.attrs["combine"]
+    return SCALARS[combine], k.b.constant(ops.identity_of(combine, node.dtype), node.dtype)
+
+
+def reduce(k: Context) -> Schedule:
+    """Each reduction is a pass over the row, which stays in cache, and the root is one more."""
+    reductions = [node for node in k.group.nodes if node.op is ops.REDUCE]
+    shape, row_axes = reductions[0].inputs[0].shape, reductions[0].attrs["axes"]
+    lanes = k.target.lanes(reductions[0].dtype)
+    walk, within = _walk_rows(k, shape, row_axes, lanes)
+    swept = [] if walk.vector else within[-1:]
+    looped = within[: len(within) - len(swept)]
+
+    def line(positions: dict[int, Dim], unroll: int) -> Iterator[tuple[Step, Index]]:
+        for step in sweep(k.b, product(walk.sizes(swept)), lanes, unroll):
+            yield step, as_index(len(shape), positions | dict.fromkeys(swept, step.position))
+
+    def total(node: Node, positions: dict[int, Dim], axes: Sequence[int]) -> Value:
+        """Each loop has a total of its own, which keeps the rounding error of long sums down."""
+        combine, identity = _start_of(k, node)
+        if axes:
+            partial = k.b.variable(k.b.splat(identity, k.b.lanes_in(*positions.values())))
+            with k.b.range(shape[axes[0]]) as i:
+                inner = total(node, positions | {axes[0]: i}, axes[1:])
+                partial.set(combine(partial.get(), inner))
+            return partial.get()
+        if not swept:
+            return k.elements(totals).at(node.inputs[0], as_index(len(shape), positions))
+        across_lanes = Total(combine, identity, sweep_widths(lanes, UNROLL))
+        for step, index in line(positions, UNROLL):
+            across_lanes.add(step, k.elements(totals).at(node.inputs[0], index))
+        return across_lanes.result()
+
+    for positions in walk.steps(k):
+        totals: dict[Node, Value] = {}
+        for node in reductions:
+            totals[node] = total(node, positions, looped)
+        if k.group.root.shape == reductions[0].shape:
+            k.store(as_index(len(shape), positions), totals)
+            continue
+        with nest(k.b, walk.sizes(looped)) as rest:
+            for _, index in line(positions | dict(zip(looped, rest, strict=True)), unroll=2):
+                k.store(index, totals)
+    return Schedule(walk.tasks, cost=product(shape) * (len(k.group.nodes) + 2) // lanes)
+
+
+def scan(k: Context) -> Schedule:
+    node = k.group.anchor
+    assert node
+    axis, lanes = node.attrs["axis"], k.target.lanes(node.dtype)
+    walk, _ = _walk_rows(k, node.shape, [axis], lanes)
+    combine, identity = _start_of(k, node)
+    for positions in walk.steps(k):
+        running = k.b.variable(k.b.splat(identity, k.b.lanes_in(*positions.values())))
+        with k.b.range(node.shape[axis]) as i:
+            index = as_index(node.rank, positions | {axis: i})
+            running.set(combine(running.get(), k.load(node.inputs[0], index)))
+            k.finish(index, running.get())
+    return Schedule(walk.tasks, cost=node.size * len(k.group.nodes))

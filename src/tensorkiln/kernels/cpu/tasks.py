@@ -1,0 +1,64 @@
+"""Ways to share a loop nest out among tasks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tensorkiln.graph import unflatten
+from tensorkiln.loops import Builder
+from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
+
+# Elements in a task of simple work: a microsecond or two, beside which claiming it costs little.
+GRAIN = 8192
+
+
+def split(b: Builder, position: Dim, shape: Sequence[Dim]) -> Shape:
+    """The index at a row-major position, as symbols that know their limits."""
+    axes = zip(unflatten(position, shape), shape, strict=True)
+    return tuple(i if isinstance(i, int) else b.let("i", i, limit=size) for i, size in axes)
+
+
+def share(b: Builder, total: Dim, parts: Dim, part: Dim) -> tuple[Dim, Dim]:
+    """The start and the length of one of `parts` nearly equal pieces."""
+    if parts == 1:
+        return 0, total
+    start = b.let("start", part * total // parts)
+    return start, b.let("length", (part + 1) * total // parts - start)
+
+
+def rows_per_task(row_size: Dim) -> Dim:
+    return maximum(GRAIN // maximum(row_size, 1), 1)
+
+
+def count_tasks(shape: Sequence[Dim], row_size: Dim) -> Dim:
+    return ceil_div(product(shape), rows_per_task(row_size))
+
+
+@contextmanager
+def rows_of_task(b: Builder, task: Dim, shape: Sequence[Dim], row_size: Dim) -> Iterator[Shape]:
+    """Loop over the indices of `shape` that fall to a task. Each stands for `row_size` elements.
+
+    The last axis gets a loop of its own, so that only its first index takes a division.
+    """
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    if not axes:
+        yield (0,) * len(shape)
+        return
+    last, length = axes[-1], shape[axes[-1]]
+    first = b.let("first", task * rows_per_task(row_size))
+    end = b.let("end", minimum(first + rows_per_task(row_size), product(shape)))
+    lines = (first // length, ceil_div(end, length)) if len(axes) > 1 else (0, 1)
+    with b.range(lines[1], start=lines[0], name="line") as line:
+        outer = split(b, line, shape[:last])
+        start, stop = maximum(first - line * length, 0), minimum(end - line * length, length)
+        with b.range(stop, start=start, name="row") as row:
+            yield (*outer, b.let("row", row, limit=length), *[0] * (len(shape) - last - 1))
+
+
+@contextmanager
+def nest(b: Builder, shape: Sequence[Dim]) -> Iterator[Shape]:
+    """Loop over every index of `shape`."""
+    if not shape:
+        yield ()
+        return
+    with b.range(shape[0]) as first, nest(b, shape[1:]) as rest:
+        yield (first, *rest)

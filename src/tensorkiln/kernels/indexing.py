@@ -1,0 +1,45 @@
+"""Views as maps between indices. They cost nothing but arithmetic, most of which cancels."""
+
+from collections.abc import Sequence
+
+from tensorkiln import ops
+from tensorkiln.graph import Node, flatten, reshape_groups, unflatten
+from tensorkiln.symbolic import Dim, Shape, cancel_remainders, may_stretch, minimum
+
+Index = tuple[Dim, ...]
+
+
+def reshape_index(index: Sequence[Dim], old: Shape, new: Shape) -> Index:
+    result: list[Dim] = [0] * len(new)
+    for mine, theirs in reshape_groups(old, new):
+        position = cancel_remainders(flatten([index[a] for a in mine], [old[a] for a in mine]))
+        for axis, i in zip(theirs, unflatten(position, [new[a] for a in theirs]), strict=True):
+            result[axis] = i
+    return tuple(result)
+
+
+def source_index(view: Node, index: Index) -> Index:
+    """Which element of its operand a view shows at `index`."""
+    (source,) = view.inputs
+    if view.op is ops.RESHAPE:
+        return reshape_index(index, view.shape, source.shape)
+    if view.op is ops.TRANSPOSE:
+        return tuple(index[view.attrs["order"].index(axis)] for axis in range(view.rank))
+    if view.op is ops.SLICE:
+        axes = zip(view.attrs["starts"], view.attrs["steps"], index, strict=True)
+        return tuple(start + step * i for start, step, i in axes)
+    return tuple(map(_unstretched, index, source.shape, view.shape))
+
+
+def _unstretched(i: Dim, size: Dim, target: Dim) -> Dim:
+    """A size that is only known at run time may turn out to be 1, and then the step is 0."""
+    if size == 1:
+        return 0
+    return i * minimum(size - 1, 1) if may_stretch(size, target) else i
+
+
+def view_index(view: Node, index: Index) -> Index:
+    """Where a reshape or a transpose shows the element that its operand has at `index`."""
+    if view.op is ops.RESHAPE:
+        return reshape_index(index, view.inputs[0].shape, view.shape)
+    return tuple(index[axis] for axis in view.attrs["order"])

@@ -1,0 +1,34 @@
+"""What a template gives back, and how it is called."""
+
+from dataclasses import dataclass
+
+from tensorkiln.loops import Function
+from tensorkiln.symbolic import Dim, Symbol
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a kernel's work divides into independent tasks.
+
+    `cost` is a rough count of vector instructions, to tell whether threads are worth waking.
+    """
+
+    tasks: Dim
+    cost: Dim
+    flops: Dim = 0
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`function(arguments, task, scratch)` does one task.
+
+    The arguments are int64s: the addresses of the fault record, of the group's inputs and of its
+    root, and then the values of `symbols`. `scratch` is memory that belongs to the calling thread.
+    `checks` gives, for each index check, the position in the group of the node that it is for.
+    """
+
+    function: Function
+    symbols: tuple[Symbol, ...]
+    schedule: Schedule
+    scratch_bytes: Dim
+    checks: tuple[int, ...]

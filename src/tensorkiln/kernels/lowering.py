@@ -1,0 +1,76 @@
+"""Makes each group's kernel. Groups of one structure share a kernel, whatever their weights."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+from tensorkiln import ops
+from tensorkiln.graph import Group, Layout, Node, attribute_key, map_dims
+from tensorkiln.kernels.context import Context, symbols_of_group
+from tensorkiln.kernels.cpu import attention, channelwise, maps, products, rows
+from tensorkiln.kernels.kernel import Kernel, Schedule
+from tensorkiln.symbolic import Atom, Dim, Symbol, substitute
+from tensorkiln.targets import Target
+
+Template = Callable[[Context], Schedule]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel, and a group that it is to compute. `symbols` stand in for the kernel's own."""
+
+    kernel: Kernel
+    group: Group
+    symbols: tuple[Symbol, ...]
+
+    def size(self, dim: Dim) -> Dim:
+        """One of the kernel's sizes, in this group's symbols."""
+        if self.symbols == self.kernel.symbols:
+            return dim
+        return substitute(dim, dict(zip(self.kernel.symbols, self.symbols, strict=True)))
+
+
+def template_for(group: Group) -> Template:
+    anchor = group.anchor
+    if anchor is None:
+        return rows.reduce if any(x.op is ops.REDUCE for x in group.nodes) else maps.elementwise
+    if anchor.op in (ops.CONV, ops.POOL) and ops.is_channelwise(anchor):
+        return channelwise.pool if anchor.op is ops.POOL else channelwise.depthwise
+    return {
+        ops.MATMUL: products.matmul,
+        ops.CONV: products.conv,
+        ops.ATTENTION: attention.attention,
+        ops.SCAN: rows.scan,
+    }[anchor.op]
+
+
+class Lowering:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def launch(self, group: Group, layouts: Mapping[Node, Layout]) -> Launch:
+        symbols = symbols_of_group(group)
+        key = _structure(group, layouts, symbols)
+        if key not in self._kernels:
+            template = template_for(group)
+            name = f"{template.__name__}_{len(self._kernels)}"
+            context = Context(name, group, layouts, self._target)
+            self._kernels[key] = context.kernel(template(context))
+        return Launch(self._kernels[key], group, symbols)
+
+
+def _structure(
+    group: Group, layouts: Mapping[Node, Layout], symbols: tuple[Symbol, ...]
+) -> Hashable:
+    """All that the code depends on, with nodes and symbols numbered in order of appearance."""
+    numbered: dict[Atom, Dim] = {s: Symbol(str(n), *s.bounds) for n, s in enumerate(symbols)}
+    numbers = {node: number for number, node in enumerate((*group.inputs, *group.nodes))}
+
+    def plain(value: object) -> Hashable:
+        return attribute_key(map_dims(value, lambda size: substitute(size, numbered)))
+
+    return (
+        layouts[group.root],
+        *((x.dtype, plain(x.shape), layouts[x]) for x in group.inputs),
+        *((x.op, plain(x.attrs), *map(numbers.get, x.inputs)) for x in group.nodes),
+    )

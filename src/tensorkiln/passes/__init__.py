@@ -1,0 +1,18 @@
+"""Rewrites of the graph. Those up to `recognize` suit every target; the rest are for one."""
+
+from tensorkiln.passes.attention import recognize_attention
+from tensorkiln.passes.composites import decompose, recognize_softmax
+from tensorkiln.passes.fusion import fuse
+from tensorkiln.passes.layouts import choose_layouts
+from tensorkiln.passes.simplification import simplify
+from tensorkiln.passes.sizes import unify_sizes
+
+__all__ = [
+    "choose_layouts",
+    "decompose",
+    "fuse",
+    "recognize_attention",
+    "recognize_softmax",
+    "simplify",
+    "unify_sizes",
+]

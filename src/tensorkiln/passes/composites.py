@@ -1,0 +1,47 @@
+"""Finds composites that a model has spelled out, and spells out those that are left."""
+
+from tensorkiln import dtypes, ops
+from tensorkiln.graph import Graph, Node
+from tensorkiln.ops import SCALAR_OPS
+from tensorkiln.passes.rewriting import Declined, Rules, rewrite
+
+recognizes, decomposes = Rules(), Rules()
+
+
+def recognize_softmax(graph: Graph) -> Graph:
+    return rewrite(graph, recognizes)
+
+
+def decompose(graph: Graph) -> Graph:
+    return rewrite(graph, decomposes)
+
+
+def _reduction_of(spread: Node, x: Node, combine: str) -> tuple[int, ...] | None:
+    """The axes, if `spread` is that reduction of `x`, broadcast back over `x`."""
+    total = spread.inputs[0] if spread.op is ops.BROADCAST else spread
+    if total.op is ops.REDUCE and total.inputs[0] is x and total.attrs["combine"] == combine:
+        return tuple(total.attrs["axes"])
+    return None
+
+
+@recognizes(SCALAR_OPS["div"])
+def spelled_out_softmax(node: Node) -> Node | Declined:
+    """`exp(x - max(x)) / sum(...)`. Without the maximum it overflows, which softmax doesn't."""
+    powers, total = node.inputs
+    axes = _reduction_of(total, powers, "add")
+    if not (axes and len(axes) == 1 and dtypes.is_float(node.dtype) and powers.op.name == "exp"):
+        return Declined("it doesn't divide powers by their sum along one axis")
+    (shifted,) = powers.inputs
+    if shifted.op.name != "sub":
+        return Declined("nothing is subtracted first")
+    x, peak = shifted.inputs
+    if _reduction_of(peak, x, "maximum") != axes:
+        return Declined("what is subtracted is not the maximum along that axis")
+    return ops.softmax(x, axes[0])
+
+
+@decomposes()
+def spell_out(node: Node) -> Node | Declined:
+    if node.op.decompose is None:
+        return Declined("it is a primitive")
+    return node.op.decompose(*node.inputs, **node.attrs)

@@ -1,0 +1,104 @@
+"""Decides which tensors must be in memory in a particular layout.
+
+Matmuls and windows read their operands by address, and callers expect row-major outputs. Such a
+demand goes back through reshapes and transposes to the node that computes the values, which then
+writes them in the right places. Only where two demands conflict is a copy made.
+"""
+
+from dataclasses import dataclass, replace
+
+from tensorkiln import ops
+from tensorkiln.graph import Graph, Layout, Node
+from tensorkiln.graph.layout import Panels
+from tensorkiln.passes.orders import is_alias, order_before
+from tensorkiln.symbolic import prove_below
+from tensorkiln.targets import Target
+
+# With fewer channels than this, a window's taps are too short to multiply one at a time.
+FEW_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class LaidOut:
+    """`pinned` nodes must be stored, each in its layout. `outputs` says which holds each output."""
+
+    graph: Graph
+    pinned: dict[Node, Layout]
+    outputs: dict[str, Node]
+
+
+def choose_layouts(graph: Graph, target: Target) -> LaidOut:
+    pins = _Pins()
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        new[node] = _with_stored_operands(node, [new[x] for x in node.inputs], pins, target)
+    outputs: dict[str, Node] = {}
+    buffers: dict[str, Node] = {}
+    for name, node in graph.outputs.items():
+        layout = Layout.row_major(node.rank)
+        output = buffer = pins.demand(new[node], layout)
+        while buffer not in pins.layouts:
+            buffer = buffer.inputs[0]
+        if buffer.op in (ops.INPUT, ops.CONSTANT) or buffer in buffers.values():
+            output = buffer = pins.copy(output, layout)
+        outputs[name], buffers[name] = output, buffer
+    return LaidOut(replace(graph, outputs=outputs), pins.layouts, buffers)
+
+
+class _Pins:
+    def __init__(self) -> None:
+        self.layouts: dict[Node, Layout] = {}
+        self._copies: dict[tuple[Node, Layout], Node] = {}
+
+    def demand(self, node: Node, layout: Layout) -> Node:
+        """A node with the same values, which lie in memory as `layout` says."""
+        if layout.panels is None and node.op is not ops.CONSTANT and self._claim(node, layout):
+            return node
+        if (node, layout) not in self._copies:
+            is_weight = node.op is ops.CONSTANT  # it is simply packed that way
+            copy = ops.constant(node.attrs["value"]) if is_weight else self.copy(node, layout)
+            self.layouts[copy] = layout
+            self._copies[node, layout] = copy
+        return self._copies[node, layout]
+
+    def copy(self, node: Node, layout: Layout) -> Node:
+        copy = ops.COPY(node)
+        copy.origin = node.origin
+        self.layouts[copy] = layout
+        return copy
+
+    def _claim(self, node: Node, layout: Layout) -> bool:
+        while is_alias(node):
+            order = order_before(node, layout.order)
+            if order is None:
+                return False
+            node, layout = node.inputs[0], Layout(order)
+        wanted = Layout.row_major(node.rank) if node.op is ops.INPUT else layout
+        return self.layouts.setdefault(node, wanted).agrees_with(layout, node.shape)
+
+
+def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target: Target) -> Node:
+    attrs = dict(node.attrs)
+    width = target.panel_width(node.dtype)
+    if node.op is ops.MATMUL:
+        *batch, rows, columns = range(operands[1].rank)
+        packed = Layout((*batch, columns, rows), Panels(columns, width))
+        layouts = [Layout.row_major(operands[0].rank), packed]
+    elif node.op in (ops.CONV, ops.POOL):
+        layouts = [Layout.channels_last(node.rank)]
+    else:
+        return node.with_inputs(operands)
+    if node.op is ops.CONV:
+        groups, outputs, inputs, *taps = range(operands[1].rank)
+        if ops.is_channelwise(node):
+            layouts.append(Layout((outputs, inputs, *taps, groups)))
+        else:
+            layouts.append(Layout((groups, outputs, *taps, inputs), Panels(outputs, width)))
+            if prove_below(operands[0].shape[1], FEW_CHANNELS):
+                # With real padding along the rows, the kernel can treat a row of taps as one.
+                *others, last = attrs["pads"]
+                operands[0] = ops.pad(operands[0], [(0, 0)] * (node.rank - 1) + [last])
+                attrs["pads"] = (*others, (0, 0))
+    result = node.op(*map(pins.demand, operands, layouts), **attrs)
+    result.origin = node.origin
+    return result

@@ -1,0 +1,74 @@
+"""Applies rules to a graph, operands first, until none has more to say. Equal nodes are merged."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+
+from tensorkiln.graph import Graph, Node, Op, attribute_key, topological
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Declined:
+    """Why a rule left a node alone. Logging at the debug level shows these."""
+
+    reason: str
+
+
+Rule = Callable[[Node], Node | Declined]
+
+
+class Rules:
+    """A set of rules. Calling it gives a decorator that adds one, for some operators or all."""
+
+    def __init__(self) -> None:
+        self._by_op: dict[Op | None, list[Rule]] = defaultdict(list)
+
+    def __call__(self, *operators: Op) -> Callable[[Rule], Rule]:
+        def add(rule: Rule) -> Rule:
+            for op in operators or [None]:
+                self._by_op[op].append(rule)
+            return rule
+
+        return add
+
+    def first_result(self, node: Node) -> Node | None:
+        for rule in (*self._by_op[None], *self._by_op[node.op]):
+            result = rule(node)
+            if isinstance(result, Node):
+                return result
+            log.debug("%s declined %s: %s", rule.__name__, node.origin or node, result.reason)
+        return None
+
+
+def rewrite(
+    graph: Graph, rules: Rules | None = None, replacements: Mapping[Node, Node] | None = None
+) -> Graph:
+    """`replacements` are made first. Each is written in terms of the graph's own nodes."""
+    final: dict[Node, Node] = {}
+    by_structure: dict[Hashable, Node] = {}
+    keep_alive: list[Node] = []  # keys may hold the identity of a node's array
+
+    def settle(result: Node, origin: str) -> Node:
+        """Visit the new nodes that a rule made."""
+        for node in topological([result], known=final):
+            node.origin = node.origin or origin
+            final[node] = visit(node)
+        return final[result]
+
+    def visit(old: Node) -> Node:
+        node = old.with_inputs([final[operand] for operand in old.inputs])
+        key = (node.op, node.inputs, attribute_key(node.attrs))
+        if key not in by_structure:
+            keep_alive.append(node)
+            result = rules.first_result(node) if rules else None
+            by_structure[key] = node if result is None else settle(result, node.origin)
+            final[by_structure[key]] = by_structure[key]
+        return by_structure[key]
+
+    for node in graph.nodes:
+        substitute = replacements.get(node) if replacements else None
+        final[node] = visit(node) if substitute is None else settle(substitute, node.origin)
+    return replace(graph, outputs={name: final[node] for name, node in graph.outputs.items()})

@@ -1,0 +1,129 @@
+"""Checks what a caller gives to a run, and turns it into arrays that native code can use."""
+
+import difflib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError, OutOfMemoryError
+from tensorkiln.signature import Port
+
+
+def input_arrays(ports: Sequence[Port], given: Mapping[str, Any]) -> list[Array]:
+    """A contiguous array of the right dtype for each port. Shapes are checked later."""
+    try:
+        values = [given[port.name] for port in ports]
+        are_all_there = len(given) == len(ports)
+    except (KeyError, TypeError, IndexError):
+        are_all_there = False
+    if not are_all_there:
+        raise _wrong_names(ports, given)
+    return [
+        value
+        if type(value) is np.ndarray and value.dtype is port.dtype and value.flags.c_contiguous
+        else _converted(port, value)
+        for port, value in zip(ports, values, strict=True)
+    ]
+
+
+def _wrong_names(ports: Sequence[Port], given: object) -> InputError:
+    expected = "".join(f"\n    {port.spec}" for port in ports) or " no inputs."
+    if not isinstance(given, Mapping):
+        fault = f"Inputs must be a dict from names to arrays, not a {type(given).__name__}."
+    else:
+        names = [port.name for port in ports]
+        missing = [name for name in names if name not in given]
+        faults = [_unknown("input", name, missing) for name in given if name not in names]
+        fault = " ".join([*faults, *(f"The input '{name}' is missing." for name in missing)])
+    return InputError(f"{fault}\n  The model takes{expected}")
+
+
+def _unknown(kind: str, name: object, candidates: Sequence[str]) -> str:
+    close = difflib.get_close_matches(str(name), candidates, n=1)
+    guess = f" (did you mean '{close[0]}'?)" if close else ""
+    return f"There is no {kind} {name!r}{guess}."
+
+
+def _converted(port: Port, value: object) -> Array:
+    fixed = [size for size in port.shape if isinstance(size, int)]
+    array = _as_array(port, value, fixed if len(fixed) == len(port.shape) else None)
+    if array.dtype.newbyteorder("=") != port.dtype:
+        raise InputError(
+            f"'{port.name}' has dtype {array.dtype}, but the model takes {port.dtype}.\n"
+            f"  Convert it with .astype('{port.dtype}')."
+        )
+    try:
+        return np.asarray(array, port.dtype, order="C")
+    except MemoryError as error:
+        raise OutOfMemoryError(f"can't make a contiguous copy of '{port.name}': {error}") from None
+
+
+def _as_array(port: Port, value: Any, shape: Sequence[int] | None) -> Array:
+    """A view of the value's memory where it has any. Raw bytes are read as having `shape`."""
+    try:
+        if isinstance(value, np.ndarray | np.generic):
+            return np.asarray(value)
+        if isinstance(value, list | tuple | int | float):
+            return _from_python(port, value)
+        if hasattr(value, "__dlpack__"):
+            return np.from_dlpack(value)
+        if hasattr(value, "__array__"):
+            return np.asarray(value)
+        view = memoryview(value)
+    except (TypeError, ValueError, BufferError, RuntimeError, OverflowError) as error:
+        kind = type(value).__name__
+        raise InputError(f"'{port.name}' is a {kind} that can't be an array: {error}") from None
+    if view.format != "B" or view.ndim != 1 or (port.dtype == np.uint8 and len(port.shape) == 1):
+        return np.asarray(view)
+    if shape is None:
+        raise InputError(f"'{port.name}' is raw bytes, which can't tell its shape: {port.spec}.")
+    needed = math.prod(shape) * port.dtype.itemsize
+    if view.nbytes != needed or not view.contiguous:
+        raise InputError(f"'{port.name}' has {view.nbytes} bytes, but needs {needed} in a row.")
+    return np.frombuffer(view, port.dtype).reshape(shape)
+
+
+def _from_python(port: Port, value: object) -> Array:
+    """Python's numbers have no width, so they take the port's if they are of its kind."""
+    array = np.asarray(value)
+    fitting_kinds = {"f": "fiu", "i": "iu", "u": "iu", "b": "b"}[port.dtype.kind]
+    return (
+        np.array(value, port.dtype)
+        if array.dtype.kind in fitting_kinds or not array.size
+        else array
+    )
+
+
+def output_arrays(
+    ports: Sequence[Port],
+    shapes: Sequence[tuple[int, ...]],
+    given: Mapping[str, Any],
+    inputs: Mapping[str, Array],
+) -> dict[str, Array]:
+    """The caller's buffers as arrays, once it is sure that all of them can be written."""
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"`out` must be a dict from names to arrays, not a {type(given).__name__}."
+        )
+    expected = {port.name: (port, shape) for port, shape in zip(ports, shapes, strict=True)}
+    arrays: dict[str, Array] = {}
+    for name, value in given.items():
+        if name not in expected:
+            raise InputError(_unknown("output", name, list(expected)))
+        port, shape = expected[name]
+        if isinstance(value, list | tuple | int | float | np.generic):
+            raise InputError(f"out['{name}'] is a {type(value).__name__}, not a buffer.")
+        array = _as_array(port, value, shape)
+        if array.dtype.newbyteorder("=") != port.dtype or array.shape != shape:
+            came = f"{array.dtype} {array.shape}"
+            raise InputError(f"out['{name}'] is {came}, but the output is {port.dtype} {shape}.")
+        if not array.flags.writeable:
+            raise InputError(f"out['{name}'] is read-only.")
+        for other, taken in (*inputs.items(), *arrays.items()):
+            if np.may_share_memory(array, taken) and np.shares_memory(array, taken):
+                raise InputError(f"out['{name}'] overlaps '{other}'.")
+        arrays[name] = array
+    return arrays
