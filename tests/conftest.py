@@ -1,0 +1,12 @@
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_environment(tmp_path_factory):
+    """Tests neither use the user's code cache nor let ONNX Runtime report on them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KILN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ORT_DISABLE_TELEMETRY", "1")
+        yield
