@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from tensorkiln.abi import MOST_THREADS
 from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
+from tensorkiln.api.progress import progress_bar
 
 if TYPE_CHECKING:
     import onnx
@@ -30,10 +31,13 @@ def parse_onnx(
     `dims` pins named dimensions, and `shapes` replaces the shapes of inputs. Sizes that are left
     symbolic may differ from run to run. `outputs` keeps only those values, of any node.
     """
+    from tensorkiln.api.hub import local_path
     from tensorkiln.frontend.onnx import import_model
     from tensorkiln.passes import unify_sizes
 
-    return Program(unify_sizes(import_model(model, dims=dims, shapes=shapes, outputs=outputs)))
+    source = local_path(model) if isinstance(model, str) else model
+    with progress_bar("Reading the model"):
+        return Program(unify_sizes(import_model(source, dims=dims, shapes=shapes, outputs=outputs)))
 
 
 def compile(
@@ -56,7 +60,8 @@ def compile(
         model = parse_onnx(model, dims=dims, shapes=shapes, outputs=outputs)
     elif (dims, shapes, outputs) != (None, None, None):
         raise TypeError("a Program is already read: give dims, shapes and outputs to parse_onnx")
-    return Executable(compile_graph(model._graph, description), threads)
+    with progress_bar("Compiling") as progress:
+        return Executable(compile_graph(model._graph, description, progress=progress), threads)
 
 
 def _thread_count(threads: int | None) -> int:

@@ -1,0 +1,127 @@
+"""Fetches models named `hf://OWNER/REPO[@REVISION]/PATH` from the Hugging Face hub."""
+
+from __future__ import annotations
+
+import io
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from tensorkiln.api.progress import progress_bar
+from tensorkiln.errors import ModelError
+
+SCHEME = "hf://"
+
+# A slash in a revision is written %2F, except in the hub's own `refs/pr/7` and `refs/convert/x`.
+_NAME = re.compile(
+    r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?/(?P<path>.+)"
+)
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    revision: str | None
+    path: str
+
+    @classmethod
+    def parse(cls, name: str) -> HubFile:
+        match = _NAME.fullmatch(name)
+        if not match or {"", ".", ".."} & set(match["path"].split("/")):
+            raise ModelError(
+                f"'{name}' does not name a file on the hub.\n"
+                "  Expected hf://OWNER/REPO[@REVISION]/PATH, such as "
+                "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+            )
+        return cls(match["repo"], match["revision"] and unquote(match["revision"]), match["path"])
+
+    def __str__(self) -> str:
+        return f"{SCHEME}{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.path}"
+
+
+def local_path(name: str) -> Path:
+    """Where the model is on disk. One on the hub is fetched first, with its external data."""
+    if not name.startswith(SCHEME):
+        return Path(name)
+    from tensorkiln.frontend.onnx import external_files
+
+    model = HubFile.parse(name)
+    path = _download(model)
+    # The hub's cache has a folder for each commit. The weights must come from the model's own,
+    # even if the branch moves meanwhile.
+    commit = path.parents[model.path.count("/")].name
+    for location in external_files(path):
+        beside = posixpath.normpath(posixpath.join(posixpath.dirname(model.path), location))
+        _download(replace(model, revision=commit, path=beside))
+    return path
+
+
+def _download(file: HubFile) -> Path:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise ModelError(
+            f"'{file}' is on the Hugging Face hub, and its client isn't installed.\n"
+            "  Install tensorkiln's `hub` extra, or run: pip install huggingface_hub"
+        ) from None
+
+    stage = f"Downloading {posixpath.basename(file.path)}"
+    with progress_bar(stage) as report:
+        relay = _relay(lambda share: report(stage, share))
+        try:
+            path = huggingface_hub.hf_hub_download(
+                file.repo, file.path, revision=file.revision, tqdm_class=relay
+            )
+        except Exception as error:  # the client lets the errors of its transports through
+            raise ModelError(f"'{file}' can't be fetched: {_reason(file, error)}") from error
+    return Path(path)
+
+
+def _relay(report: Callable[[float], None]) -> Any:
+    """A class of progress bar for the hub's client, which reports to ours instead of drawing."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    furthest = 0.0  # one download may have two bars: for bytes received, and for bytes written
+
+    class Relay(tqdm):
+        monitor_interval = 0
+
+        def __init__(self, **options: Any) -> None:
+            options |= {"file": io.StringIO(), "disable": False}
+            super().__init__(**options)  # type: ignore[no-untyped-call]
+
+        def display(self, *_: object, **__: object) -> None:
+            nonlocal furthest
+            if self.total:
+                furthest = max(furthest, self.n / self.total)
+                report(furthest)
+
+    return Relay
+
+
+def _reason(file: HubFile, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    match error:
+        case errors.GatedRepoError():
+            return f"{file.repo} is gated. Ask for access on its page, then set HF_TOKEN"
+        case errors.RepositoryNotFoundError():
+            return f"there is no repository {file.repo}. If it is private, set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return f"{file.repo} has no revision '{file.revision}'"
+        case errors.LocalEntryNotFoundError(__cause__=errors.HfHubHTTPError() as refusal):
+            return _reason(file, refusal)
+        case errors.LocalEntryNotFoundError():
+            return (
+                "the hub can't be reached, and the file isn't in its cache.\n"
+                "  Check the network, and that HF_HUB_OFFLINE isn't set"
+            )
+        case errors.EntryNotFoundError():
+            return f"{file.repo} has no file '{file.path}'"
+        case errors.HfHubHTTPError(response=response):
+            return f"the hub answered {response.status_code} {response.reason_phrase}"
+    return str(error) or type(error).__name__
