@@ -1,0 +1,64 @@
+"""Puts the subcommands together, and turns their errors into messages."""
+
+import io
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import tensorkiln as kiln
+from tensorkiln.cli.bench import bench
+from tensorkiln.cli.inspect import inspect
+from tensorkiln.cli.printing import complain
+from tensorkiln.cli.run import run
+from tensorkiln.cli.verify import verify
+
+FAILURE = 1
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, inspect, bench, verify):
+    app.command()(command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        typer.echo(f"kiln {kiln.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _kiln(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Compile ONNX models to native code, and run them."""
+
+
+def run_command(arguments: Sequence[str] | None) -> None:
+    """Run the command and exit. Typer itself deals with bad usage, Ctrl-C and closed pipes."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's names may be in any script
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: complain("Warning", str(message))
+        try:
+            app(arguments, prog_name="kiln")
+        except (kiln.KilnError, MemoryError, OSError) as error:
+            complain(type(error).__name__, _in_terms_of_flags(str(error)))
+            sys.exit(FAILURE)
+
+
+def _in_terms_of_flags(message: str) -> str:
+    """The library's advice names its keywords, such as `dims=`."""
+    message = re.sub(r"shapes=\{'(.*)': \(\.\.\.\)\}", r"--shape \1=SIZE,SIZE,...", message)
+    return re.sub(r"\b(dim|shape)s=", r"--\1", message)

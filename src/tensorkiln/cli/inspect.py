@@ -1,0 +1,96 @@
+"""`kiln inspect`: what a model takes and gives, and what each stage of the compiler makes of it."""
+
+from collections import Counter
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tensorkiln as kiln
+from tensorkiln.cli import options
+from tensorkiln.cli.printing import counted, format_bytes, print_json, print_table, say
+from tensorkiln.signature import TensorSpec
+from tensorkiln.symbolic import format_shape
+
+
+class Stage(StrEnum):
+    GRAPH = "graph"
+    KERNELS = "kernels"
+    LOOPS = "loops"
+    LLVM = "llvm"
+    ASM = "asm"
+
+
+Show = Annotated[
+    Stage | None, typer.Option("--show", help="Print the model as it is at this stage.")
+]
+
+
+def inspect(
+    model: options.Model,
+    show: Show = None,
+    dims: options.Dims = None,
+    shapes: options.Shapes = None,
+    target: options.Target = "cpu",
+    as_json: options.Json = False,
+) -> None:
+    """Show a model's inputs, outputs and size, or its code."""
+    from tensorkiln.compiler import find_target
+
+    find_target(target)  # a bad name is an error even where nothing is compiled
+    choice = options.choose_model(model, dims, shapes)
+    program = choice.parse()
+    if show is None:
+        (print_json if as_json else _print_summary)(_summary(choice.path, program))
+    elif as_json:
+        print_json({"stage": show, "target": target, "text": _listing(program, show, target)})
+    else:
+        say(_listing(program, show, target))
+
+
+def _listing(program: kiln.Program, stage: Stage, target_name: str) -> str:
+    from tensorkiln import compiler, graph, loops
+
+    if stage is Stage.GRAPH:
+        return str(program)
+    if stage in (Stage.LLVM, Stage.ASM):
+        executable = kiln.compile(program, target=target_name)
+        return executable.llvm_ir() if stage is Stage.LLVM else executable.assembly()
+    target = compiler.find_target(target_name)
+    fused = compiler.fused_graph(program._graph, target)
+    if stage is Stage.KERNELS:
+        return graph.format_fused(fused)
+    return "\n\n".join(map(loops.format_function, compiler.loop_functions(fused, target)))
+
+
+def _summary(path: Path, program: kiln.Program) -> dict[str, Any]:
+    from tensorkiln import ops
+    from tensorkiln.frontend.onnx.files import open_model
+    from tensorkiln.frontend.onnx.protos import text
+
+    constants = [node for node in program._graph.nodes if node.op is ops.CONSTANT]
+    operators = Counter(text(node.op_type) for node in open_model(path).model.graph.node)
+    return {
+        "inputs": list(map(_describe, program.inputs)),
+        "outputs": list(map(_describe, program.outputs)),
+        "weights": sum(node.size for node in constants),
+        "weight_bytes": sum(node.size * node.dtype.itemsize for node in constants),
+        "operators": dict(operators.most_common()),
+        "metadata": program.metadata,
+    }
+
+
+def _describe(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "dtype": str(spec.dtype), "shape": spec.shape}
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    for side in ("input", "output"):
+        rows = ((x["name"], x["dtype"], format_shape(x["shape"])) for x in summary[f"{side}s"])
+        print_table((side, "dtype", "shape"), rows)
+    print_table(("metadata", "value"), summary["metadata"].items())
+    operators = summary["operators"]
+    kinds = ", ".join(f"{count} {name}" for name, count in operators.items())
+    say(f"{counted(summary['weights'], 'weight')} in {format_bytes(summary['weight_bytes'])}")
+    say(f"{counted(sum(operators.values()), 'node')}: {kinds or 'none'}")

@@ -1,0 +1,100 @@
+"""The arguments and options that subcommands share."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+import tensorkiln as kiln
+from tensorkiln.abi import MOST_THREADS
+from tensorkiln.api.hub import local_path
+
+T = TypeVar("T")
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO[@REVISION]/PATH.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=FILE.npy",
+        help="Read an input from a file, or several from FILE.npz. The rest are made up.",
+    ),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N", help="Pin a named dimension, as in batch=8."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="NAME=SIZES", help="Give an input's shape, as in x=1,3,48,width."
+    ),
+]
+Target = Annotated[
+    str,
+    typer.Option(
+        "--target", metavar="TARGET", help="What to compile for, such as cpu or cpu:x86-64-v3."
+    ),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(
+        "--threads", metavar="N", min=1, max=MOST_THREADS, help="By default, one for each core."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """A model on disk, and the sizes that the command line pins."""
+
+    path: Path
+    dims: dict[str, int]
+    shapes: dict[str, tuple[int | str, ...]]
+
+    def parse(self, outputs: list[str] | None = None) -> kiln.Program:
+        return kiln.parse_onnx(self.path, dims=self.dims, shapes=self.shapes, outputs=outputs)
+
+
+def choose_model(model: str, dims: list[str] | None, shapes: list[str] | None) -> ModelChoice:
+    """The options are checked first, so that a slip costs no download."""
+    pinned = _assignments("--dim", dims or (), _size, "batch=8")
+    reshaped = _assignments("--shape", shapes or (), _shape, "x=1,3,48,width")
+    return ModelChoice(local_path(model), pinned, reshaped)
+
+
+def _assignments(
+    flag: str, texts: Iterable[str], convert: Callable[[str], T], example: str
+) -> dict[str, T]:
+    values: dict[str, T] = {}
+    for text in texts:
+        name, _, value = text.rpartition("=")
+        if name in values:
+            raise typer.BadParameter(f"{name!r} is given twice.", param_hint=flag)
+        try:
+            if not name:
+                raise ValueError("it has no name")
+            values[name] = convert(value)
+        except ValueError as error:
+            message = f"{text!r}: {error}. Write it like {example}."
+            raise typer.BadParameter(message, param_hint=flag) from None
+    return values
+
+
+def _size(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"{text!r} is not a size")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int | str, ...]:
+    """Takes `1,3,width` and `(1, 3, width)`. With nothing in it, the shape is a scalar's."""
+    sizes = text.strip("()[] ").removesuffix(",")
+    words = [word.strip() for word in sizes.split(",")] if sizes else []
+    return tuple(word if word.isidentifier() else _size(word) for word in words)

@@ -1,0 +1,76 @@
+"""`kiln run`: run a model once, and summarize or save its results."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from tensorkiln.cli import options
+from tensorkiln.cli.arrays import tensors_in, write_npz
+from tensorkiln.cli.job import prepare
+from tensorkiln.cli.printing import format_seconds, print_json, print_table, say
+from tensorkiln.dtypes import Array
+
+VALUES_SHOWN = 4
+STATISTICS = ("min", "mean", "max")
+
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs, by name."),
+]
+
+
+def run(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    output: Output = None,
+    dims: options.Dims = None,
+    shapes: options.Shapes = None,
+    target: options.Target = "cpu",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a model. Inputs that aren't given are made up."""
+    job = prepare(options.choose_model(model, dims, shapes), inputs, target, threads)
+    start = time.perf_counter()
+    outputs = job.executable.run(job.feeds)
+    seconds = time.perf_counter() - start
+    results = tensors_in(outputs.items())
+    if output:
+        write_npz(output, results)
+
+    summaries = [_summarize(name, array) for name, array in results.items()]
+    if as_json:
+        print_json(job.report() | {"run_seconds": seconds, "outputs": summaries})
+        return
+    job.print_heading()
+    headings = ("output", "dtype", "shape", *STATISTICS, "first values")
+    print_table(headings, map(_row, summaries, results.values()), numeric=STATISTICS)
+    say(f"Ran in {format_seconds(seconds)}." + (f" Wrote {output}." if output else ""))
+
+
+def _summarize(name: str, array: Array) -> dict[str, Any]:
+    summary = {"name": name, "dtype": str(array.dtype), "shape": array.shape}
+    statistics: list[Any] = [None] * len(STATISTICS)
+    if array.size and array.dtype != object:
+        with np.errstate(all="ignore"):
+            statistics = [x.item() for x in (array.min(), array.mean(dtype=float), array.max())]
+    first = {"first_values": array.flat[:VALUES_SHOWN].tolist()}
+    return summary | dict(zip(STATISTICS, statistics, strict=True)) | first
+
+
+def _row(summary: dict[str, Any], array: Array) -> list[object]:
+    first = " ".join(map(_format, summary["first_values"]))
+    return [
+        *(summary[key] for key in ("name", "dtype", "shape")),
+        *(_format(summary[key]) for key in STATISTICS),
+        f"{first} ..." if array.size > VALUES_SHOWN else first,
+    ]
+
+
+def _format(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "" if value is None else repr(value)
