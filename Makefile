@@ -1,0 +1,67 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or later is assumed.
+
+PYTHON ?= python3
+VENV ?= .venv
+KILN_ZOO ?= $(HOME)/.cache/kiln-zoo
+TEST_FLAGS ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+MODELS := mlp mobilenetv2 resnet50 vit minilm gpt2 smollm2
+
+export KILN_ZOO
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint format wheel models test-models bench clean
+
+demo: $(VENV)/.base
+	$(BIN)/kiln run examples/digits/digits.onnx --input images=examples/digits/images.npy
+	$(BIN)/python examples/digits/classify.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(TEST_FLAGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+wheel: $(VENV)/.dev
+	$(BIN)/python -m build
+
+# The big models take 1.6 GB. PyTorch is installed only if one of them is missing.
+models: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.zoo $(MODELS) || \
+	{ $(INSTALL) -r benchmarks/requirements.txt && $(BIN)/python -m benchmarks.export $(MODELS); }
+
+test-models: models
+	$(BIN)/python -m benchmarks.accuracy $(MODELS)
+
+bench: models $(VENV)/.openvino
+	$(BIN)/python -m benchmarks.speed $(MODELS)
+
+clean:
+	rm -rf $(VENV) build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/.created:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed")'
+	$(PYTHON) -m venv $(VENV)
+	touch $@
+
+$(VENV)/.base: pyproject.toml $(VENV)/.created
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.created
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/.base
+
+# Besides NumPy, its only dependency is its telemetry client, and it works without that.
+$(VENV)/.openvino: $(VENV)/.dev
+	$(INSTALL) --no-deps openvino
+	touch $@
