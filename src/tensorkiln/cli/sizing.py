@@ -40,9 +40,11 @@ def choose_shapes(
     typical = {role: fixed[symbol] for symbol, role in roles.items() if symbol in fixed}
     free = {symbol: role for symbol, role in roles.items() if symbol not in fixed}
     guess = fixed | {symbol: typical.get(role, role.value) for symbol, role in free.items()}
+    uncached = guess | {symbol: 0 for symbol, role in free.items() if role is Role.CACHE}
 
-    for conditions in ([*requirements, *_conventions(ports)], requirements):
-        if (sizes := _search(guess, free, conditions)) is not None:
+    ideal = [*requirements, *_conventions(ports)]
+    for start, conditions in ((guess, ideal), (uncached, ideal), (guess, requirements)):
+        if (sizes := _search(start, free, conditions)) is not None:
             return {port.name: tuple(evaluate(n, sizes) for n in port.shape) for port in ports}
     unmet = next(condition for condition in requirements if not _holds(condition, guess))
     raise InputError(
