@@ -1,0 +1,1 @@
+"""Checks and races on full-size models. `make test-models` and `make bench` run them."""

@@ -1,0 +1,86 @@
+"""Check every output of the big models against ONNX Runtime.
+
+An output's error is its largest difference over its largest magnitude.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+import tensorkiln as kiln
+from benchmarks import zoo
+from tensorkiln.cli.comparing import difference
+from tensorkiln.cli.peers import onnxruntime_session
+
+BOUND = 1e-4
+LOOSER_BOUNDS = {"smollm2": 1e-3}  # thirty layers with large activations
+DECODING_STEPS = 32
+PROMPT_TOKENS = 8
+
+BATCHES = {"batch 1": {"batch": 1}, "batch 3": {"batch": 3}}
+SENTENCES = {
+    "1 x 16 tokens": {"tokens": 16},
+    "1 x 128 tokens": {"tokens": 128},
+    "5 x 37 tokens, padded": {"batch": 5, "tokens": 37, "padded": True},
+}
+DECODING = {
+    "128 tokens, empty cache": {"tokens": 128},
+    "1 token, 256 cached": {"tokens": 1, "cached": 256},
+    "3 x 13 tokens, padded": {"batch": 3, "tokens": 13, "padded": True},
+    "3 x 7 tokens, 20 cached, padded": {"batch": 3, "tokens": 7, "cached": 20, "padded": True},
+}
+CASES = {"minilm": SENTENCES, "gpt2": DECODING, "smollm2": DECODING}
+
+
+def worst_error(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> float:
+    return max(difference(a, b).error for a, b in zip(ours, theirs, strict=True))
+
+
+def errors_of(model: str) -> Iterator[tuple[str, float]]:
+    """One executable serves all of a model's cases."""
+    executable = kiln.compile(zoo.path_of(model))
+    session = onnxruntime_session(zoo.path_of(model), executable.threads)
+    cases = CASES.get(model, BATCHES)
+    for case, sizes in cases.items():
+        feeds = zoo.make_feeds(executable, **sizes)
+        yield case, worst_error(executable.run(feeds), session.run(None, feeds))
+    if cases is DECODING:
+        yield f"{DECODING_STEPS} steps from our own cache", decoding_error(executable, session)
+
+
+def decoding_error(executable: kiln.Executable, session) -> float:
+    """Each engine keeps a cache of its own, so errors are free to build up."""
+    feeds = their_feeds = zoo.make_feeds(executable, tokens=PROMPT_TOKENS)
+    slots = [name for name in feeds if name.startswith(zoo.CACHE_PREFIX)]
+    errors = []
+    for _ in range(1 + DECODING_STEPS):
+        ours, theirs = executable.run(feeds), session.run(None, their_feeds)
+        errors.append(worst_error(ours, theirs))
+        step = {
+            "input_ids": ours["logits"][:, -1:].argmax(axis=-1),
+            "attention_mask": np.ones((1, feeds["attention_mask"].size + 1), np.int64),
+        }
+        feeds = step | dict(zip(slots, ours[1:], strict=True))
+        their_feeds = step | dict(zip(slots, theirs[1:], strict=True))
+    return max(errors)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL")
+    models = zoo.chosen_models(parser, parser.parse_args().models)
+    failures = 0
+    print(f"{'model':13}{'case':34}{'error':>8}{'bound':>8}")
+    for model in models:
+        bound = LOOSER_BOUNDS.get(model, BOUND)
+        for case, error in errors_of(model):
+            failures += error > bound
+            verdict = "  FAILED" if error > bound else ""
+            print(f"{model:13}{case:34}{error:8.1e}{bound:8.0e}{verdict}", flush=True)
+    sys.exit(f"{failures} of the cases failed" if failures else None)
+
+
+if __name__ == "__main__":
+    main()

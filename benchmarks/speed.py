@@ -1,0 +1,94 @@
+"""Race tensorkiln against ONNX Runtime and OpenVINO on the big models.
+
+All take the same file, with its sizes left symbolic. `ratio` is our time over the faster peer's.
+A cold start runs from the engine's import to its first result, in a new process with no cache.
+"""
+
+import argparse
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import tensorkiln as kiln
+from benchmarks import zoo
+from benchmarks.engines import ENGINES
+from tensorkiln.cli.timing import race
+from tensorkiln.runtime.system import usable_cores
+
+ONE = {"batch 1": {}}
+DECODE = {"1 token, 256 cached": {"tokens": 1, "cached": 256}}
+WORKLOADS = {
+    "resnet50": ONE | {"batch 8": {"batch": 8}},
+    "minilm": {
+        f"{batch} x {tokens} tokens": {"batch": batch, "tokens": tokens}
+        for batch, tokens in ((1, 16), (1, 128), (16, 128))
+    },
+    "gpt2": DECODE | {"128 tokens": {"tokens": 128}},
+    "smollm2": DECODE,
+}
+
+
+def workloads_of(model: str) -> Iterator[tuple[str, zoo.Feeds]]:
+    program = kiln.parse_onnx(zoo.path_of(model))
+    for workload, sizes in WORKLOADS.get(model, ONE).items():
+        yield workload, zoo.make_feeds(program, **sizes)
+
+
+def print_row(label: str, cells: list[str]) -> None:
+    print(f"{label:32}", *(f"{cell:>16}" for cell in cells), flush=True)
+
+
+def print_latencies(models: list[str], threads: int, rounds: int) -> None:
+    print_row("median ms", [*ENGINES, "ratio"])
+    ratios = []
+    for model in models:
+        runs = {name: start(zoo.path_of(model), threads) for name, start in ENGINES.items()}
+        for workload, feeds in workloads_of(model):
+            timings = race({name: partial(run, feeds) for name, run in runs.items()}, rounds)
+            ours, *peers = timings.values()
+            ratios.append(max(map(ours.ratio_to, peers)))
+            milliseconds = [f"{1e3 * median(x.calls):.4g}" for x in timings.values()]
+            print_row(f"{model}, {workload}", [*milliseconds, f"{ratios[-1]:.2f}"])
+    print_row("geometric mean", [*[""] * len(ENGINES), f"{geometric_mean(ratios):.2f}"])
+
+
+def cold_start(engine: str, path: Path, feeds: zoo.Feeds, threads: int) -> str:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["KILN_CACHE"] = cache
+        start = time.perf_counter()
+        ENGINES[engine](path, threads)(feeds)
+        seconds = time.perf_counter() - start
+    # Unlike `getrusage`, this leaves out what the parent had when it started this process.
+    [peak_kib] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return f"{seconds:.2f} s {int(peak_kib) // 1024:4} MiB"
+
+
+def print_cold_starts(models: list[str], threads: int) -> None:
+    print_row("cold start, peak memory", list(ENGINES))
+    with ProcessPoolExecutor(max_workers=1, max_tasks_per_child=1) as fresh_processes:
+        for model in models:
+            _, feeds = next(workloads_of(model))
+            start = partial(cold_start, path=zoo.path_of(model), feeds=feeds, threads=threads)
+            print_row(model, list(fresh_processes.map(start, ENGINES)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    models = list(zoo.chosen_models(parser, arguments.models))
+    print_latencies(models, arguments.threads, arguments.rounds)
+    print()
+    print_cold_starts(models, arguments.threads)
+
+
+if __name__ == "__main__":
+    main()
