@@ -66,9 +66,9 @@ def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
 
 
 def unflatten(position: Dim, shape: Sequence[Dim]) -> Shape:
-    """The index of the element at a row-major position."""
+    """The index of the element at a row-major position. Any will do if there are no elements."""
     index: list[Dim] = [0] * len(shape)
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    axes = [axis for axis, size in enumerate(shape) if size not in (0, 1)]
     for axis in reversed(axes):
         index[axis] = position if axis == axes[0] else position % shape[axis]
         position //= shape[axis]

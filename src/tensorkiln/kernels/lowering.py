@@ -29,8 +29,15 @@ class Launch:
         return substitute(dim, dict(zip(self.kernel.symbols, self.symbols, strict=True)))
 
 
+def nothing(_: Context) -> Schedule:
+    """The template for an empty result, so that no other has to divide its work by zero."""
+    return Schedule(tasks=0, cost=0)
+
+
 def template_for(group: Group) -> Template:
     anchor = group.anchor
+    if group.root.size == 0:
+        return nothing
     if anchor is None:
         return rows.reduce if any(x.op is ops.REDUCE for x in group.nodes) else maps.elementwise
     if anchor.op in (ops.CONV, ops.POOL) and ops.is_channelwise(anchor):
