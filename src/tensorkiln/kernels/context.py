@@ -75,7 +75,7 @@ class Context:
         """A pointer to an element of an operand that the layout pass has put in memory."""
         index = tuple(index)
         while node not in self._buffers:
-            node, index = node.inputs[0], source_index(node, index)
+            node, index = node.inputs[0], source_index(self.b, node, index)
         buffer = self._buffers[node]
         return self.b.offset(buffer.pointer, cancel_remainders(buffer.offset(index)))
 
@@ -89,7 +89,7 @@ class Context:
         assert self.group.anchor
         index = tuple(index)
         for view in self._views_after_anchor:
-            index = view_index(view, index)
+            index = view_index(self.b, view, index)
         self.store(index, {self.group.anchor: value})
 
     @cached_property

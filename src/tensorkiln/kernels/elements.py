@@ -53,7 +53,7 @@ class Elements:
         if node in self.buffers:
             return self.b.load(self.buffers[node].pointer, self.buffers[node].offset(index))
         if node.op.kind == "view":
-            return self.at(node.inputs[0], source_index(node, index))
+            return self.at(node.inputs[0], source_index(self.b, node, index))
         if node.op.kind == "elementwise":
             return SCALARS[node.op.name](*(self.at(x, index) for x in node.inputs), **node.attrs)
         return _READERS[node.op](self, node, index)
