@@ -22,8 +22,8 @@ from tensorkiln.ops.sources import CONSTANT, DIMS, IOTA, constant, dims
 from tensorkiln.ops.windows import CONV, POOL
 from tensorkiln.symbolic import Dim, Expr, bounds
 
-# Folding never makes a constant larger than both this and its operands together, so a small file
-# can't ask for a huge array.
+# Folding never makes a constant larger than both this and its operands together, so one node
+# can't ask for a huge array. A chain of them still can, so callers limit the total.
 MOST_NEW_ELEMENTS = 1 << 16
 MOST_SYMBOLIC_ELEMENTS = 64
 
@@ -134,6 +134,7 @@ def _naturals_only(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], 
 
 
 def _truncated_div(a: Dim, b: Dim) -> Dim | None:
+    """So that `n * m / n` can be `m`, a divisor that proves to be 0 gives no defined result."""
     if bounds(b)[0] < 0:
         return None
     return symbolic.maximum(a, 0) // b - symbolic.maximum(-a, 0) // b

@@ -34,6 +34,12 @@ class Rules:
 
         return add
 
+    def led_by(self, rule: Rule) -> "Rules":
+        """These rules, after one that is tried on every node."""
+        rules = Rules()
+        rules._by_op |= {**self._by_op, None: [rule, *self._by_op[None]]}
+        return rules
+
     def first_result(self, node: Node) -> Node | None:
         for rule in (*self._by_op[None], *self._by_op[node.op]):
             result = rule(node)
