@@ -61,7 +61,9 @@ def _converted(port: Port, value: object) -> Array:
         raise OutOfMemoryError(f"can't make a contiguous copy of '{port.name}': {error}") from None
 
 
-def _as_array(port: Port, value: Any, shape: Sequence[int] | None) -> Array:
+def _as_array(
+    port: Port, value: Any, shape: Sequence[int] | None, *, may_copy: bool = True
+) -> Array:
     """A view of the value's memory where it has any. Raw bytes are read as having `shape`."""
     try:
         if isinstance(value, np.ndarray | np.generic):
@@ -71,19 +73,21 @@ def _as_array(port: Port, value: Any, shape: Sequence[int] | None) -> Array:
         if hasattr(value, "__dlpack__"):
             return np.from_dlpack(value)
         if hasattr(value, "__array__"):
-            return np.asarray(value)
-        view = memoryview(value)
+            return np.asarray(value, copy=None if may_copy else False)
+        array = np.asarray(memoryview(value))
     except (TypeError, ValueError, BufferError, RuntimeError, OverflowError) as error:
         kind = type(value).__name__
         raise InputError(f"'{port.name}' is a {kind} that can't be an array: {error}") from None
-    if view.format != "B" or view.ndim != 1 or (port.dtype == np.uint8 and len(port.shape) == 1):
-        return np.asarray(view)
+    if array.ndim != 1 or array.dtype not in ("uint8", "S1"):
+        return array
+    if port.dtype == np.uint8 and len(port.shape) == 1:
+        return array.view(np.uint8)
     if shape is None:
         raise InputError(f"'{port.name}' is raw bytes, which can't tell its shape: {port.spec}.")
     needed = math.prod(shape) * port.dtype.itemsize
-    if view.nbytes != needed or not view.contiguous:
-        raise InputError(f"'{port.name}' has {view.nbytes} bytes, but needs {needed} in a row.")
-    return np.frombuffer(view, port.dtype).reshape(shape)
+    if array.nbytes != needed or not array.flags.c_contiguous:
+        raise InputError(f"'{port.name}' has {array.nbytes} bytes, but needs {needed} in a row.")
+    return array.view(port.dtype).reshape(shape)
 
 
 def _from_python(port: Port, value: object) -> Array:
@@ -116,7 +120,7 @@ def output_arrays(
         port, shape = expected[name]
         if isinstance(value, list | tuple | int | float | np.generic):
             raise InputError(f"out['{name}'] is a {type(value).__name__}, not a buffer.")
-        array = _as_array(port, value, shape)
+        array = _as_array(port, value, shape, may_copy=False)
         if array.dtype.newbyteorder("=") != port.dtype or array.shape != shape:
             came = f"{array.dtype} {array.shape}"
             raise InputError(f"out['{name}'] is {came}, but the output is {port.dtype} {shape}.")
