@@ -47,6 +47,7 @@ def assert_refused(executable, inputs, *causes, out=None):
         ({**GOOD, "pixels": X.astype(np.float64)}, ["'pixels'", "float64", "float32"]),
         ({**GOOD, "ids": [0.5, 1]}, ["'ids'", "float64", "int64"]),
         ({**GOOD, "ids": ["a", "b"]}, ["'ids'", "int64"]),
+        ({**GOOD, "ids": np.array(["a", "b"], "T")}, ["'ids'", "StringDType", "int64"]),
         ({**GOOD, "ids": [[1], [2, 3]]}, ["'ids'", "list"]),
         ({**GOOD, "ids": None}, ["'ids'", "NoneType"]),
         ({**GOOD, "ids": "ab"}, ["'ids'", "str"]),
@@ -101,6 +102,12 @@ def test_an_allocation_that_cannot_be_met(length, is_output):
         model.run(x=np.empty((length, 0), np.float32))
     assert isinstance(caught.value, MemoryError)
     assert model.run(x=random(1, 0))["y"].item() == 1
+
+
+def test_an_empty_output_too_large_to_describe():
+    model = build(lambda x: ops.broadcast_to(x, (x.shape[0], *x.shape)), x=("n", 0))
+    with pytest.raises(DeviceError, match="the output 'y'"):
+        model.run(x=np.empty((2**40, 0), np.float32))
 
 
 def test_an_input_too_large_to_copy(lookup):
@@ -173,7 +180,12 @@ def test_raw_bytes_must_have_the_right_length(negate):
 def test_raw_bytes_are_their_own_shape_for_a_row_of_bytes():
     model = build(lambda x: x + 1, x=(uint8, "n"))
     assert model.run(x=b"HAL")["y"].tobytes() == b"IBM"
-    assert_refused(model.executable, {"x": [256]}, "'x'", "256")
+
+
+@pytest.mark.parametrize("numbers", [[256], [-1], list(np.array([1, 300]))])
+def test_a_list_of_integers_never_wraps(numbers):
+    model = build(lambda x: x + 1, x=(uint8, "n"))
+    assert_refused(model.executable, {"x": numbers}, "'x'", f"{numbers[-1]} is out of range")
 
 
 def test_python_numbers_serve_for_scalars():

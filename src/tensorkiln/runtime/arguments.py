@@ -50,7 +50,7 @@ def _unknown(kind: str, name: object, candidates: Sequence[str]) -> str:
 def _converted(port: Port, value: object) -> Array:
     fixed = [size for size in port.shape if isinstance(size, int)]
     array = _as_array(port, value, fixed if len(fixed) == len(port.shape) else None)
-    if array.dtype.newbyteorder("=") != port.dtype:
+    if not _has_dtype_of(port, array):
         raise InputError(
             f"'{port.name}' has dtype {array.dtype}, but the model takes {port.dtype}.\n"
             f"  Convert it with .astype('{port.dtype}')."
@@ -59,6 +59,10 @@ def _converted(port: Port, value: object) -> Array:
         return np.asarray(array, port.dtype, order="C")
     except MemoryError as error:
         raise OutOfMemoryError(f"can't make a contiguous copy of '{port.name}': {error}") from None
+
+
+def _has_dtype_of(port: Port, array: Array) -> bool:
+    return array.dtype in (port.dtype, port.dtype.newbyteorder())
 
 
 def _as_array(
@@ -94,11 +98,12 @@ def _from_python(port: Port, value: object) -> Array:
     """Python's numbers have no width, so they take the port's if they are of its kind."""
     array = np.asarray(value)
     fitting_kinds = {"f": "fiu", "i": "iu", "u": "iu", "b": "b"}[port.dtype.kind]
-    return (
-        np.array(value, port.dtype)
-        if array.dtype.kind in fitting_kinds or not array.size
-        else array
-    )
+    if array.size and array.dtype.kind not in fitting_kinds:
+        return array
+    converted = array.astype(port.dtype)
+    if port.dtype.kind != "f" and (lost := array[converted != array]).size:
+        raise OverflowError(f"{lost[0]} is out of range for {port.dtype}")
+    return converted
 
 
 def output_arrays(
@@ -121,7 +126,7 @@ def output_arrays(
         if isinstance(value, list | tuple | int | float | np.generic):
             raise InputError(f"out['{name}'] is a {type(value).__name__}, not a buffer.")
         array = _as_array(port, value, shape, may_copy=False)
-        if array.dtype.newbyteorder("=") != port.dtype or array.shape != shape:
+        if not _has_dtype_of(port, array) or array.shape != shape:
             came = f"{array.dtype} {array.shape}"
             raise InputError(f"out['{name}'] is {came}, but the output is {port.dtype} {shape}.")
         if not array.flags.writeable:

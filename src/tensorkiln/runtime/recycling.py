@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import OutOfMemoryError
 from tensorkiln.runtime import system
 
 # Below this size, the C library's allocator recycles well by itself.
@@ -52,7 +53,10 @@ class OutputMemory:
     def new_array(self, shape: tuple[int, ...]) -> Array:
         size = math.prod(shape) * self._dtype.itemsize
         if size < LEAST_BYTES_RECYCLED:
-            return np.empty(shape, self._dtype)
+            try:
+                return np.empty(shape, self._dtype)
+            except ValueError:  # even without elements, NumPy's strides must not overflow
+                raise OutOfMemoryError(f"can't allocate {shape} for {self._purpose}") from None
         try:
             block = self._free.pop()
         except IndexError:
