@@ -1,0 +1,25 @@
+"""Set KILN_TEST_GRAPHS to some thousands for a longer hunt."""
+
+import os
+
+import pytest
+from harness import SCHEDULES, assert_matches_interpreter, compiled
+from random_graphs import random_graph, random_runs
+
+from tensorkiln import InputError, ops
+
+SEEDS = range(int(os.environ.get("KILN_TEST_GRAPHS", 32)))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph_matches_the_interpreter(seed):
+    graph = random_graph(seed)
+    model = compiled(graph, list(SCHEDULES.values())[seed % len(SCHEDULES)])
+    for inputs in random_runs(graph, seed):
+        try:
+            ops.interpret(graph, inputs)
+        except InputError:
+            with pytest.raises(InputError):
+                model.run(**inputs)
+        else:
+            assert_matches_interpreter(model, **inputs)
