@@ -1,0 +1,93 @@
+import gc
+import mmap
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import assert_close, build, random, weight
+
+from tensorkiln import ops
+
+MIB = 1 << 20
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+@pytest.fixture(scope="module")
+def negate():
+    return build(lambda x: -x, x=("n",))
+
+
+@pytest.mark.parametrize("length", [3, 100_000])
+def test_a_later_run_never_changes_a_result_or_a_view_of_one(negate, length):
+    x = random(length)
+    whole = negate.run(x=x)["y"]
+    part = negate.run(x=x)["y"][1:][::2]
+    exported = memoryview(negate.run(x=x)["y"])
+    for _ in range(5):
+        negate.run(x=x + 1)
+    assert_close(whole, -x)
+    assert_close(part, -x[1::2])
+    assert_close(np.asarray(exported), -x)
+
+
+def test_a_result_outlives_its_executable():
+    x = random(100_000)
+    (y,) = build(lambda x: -x, x=("n",)).run(x=x)
+    gc.collect()
+    assert_close(y, -x)
+
+
+def test_every_output_is_the_callers_own_copy():
+    def passed_on(x):
+        constant, y = weight(6), x + 1
+        return x, ops.reshape(x, (2, 3)), constant, constant, y, y, ops.reshape(y, (3, 2))
+
+    model, x = build(passed_on, x=(6,)), random(6)
+    expected = ops.interpret(model.graph, {"x": random(6)})
+    for _ in range(2):
+        for name, result in model.run(x=x).items():
+            assert_close(result, expected[name])
+            result[...] = 0
+
+
+def test_contiguous_arrays_are_not_copied(negate):
+    x, y = random(MIB), random(MIB)
+    tracemalloc.start()
+    try:
+        negate.executable.run({"x": x}, out={"y": y})
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < x.nbytes // 10
+
+
+def test_memory_stays_flat_over_runs_at_random_shapes():
+    model = build(lambda x: ops.softmax(ops.matmul(x, weight(8, 64)), 2), x=("a", "b", 8))
+    data = random(60 * 60 * 8)
+
+    def after_runs(seed, count):
+        for a, b in np.random.default_rng(seed).integers(0, 61, (count, 2)):
+            model.run(x=data[: a * b * 8].reshape(a, b, 8))
+        return resident_bytes()
+
+    settled = after_runs(0, 500)
+    assert after_runs(1, 2000) < settled + 8 * MIB
+
+
+def test_memory_returns_as_soon_as_an_executable_is_dropped():
+    table = np.ones(8 * MIB, np.float32)
+
+    def total(x):
+        return ops.reduce(ops.scan(ops.constant(table) + x, "add", 0), "add", [0])
+
+    model = build(total, x=())
+    model.run(x=0.0)
+    gc.collect()
+    loaded = resident_bytes()
+    del model
+    weights = workspace = table.nbytes
+    assert resident_bytes() < loaded - weights - workspace + 4 * MIB

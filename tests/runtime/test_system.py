@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+from tensorkiln.runtime import system
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quotas"),
+    [
+        ("0::/pod/box", {"pod/box/cpu.max": "max 100000", "pod/cpu.max": "150000 100000"}, [1.5]),
+        ("0::/", {"cpu.max": "200000 100000\n"}, [2]),
+        (
+            "3:cpu:/box",
+            {"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000"},
+            [0.5],
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000"}, []),
+        ("", {}, []),
+    ],
+)
+def test_a_containers_quota_is_found(tmp_path, membership, files, quotas):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert system._core_quotas(tmp_path, tmp_path / "membership") == quotas
+
+
+def test_usable_cores_follow_the_affinity_mask():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        assert system.usable_cores() == 1
+    finally:
+        os.sched_setaffinity(0, cores)

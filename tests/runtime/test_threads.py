@@ -1,0 +1,165 @@
+import ctypes
+import multiprocessing
+import os
+import platform
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import HOST, assert_matches_at, build, graph_of, random, weight
+
+from tensorkiln import Executable, InputError, ops
+from tensorkiln.compiler import compile_graph
+from tensorkiln.dtypes import int64
+
+
+def network(x):
+    """One of each template."""
+    window = {"strides": (1,), "dilations": (1,), "pads": ((1, 1),)}
+    x = ops.conv(x, weight(70, 9, 3), **window)
+    x = ops.conv(ops.tanh(x), weight(70, 1, 3), groups=70, **window)
+    rows = ops.standardize(ops.transpose(x, (0, 2, 1)), [2], 1e-5)[0]
+    rows = ops.matmul(ops.softmax(ops.matmul(rows, x) * 0.01, -1), rows)
+    rows = ops.matmul(ops.gelu(ops.matmul(rows, weight(70, 1100))), weight(1100, 35))
+    return rows, ops.reduce(ops.scan(rows, "add", 1), "add", [1, 2])
+
+
+@pytest.fixture(scope="module")
+def image():
+    return compile_graph(graph_of(network, x=("batch", 9, "length")), HOST)
+
+
+INPUTS = [random(batch, 9, length) for batch, length in [(1, 1), (1, 211), (5, 67), (2, 13)]]
+
+
+def bits(executable, x):
+    return [result.tobytes() for result in executable.run({"x": x})]
+
+
+@pytest.fixture(scope="module")
+def expected(image):
+    return [bits(Executable(image, 1), x) for x in INPUTS]
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_the_thread_count_changes_no_bit(image, expected, threads):
+    executable = Executable(image, threads)
+    assert [bits(executable, x) for x in INPUTS] == expected
+
+
+def test_eight_callers_at_once(image, expected):
+    executable = Executable(image, 3)
+    with ThreadPoolExecutor(8) as callers:
+        assert list(callers.map(lambda x: bits(executable, x), INPUTS * 30)) == expected * 30
+
+
+@pytest.mark.parametrize("length", [1, 2, 67])
+def test_a_row_is_the_same_alone_and_in_a_batch(image, length):
+    executable, x = Executable(image, 2), random(7, 9, length)
+    together = executable.run({"x": x})
+    for row in range(7):
+        assert bits(executable, x[row : row + 1]) == [y[row].tobytes() for y in together]
+
+
+def test_one_callers_bad_index_is_not_anothers():
+    model = build(lambda ids: ops.gather(weight(10, 64), [ids]), ids=(int64, "n"))
+
+    def fails(index):
+        try:
+            model.run(ids=np.full(3000, index))
+        except InputError as error:
+            return f"Index {index} " in str(error)
+        return False
+
+    with ThreadPoolExecutor(8) as callers:
+        assert list(callers.map(fails, range(20))) == [False] * 10 + [True] * 10
+
+
+def test_threads_may_compile_at_once():
+    def compile_and_check(width):
+        assert_matches_at(build(lambda x: ops.softmax(x, 1), x=("n", width)), n=[3])
+
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(compile_and_check, range(2, 10)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_run_gets_workers_and_the_same_bits(image, expected):
+    executable, done = Executable(image, 3), threading.Event()
+
+    def keep_busy():
+        while not done.is_set():
+            bits(executable, INPUTS[1])
+
+    def child():
+        assert [bits(executable, x) for x in INPUTS] == expected
+        assert len(os.listdir("/proc/self/task")) == 3
+
+    with ThreadPoolExecutor(1) as background:
+        background.submit(keep_busy)
+        try:
+            for _ in range(3):
+                process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+                process.start()
+                process.join(60)
+                assert process.exitcode == 0
+        finally:
+            done.set()
+
+
+def test_idle_workers_go_to_sleep_and_wake_again(image, expected):
+    def others_are_asleep():
+        others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
+        return all("(sleeping)" in Path(f"/proc/self/task/{n}/status").read_text() for n in others)
+
+    executable = Executable(image, 3)
+    for _ in range(2):
+        assert bits(executable, INPUTS[1]) == expected[1]
+        assert any(time.sleep(0.05) or others_are_asleep() for _ in range(600))
+
+
+def test_python_exits_cleanly_in_the_middle_of_a_run():
+    script = """if True:
+        import threading
+        from harness import HOST, build, ops, random
+
+        model = build(lambda x: ops.matmul(x, x), HOST, 3, x=(300, 300))
+        x = random(300, 300)
+        kept = model.run(x=x)
+
+        def run_forever():
+            while True:
+                model.run(x=x)
+
+        threading.Thread(target=run_forever, daemon=True).start()
+        model.run(x=x)
+    """
+    tests = Path(__file__).parents[1]
+    ended = subprocess.run([sys.executable, "-c", script], cwd=tests, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def test_the_callers_rounding_mode_is_neither_used_nor_changed():
+    model = build(lambda x, ids: ops.gather(x, [ids]) / 3, x=(10,), ids=(int64, "n"))
+    x, ids = random(10), random(100_000, dtype=int64)
+    nearest = (x[ids] / np.float32(3)).tobytes()
+    libm = ctypes.CDLL("libm.so.6")
+    upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
+
+    def rounds_upward():
+        return np.float32(1) + np.float32(2**-30) > 1
+
+    libm.fesetround(upward)
+    try:
+        assert model.run(x=x, ids=ids)["y"].tobytes() == nearest
+        assert rounds_upward()
+        with pytest.raises(InputError):
+            model.run(x=x, ids=ids + 10)
+        assert rounds_upward()
+    finally:
+        libm.fesetround(0)
