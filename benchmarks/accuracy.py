@@ -29,7 +29,6 @@ DECODING = {
     "128 tokens, empty cache": {"tokens": 128},
     "1 token, 256 cached": {"tokens": 1, "cached": 256},
     "3 x 13 tokens, padded": {"batch": 3, "tokens": 13, "padded": True},
-    "3 x 7 tokens, 20 cached, padded": {"batch": 3, "tokens": 7, "cached": 20, "padded": True},
 }
 CASES = {"minilm": SENTENCES, "gpt2": DECODING, "smollm2": DECODING}
 
@@ -51,8 +50,8 @@ def errors_of(model: str) -> Iterator[tuple[str, float]]:
 
 
 def decoding_error(executable: kiln.Executable, session) -> float:
-    """Each engine keeps a cache of its own, so errors are free to build up."""
-    feeds = their_feeds = zoo.make_feeds(executable, tokens=PROMPT_TOKENS)
+    """Continue two prompts, one padded. Each engine keeps its own cache, so errors can build up."""
+    feeds = their_feeds = zoo.make_feeds(executable, batch=2, tokens=PROMPT_TOKENS, padded=True)
     slots = [name for name in feeds if name.startswith(zoo.CACHE_PREFIX)]
     errors = []
     for _ in range(1 + DECODING_STEPS):
@@ -60,7 +59,7 @@ def decoding_error(executable: kiln.Executable, session) -> float:
         errors.append(worst_error(ours, theirs))
         step = {
             "input_ids": ours["logits"][:, -1:].argmax(axis=-1),
-            "attention_mask": np.ones((1, feeds["attention_mask"].size + 1), np.int64),
+            "attention_mask": np.pad(feeds["attention_mask"], ((0, 0), (0, 1)), constant_values=1),
         }
         feeds = step | dict(zip(slots, ours[1:], strict=True))
         their_feeds = step | dict(zip(slots, theirs[1:], strict=True))
