@@ -18,7 +18,7 @@ import numpy as np
 from tensorkiln import Executable, ops, targets
 from tensorkiln.compiler import compile_graph
 from tensorkiln.dtypes import float32, float64
-from tensorkiln.graph import Graph, Node, requirements_of
+from tensorkiln.graph import Graph, Node
 from tensorkiln.runtime.host import host_target
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Symbol
@@ -74,8 +74,7 @@ def graph_of(function, /, **inputs):
         outputs = {"y": outputs}
     elif not isinstance(outputs, dict):
         outputs = {f"y{number}": node for number, node in enumerate(outputs)}
-    graph = Graph(tuple(Port(name, x.dtype, x.shape) for name, x in nodes.items()), outputs)
-    return replace(graph, requirements=requirements_of(graph.nodes))
+    return Graph.of([Port(name, x.dtype, x.shape) for name, x in nodes.items()], outputs)
 
 
 @dataclass(frozen=True)

@@ -26,18 +26,48 @@ class Frame(IntEnum):
     """
 
     WORKSPACE = 0
-    TIMES = 1  # 0, or room for a timespec before the first launch and after each one
+    TALLIES = 1  # 0, or the address of a tally for each launch
     WEIGHTS = 2
     POOL = 3
     DATA_OFFSET = 4
 
 
-class Fault(IntEnum):
-    """The start of the workspace. `run` returns 1 + the number of the launch that filled it in."""
+class Head(IntEnum):
+    """The start of the workspace. A kernel that meets a bad index fills in the first three."""
 
     CHECK = 0  # 1 + the number of the kernel's check that failed
     INDEX = 1
     SIZE = 2
+    CALLBACK = 8  # the runtime's `callback(message)`
+    GROWABLES = 9  # the address of a record for each growable slot
+
+
+HEAD_BYTES = 128
+
+# `run` returns 0, or 1 + the number of the launch that met a bad index, or this after a callback's
+# error.
+RAISED = -1
+
+# Requests other than the image's own. `GROW` takes a slot, a size and the bytes to keep, and gives
+# the new address. `POLL` only lets Python handle signals.
+GROW, POLL = -1, -2
+
+
+class Message(IntEnum):
+    """The request's own words follow. The answer stays 0 if the runtime has an error to raise."""
+
+    REQUEST = 0
+    ANSWER = 1
+
+
+class Growable(IntEnum):
+    ADDRESS = 0
+    CAPACITY = 1
+
+
+class Tally(IntEnum):
+    NANOSECONDS = 0
+    FLOPS = 1
 
 
 # Fields that different threads write are this far apart, because cores fetch cache lines in pairs.

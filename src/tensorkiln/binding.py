@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tensorkiln.errors import InputError
 from tensorkiln.signature import Port
-from tensorkiln.symbolic import Atom, Condition, Symbol, evaluate, format_shape, symbols_of
+from tensorkiln.symbolic import Atom, Condition, Symbol, evaluate, format_shape
 
 
 def bind_sizes(
@@ -42,9 +42,14 @@ def _bad_shape(port: Port, shape: tuple[int, ...], fault: str, sizes: dict[Atom,
 
 def _unmet(condition: Condition, sizes: dict[Atom, int], set_by: dict[Atom, str]) -> Exception:
     left, right = evaluate(condition.left, sizes), evaluate(condition.right, sizes)
-    symbols = sorted(symbols_of(condition.left, condition.right), key=str)
+    symbols = sorted(condition.symbols, key=str)
     given = ", ".join(f"'{set_by[symbol]}' set {symbol} to {sizes[symbol]}" for symbol in symbols)
     return InputError(
         f"The inputs' sizes don't suit {condition.reason}.\n"
         f"  Expected {condition}, but these are {left} and {right}: {given}."
     )
+
+
+def unmet_at_run_time(reason: str, relation: str, left: int, right: int) -> InputError:
+    """For a requirement on sizes that came from data, or inside a branch or a loop."""
+    return InputError(f"The inputs don't suit {reason}.\n  Expected {left} {relation} {right}.")

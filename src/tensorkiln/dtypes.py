@@ -20,9 +20,31 @@ uint64: DType = np.dtype("uint64")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 
-SUPPORTED = frozenset(
+string: DType = np.dtype(object)  # its elements are `str`
+
+NATIVE = frozenset(
     {bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float32, float64}
 )
+"""Machines compute with these. The others can only be moved and cast."""
+
+SUPPORTED = NATIVE | {string}
+
+
+def carrier(dtype: DType) -> DType:
+    """The native dtype that holds a tensor's bits in generated code."""
+    if dtype in NATIVE:
+        return dtype
+    return int64 if dtype == string else np.dtype(f"uint{8 * dtype.itemsize}")
+
+
+def stored(dtype: DType) -> DType:
+    """The dtype of a NumPy array whose memory generated code can use for such a tensor."""
+    return int64 if dtype == string else dtype
+
+
+def blank(dtype: DType) -> Any:
+    """The value whose bits are all zero."""
+    return "" if dtype == string else 0
 
 
 def is_float(dtype: DType) -> bool:

@@ -1,95 +1,209 @@
 """Generates the driver, the one function that a run calls: it places buffers and runs kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from tensorkiln import dtypes, ops
-from tensorkiln.abi import RUN, THREADS, Fault, Frame, Pool, symbols_in_frame
-from tensorkiln.compiler.memory import FAULT_RECORD_BYTES, MemoryPlan
+from tensorkiln.abi import HEAD_BYTES, RUN, THREADS, Frame, Head, Pool, Tally, symbols_in_frame
+from tensorkiln.compiler import control
+from tensorkiln.compiler.memory import SCRATCH_GAP, MemoryPlan, bytes_of, overwritten_by
+from tensorkiln.compiler.services import Services
 from tensorkiln.compiler.threading import WORDS, launch_function
-from tensorkiln.graph import FusedGraph, Node
+from tensorkiln.graph import FusedGraph, Group, Node
 from tensorkiln.kernels.lowering import Launch
 from tensorkiln.loops import Builder, Function, Value
+from tensorkiln.runtime.image import Delivery
+from tensorkiln.symbolic import Dim, Symbol, symbols_of
 
 # Work that is over in a couple of microseconds isn't worth handing to another core.
 LEAST_COST_FOR_THREADS = 16384
 CLOCK_MONOTONIC = 1
 
+Placer = Callable[[Dim], Value]  # gives an address for an output of that many bytes
 
-def driver_function(fused: FusedGraph, launches: Sequence[Launch], plan: MemoryPlan) -> Function:
+
+class Driver:
+    """Building one writes `function`. A launch's number is its position in `launches`."""
+
+    def __init__(
+        self, model: FusedGraph, launches: Mapping[Group, Launch], plan: MemoryPlan
+    ) -> None:
+        self.b = b = Builder("infer")
+        self.plan, self._launches = plan, launches
+        self._numbers = {group: number for number, group in enumerate(launches)}
+        self._frame = b.parameter("frame", WORDS)
+        self._symbols = symbols_in_frame(model.graph.inputs)
+        for number, symbol in enumerate(self._symbols, len(Frame)):
+            b.bind(symbol, b.load(self._frame, number))
+        self._workspace = b.load(self._frame, Frame.WORKSPACE)
+        self._head = b.pointer(self._workspace, dtypes.int64)
+        self.services = Services(b, self._head)
+        self._slots = [self._workspace + plan.slots_start]
+        for size in plan.slot_bytes[:-1]:
+            self._slots.append(self._slots[-1] + size)
+        self._growable_scratch = plan.new_growables(bool(plan.needs_growable_scratch))
+        most = max((len(x.group.inputs) + len(x.symbols) for x in launches.values()), default=0)
+        self._arguments = b.local(dtypes.int64, 2 + most)
+        b.store(self._arguments, 0, self._workspace)
+        b.store(self._head, Head.CHECK, 0)
+        self._run_model(model)
+        self.function = _in_ieee_mode(b.function)
+
+    def _callers_tensor(self, number: int) -> Value:
+        b = self.b
+        handle = b.load(self._frame, len(Frame) + len(self._symbols) + number)
+        return b.load(b.pointer(handle + b.load(self._frame, Frame.DATA_OFFSET), dtypes.int64))
+
+    def _run_model(self, model: FusedGraph) -> None:
+        """An output whose shape depends on data is made in a slot, and handed over at the end."""
+        graph, given = model.graph, set(self._symbols)
+        late = {
+            n: x for n, x in enumerate(graph.outputs.values()) if not symbols_of(*x.shape) <= given
+        }
+
+        def placer(number: int) -> Placer:
+            if number in late:
+                return self.growable_placer(self.plan.new_growables())
+            return lambda _: self._callers_tensor(len(graph.inputs) + number)
+
+        placers = list(map(placer, range(len(graph.outputs))))
+        addresses = self.run_graph(model, self._callers_tensor, placers, given, is_body=False)
+        for number, output in late.items():
+            self.services.ask(Delivery(number), (addresses[number], *output.shape))
+
+    def growable_placer(self, slot: Dim) -> Placer:
+        return lambda size: self.services.reserve(slot, size)
+
+    def run_graph(
+        self,
+        fused: FusedGraph,
+        input_address: Callable[[int], Value],
+        placers: Sequence[Placer],
+        symbols: set[Symbol],
+        *,
+        is_body: bool = True,
+    ) -> list[Value]:
+        """Emit a model or a body, in which `symbols` are set. Gives its outputs' addresses."""
+        run = GraphRun(self, fused, input_address, placers, symbols)
+        run.check_sizes(already_checked=not is_body)
+        for group in fused.groups:
+            if group.is_kernel:
+                run.place(group.root)
+                self._launch(group, [run.address(x) for x in (*group.inputs, group.root)])
+            else:
+                control.EMITTERS[group.root.op](run, group.root)
+                run.symbols.update(group.root.defines)
+                run.check_sizes()
+        return [run.address(node) for node in fused.outputs.values()]
+
+    def weight_address(self, node: Node) -> Value:
+        return self.b.load(self._frame, Frame.WEIGHTS) + self.plan.weight_offsets[node]
+
+    def slot_address(self, node: Node, size: Dim) -> Value:
+        number, is_growable = self.plan.slot_of[node]
+        return self.services.reserve(number, size) if is_growable else self._slots[number]
+
+    def _launch(self, group: Group, addresses: list[Value]) -> None:
+        b, launch, number = self.b, self._launches[group], self._numbers[group]
+        kernel, schedule = launch.kernel, launch.kernel.schedule
+        for position, word in enumerate([*addresses, *map(b.index, launch.symbols)], 1):
+            b.store(self._arguments, position, word)
+        scratch, stride = self._workspace + HEAD_BYTES, self.plan.scratch_bytes
+        if group in self.plan.needs_growable_scratch:
+            stride = launch.scratch_bytes + SCRATCH_GAP
+            scratch = self.services.reserve(self._growable_scratch, THREADS * stride)
+        tasks, cost, flops = map(launch.size, (schedule.tasks, schedule.cost, schedule.flops))
+        threads = b.select(b.below(cost, LEAST_COST_FOR_THREADS), 1, THREADS)
+        job = b.address_of(kernel.function), b.address(self._arguments), scratch, stride
+        b.call(_step_function(), self._frame, number, flops, *job, tasks, threads)
+        if kernel.checks:
+            with b.when(b.load(self._head, Head.CHECK).differs(0)):
+                b.return_(1 + number)
+
+
+class GraphRun:
+    """What the driver knows on its way through a graph: where tensors are, and what is checked."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        fused: FusedGraph,
+        input_address: Callable[[int], Value],
+        placers: Sequence[Placer],
+        symbols: set[Symbol],
+    ) -> None:
+        self.driver, self.fused, self.symbols = driver, fused, set(symbols)
+        self.addresses: dict[Node, Value] = {}
+        self.results: dict[Node, list[Value]] = {}
+        self._input_address = input_address
+        self._input_numbers = {port.name: n for n, port in enumerate(fused.graph.inputs)}
+        self._placers = dict(zip(fused.outputs.values(), placers, strict=True))
+        self._heirs = overwritten_by(fused)
+        self._conditions = list(fused.graph.requirements)
+        self._shapes = {node.shape: node for node in reversed(fused.graph.nodes)}
+
+    def address(self, node: Node) -> Value:
+        node = self.fused.buffer_of(node)
+        if node.op is ops.CONSTANT:
+            return self.driver.weight_address(node)
+        if node.op is ops.INPUT:
+            return self._input_address(self._input_numbers[node.attrs["name"]])
+        return self.addresses[node]
+
+    def place(self, node: Node) -> None:
+        """Find memory for a tensor that is about to be computed."""
+        if node.op is ops.SCATTER:
+            self.addresses[node] = self.addresses[node.inputs[0]]
+            return
+        size = bytes_of(node, self.fused.layouts[node])
+        placer = self._placers.get(self._heirs.get(node, node))
+        self.addresses[node] = placer(size) if placer else self.driver.slot_address(node, size)
+
+    def check_sizes(self, *, already_checked: bool = False) -> None:
+        """Check whatever the symbols that are set so far decide."""
+        conditions = [need for need in self._conditions if need.symbols <= self.symbols]
+        self._conditions = [need for need in self._conditions if not need.symbols <= self.symbols]
+        shapes = [shape for shape in self._shapes if symbols_of(*shape) <= self.symbols]
+        nodes = [self._shapes.pop(shape) for shape in shapes]
+        if not already_checked:
+            for node in nodes:
+                if symbols_of(*node.shape):
+                    self.driver.services.require_countable(node.shape, node)
+            for condition in conditions:
+                self.driver.services.require(condition)
+
+
+def _in_ieee_mode(function: Function) -> Function:
+    """Results mustn't depend on the floating-point mode that some other library left behind."""
     b = Builder(RUN)
     frame = b.parameter("frame", WORDS)
-    symbols = symbols_in_frame(fused.graph.inputs)
-    for number, symbol in enumerate(symbols, len(Frame)):
-        b.bind(symbol, b.load(frame, number))
-    workspace = b.load(frame, Frame.WORKSPACE)
-    fault = b.pointer(workspace, dtypes.int64)
-
-    slots = [workspace + plan.slots_start]
-    for size in plan.slot_bytes[:-1]:
-        slots.append(slots[-1] + size)
-    inputs = {port.name: number for number, port in enumerate(fused.graph.inputs)}
-    outputs = {node: number for number, node in enumerate(fused.outputs.values(), len(inputs))}
-
-    def address_of(node: Node) -> Value:
-        if node in plan.slot_of:
-            return slots[plan.slot_of[node]]
-        if node.op is ops.CONSTANT:
-            return b.load(frame, Frame.WEIGHTS) + plan.weight_offsets[node]
-        number = inputs[node.attrs["name"]] if node.op is ops.INPUT else outputs[node]
-        handle = b.load(frame, len(Frame) + len(symbols) + number)
-        return b.load(b.pointer(handle + b.load(frame, Frame.DATA_OFFSET), dtypes.int64))
-
-    most = max((len(x.group.inputs) + len(x.symbols) for x in launches), default=0)
-    arguments = b.local(dtypes.int64, 2 + most)
-    b.store(arguments, 0, workspace)
-    b.store(fault, Fault.CHECK, 0)
     callers_mode = b.swap_float_mode()
-    b.call(_clock_function(), frame, 0)
-    for number, launch in enumerate(launches, 1):
-        group, kernel = launch.group, launch.kernel
-        words = [*map(address_of, (*group.inputs, group.root)), *map(b.index, launch.symbols)]
-        for position, word in enumerate(words, 1):
-            b.store(arguments, position, word)
-        tasks, cost = map(launch.size, (kernel.schedule.tasks, kernel.schedule.cost))
-        threads = b.select(b.below(cost, LEAST_COST_FOR_THREADS), 1, THREADS)
-        function = b.address_of(kernel.function)
-        b.call(
-            _step_function(), frame, number, function, arguments, plan.scratch_bytes, tasks, threads
-        )
-        if kernel.checks:
-            with b.when(b.load(fault, Fault.CHECK).differs(0)):
-                b.swap_float_mode(callers_mode)
-                b.return_(number)
+    status = b.call(function, frame)
     b.swap_float_mode(callers_mode)
+    b.return_(status)
     return b.function
 
 
 @cache
 def _step_function() -> Function:
+    """Launches a kernel, and keeps its tally if the run is being profiled."""
     b = Builder("step")
-    frame, number, kernel = (
-        b.parameter("frame", WORDS),
-        b.parameter("number"),
-        b.parameter("kernel"),
-    )
-    arguments = b.address(b.parameter("arguments", WORDS))
-    scratch = b.load(frame, Frame.WORKSPACE) + FAULT_RECORD_BYTES
-    pool = b.pointer(b.load(frame, Frame.POOL), dtypes.int64)
-    rest = map(b.parameter, ("scratch_bytes", "tasks", "threads"))
-    b.call(launch_function(), pool, kernel, arguments, scratch, *rest)
-    b.call(_clock_function(), frame, number)
-    return b.function
-
-
-@cache
-def _clock_function() -> Function:
-    """Notes the time, if the run is being profiled."""
-    b = Builder("clock")
     frame, number = b.parameter("frame", WORDS), b.size_parameter("number")
-    times = b.load(frame, Frame.TIMES)
-    with b.when(times.differs(0)):
-        pool = b.pointer(b.load(frame, Frame.POOL), dtypes.int64)
-        timespec = b.offset(b.pointer(times, dtypes.int64), 2 * number)
+    flops, *job = map(
+        b.parameter, ("flops", "kernel", "arguments", "scratch", "stride", "tasks", "threads")
+    )
+    pool, tallies = b.pointer(b.load(frame, Frame.POOL), dtypes.int64), b.load(frame, Frame.TALLIES)
+    with b.when(tallies.equals(0)):
+        b.return_(b.call(launch_function(), pool, *job))
+    timespec = b.local(dtypes.int64, 2)
+
+    def now() -> Value:
         b.call(b.load(pool, Pool.CLOCK), CLOCK_MONOTONIC, timespec)
+        return b.load(timespec, 0) * 10**9 + b.load(timespec, 1)
+
+    start = now()
+    b.call(launch_function(), pool, *job)
+    tally = b.offset(b.pointer(tallies, dtypes.int64), number * len(Tally))
+    for field, amount in {Tally.NANOSECONDS: now() - start, Tally.FLOPS: flops}.items():
+        b.store(tally, field, b.load(tally, field) + amount)
     return b.function

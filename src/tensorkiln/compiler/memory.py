@@ -1,84 +1,158 @@
-"""Decides where each stored tensor lives: among the weights, or in the run's workspace.
+"""Decides where each stored tensor lives: among the weights, or in a slot.
 
-Sizes are symbolic, so the workspace is a row of slots. Tensors that are never alive together share
-a slot, which is as large as the largest of them turns out to be.
+Tensors that are never alive together share a slot. A slot whose size follows from the inputs'
+shapes is part of the run's workspace, and is as large as the largest of its tensors. Any other is
+*growable*: the driver enlarges it when it finds that a tensor doesn't fit.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import reduce
+from typing import NamedTuple
 
 from tensorkiln import ops
-from tensorkiln.abi import SPACING, THREADS
-from tensorkiln.graph import FusedGraph, Node
+from tensorkiln.abi import HEAD_BYTES, THREADS
+from tensorkiln.graph import FusedGraph, Group, Layout, Node, bodies_of
 from tensorkiln.kernels.lowering import Launch
-from tensorkiln.symbolic import Dim, hint, maximum, product, round_up
+from tensorkiln.symbolic import Dim, hint, maximum, product, round_up, symbols_of
 from tensorkiln.targets import CACHE_LINE
 
-FAULT_RECORD_BYTES = 8 * SPACING
+# Neighbouring threads' scratch mustn't share the pair of cache lines that a core fetches.
+SCRATCH_GAP = 2 * CACHE_LINE
 
 
-@dataclass(frozen=True)
+class Slot(NamedTuple):
+    number: int
+    is_growable: bool
+
+
+class Weight(NamedTuple):
+    node: Node
+    layout: Layout
+    offset: int
+
+
+@dataclass
 class MemoryPlan:
-    """The workspace holds the fault record, then each thread's scratch, then the slots."""
+    """The workspace holds its head, then each thread's scratch, then the slots.
 
-    weight_offsets: dict[Node, int]
-    weight_bytes: int
-    scratch_bytes: Dim
-    slot_of: dict[Node, int]
-    slot_bytes: list[Dim]
+    Outputs have no slot here, since whoever runs a graph says where they go.
+    """
+
+    weights: list[Weight] = field(default_factory=list)
+    weight_offsets: dict[Node, int] = field(default_factory=dict)
+    weight_bytes: int = 0
+    slot_of: dict[Node, Slot] = field(default_factory=dict)
+    slot_bytes: list[Dim] = field(default_factory=list)
+    growable_count: int = 0
+    scratch_bytes: Dim = 0
+    needs_growable_scratch: set[Group] = field(default_factory=set)
 
     @property
     def slots_start(self) -> Dim:
-        return FAULT_RECORD_BYTES + THREADS * self.scratch_bytes
+        return HEAD_BYTES + THREADS * self.scratch_bytes
 
     @property
     def workspace_bytes(self) -> Dim:
         return self.slots_start + sum(self.slot_bytes)
 
-
-def plan_memory(fused: FusedGraph, launches: Sequence[Launch]) -> MemoryPlan:
-    def bytes_of(node: Node) -> Dim:
-        count = product(fused.layouts[node].stored_shape(node.shape))
-        return round_up(count * node.dtype.itemsize, CACHE_LINE)
-
-    weight_offsets, weight_bytes = {}, 0
-    for group in fused.groups:  # in the order of use, so that a run streams through them
-        for node in group.inputs:
-            if node.op is ops.CONSTANT and node not in weight_offsets:
-                weight_offsets[node] = weight_bytes
-                weight_bytes += hint(bytes_of(node))
-
-    last_reader = {node: group for group in fused.groups for node in group.inputs}
-    outputs = set(fused.outputs.values())
-    slots: list[list[Dim]] = []
-    slot_of: dict[Node, int] = {}
-    free: list[int] = []
-    for group in fused.groups:
-        if group.root not in outputs:
-            slot_of[group.root] = _take_slot(slots, free, bytes_of(group.root))
-        free += [slot_of[x] for x in group.inputs if x in slot_of and last_reader[x] is group]
-
-    scratch = _largest(launch.size(launch.kernel.scratch_bytes) for launch in launches)
-    # Neighbouring threads' scratch mustn't share the pair of cache lines that a core fetches.
-    scratch += 2 * CACHE_LINE
-    return MemoryPlan(weight_offsets, weight_bytes, scratch, slot_of, list(map(_largest, slots)))
+    def new_growables(self, count: int = 1) -> int:
+        """The number of the first of some growable slots that nothing else uses."""
+        self.growable_count += count
+        return self.growable_count - count
 
 
-def _take_slot(slots: list[list[Dim]], free: list[int], size: Dim) -> int:
-    """Prefer the slot that was freed last, which is still cached, unless it would have to grow."""
+def bytes_of(node: Node, layout: Layout) -> Dim:
+    return product(layout.stored_shape(node.shape)) * node.dtype.itemsize
 
-    def growth(slot: int) -> int:
-        return 0 if size in slots[slot] else max(hint(size) - max(map(hint, slots[slot])), 0)
 
-    if not free:
-        free.append(len(slots))
-        slots.append([size])
-    slot = min(reversed(free), key=growth)
-    free.remove(slot)
-    if size not in slots[slot]:
-        slots[slot].append(size)
-    return slot
+def overwritten_by(fused: FusedGraph) -> dict[Node, Node]:
+    """Each scatter, by the copy that it updates in place. The two share a buffer."""
+    roots = (group.root for group in fused.groups)
+    return {root.inputs[0]: root for root in roots if root.op is ops.SCATTER}
+
+
+def plan_memory(fused: FusedGraph, launches: Mapping[Group, Launch]) -> MemoryPlan:
+    plan = MemoryPlan()
+    _place_weights(plan, fused)
+    _Slots(plan, fused).assign(fused, is_body=False)
+    given = {THREADS, *fused.graph.input_symbols}
+    fixed = []
+    for graph in fused.walk():
+        for group in filter(launches.__contains__, graph.groups):
+            size = launches[group].scratch_bytes
+            # A body's sizes mean nothing until its requirements have been checked.
+            if symbols_of(size) <= (given if graph is fused else set()):
+                fixed.append(size)
+            else:
+                plan.needs_growable_scratch.add(group)
+    plan.scratch_bytes = _largest(fixed) + SCRATCH_GAP
+    return plan
+
+
+def _place_weights(plan: MemoryPlan, fused: FusedGraph) -> None:
+    """In the order of use, so that a run streams through them."""
+    placed: dict[Hashable, int] = {}
+    for graph in fused.walk():
+        for node in (x for group in graph.groups for x in group.inputs if x.op is ops.CONSTANT):
+            value, layout = node.attrs["value"], graph.layouts[node]
+            key = (value.ctypes.data, value.strides, node.type, layout)
+            if key not in placed:
+                placed[key] = plan.weight_bytes
+                plan.weights.append(Weight(node, layout, plan.weight_bytes))
+                plan.weight_bytes += hint(round_up(bytes_of(node, layout), CACHE_LINE))
+            plan.weight_offsets[node] = placed[key]
+
+
+class _Slots:
+    def __init__(self, plan: MemoryPlan, model: FusedGraph) -> None:
+        self._plan, self._given = plan, set(model.graph.input_symbols)
+        self._sizes: list[list[Dim]] = []
+        self._free: list[Slot] = []
+
+    def assign(self, fused: FusedGraph, *, is_body: bool) -> None:
+        last_reader = {node: group for group in fused.groups for node in group.inputs}
+        outputs, heirs = set(fused.outputs.values()), overwritten_by(fused)
+        slot_of = self._plan.slot_of
+        for group in fused.groups:
+            root = group.root
+            if root.op is ops.SCATTER and root not in outputs:
+                slot_of[root] = slot_of[root.inputs[0]]
+            elif (group.is_kernel or root.op is ops.HOST_CALL) and heirs.get(
+                root, root
+            ) not in outputs:
+                size = round_up(bytes_of(root, fused.layouts[root]), CACHE_LINE)
+                is_growable = is_body or not symbols_of(size) <= self._given
+                slot_of[root] = self._take_growable() if is_growable else self._take(size)
+            for body in bodies_of(root):
+                self.assign(fused.bodies[body], is_body=True)
+            finished = (x for x in group.inputs if last_reader[x] is group and x not in heirs)
+            self._free += [slot_of[x] for x in finished if x in slot_of]
+        if not is_body:
+            self._plan.slot_bytes = list(map(_largest, self._sizes))
+
+    def _take_growable(self) -> Slot:
+        for slot in reversed(self._free):
+            if slot.is_growable:
+                self._free.remove(slot)
+                return slot
+        return Slot(self._plan.new_growables(), is_growable=True)
+
+    def _take(self, size: Dim) -> Slot:
+        """Prefer the slot freed last, which is still cached, unless it would have to grow."""
+
+        def growth(slot: Slot) -> int:
+            sizes = self._sizes[slot.number]
+            return 0 if size in sizes else max(hint(size) - max(map(hint, sizes)), 0)
+
+        slot = min((x for x in reversed(self._free) if not x.is_growable), key=growth, default=None)
+        if slot is None:
+            self._sizes.append([size])
+            return Slot(len(self._sizes) - 1, is_growable=False)
+        self._free.remove(slot)
+        if size not in self._sizes[slot.number]:
+            self._sizes[slot.number].append(size)
+        return slot
 
 
 def _largest(sizes: Iterable[Dim]) -> Dim:

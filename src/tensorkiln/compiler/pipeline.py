@@ -1,16 +1,16 @@
 """The whole compiler, as a list of stages."""
 
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from tensorkiln import codegen, graph, loops, passes
+from tensorkiln import codegen, dtypes, graph, loops, ops, passes
 from tensorkiln.compiler import cache, steps
-from tensorkiln.compiler.driver import driver_function
-from tensorkiln.compiler.memory import MemoryPlan, plan_memory
+from tensorkiln.compiler.driver import Driver
+from tensorkiln.compiler.memory import plan_memory
 from tensorkiln.compiler.threading import worker_function
 from tensorkiln.compiler.weights import pack_weights
-from tensorkiln.graph import FusedGraph, Graph, requirements_of
+from tensorkiln.graph import FusedGraph, Graph, Group, bodies_of
 from tensorkiln.kernels.lowering import Launch, Lowering
 from tensorkiln.runtime.image import Image
 from tensorkiln.targets import Target
@@ -23,39 +23,40 @@ PORTABLE_PASSES: tuple[Callable[[Graph], Graph], ...] = (
     passes.recognize_softmax,
     passes.recognize_attention,
     passes.decompose,
+    passes.use_carriers,
     passes.simplify,
 )
 
 
 def fused_graph(program: Graph, target: Target, *, verify: bool = False) -> FusedGraph:
+    """The bodies of branches and loops go through the same stages, each on its own."""
+    outer = program.free_symbols
     for run_pass in PORTABLE_PASSES:
         program = run_pass(program)
         if verify:
-            graph.verify(program)
+            graph.verify(program, outer)
     fused = passes.fuse(passes.choose_layouts(program, target))
     if verify:
-        graph.verify(fused.graph)
+        graph.verify(fused.graph, outer)
         graph.verify_fused(fused)
-    return fused
+    bodies = (body for group in fused.groups for body in bodies_of(group.root))
+    return replace(
+        fused,
+        graph=fused.graph.with_own_requirements(),
+        bodies={body: fused_graph(body, target, verify=verify) for body in bodies},
+    )
 
 
-@dataclass(frozen=True)
-class _Lowered:
-    launches: list[Launch]
-    memory: MemoryPlan
-    driver: loops.Function
-
-
-def _lower(fused: FusedGraph, target: Target) -> _Lowered:
+def _lower(fused: FusedGraph, target: Target) -> tuple[dict[Group, Launch], Driver]:
     lowering = Lowering(target)
-    launches = [lowering.launch(group, fused.layouts) for group in fused.groups]
-    memory = plan_memory(fused, launches)
-    return _Lowered(launches, memory, driver_function(fused, launches, memory))
+    groups = ((group, part.layouts) for part in fused.walk() for group in part.groups)
+    launches = {group: lowering.launch(group, at) for group, at in groups if group.is_kernel}
+    return launches, Driver(fused, launches, plan_memory(fused, launches))
 
 
 def loop_functions(fused: FusedGraph, target: Target) -> list[loops.Function]:
     """The driver, and everything that it runs."""
-    return loops.reachable([_lower(fused, target).driver])
+    return loops.reachable([_lower(fused, target)[1].function])
 
 
 def compile_graph(
@@ -66,30 +67,37 @@ def compile_graph(
     fused = fused_graph(program, target, verify=verify)
 
     progress("Writing kernels", 0.2)
-    lowered = _lower(fused, target)
+    launches, driver = _lower(fused, target)
     if verify:
-        for function in loops.reachable([lowered.driver]):
+        for function in loops.reachable([driver.function]):
             loops.verify(function)
-    module = codegen.llvm_module([lowered.driver], target)
+    module = codegen.llvm_module([driver.function], target)
 
     progress("Generating machine code", 0.4)
     code = cache.object_code(module, target)
     worker_code = cache.object_code(codegen.llvm_module([worker_function()], target), target)
 
     progress("Packing weights", 0.8)
-    weights = pack_weights(fused, lowered.memory)
-
-    requirements = dict.fromkeys(program.requirements + requirements_of(fused.graph.nodes))
+    declared = zip(fused.graph.output_ports, program.outputs.values(), strict=True)
     return Image(
         target=target,
         inputs=program.inputs,
-        outputs=fused.graph.output_ports,
-        requirements=tuple(requirements),
+        outputs=steps.output_ports(replace(port, dtype=node.dtype) for port, node in declared),
+        requirements=fused.graph.input_requirements,
         metadata=program.metadata,
         code=code,
         worker_code=worker_code,
         zipped_llvm=zlib.compress(module.encode(), level=1),
-        weights=weights,
-        workspace_bytes=lowered.memory.workspace_bytes,
-        steps=tuple(map(steps.describe, lowered.launches)),
+        weights=pack_weights(driver.plan),
+        strings=tuple(dict.fromkeys(_texts(program))),
+        workspace_bytes=driver.plan.workspace_bytes,
+        growable_count=driver.plan.growable_count,
+        steps=tuple(map(steps.describe, launches.values())),
+        requests=tuple(driver.services.requests),
     )
+
+
+def _texts(program: Graph) -> Iterable[str]:
+    for node in program.all_nodes():
+        if node.dtype == dtypes.string and node.op in (ops.CONSTANT, ops.PAD):
+            yield from ops.constant(node.attrs["value"], node.dtype).attrs["value"].flat

@@ -1,25 +1,35 @@
-"""Describes each launch in the user's terms, for error messages and for profiles."""
+"""Describes a compiled graph in the user's terms, for error messages and for profiles."""
 
-from tensorkiln import ops
-from tensorkiln.graph import Node, topological
+from collections.abc import Iterable
+
+from tensorkiln.graph import Measured, Node
 from tensorkiln.kernels.lowering import Launch
 from tensorkiln.runtime.image import Step
+from tensorkiln.signature import Port
+from tensorkiln.symbolic import Shape, Symbol, symbols_of
 
 
 def describe(launch: Launch) -> Step:
     group, kernel = launch.group, launch.kernel
-    main = group.anchor or group.root
     return Step(
         kernel=kernel.function.name,
-        origin=main.origin or main.op.name,
-        shape=group.root.shape,
-        flops=launch.size(kernel.schedule.flops),
-        checks=tuple(_describe_gather(group.nodes[position]) for position in kernel.checks),
+        origin=_origin(group.anchor or group.root),
+        shape=_portable(group.root.shape),
+        checks=tuple(_origin(group.nodes[position]) for position in kernel.checks),
     )
 
 
-def _describe_gather(node: Node) -> str:
-    """Names the input that the indices came from too, if there is just one."""
-    sources = [x.attrs["name"] for x in topological(node.inputs[1:]) if x.op is ops.INPUT]
-    where = node.origin or node.op.name
-    return f"{where}, whose indices come from '{sources[0]}'" if len(sources) == 1 else where
+def output_ports(ports: Iterable[Port]) -> tuple[Port, ...]:
+    return tuple(Port(port.name, port.dtype, _portable(port.shape)) for port in ports)
+
+
+def _origin(node: Node) -> str:
+    return node.origin or node.op.name
+
+
+def _portable(shape: Shape) -> Shape:
+    """A size that comes from data is only named, because its symbol would keep the graph alive."""
+    return tuple(
+        Symbol(str(size)) if any(isinstance(s, Measured) for s in symbols_of(size)) else size
+        for size in shape
+    )

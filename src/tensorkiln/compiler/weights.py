@@ -6,15 +6,15 @@ import numpy as np
 
 from tensorkiln.compiler.memory import MemoryPlan
 from tensorkiln.dtypes import Array
-from tensorkiln.graph import FusedGraph, Layout
+from tensorkiln.graph import Layout
 from tensorkiln.runtime import system
 from tensorkiln.symbolic import hint
 
 
-def pack_weights(fused: FusedGraph, plan: MemoryPlan) -> mmap.mmap:
+def pack_weights(plan: MemoryPlan) -> mmap.mmap:
     memory = system.allocate(plan.weight_bytes, "the weights")
-    for node, offset in plan.weight_offsets.items():
-        value, layout = node.attrs["value"], fused.layouts[node]
+    for node, layout, offset in plan.weights:
+        value = node.attrs["value"]
         shape = tuple(map(hint, layout.stored_shape(node.shape)))
         _pack(value, layout, np.ndarray(shape, node.dtype, memory, offset))
         _forget_source(value)

@@ -3,17 +3,19 @@
 from tensorkiln.graph.groups import FusedGraph, Group
 from tensorkiln.graph.layout import Layout, flatten, reshape_groups, unflatten
 from tensorkiln.graph.node import (
+    Measured,
     Node,
     Op,
     Region,
     Type,
     attribute_key,
     map_dims,
+    next_serial,
     symbols_in,
     topological,
 )
 from tensorkiln.graph.printer import format_fused, format_graph
-from tensorkiln.graph.program import Graph, requirements_of
+from tensorkiln.graph.program import Graph, bodies_of, definitions_behind, requirements_of
 from tensorkiln.graph.verifier import verify, verify_fused
 
 __all__ = [
@@ -21,15 +23,19 @@ __all__ = [
     "Graph",
     "Group",
     "Layout",
+    "Measured",
     "Node",
     "Op",
     "Region",
     "Type",
     "attribute_key",
+    "bodies_of",
+    "definitions_behind",
     "flatten",
     "format_fused",
     "format_graph",
     "map_dims",
+    "next_serial",
     "requirements_of",
     "reshape_groups",
     "symbols_in",

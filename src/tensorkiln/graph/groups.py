@@ -1,7 +1,7 @@
 """A graph after fusion: groups of nodes, each of which becomes one kernel."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from tensorkiln.graph.layout import Layout
 from tensorkiln.graph.node import Node
@@ -23,6 +23,11 @@ class Group:
     def root(self) -> Node:
         return self.nodes[-1]
 
+    @property
+    def is_kernel(self) -> bool:
+        """If it isn't, the driver does the work."""
+        return self.root.op.kind != "control"
+
 
 @dataclass(frozen=True, eq=False)
 class FusedGraph:
@@ -35,3 +40,16 @@ class FusedGraph:
     groups: tuple[Group, ...]
     layouts: Mapping[Node, Layout]
     outputs: Mapping[str, Node]
+    bodies: Mapping[Graph, "FusedGraph"] = field(default_factory=dict)
+
+    def buffer_of(self, node: Node) -> Node:
+        """The stored node whose memory a row-major operand is."""
+        while node not in self.layouts:
+            node = node.inputs[0]
+        return node
+
+    def walk(self) -> Iterator["FusedGraph"]:
+        """Itself, and every body within."""
+        yield self
+        for body in self.bodies.values():
+            yield from body.walk()

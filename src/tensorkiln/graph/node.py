@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
 
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import DType
 from tensorkiln.symbolic import Condition, Dim, Expr, Shape, Symbol, product, symbols_of
 
 # Constants up to this size are compared by value, and larger ones by identity.
 SMALL_CONSTANT_BYTES = 256
 
-Kind = Literal["source", "elementwise", "view", "other"]
+# A size that is read from data must be within this of zero, so that sums of sizes can't overflow.
+LARGEST_MEASURED = 1 << 48
+
+next_serial = itertools.count().__next__
+
+Kind = Literal["source", "elementwise", "view", "control", "other"]
 
 
 class Type(NamedTuple):
@@ -31,14 +37,14 @@ class Op:
 
     `infer` is given nodes. It returns the result's type and what must hold at run time, or raises
     `ModelError`. `evaluate` is given NumPy arrays, and defines what the operator means.
-    A "view" only rearranges the elements of its one operand. A composite has no kernel of its
-    own: `decompose` spells it in other operators.
+    A "view" only rearranges the elements of its one operand, and "control" is done by the driver.
+    A composite has no kernel of its own: `decompose` spells it in other operators.
     """
 
     name: str
     kind: Kind
     infer: Callable[..., tuple[Type, Sequence[Condition]]]
-    evaluate: Callable[..., Array]
+    evaluate: Callable[..., Any]
     decompose: Callable[..., Node] | None = None
 
     def __call__(self, *inputs: Node, **attrs: Any) -> Node:
@@ -69,6 +75,7 @@ class Node:
     shape: Shape
     requires: tuple[Condition, ...] = ()
     origin: str = ""
+    serial: int = field(default_factory=next_serial)
 
     # `ops` says what the arithmetic operators mean, since the graph knows no operator by name.
     operators: ClassVar[dict[str, Callable[..., Node]]] = {}
@@ -94,6 +101,18 @@ class Node:
     def size(self) -> Dim:
         return product(self.shape)
 
+    @property
+    def defines(self) -> tuple[Symbol, ...]:
+        """The symbols that get their values when this node runs."""
+        return tuple(self.attrs.get("defines", ()))
+
+    @property
+    def bounds_checks(self) -> list[Condition]:
+        """What the values that it reads must satisfy for its symbols' bounds to be true."""
+        reason = f"{self.origin or self.op.name}: a size is out of range"
+        lows = [Condition(int(symbol.bounds[0]), "<=", symbol, reason) for symbol in self.defines]
+        return lows + [Condition(symbol, "<=", LARGEST_MEASURED, reason) for symbol in self.defines]
+
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
         """The same operation on other operands."""
         if tuple(inputs) == self.inputs:
@@ -104,6 +123,33 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.type}>"
+
+
+class Measured(Symbol):
+    """A size that is set as the graph runs.
+
+    While a graph is being built, `source` leads to the node that sets it, so that only the symbol
+    has to be passed around. A finished graph lists those nodes itself.
+    """
+
+    __slots__ = ("serial", "source")
+
+    serial: int
+    source: Node | None
+
+    @staticmethod
+    def fresh(low: float = 0) -> Measured:
+        serial = next_serial()
+        symbol = Measured(f"?{serial}", max(low, -LARGEST_MEASURED), LARGEST_MEASURED)
+        assert isinstance(symbol, Measured)
+        symbol.serial, symbol.source = serial, None
+        return symbol
+
+    @staticmethod
+    def define(node: Node) -> Node:
+        for symbol in node.attrs["defines"]:
+            symbol.source = node
+        return node
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Graphs as text. The form is for people, and may change."""
 
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tensorkiln.graph.groups import FusedGraph
 from tensorkiln.graph.node import Node, Region
-from tensorkiln.graph.program import Graph
+from tensorkiln.graph.program import Graph, bodies_of
 
 LONGEST_CONSTANT_SHOWN = 6
 
@@ -33,7 +34,9 @@ def format_fused(fused: FusedGraph) -> str:
         lines.append(f"g{number}: {group.root.type}, stored as {layout} = {{")
         body = [node for node in group.nodes if node not in local]
         local |= {node: f"t{n}" for n, node in enumerate(body)}
-        lines += [f"    {_format_node(node, local)}" for node in body]
+        lines += [f"    {_format_node(node, local, show_bodies=False)}" for node in body]
+        for graph in bodies_of(group.root):
+            lines.append(textwrap.indent(f"{{\n{format_fused(fused.bodies[graph])}\n}}", "    "))
         lines.append("}")
     lines += [f"output {name} = {names[node]}" for name, node in fused.outputs.items()]
     return "\n".join(lines)
@@ -49,12 +52,13 @@ def _format_nodes(nodes: Iterable[Node], names: dict[Node, str]) -> list[str]:
     return lines
 
 
-def _format_node(node: Node, names: dict[Node, str]) -> str:
+def _format_node(node: Node, names: dict[Node, str], *, show_bodies: bool = True) -> str:
     arguments = [names[operand] for operand in node.inputs]
     arguments += [
         f"{name}={_format_attribute(value)}"
         for name, value in node.attrs.items()
         if name != "dtype" and (name != "shape" or value != node.shape)
+        if show_bodies or not isinstance(value, Graph)
     ]
     return f"{names[node]}: {node.type} = {node.op.name}({', '.join(arguments)})"
 
@@ -62,6 +66,8 @@ def _format_node(node: Node, names: dict[Node, str]) -> str:
 def _format_attribute(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return str(value.tolist()) if value.size <= LONGEST_CONSTANT_SHOWN else "..."
+    if isinstance(value, Graph):
+        return "{\n" + textwrap.indent(format_graph(value), "    ") + "\n}"
     if isinstance(value, Region):
         return _format_region(value)
     return repr(value) if isinstance(value, str) else str(value)

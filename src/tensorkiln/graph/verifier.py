@@ -1,27 +1,46 @@
 """Checks that a graph is well formed. A failure is a fault in a pass, not in the user's model."""
 
+from collections.abc import Iterable
+
+from tensorkiln.dtypes import carrier
 from tensorkiln.graph.groups import FusedGraph
 from tensorkiln.graph.node import Node, Region, symbols_in
-from tensorkiln.graph.program import Graph
-from tensorkiln.symbolic import Expr, Symbol, symbols_of
+from tensorkiln.graph.program import Graph, bodies_of
+from tensorkiln.symbolic import Expr, Symbol
 
 
-def verify(graph: Graph) -> None:
-    """Raise `AssertionError` naming the first thing that is wrong."""
-    ports = {port.name: port for port in graph.inputs}
-    _check(len(ports) == len(graph.inputs), "two inputs share a name")
+def verify(graph: Graph, outer: Iterable[Symbol] = ()) -> None:
+    """Raise `AssertionError` naming the first fault. A body is told the symbols set around it."""
+    _check(
+        len({port.name for port in graph.inputs}) == len(graph.inputs), "two inputs share a name"
+    )
     declared = [size for port in graph.inputs for size in port.shape]
-    _check(all(isinstance(size, int | Symbol) for size in declared), "an input size is a formula")
-    known = symbols_of(*declared)
-    for condition in graph.requirements:
-        _check(symbols_of(condition.left, condition.right) <= known, f"{condition} is unbound")
+    known = {*outer, *(size for size in declared if isinstance(size, Symbol))}
+    _check(known.issuperset(graph.input_symbols), "an input size is a formula")
+    _verify_scope(graph, known)
+
+
+def _verify_scope(graph: Graph, known: set[Symbol]) -> None:
+    ports = {port.name: port for port in graph.inputs}
     for node in graph.nodes:
+        _check(known.isdisjoint(node.defines), f"{node} sets a symbol again")
+        _check(
+            not node.defines or node in graph.definitions, f"{node} is not listed as a definition"
+        )
+        known.update(node.defines)
         _verify_node(node, known)
         _check(node.op.name != "parameter", f"{node} is outside its region")
         if node.op.name == "input":
             port = ports.get(node.attrs["name"])
-            matches = port and (port.dtype, len(port.shape)) == (node.dtype, node.rank)
+            matches = port and (carrier(port.dtype), len(port.shape)) == (
+                carrier(node.dtype),
+                node.rank,
+            )
             _check(bool(matches), f"{node} matches no declared input")
+        for body in bodies_of(node):
+            _verify_scope(body, set(known))
+    for condition in graph.requirements:
+        _check(condition.symbols <= known, f"{condition} is unbound")
 
 
 def verify_fused(fused: FusedGraph) -> None:
@@ -41,7 +60,7 @@ def verify_fused(fused: FusedGraph) -> None:
     _check(len(set(fused.outputs.values())) == len(fused.outputs), "two outputs share a buffer")
 
 
-def _verify_node(node: Node, known: frozenset[Symbol]) -> None:
+def _verify_node(node: Node, known: set[Symbol]) -> None:
     inferred, _ = node.op.infer(*node.inputs, **node.attrs)
     _check(inferred == node.type, f"{node} should have type {inferred}")
     _check(all(type(n) is int or isinstance(n, Expr) for n in node.shape), f"{node}: odd size")

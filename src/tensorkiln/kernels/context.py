@@ -45,6 +45,11 @@ class Context:
         for symbol, word in zip(self._symbols, words[len(stored) :], strict=True):
             b.bind(symbol, word)
 
+    @property
+    def anchor(self) -> Node:
+        assert self.group.anchor
+        return self.group.anchor
+
     def trial(self) -> "Context":
         """A context for code that will only be looked at."""
         return Context(self.name, self.group, self.layouts, self.target)
@@ -86,16 +91,15 @@ class Context:
 
     def finish(self, index: Sequence[Dim], value: Value) -> None:
         """The epilogue hook: do the rest of the group's work on an element of the anchor."""
-        assert self.group.anchor
         index = tuple(index)
         for view in self._views_after_anchor:
             index = view_index(self.b, view, index)
-        self.store(index, {self.group.anchor: value})
+        self.store(index, {self.anchor: value})
 
     @cached_property
     def _views_after_anchor(self) -> list[Node]:
         """Fusion has made sure that every path from the anchor to the root has the same ones."""
-        views: dict[Node | None, list[Node]] = {self.group.anchor: []}
+        views: dict[Node, list[Node]] = {self.anchor: []}
         for node in self.group.nodes:
             for operand in node.inputs:
                 if operand in views:

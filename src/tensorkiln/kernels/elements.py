@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import dtypes, ops
-from tensorkiln.abi import Fault
+from tensorkiln.abi import Head
 from tensorkiln.graph import Layout, Node, Region, flatten
 from tensorkiln.kernels.indexing import Index, source_index
 from tensorkiln.kernels.scalars import SCALARS
@@ -80,14 +80,17 @@ class Elements:
         return self.b.convert(result, node.dtype)
 
     def _gather(self, node: Node, index: Index) -> Value:
-        data, *indices = node.inputs
+        return self.at(node.inputs[0], self.picked(node, node.inputs[1:], index))
+
+    def picked(self, node: Node, indices: Sequence[Node], index: Index) -> Index:
+        """The element of its first operand that a gather or a scatter pairs with `index`."""
         axis = node.attrs["axis"]
         end = axis + indices[0].rank
         positions = (
             self._checked(node, self.at(picker, index[axis:end]), size)
-            for picker, size in zip(indices, data.shape[axis:], strict=False)
+            for picker, size in zip(indices, node.inputs[0].shape[axis:], strict=False)
         )
-        return self.at(data, (*index[:axis], *positions, *index[end:]))
+        return (*index[:axis], *positions, *index[end:])
 
     def _checked(self, node: Node, wanted: Value, size: Dim) -> Dim:
         """A position that is safe to read. If the wanted one isn't, the run will fail."""
@@ -98,12 +101,12 @@ class Elements:
         bad = (position < 0) | (position >= size)
         with b.when(b.any(b.active(bad))):
             record, check = self.report(node)
-            with b.when(b.compare_swap(record, Fault.CHECK, 0, 1 + check)):
-                b.store(record, Fault.SIZE, b.index(size))
+            with b.when(b.compare_swap(record, Head.CHECK, 0, 1 + check)):
+                b.store(record, Head.SIZE, b.index(size))
                 culprits, flags = b.splat(wanted, b.active(bad).lanes), b.active(bad)
                 for lane in reversed(range(flags.lanes)):
                     with b.when(b.extract(flags, lane)):
-                        b.store(record, Fault.INDEX, b.extract(culprits, lane))
+                        b.store(record, Head.INDEX, b.extract(culprits, lane))
         return b.let("position", b.select(bad, 0, position), limit=size)
 
     def _pad(self, node: Node, index: Index) -> Value:

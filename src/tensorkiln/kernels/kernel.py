@@ -22,7 +22,7 @@ class Schedule:
 class Kernel:
     """`function(arguments, task, scratch)` does one task.
 
-    The arguments are int64s: the addresses of the fault record, of the group's inputs and of its
+    The arguments are int64s: the addresses of the workspace, of the group's inputs and of its
     root, and then the values of `symbols`. `scratch` is memory that belongs to the calling thread.
     `checks` gives, for each index check, the position in the group of the node that it is for.
     """

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tensorkiln import ops
 from tensorkiln.graph import Group, Layout, Node, attribute_key, map_dims
 from tensorkiln.kernels.context import Context, symbols_of_group
-from tensorkiln.kernels.cpu import attention, channelwise, maps, products, rows
+from tensorkiln.kernels.cpu import attention, channelwise, maps, products, rows, scattering, sorting
 from tensorkiln.kernels.kernel import Kernel, Schedule
 from tensorkiln.symbolic import Atom, Dim, Symbol, substitute
 from tensorkiln.targets import Target
@@ -21,6 +21,10 @@ class Launch:
     kernel: Kernel
     group: Group
     symbols: tuple[Symbol, ...]
+
+    @property
+    def scratch_bytes(self) -> Dim:
+        return self.size(self.kernel.scratch_bytes)
 
     def size(self, dim: Dim) -> Dim:
         """One of the kernel's sizes, in this group's symbols."""
@@ -47,6 +51,8 @@ def template_for(group: Group) -> Template:
         ops.CONV: products.conv,
         ops.ATTENTION: attention.attention,
         ops.SCAN: rows.scan,
+        ops.ARGSORT: sorting.argsort,
+        ops.SCATTER: scattering.scatter,
     }[anchor.op]
 
 

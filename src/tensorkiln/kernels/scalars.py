@@ -120,5 +120,6 @@ SCALARS: dict[str, Callable[..., Value]] = {
     "shift_right": _shift("shr"),
     "where": lambda condition, a, b: condition.builder.select(condition, a, b),
     "cast": cast,
+    "bitcast": lambda x, *, dtype: x.builder.bitcast(x, dtype),
     "copy": lambda x: x,
 }

@@ -4,6 +4,7 @@ An index is an expression. If it holds a *lane symbol*, which stands for several
 positions at once, the access is a vector one, and the expression shows which kind is needed.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -39,6 +40,7 @@ class Memory(Arithmetic):
         super().__init__()
         self._lane_starts: dict[Atom, Dim] = {}
         self._mask: Value | None = None
+        self._serials = itertools.count()
 
     def _effect(
         self, op: str, operands: Sequence[Value], type: ValueType = INDEX, detail: Any = None
@@ -48,6 +50,9 @@ class Memory(Arithmetic):
         return value
 
     def bind(self, symbol: Symbol, value: Value) -> None:
+        """Give a symbol its value, or a new one."""
+        if symbol in self._atoms:
+            self._atoms = {a: v for a, v in self._atoms.items() if symbol not in a.symbols}
         self._atoms[symbol] = value
 
     def let(
@@ -56,7 +61,7 @@ class Memory(Arithmetic):
         """A symbol for an int64. The caller vouches that it lies from `low` up to `limit`."""
         value = value if isinstance(value, Value) else self.index(value)
         # No model's symbol has a NUL in its name, so this one is new.
-        symbol = Symbol(f"{name}\0{len(self._atoms)}", low, math.inf, limit)
+        symbol = Symbol(f"{name}\0{next(self._serials)}", low, math.inf, limit)
         self.bind(symbol, value)
         return symbol
 

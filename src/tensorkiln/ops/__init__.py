@@ -17,7 +17,9 @@ from tensorkiln.ops.composites import (
     softmax,
     standardize,
 )
+from tensorkiln.ops.control import IF, LOOP, RESULT, RanksDifferError, branch, loop
 from tensorkiln.ops.elementwise import (
+    BITCAST,
     CAST,
     SCALAR_OPS,
     WHERE,
@@ -28,6 +30,7 @@ from tensorkiln.ops.elementwise import (
     bit_not,
     bit_or,
     bit_xor,
+    bitcast,
     cast,
     ceil,
     cos,
@@ -58,8 +61,10 @@ from tensorkiln.ops.elementwise import (
     where,
 )
 from tensorkiln.ops.folding import fold, known, uniform_value
-from tensorkiln.ops.indexing import GATHER, gather
+from tensorkiln.ops.host import HOST_CALL, host_call
+from tensorkiln.ops.indexing import GATHER, SCATTER, gather, scatter
 from tensorkiln.ops.interpreter import interpret, trace
+from tensorkiln.ops.measuring import MEASURE, measure
 from tensorkiln.ops.movement import (
     BROADCAST,
     CONCAT,
@@ -79,6 +84,7 @@ from tensorkiln.ops.movement import (
     unsqueeze,
     with_size,
 )
+from tensorkiln.ops.ordering import ARGSORT, argsort
 from tensorkiln.ops.products import ATTENTION, MATMUL, matmul
 from tensorkiln.ops.reductions import REDUCE, SCAN, identity_of, reduce, scan
 from tensorkiln.ops.rules import normalize_axis
@@ -97,7 +103,9 @@ from tensorkiln.ops.sources import (
 from tensorkiln.ops.windows import CONV, POOL, Window, conv, is_channelwise, pool, window_of
 
 __all__ = [
+    "ARGSORT",
     "ATTENTION",
+    "BITCAST",
     "BROADCAST",
     "CAST",
     "CONCAT",
@@ -106,29 +114,39 @@ __all__ = [
     "COPY",
     "DIMS",
     "GATHER",
+    "HOST_CALL",
+    "IF",
     "INPUT",
     "IOTA",
+    "LOOP",
     "MATMUL",
+    "MEASURE",
     "PAD",
     "PARAMETER",
     "POOL",
     "REDUCE",
     "RESHAPE",
+    "RESULT",
     "SCALAR_OPS",
     "SCAN",
+    "SCATTER",
     "SLICE",
     "SOFTMAX",
     "TRANSPOSE",
     "WHERE",
+    "RanksDifferError",
     "Window",
     "absolute",
     "add",
     "arg_extreme",
+    "argsort",
     "atan",
     "bit_and",
     "bit_not",
     "bit_or",
     "bit_xor",
+    "bitcast",
+    "branch",
     "broadcast_shapes",
     "broadcast_to",
     "cast",
@@ -150,6 +168,7 @@ __all__ = [
     "gather",
     "gelu",
     "graph_input",
+    "host_call",
     "identity_of",
     "interpret",
     "iota",
@@ -160,9 +179,11 @@ __all__ = [
     "less_equal",
     "log",
     "log1p",
+    "loop",
     "matmul",
     "maximum",
     "mean",
+    "measure",
     "minimum",
     "mod",
     "mul",
@@ -179,6 +200,7 @@ __all__ = [
     "reshape",
     "rint",
     "scan",
+    "scatter",
     "shift_left",
     "shift_right",
     "sigmoid",

@@ -47,7 +47,10 @@ def _scalar(
     def infer(*operands: Node) -> Inferred:
         check_same_dtype(*operands)
         dtype = operands[0].dtype
-        check(dtype.kind in kinds, f"{name} is not defined for {dtype}")
+        check(
+            dtype.kind in kinds and dtype in (*dtypes.NATIVE, dtypes.string),
+            f"{name} is not defined for {dtype}",
+        )
         return Type(result or dtype, operands[0].shape), _require_one_shape(*operands)
 
     def evaluate(*operands: Array) -> Array:
@@ -101,7 +104,7 @@ atan = _scalar("atan", FLOATS, _in_double(np.arctan))
 tanh = _scalar("tanh", FLOATS, _in_double(np.tanh))
 erf = _scalar("erf", FLOATS, _in_double(np.frompyfunc(math.erf, 1, 1)))
 
-equal = _scalar("equal", ANY, np.equal, dtypes.bool_)
+equal = _scalar("equal", ANY + dtypes.string.kind, np.equal, dtypes.bool_)
 less = _scalar("less", ANY, np.less, dtypes.bool_)
 less_equal = _scalar("less_equal", ANY, np.less_equal, dtypes.bool_)
 
@@ -131,6 +134,7 @@ def where(condition: Node, a: Operand, b: Operand) -> Node:
 def _infer_cast(x: Node, *, dtype: DType) -> Inferred:
     if dtype not in dtypes.SUPPORTED:
         raise UnsupportedError(f"tensors of {dtype} are not supported")
+    check(dtypes.string not in (x.dtype, dtype), "converting strings takes a host call")
     return Type(dtype, x.shape), ()
 
 
@@ -150,3 +154,19 @@ CAST = SCALAR_OPS["cast"] = Op("cast", "elementwise", _infer_cast, _evaluate_cas
 
 def cast(x: Node, dtype: DType) -> Node:
     return x if x.dtype == dtype else CAST(x, dtype=dtype)
+
+
+def _infer_bitcast(x: Node, *, dtype: DType) -> Inferred:
+    are_numbers = {x.dtype, dtype}.isdisjoint((dtypes.bool_, dtypes.string))
+    check(are_numbers and x.dtype.itemsize == dtype.itemsize, f"{x.dtype} can't be read as {dtype}")
+    return _infer_cast(x, dtype=dtype)
+
+
+BITCAST = SCALAR_OPS["bitcast"] = Op(
+    "bitcast", "elementwise", _infer_bitcast, lambda x, *, dtype: x.view(dtype)
+)
+
+
+def bitcast(x: Node, dtype: DType) -> Node:
+    """The same bits, as another dtype of the same width."""
+    return x if x.dtype == dtype else BITCAST(x, dtype=dtype)

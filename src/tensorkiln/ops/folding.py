@@ -13,8 +13,8 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import Node, map_dims
 from tensorkiln.ops.elementwise import CAST
+from tensorkiln.ops.evaluation import evaluate_node
 from tensorkiln.ops.indexing import GATHER
-from tensorkiln.ops.interpreter import evaluate_node
 from tensorkiln.ops.movement import BROADCAST, CONCAT
 from tensorkiln.ops.products import ATTENTION, MATMUL
 from tensorkiln.ops.reductions import REDUCE
@@ -57,7 +57,11 @@ def uniform_value(node: Node) -> float | None:
 
 def fold(node: Node) -> Node:
     """A constant or a tensor of sizes with the node's value, or else the node itself."""
-    if not node.inputs or node.op in (BROADCAST, MATMUL, CONV, ATTENTION):
+    if (
+        not node.inputs
+        or node.op.kind == "control"
+        or node.op in (BROADCAST, MATMUL, CONV, ATTENTION)
+    ):
         return node
     operands = [value for x in node.inputs if (value := known(x)) is not None]
     symbolic_attrs: list[Expr] = []

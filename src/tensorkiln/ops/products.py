@@ -6,7 +6,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Op, Region, Type
 from tensorkiln.ops.composites import SOFTMAX
-from tensorkiln.ops.interpreter import evaluate_region
+from tensorkiln.ops.evaluation import evaluate_region
 from tensorkiln.ops.movement import broadcast_shapes, broadcast_to, squeeze, unsqueeze
 from tensorkiln.ops.reductions import check_combiner, widened
 from tensorkiln.ops.rules import Inferred, check, check_same_dtype, require_same_shape

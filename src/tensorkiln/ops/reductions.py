@@ -34,7 +34,8 @@ def widened(x: Array) -> Array:
 
 def check_combiner(combine: Combiner, dtype: DType) -> None:
     is_arithmetic = combine in ("add", "mul")
-    check(not (is_arithmetic and dtype == dtypes.bool_), f"{combine} is not defined for bool")
+    is_defined = dtype in dtypes.NATIVE and not (is_arithmetic and dtype == dtypes.bool_)
+    check(is_defined, f"{combine} is not defined for {dtype}")
 
 
 def _infer_reduce(x: Node, *, combine: Combiner, axes: tuple[int, ...]) -> Inferred:

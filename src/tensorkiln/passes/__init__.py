@@ -1,6 +1,7 @@
 """Rewrites of the graph. Those up to `recognize` suit every target; the rest are for one."""
 
 from tensorkiln.passes.attention import recognize_attention
+from tensorkiln.passes.carriers import use_carriers
 from tensorkiln.passes.composites import decompose, recognize_softmax
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.layouts import choose_layouts
@@ -15,4 +16,5 @@ __all__ = [
     "recognize_softmax",
     "simplify",
     "unify_sizes",
+    "use_carriers",
 ]

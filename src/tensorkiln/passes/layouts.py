@@ -39,10 +39,10 @@ def choose_layouts(graph: Graph, target: Target) -> LaidOut:
         output = buffer = pins.demand(new[node], layout)
         while buffer not in pins.layouts:
             buffer = buffer.inputs[0]
-        if buffer.op in (ops.INPUT, ops.CONSTANT) or buffer in buffers.values():
+        if buffer.op in (ops.INPUT, ops.CONSTANT, ops.RESULT) or buffer in buffers.values():
             output = buffer = pins.copy(output, layout)
         outputs[name], buffers[name] = output, buffer
-    return LaidOut(replace(graph, outputs=outputs), pins.layouts, buffers)
+    return LaidOut(replace(graph.with_nodes(new), outputs=outputs), pins.layouts, buffers)
 
 
 class _Pins:
@@ -78,6 +78,8 @@ class _Pins:
 
 
 def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target: Target) -> Node:
+    if node.op.kind == "control" or node.op is ops.SCATTER:
+        return _with_row_major_operands(node, operands, pins)
     attrs = dict(node.attrs)
     width = target.panel_width(node.dtype)
     if node.op is ops.MATMUL:
@@ -101,4 +103,14 @@ def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target:
                 attrs["pads"] = (*others, (0, 0))
     result = node.op(*map(pins.demand, operands, layouts), **attrs)
     result.origin = node.origin
+    return result
+
+
+def _with_row_major_operands(node: Node, operands: list[Node], pins: _Pins) -> Node:
+    if node.op is ops.SCATTER:  # it writes over its first operand, so that must be its own
+        operands[0] = pins.copy(operands[0], Layout.row_major(node.rank))
+    elif node.op is not ops.RESULT:
+        operands = [pins.demand(operand, Layout.row_major(operand.rank)) for operand in operands]
+    result = node.with_inputs(operands)
+    pins.layouts[result] = Layout.row_major(node.rank)
     return result

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorkiln.graph import Graph, Node, Op, attribute_key, topological
 
@@ -77,4 +77,4 @@ def rewrite(
     for node in graph.nodes:
         substitute = replacements.get(node) if replacements else None
         final[node] = visit(node) if substitute is None else settle(substitute, node.origin)
-    return replace(graph, outputs={name: final[node] for name, node in graph.outputs.items()})
+    return graph.with_nodes(final)

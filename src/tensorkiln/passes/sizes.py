@@ -4,41 +4,65 @@ Exporters call one size by several: `past_0` and `past_1`, say, or `min(length, 
 Where a run is required to make two sizes equal, the compiler may use either for both.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 
-from tensorkiln.graph import Graph, Node, map_dims, symbols_in
-from tensorkiln.symbolic import Atom, Call, Dim, Expr, Symbol, bounds, substitute
+from tensorkiln import ops
+from tensorkiln.errors import ModelError
+from tensorkiln.graph import Graph, Node, map_dims
+from tensorkiln.symbolic import Atom, Call, Dim, Expr, Symbol, bounds, substitute, symbols_of
 
 
 def unify_sizes(graph: Graph) -> Graph:
-    declared = symbols_in(tuple(port.shape for port in graph.inputs))
+    given = graph.input_symbols
+    ages = {symbol: n / len(given) for n, symbol in enumerate(given)}
+    ages |= {s: n for n, node in enumerate(graph.definitions, 1) for s in node.defines}
     known: dict[Atom, Dim] = {}
-    for condition in graph.requirements:
-        if condition.relation == "==":
-            solved = _solve(substitute(condition.left - condition.right, known), declared)
-            known = {atom: substitute(size, solved) for atom, size in known.items()} | solved
+    for difference in _differences(graph):
+        solved = _solve(substitute(difference, known), ages)
+        known = {atom: substitute(size, solved) for atom, size in known.items()} | solved
     if not known:
         return graph
-    renamed: dict[Node, Node] = {}
+    try:
+        return _renamed(graph, known)
+    except ModelError:
+        return graph  # no run can meet the requirements, and each will be told which it fails
+
+
+def _differences(graph: Graph) -> Iterator[Dim]:
+    """Expressions that are zero in every run that succeeds."""
+    first: dict[Node, Node] = {}
+    for node in graph.definitions:
+        if node.op is ops.MEASURE:
+            twin = first.setdefault(node.inputs[0], node)
+            yield from (a - b for a, b in zip(node.defines, twin.defines, strict=True))
+    yield from (need.left - need.right for need in graph.requirements if need.relation == "==")
+
+
+def _renamed(graph: Graph, known: Mapping[Atom, Dim]) -> Graph:
+    new: dict[Node, Node] = {}
     for node in graph.nodes:
-        inputs = tuple(renamed[operand] for operand in node.inputs)
-        attrs = map_dims(node.attrs, lambda size: substitute(size, known))
-        renamed[node] = node.op(*inputs, **attrs)
-        renamed[node].origin = node.origin
-    return replace(graph, outputs={name: renamed[node] for name, node in graph.outputs.items()})
+        attrs = node.attrs if node.defines else map_dims(node.attrs, lambda n: substitute(n, known))
+        new[node] = node.op(*(new[operand] for operand in node.inputs), **attrs)
+        new[node].origin = node.origin
+    return graph.with_nodes(new)
 
 
-def _solve(zero: Dim, declared: Sequence[Symbol]) -> dict[Atom, Dim]:
-    """Express one atom of `zero == 0` in the others: a function if possible, else a late symbol."""
+def _solve(zero: Dim, ages: Mapping[Symbol, float]) -> dict[Atom, Dim]:
+    """Express one atom of `zero == 0` in the others: a function if possible, else a late symbol.
+
+    Ages below 1 belong to the inputs. No size may come to depend on one that is set after it.
+    """
     if not isinstance(zero, Expr):
         return {}
+
+    def age(dim: Dim) -> float:
+        return max((ages.get(symbol, 0) for symbol in symbols_of(dim)), default=0)
+
     alone = [(m[0], sign) for m, sign in zero.sorted_terms() if len(m) == 1 and abs(sign) == 1]
-    alone.sort(key=lambda t: -declared.index(t[0]) if t[0] in declared else -len(declared))
-    for atom, sign in alone:
+    for atom, sign in sorted(alone, key=lambda t: (isinstance(t[0], Symbol), -age(t[0]))):
         value = atom - sign * zero
         stays_natural = bounds(value)[0] >= min(0, atom.bounds[0])
-        if stays_natural and not _mentions(value, atom):
+        if stays_natural and int(age(value)) <= age(atom) and not _mentions(value, atom):
             return {atom: value}
     return {}
 

@@ -108,7 +108,7 @@ def _from_python(port: Port, value: object) -> Array:
 
 def output_arrays(
     ports: Sequence[Port],
-    shapes: Sequence[tuple[int, ...]],
+    shapes: Sequence[tuple[int, ...] | None],
     given: Mapping[str, Any],
     inputs: Mapping[str, Array],
 ) -> dict[str, Array]:
@@ -126,9 +126,10 @@ def output_arrays(
         if isinstance(value, list | tuple | int | float | np.generic):
             raise InputError(f"out['{name}'] is a {type(value).__name__}, not a buffer.")
         array = _as_array(port, value, shape, may_copy=False)
-        if not _has_dtype_of(port, array) or array.shape != shape:
-            came = f"{array.dtype} {array.shape}"
-            raise InputError(f"out['{name}'] is {came}, but the output is {port.dtype} {shape}.")
+        if not _has_dtype_of(port, array):
+            raise InputError(f"out['{name}'] is {array.dtype}, but the output is {port.dtype}.")
+        if shape is not None:
+            check_output_shape(name, array, shape)
         if not array.flags.writeable:
             raise InputError(f"out['{name}'] is read-only.")
         for other, taken in (*inputs.items(), *arrays.items()):
@@ -136,3 +137,8 @@ def output_arrays(
                 raise InputError(f"out['{name}'] overlaps '{other}'.")
         arrays[name] = array
     return arrays
+
+
+def check_output_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise InputError(f"out['{name}'] has shape {array.shape}, but the output has {shape}.")

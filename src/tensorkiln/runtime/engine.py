@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.abi import RUN, THREADS, Fault, Frame, symbols_in_frame
+from tensorkiln import dtypes
+from tensorkiln.abi import RUN, THREADS, Frame, Tally, symbols_in_frame
 from tensorkiln.binding import bind_sizes
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InputError
 from tensorkiln.runtime import system
-from tensorkiln.runtime.arguments import input_arrays, output_arrays
+from tensorkiln.runtime.arguments import check_output_shape, input_arrays, output_arrays
 from tensorkiln.runtime.image import Image, Step
 from tensorkiln.runtime.linker import Library
 from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.runtime.pool import POOL
-from tensorkiln.runtime.recycling import Block, OutputMemory, with_headroom
-from tensorkiln.symbolic import Atom, evaluate
+from tensorkiln.runtime.recycling import OutputMemory
+from tensorkiln.runtime.workspace import Workspace
+from tensorkiln.strings import StringTable
+from tensorkiln.symbolic import Atom, Dim, evaluate, symbols_of
 
 MOST_PLANS = 256
 
@@ -26,18 +28,22 @@ MOST_PLANS = 256
 # and reading it there saves a microsecond for each input and output.
 DATA_OFFSET = object.__basicsize__
 
+Shapes = tuple[tuple[int, ...], ...]
+
 
 class Plan(NamedTuple):
     """What follows from the inputs' shapes. Python's integers can't overflow while it is made."""
 
     frame_words: tuple[int, ...]
-    output_shapes: tuple[tuple[int, ...], ...]
+    output_shapes: Shapes
     workspace_bytes: int
 
 
 class Timing(NamedTuple):
+    """A step's totals for one run. A size that comes from data stays a symbol."""
+
     step: Step
-    shape: tuple[int, ...]
+    shape: tuple[Dim, ...]
     flops: int
     seconds: float
 
@@ -54,12 +60,19 @@ class Engine:
         self._pack_frame = struct.Struct(f"{words}q").pack
         self._weights = system.address_of(image.weights)
         self._positions = {port.name: number for number, port in enumerate(image.outputs)}
-        self._makers = [OutputMemory(port.name, port.dtype).new_array for port in image.outputs]
-        self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
-        self._idle_workspaces: list[Block] = []
+        self._makers = [
+            OutputMemory(x.name, dtypes.stored(x.dtype)).new_array for x in image.outputs
+        ]
+        # These outputs' shapes depend on data, so the driver hands them over itself.
+        self._late = {x.name for x in image.outputs if not symbols_of(*x.shape) <= {*self._symbols}}
+        self._strings = StringTable(image.strings)
+        has_strings = any(port.dtype == dtypes.string for port in image.inputs + image.outputs)
+        self._needs_host = has_strings or bool(image.requests)
+        self._plans: dict[Shapes, Plan] = {}
+        self._idle_workspaces: list[Workspace] = []
 
     def run(
-        self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, times: int = 0
+        self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, tallies: int = 0
     ) -> Outputs:
         inputs = input_arrays(self.image.inputs, given)
         shapes = tuple([array.shape for array in inputs])
@@ -69,25 +82,34 @@ class Engine:
         outputs = [
             make(shape) for make, shape in zip(self._makers, plan.output_shapes, strict=True)
         ]
-        self._call(plan, inputs + outputs, times)
-        return Outputs(outputs, self._positions)
+        return Outputs(self._call(plan, inputs, outputs, tallies), self._positions)
 
     def _run_into(self, plan: Plan, inputs: list[Array], out: Mapping[str, Any]) -> Outputs:
         ports = self.image.outputs
         named = {port.name: array for port, array in zip(self.image.inputs, inputs, strict=True)}
-        theirs = output_arrays(ports, plan.output_shapes, out, named)
-        direct = {n: x for n, x in theirs.items() if x.flags.c_contiguous and x.dtype.isnative}
+        shapes = [
+            None if x.name in self._late else s
+            for x, s in zip(ports, plan.output_shapes, strict=True)
+        ]
+        theirs = output_arrays(ports, shapes, out, named)
+        direct = {
+            name for name, array in theirs.items() if _is_writable_natively(array)
+        } - self._late
         outputs = [
-            direct[port.name] if port.name in direct else make(shape)
+            theirs[port.name] if port.name in direct else make(shape)
             for port, make, shape in zip(ports, self._makers, plan.output_shapes, strict=True)
         ]
-        self._call(plan, inputs + outputs, times=0)
-        for name in theirs.keys() - direct.keys():
+        outputs = self._call(plan, inputs, outputs, tallies=0)
+        for name in theirs.keys() & self._late:
+            check_output_shape(name, theirs[name], outputs[self._positions[name]].shape)
+        for name in theirs.keys() - direct:
             theirs[name][...] = outputs[self._positions[name]]
             outputs[self._positions[name]] = theirs[name]
         return Outputs(outputs, self._positions)
 
-    def _call(self, plan: Plan, arrays: list[Array], times: int) -> None:
+    def _call(
+        self, plan: Plan, inputs: list[Array], outputs: list[Array], tallies: int
+    ) -> list[Array]:
         if POOL.seats < self.threads:
             POOL.grow(self.threads, self.image.worker_code)
         try:
@@ -95,24 +117,31 @@ class Engine:
         except IndexError:
             workspace = None
         if workspace is None or workspace.size < plan.workspace_bytes:
-            workspace = Block(with_headroom(plan.workspace_bytes), "a run's workspace")
-        frame = self._pack_frame(workspace.address, times, *plan.frame_words, *map(id, arrays))
-        failed_step = self._driver(frame)
-        error = self._index_error(failed_step - 1, workspace) if failed_step else None
-        self._idle_workspaces.append(workspace)
-        if error:
-            raise error
+            workspace = Workspace(self.image, plan.workspace_bytes)
+        try:
+            if self._needs_host:
+                inputs = workspace.host.begin(inputs, self._strings)
+            handles = map(id, inputs + outputs)
+            if status := self._driver(
+                self._pack_frame(workspace.address, tallies, *plan.frame_words, *handles)
+            ):
+                raise workspace.error(status)
+            return workspace.host.finish(outputs) if self._needs_host else outputs
+        finally:
+            self._idle_workspaces.append(workspace)
 
-    def _sizes(self, shapes: tuple[tuple[int, ...], ...]) -> dict[Atom, int]:
-        return bind_sizes(self.image.inputs, shapes, self.image.requirements) | {
-            THREADS: self.threads
-        }
+    def _sizes(self, shapes: Shapes) -> dict[Atom, int]:
+        sizes = bind_sizes(self.image.inputs, shapes, self.image.requirements)
+        return sizes | {THREADS: self.threads}
 
-    def _plan(self, shapes: tuple[tuple[int, ...], ...]) -> Plan:
+    def _plan(self, shapes: Shapes) -> Plan:
         sizes = self._sizes(shapes)
         plan = Plan(
             (self._weights, POOL.address, DATA_OFFSET, *(sizes[s] for s in self._symbols)),
-            tuple(tuple([evaluate(n, sizes) for n in port.shape]) for port in self.image.outputs),
+            tuple(
+                () if port.name in self._late else tuple([evaluate(n, sizes) for n in port.shape])
+                for port in self.image.outputs
+            ),
             evaluate(self.image.workspace_bytes, sizes),
         )
         if len(self._plans) >= MOST_PLANS:
@@ -120,27 +149,23 @@ class Engine:
         self._plans[shapes] = plan
         return plan
 
-    def _index_error(self, step: int, workspace: Block) -> InputError:
-        fault = struct.unpack_from(f"{len(Fault)}q", workspace.memory)
-        where, size = self.image.steps[step].checks[fault[Fault.CHECK] - 1], fault[Fault.SIZE]
-        return InputError(
-            f"Index {fault[Fault.INDEX]} is out of range in {where}.\n"
-            f"  The axis has {size} elements, so indices go from {-size} to {size - 1}."
-        )
-
     def profile(self, given: Mapping[str, Any]) -> list[Timing]:
         """Run once, and time each launch."""
-        steps = self.image.steps
-        clock = np.zeros((len(steps) + 1, 2), np.int64)
-        self.run(given, times=clock.ctypes.data)
+        tallies = np.zeros((len(self.image.steps), len(Tally)), np.int64)
+        self.run(given, tallies=tallies.ctypes.data)
         sizes = self._sizes(tuple(x.shape for x in input_arrays(self.image.inputs, given)))
-        nanoseconds = np.diff(clock[:, 0] * 10**9 + clock[:, 1]).tolist()
         return [
             Timing(
                 step,
-                tuple(evaluate(n, sizes) for n in step.shape),
-                evaluate(step.flops, sizes),
-                ns / 1e9,
+                tuple(
+                    evaluate(n, sizes) if symbols_of(n) <= sizes.keys() else n for n in step.shape
+                ),
+                tally[Tally.FLOPS],
+                tally[Tally.NANOSECONDS] / 1e9,
             )
-            for step, ns in zip(steps, nanoseconds, strict=True)
+            for step, tally in zip(self.image.steps, tallies.tolist(), strict=True)
         ]
+
+
+def _is_writable_natively(array: Array) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative and array.dtype != dtypes.string

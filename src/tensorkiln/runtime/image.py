@@ -3,7 +3,9 @@
 import mmap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from tensorkiln.dtypes import DType
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Condition, Dim, Shape
 from tensorkiln.targets import Target
@@ -16,8 +18,47 @@ class Step:
     kernel: str
     origin: str
     shape: Shape
-    flops: Dim
     checks: tuple[str, ...]
+
+
+# What the driver may ask of the runtime. Each comes with a message of int64 words.
+
+
+@dataclass(frozen=True)
+class Unmet:
+    """Fail, because a requirement doesn't hold. The words are its two sides."""
+
+    reason: str
+    relation: str
+
+
+@dataclass(frozen=True)
+class TooLarge:
+    """Fail, because a tensor has too many elements to count. The words are its shape."""
+
+    origin: str
+    rank: int
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Take an output whose shape depends on data. The words are its address and its shape."""
+
+    output: int
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """The words are the address and the shape of each operand, and then of the result."""
+
+    function: str
+    options: tuple[tuple[str, Any], ...]
+    signature: tuple[DType, ...]
+    ranks: tuple[int, ...]
+    origin: str
+
+
+Request = Unmet | TooLarge | Delivery | HostCall
 
 
 @dataclass(frozen=True)
@@ -31,5 +72,8 @@ class Image:
     worker_code: bytes  # apart, because workers outlive the executable that started them
     zipped_llvm: bytes
     weights: mmap.mmap
+    strings: tuple[str, ...]
     workspace_bytes: Dim
+    growable_count: int
     steps: tuple[Step, ...]
+    requests: tuple[Request, ...]

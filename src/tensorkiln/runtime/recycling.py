@@ -63,5 +63,9 @@ class OutputMemory:
             block = None
         if block is None or not size <= block.size <= 4 * size:
             block = Block(with_headroom(size), self._purpose)
-        interface = {"shape": shape, "typestr": self._dtype.str, "data": (block.address, False)}
-        return np.asarray(_Lease(block, self._free, interface | {"version": 3}))
+        interface = {
+            "shape": shape,
+            "typestr": f"|V{self._dtype.itemsize}",
+            "data": (block.address, False),
+        }
+        return np.asarray(_Lease(block, self._free, interface | {"version": 3})).view(self._dtype)

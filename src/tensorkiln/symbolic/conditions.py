@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tensorkiln.errors import ModelError
-from tensorkiln.symbolic.expr import Atom, Dim, symbols_of
+from tensorkiln.symbolic.expr import Atom, Dim, Symbol, symbols_of
 from tensorkiln.symbolic.functions import may_stretch, prove_at_most, prove_below
 from tensorkiln.symbolic.substitution import evaluate
 
@@ -20,6 +20,10 @@ class Condition:
     relation: Literal["==", "<=", "broadcasts to"]
     right: Dim
     reason: str = field(compare=False)
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_of(self.left, self.right)
 
     def holds(self, values: dict[Atom, int]) -> bool:
         left, right = evaluate(self.left, values), evaluate(self.right, values)

@@ -33,7 +33,10 @@ class Finisher:
         """The results, with each new node behind them folded."""
         folded: dict[Node, Node] = {}
         for made in topological(results, self._sources):
-            node = made.with_inputs([folded.get(x, x) for x in made.inputs])
+            # A symbol leads to the very node that sets it, so that node must stay.
+            node = (
+                made if made.defines else made.with_inputs([folded.get(x, x) for x in made.inputs])
+            )
             node.origin = self._blame_indices(node, origin) if node.op is ops.GATHER else origin
             _check_formulas(node)
             if node.requires:

@@ -49,7 +49,7 @@ def import_model(
     names = wanted or [output.name for output in graph.output]
     if not names:
         raise ModelError("the model has no outputs")
-    return Graph(
+    return Graph.of(
         inputs=tuple(Port(name, node.dtype, node.shape) for name, node in given.items() if node),
         outputs=dict(zip(map(text, names), scope.outputs(names), strict=True)),
         requirements=importer.finisher.requirements,

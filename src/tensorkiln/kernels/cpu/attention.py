@@ -22,8 +22,7 @@ BLOCK_ROWS = 8 * TILE_ROWS
 
 
 def attention(k: Context) -> Schedule:
-    node = k.group.anchor
-    assert node
+    node = k.anchor
     b, tiling = k.b, Tiling(node.dtype, k.target)
     queries, keys, values = node.inputs[:3]
     *heads, length, depth = queries.shape

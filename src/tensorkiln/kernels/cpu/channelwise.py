@@ -27,8 +27,7 @@ ForTap = Callable[[Dim, Shape], Accumulate]  # takes a channel and a tap
 
 
 def depthwise(k: Context) -> Schedule:
-    node = k.group.anchor
-    assert node
+    node = k.anchor
 
     def for_tap(channel: Dim, tap: Shape) -> Accumulate:
         weight = k.load(node.inputs[1], (channel, 0, 0, *tap))
@@ -38,8 +37,7 @@ def depthwise(k: Context) -> Schedule:
 
 
 def pool(k: Context) -> Schedule:
-    node = k.group.anchor
-    assert node
+    node = k.anchor
     combine = node.attrs["combine"]
     return _slide(k, node, ops.identity_of(combine, node.dtype), lambda *_: SCALARS[combine])
 

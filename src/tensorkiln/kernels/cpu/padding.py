@@ -12,8 +12,7 @@ def filled_run(k: Context, window: ops.Window, length: Dim, value: float) -> Val
     """The address of `length` copies of what padding holds, if the window has any padding."""
     if all(pair == (0, 0) for pair in window.pads):
         return None
-    assert k.group.anchor
-    dtype = k.group.anchor.dtype
+    dtype = k.anchor.dtype
     lanes = k.target.lanes(dtype)
     run = k.scratch(dtype, round_up(length, lanes))
     for step in sweep(k.b, round_up(length, lanes), lanes):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import THREADS
-from tensorkiln.graph import Node, unflatten
+from tensorkiln.graph import unflatten
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.padding import filled_run, tap_address
 from tensorkiln.kernels.cpu.tasks import share, split
@@ -39,7 +39,7 @@ class Product:
 
 
 def matmul(k: Context) -> Schedule:
-    node = _anchor(k)
+    node = k.anchor
     left, right = node.inputs
     batch = right.shape[:-2]
     row_shape = node.shape[len(batch) : -1]  # one right matrix serves all of these
@@ -58,7 +58,7 @@ def matmul(k: Context) -> Schedule:
 
 
 def conv(k: Context) -> Schedule:
-    node = _anchor(k)
+    node = k.anchor
     x, weights = node.inputs
     window = ops.window_of(node)
     groups, outputs, inputs = weights.shape[:3]
@@ -84,14 +84,9 @@ def conv(k: Context) -> Schedule:
     return _multiply(k, Product((groups,), *sizes, run_address, panels, index))
 
 
-def _anchor(k: Context) -> Node:
-    assert k.group.anchor
-    return k.group.anchor
-
-
 def _multiply(k: Context, p: Product) -> Schedule:
     """A task multiplies a block of rows by a block of columns, and finishes it in the cache."""
-    b, tiling = k.b, Tiling(_anchor(k).dtype, k.target)
+    b, tiling = k.b, Tiling(k.anchor.dtype, k.target)
     unit = tiling.panels_at_once() * tiling.width  # columns are shared out in whole tiles
     units = ceil_div(p.columns, unit)
     most_units = minimum(units, max(MOST_BLOCK_COLUMNS // unit, 1))

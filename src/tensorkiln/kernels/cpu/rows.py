@@ -81,8 +81,7 @@ def reduce(k: Context) -> Schedule:
 
 
 def scan(k: Context) -> Schedule:
-    node = k.group.anchor
-    assert node
+    node = k.anchor
     axis, lanes = node.attrs["axis"], k.target.lanes(node.dtype)
     walk, _ = _walk_rows(k, node.shape, [axis], lanes)
     combine, identity = _start_of(k, node)

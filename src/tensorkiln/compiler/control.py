@@ -1,0 +1,144 @@
+"""The driver's code for the nodes that aren't kernels: sizes, branches, loops and host calls.
+
+A body writes its outputs into growable slots of their own, and the results stay there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tensorkiln import dtypes, ops
+from tensorkiln.graph import Node, Op
+from tensorkiln.loops import Builder, Value, Variable
+from tensorkiln.runtime.image import HostCall
+from tensorkiln.symbolic import Condition, Dim, Shape, Symbol
+
+if TYPE_CHECKING:
+    from tensorkiln.compiler.driver import GraphRun, Placer
+
+
+def _measure(run: GraphRun, node: Node) -> None:
+    b = run.driver.b
+    values = b.pointer(run.address(node.inputs[0]), dtypes.int64)
+    for number, symbol in enumerate(node.defines):
+        b.bind(symbol, b.load(values, number))
+    for condition in node.bounds_checks:
+        run.driver.services.require(condition)
+
+
+def _result(run: GraphRun, node: Node) -> None:
+    run.addresses[node] = run.results[node.inputs[0]][node.attrs["position"]]
+
+
+def _host_call(run: GraphRun, node: Node) -> None:
+    run.place(node)
+    tensors, attrs = (*node.inputs, node), node.attrs
+    ranks = tuple(tensor.rank for tensor in tensors)
+    request = HostCall(attrs["function"], attrs["options"], attrs["signature"], ranks, node.origin)
+    run.driver.services.ask(request, [w for x in tensors for w in (run.address(x), *x.shape)])
+
+
+def _is_set(b: Builder, flag: Value) -> Value:
+    return b.load(b.pointer(flag, dtypes.bool_))
+
+
+class _Sizes:
+    """The symbols that a branch or a loop defines, while they are still changing."""
+
+    def __init__(self, b: Builder, node: Node) -> None:
+        self._b, self._shapes = b, node.attrs["shapes"]
+        self.variables = {symbol: b.variable(b.index(0)) for symbol in node.defines}
+
+    def given_by(self, shapes: Sequence[Shape]) -> Iterator[tuple[Symbol, Dim]]:
+        for declared, shape in zip(self._shapes, shapes, strict=False):
+            yield from ((a, b) for a, b in zip(declared, shape, strict=True) if a in self.variables)
+
+    def set(self, shapes: Sequence[Shape]) -> None:
+        """Take them from the shapes of the first few results."""
+        for symbol, size in self.given_by(shapes):
+            self.variables[symbol].set(self._b.index(size))
+
+    def bind(self) -> None:
+        for symbol, variable in self.variables.items():
+            self._b.bind(symbol, variable.get())
+
+
+def _branch(run: GraphRun, node: Node) -> None:
+    driver, b = run.driver, run.driver.b
+    condition, *operands = map(run.address, node.inputs)
+    sizes = _Sizes(b, node)
+    results = [b.variable(b.index(0)) for _ in node.attrs["shapes"]]
+    placers = [driver.growable_placer(driver.plan.new_growables()) for _ in results]
+
+    def emit(name: str) -> None:
+        body = run.fused.bodies[node.attrs[name]]
+        _assign(results, driver.run_graph(body, operands.__getitem__, placers, run.symbols))
+        sizes.set([output.shape for output in body.graph.outputs.values()])
+
+    with b.when(_is_set(b, condition)):
+        emit("then")
+    with b.otherwise():
+        emit("otherwise")
+    sizes.bind()
+    run.results[node] = [result.get() for result in results]
+
+
+def _loop(run: GraphRun, node: Node) -> None:
+    """Each part of the state has two slots. A trip reads one and writes the other."""
+    driver, b, services = run.driver, run.driver.b, run.driver.services
+    body, carried = run.fused.bodies[node.attrs["body"]], node.attrs["carried"]
+    trip, limit, outputs = node.defines[0], node.attrs["limit"], list(body.graph.outputs.values())
+    pairs = [driver.plan.new_growables(2) for _ in range(carried)]
+    stacks = [driver.plan.new_growables() for _ in outputs[carried:]]
+    captured = list(map(run.address, node.inputs[carried:]))
+
+    state = []
+    for pair, initial in zip(pairs, node.inputs, strict=False):
+        size = initial.size * initial.dtype.itemsize
+        state.append(b.variable(services.reserve(pair, size)))
+        services.copy(state[-1].get(), run.address(initial), size)
+    sizes = _Sizes(b, node)
+    sizes.set([initial.shape for initial in node.inputs[:carried]])
+
+    def on_top_of(stack: int) -> Placer:
+        return lambda size: services.reserve(stack, (trip + 1) * size, trip * size) + trip * size
+
+    with b.repeat():
+        sizes.bind()
+        if limit is not None:
+            b.break_if(b.index(trip) >= limit)
+        if node.attrs["conditional"]:
+            b.break_if(~_is_set(b, state[0].get()))
+        services.poll(trip)
+        inputs = [*(part.get() for part in state), *captured]
+        placers = [driver.growable_placer(pair + (trip + 1) % 2) for pair in pairs]
+        placers += map(on_top_of, stacks)
+        addresses = driver.run_graph(
+            body, inputs.__getitem__, placers, {*run.symbols, *node.defines}
+        )
+        _assign(state, addresses[:carried])
+        shapes = [x.shape if n < carried else (trip + 1, *x.shape) for n, x in enumerate(outputs)]
+        state_sizes = {trip, *dict(sizes.given_by(shapes[:carried]))}
+        reason = f"{node.origin or 'a loop'}: the values that it stacks must all have one shape"
+        for symbol, size in sizes.given_by(shapes):
+            if symbol not in state_sizes:
+                services.require(Condition(size, "==", symbol, reason), b.index(trip).equals(0))
+        sizes.set(shapes)
+        sizes.variables[trip].set(b.index(trip + 1))
+    sizes.bind()
+    run.results[node] = [*(part.get() for part in state), *(services.reserve(s, 0) for s in stacks)]
+
+
+def _assign(variables: Sequence[Variable], values: Sequence[Value]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
+
+
+EMITTERS: dict[Op, Callable[[GraphRun, Node], None]] = {
+    ops.MEASURE: _measure,
+    ops.RESULT: _result,
+    ops.HOST_CALL: _host_call,
+    ops.IF: _branch,
+    ops.LOOP: _loop,
+}

@@ -1,0 +1,97 @@
+"""The driver's side of its dealings with the runtime: asking for memory, and giving up."""
+
+from collections.abc import Iterable
+from functools import cache
+
+from tensorkiln import dtypes
+from tensorkiln.abi import GROW, POLL, RAISED, Growable, Head, Message
+from tensorkiln.compiler.threading import WORDS
+from tensorkiln.graph import Node
+from tensorkiln.loops import Builder, Function, Value
+from tensorkiln.runtime.image import Request, TooLarge, Unmet
+from tensorkiln.symbolic import Condition, Dim, Shape, maximum
+
+# No machine holds this many elements, and sizes up to it leave room for arithmetic in 64 bits.
+MOST_ELEMENTS = 2.0**52
+# A loop lets Python look for Ctrl-C this often.
+TRIPS_BETWEEN_POLLS = 4096
+
+
+class Services:
+    """Each of these makes the run return if the runtime answers with an error."""
+
+    def __init__(self, b: Builder, head: Value) -> None:
+        self.b, self._head = b, head
+        self.requests: dict[Request, int] = {}
+
+    def ask(self, request: Request, words: Iterable[Value | Dim]) -> None:
+        self._ask(self.requests.setdefault(request, len(self.requests)), words)
+
+    def _ask(self, number: int, words: Iterable[Value | Dim]) -> None:
+        self._unless_refused(_call_runtime(self.b, self._head, number, words))
+
+    def _unless_refused(self, answer: Value) -> Value:
+        with self.b.when(answer.equals(0)):
+            self.b.return_(RAISED)
+        return answer
+
+    def reserve(self, slot: Dim, size: Dim, keep: Dim = 0) -> Value:
+        """The address of a growable slot that holds `size` bytes, with its first `keep` intact."""
+        return self._unless_refused(self.b.call(_reserve_function(), self._head, slot, size, keep))
+
+    def poll(self, trip: Dim) -> None:
+        with self.b.when(self.b.index((trip + 1) % TRIPS_BETWEEN_POLLS).equals(0)):
+            self._ask(POLL, ())
+
+    def require(self, condition: Condition, unless: Value | None = None) -> None:
+        left, right = self.b.index(condition.left), self.b.index(condition.right)
+        holds = left <= right if condition.relation == "<=" else left.equals(right)
+        if condition.relation == "broadcasts to":
+            holds |= left.equals(1)
+        with self.b.when(~(holds if unless is None else holds | unless)):
+            self.ask(Unmet(condition.reason, condition.relation), (left, right))
+
+    def require_countable(self, shape: Shape, node: Node) -> None:
+        """The product is taken in floating point, which can't wrap around."""
+        elements = self.b.constant(1, dtypes.float64)
+        for size in shape:
+            elements *= self.b.convert(self.b.index(maximum(size, 1)), dtypes.float64)
+        with self.b.when(elements > MOST_ELEMENTS):
+            self.ask(TooLarge(node.origin or node.op.name, len(shape)), shape)
+
+    def copy(self, destination: Value, source: Value, size: Dim) -> None:
+        self.b.call(_copy_function(), destination, source, size)
+
+
+def _call_runtime(b: Builder, head: Value, number: int, words: Iterable[Value | Dim]) -> Value:
+    words = [number, 0, *words]
+    message = b.local(dtypes.int64, len(words))
+    for position, word in enumerate(words):
+        b.store(message, position, word)
+    b.call(b.load(head, Head.CALLBACK), message)
+    return b.load(message, Message.ANSWER)
+
+
+@cache
+def _reserve_function() -> Function:
+    b = Builder("reserve")
+    head, slot = b.parameter("head", WORDS), b.size_parameter("slot")
+    size, keep = b.parameter("size"), b.parameter("keep")
+    table = b.pointer(b.load(head, Head.GROWABLES), dtypes.int64)
+    record = b.offset(table, slot * len(Growable))
+    with b.when(size < b.load(record, Growable.CAPACITY)):
+        b.return_(b.load(record, Growable.ADDRESS))
+    b.return_(_call_runtime(b, head, GROW, (slot, size, keep)))
+    return b.function
+
+
+@cache
+def _copy_function() -> Function:
+    b = Builder("copy")
+    destination, source = (b.pointer(b.parameter(name), dtypes.uint8) for name in ("to", "from"))
+    size, step = b.size_parameter("size"), 32
+    with b.range(size // step) as i:
+        b.store(destination, b.lanes(step * i, step), b.load(source, b.lanes(step * i, step)))
+    with b.range(size, start=size // step * step) as i:
+        b.store(destination, i, b.load(source, i))
+    return b.function

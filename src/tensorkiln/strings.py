@@ -1,0 +1,37 @@
+"""Native code holds a string as a 64-bit handle, which it can move and compare like any number.
+
+A handle is a hash of the text, so constants can be given theirs at compile time.
+"""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+
+
+def handle_of(text: str) -> int:
+    if not text:
+        return 0
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
+class StringTable:
+    """Remembers the text behind each handle that it gives out, and behind those of its parent."""
+
+    def __init__(self, texts: Iterable[str] = (), parent: "StringTable | None" = None) -> None:
+        self._texts = {handle_of(text): text for text in ("", *texts)}
+        self._inherited: dict[int, str] = parent._texts if parent else {}
+
+    def handles(self, texts: Array) -> Array:
+        flat = texts.ravel().tolist()
+        handles = list(map(handle_of, flat))
+        self._texts.update(zip(handles, flat, strict=True))
+        return np.array(handles, np.int64).reshape(texts.shape)
+
+    def texts(self, handles: Array) -> Array:
+        mine, inherited = self._texts, self._inherited
+        found = [mine[h] if h in mine else inherited[h] for h in handles.ravel().tolist()]
+        return np.array(found, object).reshape(handles.shape)

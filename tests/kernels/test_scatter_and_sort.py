@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from harness import EDGE_SIZES, assert_matches_at, assert_matches_interpreter, build, random
+
+import tensorkiln as kiln
+from tensorkiln import ops
+from tensorkiln.dtypes import float32, int64, uint64
+
+
+@pytest.mark.parametrize("combine", [None, "add", "maximum"])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_scatter_applies_repeated_indices_in_order(combine, axis):
+    data, updates = ["n"] * 3, ["n"] * 3
+    data[axis], updates[axis] = 10, "k"
+
+    def function(x, i, u):
+        return ops.scatter(x, [i], u * 2, axis, combine), x + 1
+
+    model = build(function, x=tuple(data), i=(int64, "k"), u=tuple(updates))
+    assert_matches_at(model, n=[0, 1, 9, 67], k=[0, 1, 40])
+
+
+def test_scatters_chain_without_changing_what_others_read():
+    def function(x, i, j):
+        first = ops.scatter(x, [i, j], ops.constant(1, float32))
+        return ops.scatter(first, [j, i], ops.constant(2, float32)) + first
+
+    assert_matches_at(build(function, x=(10, 10), i=(int64, "k"), j=(int64, "k")), k=[0, 30])
+
+
+def test_scatter_refuses_an_index_out_of_range():
+    model = build(lambda x, i: ops.scatter(x, [i], ops.constant(0, float32)), x=(4,), i=(int64, 2))
+    with pytest.raises(kiln.InputError, match="Index 4 is out of range"):
+        model.run(x=random(4), i=np.array([0, 4]))
+
+
+@pytest.mark.parametrize("dtype", [float32, int64, uint64])
+@pytest.mark.parametrize("descending", [False, True])
+def test_argsort_is_stable_along_either_axis(dtype, descending):
+    def function(x):
+        return [ops.argsort(x, axis, descending=descending) for axis in (0, 1)]
+
+    assert_matches_at(build(function, x=(dtype, "m", "n")), m=[1, 33], n=EDGE_SIZES)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_the_first_few_take_nan_as_largest_and_zeros_as_equal(descending):
+    model = build(
+        lambda x, k: ops.argsort(x, 0, count=ops.measure(k)[0], descending=descending),
+        x=(8,),
+        k=(int64,),
+    )
+    x = np.array([0.0, np.nan, -np.inf, -0.0, 3, -np.nan, np.inf, 0.0], float32)
+    for k in range(9):
+        assert_matches_interpreter(model, x=x, k=np.array(k))
