@@ -17,7 +17,7 @@ GOOD = {"pixels": X, "ids": IDS}
 def lookup():
     def function(pixels, ids):
         rows = ops.gather(ops.constant(TABLE), [ids])
-        rows.origin = "Gather 'embed'"
+        rows.origin = "Gather 'embed', indexed by 'ids'"
         return {"sum": pixels + rows, "twice": pixels * 2}
 
     return build(function, pixels=("batch", 3), ids=(int64, "batch")).executable

@@ -6,7 +6,7 @@ from tensorkiln.dtypes import carrier
 from tensorkiln.graph.groups import FusedGraph
 from tensorkiln.graph.node import Node, Region, symbols_in
 from tensorkiln.graph.program import Graph, bodies_of
-from tensorkiln.symbolic import Expr, Symbol
+from tensorkiln.symbolic import Expr, Symbol, symbols_of
 
 
 def verify(graph: Graph, outer: Iterable[Symbol] = ()) -> None:
@@ -16,7 +16,8 @@ def verify(graph: Graph, outer: Iterable[Symbol] = ()) -> None:
     )
     declared = [size for port in graph.inputs for size in port.shape]
     known = {*outer, *(size for size in declared if isinstance(size, Symbol))}
-    _check(known.issuperset(graph.input_symbols), "an input size is a formula")
+    formulas = [size for size in declared if not isinstance(size, Symbol)]
+    _check(symbols_of(*formulas).issubset(outer), "an input size is a formula")
     _verify_scope(graph, known)
 
 

@@ -32,7 +32,7 @@ class Workspace:
         next(server)
         self._callback = _Callback(server.send)
         head = np.ndarray(max(Head) + 1, np.int64, self._block.memory)
-        head[Head.CALLBACK] = ctypes.cast(self._callback, ctypes.c_void_p).value
+        head[Head.CALLBACK] = ctypes.c_void_p.from_buffer(self._callback).value
         head[Head.GROWABLES] = self.host.growables.ctypes.data
 
     def error(self, status: int) -> BaseException:
