@@ -130,6 +130,8 @@ class Importer:
                 raise UnsupportedError(f"opset {opset} (onnx.version_converter can upgrade it)")
             if meaning := find_converter(op_type, opset) or StandardFunction.find(op_type, opset):
                 return meaning
+        elif converter := find_converter(f"{domain}.{op_type}", scope.opsets.get(domain, 1)):
+            return converter
         self._survey_subgraphs(node, scope)
         raise UnsupportedError(f"the operator {domain}{'.' if domain else ''}{op_type}")
 

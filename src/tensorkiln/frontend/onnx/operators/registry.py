@@ -17,6 +17,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.onnx.operators.widening import call_widened
 from tensorkiln.graph import Node
 
 OLDEST_OPSET = 7
@@ -44,8 +45,12 @@ class Converter:
         for name, keyword in self._keywords.items():
             if keyword.default is keyword.empty and name not in attributes:
                 raise ModelError(f"the attribute '{name}' is missing")
-        results = self.function(*self._checked_operands(operands), **attributes)
-        return [results] if isinstance(results, Node) else results
+
+        def convert(*given: Node | None) -> Sequence[Node]:
+            results = self.function(*given, **attributes)
+            return [results] if isinstance(results, Node) else results
+
+        return call_widened(self.op_type, convert, self._checked_operands(operands))
 
     def check_attributes(self, attributes: Mapping[str, Any]) -> None:
         unsupported = []
@@ -106,7 +111,10 @@ CONVERTERS: dict[str, list[Converter]] = {}  # each operator's, oldest first
 
 
 def converts(op_type: str, *, since: int = 1) -> Callable[[Function], Function]:
-    """Register what the operator means from the opset `since`, until a later converter's."""
+    """Register what the operator means from the opset `since`, until a later converter's.
+
+    Outside the default domain, the name starts with the domain: "com.microsoft.Gelu".
+    """
 
     def register(function: Function) -> Function:
         versions = CONVERTERS.setdefault(op_type, [])
