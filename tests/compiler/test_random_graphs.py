@@ -6,7 +6,7 @@ import pytest
 from harness import SCHEDULES, assert_matches_interpreter, compiled
 from random_graphs import random_graph, random_runs
 
-from tensorkiln import InputError, ops
+from tensorkiln import InputError, ModelError, ops
 
 SEEDS = range(int(os.environ.get("KILN_TEST_GRAPHS", 32)))
 
@@ -14,7 +14,13 @@ SEEDS = range(int(os.environ.get("KILN_TEST_GRAPHS", 32)))
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_matches_the_interpreter(seed):
     graph = random_graph(seed)
-    model = compiled(graph, list(SCHEDULES.values())[seed % len(SCHEDULES)])
+    try:
+        model = compiled(graph, list(SCHEDULES.values())[seed % len(SCHEDULES)])
+    except ModelError:  # right only if the requirements contradict each other
+        for inputs in random_runs(graph, seed):
+            with pytest.raises(InputError):
+                ops.interpret(graph, inputs)
+        return
     for inputs in random_runs(graph, seed):
         try:
             ops.interpret(graph, inputs)
