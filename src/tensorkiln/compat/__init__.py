@@ -1,0 +1,1 @@
+"""Stand-ins for the interfaces that people already have code for."""
