@@ -11,7 +11,7 @@ import pytest
 from harness import SCHEDULES, graph_of, guarded, weight
 
 from tensorkiln import codegen, ops
-from tensorkiln.abi import THREADS, Fault
+from tensorkiln.abi import HEAD_BYTES, THREADS
 from tensorkiln.compiler import fused_graph
 from tensorkiln.kernels.lowering import Lowering
 from tensorkiln.runtime.linker import Library
@@ -33,7 +33,7 @@ def launch_guarded(launch, address, layouts, sizes, at_end):
         return guarded(np.zeros([evaluate(n, sizes) for n in shape], dtype), at_end=at_end)
 
     stored = (*launch.group.inputs, launch.group.root)
-    buffers = [zeros([len(Fault)], np.int64)]
+    buffers = [zeros([HEAD_BYTES], np.uint8)]
     buffers += [zeros(layouts[x].stored_shape(x.shape), x.dtype) for x in stored]
     words = [buffer.ctypes.data for buffer in buffers] + [sizes[s] for s in launch.symbols]
     arguments = guarded(np.array(words, np.int64))
