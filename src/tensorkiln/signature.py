@@ -1,21 +1,55 @@
-"""What a program takes and gives."""
+"""What a program takes and gives.
 
-from dataclasses import dataclass
+The compiler sees only tensors, at *ports*. Where users see something else, such as a list, an
+`Interface` says which ports make up each of their values.
+"""
 
-from tensorkiln.dtypes import DType
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.symbolic import Shape, format_shape
+
+Kind = Literal["tensor", "sequence", "map", "sequence of maps"]
+Sizes = tuple[int | str, ...]
+
+ANY_RANK: Sizes = ("...",)
+
+# Tensors of any shapes travel as one run of elements and an int64 table with a row for each:
+# where its elements start, its rank, and its sizes, filled up with ones.
+MOST_PACKED_AXES = 8
+START, RANK, SIZES = range(3)
+ROW_LENGTH = SIZES + MOST_PACKED_AXES
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or an output, as users see it. A size that varies is a string, such as "batch"."""
+    """An input or an output, as users see it. A size that varies is a string, such as "batch".
+
+    A sequence is a list of arrays, each with this dtype and shape. A map is a dict from `key_dtype`
+    to `dtype`. An `optional` value may be None. The shape is `("...",)` if even the rank varies.
+    """
 
     name: str
     dtype: DType
-    shape: tuple[int | str, ...]
+    shape: Sizes
+    kind: Kind = "tensor"
+    optional: bool = False
+    key_dtype: DType | None = None
+
+    @property
+    def type(self) -> str:
+        """All but the shape, in words: "float32", or "optional sequence of int64"."""
+        words = str(self.dtype)
+        if self.key_dtype is not None:
+            words = f"{self.kind} from {self.key_dtype} to {words}"
+        elif self.kind != "tensor":
+            words = f"{self.kind} of {words}"
+        return f"optional {words}" if self.optional else words
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype} {format_shape(self.shape)}"
+        return f"{self.name}: {self.type} {format_shape(self.shape)}"
 
 
 @dataclass(frozen=True)
@@ -30,3 +64,82 @@ class Port:
     def spec(self) -> TensorSpec:
         sizes = tuple(size if isinstance(size, int) else str(size) for size in self.shape)
         return TensorSpec(self.name, self.dtype, sizes)
+
+
+Encoding = Literal["tensor", "unranked", "listed", "packed", "map", "rows"]
+
+_KINDS: dict[Encoding, Kind] = {
+    "tensor": "tensor",
+    "unranked": "tensor",
+    "listed": "sequence",
+    "packed": "sequence",
+    "map": "map",
+    "rows": "sequence of maps",
+}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of the user's values, and the ports that carry it. By its `encoding`, they are:
+
+    - "tensor": the tensor itself.
+    - "listed": each tensor of a sequence.
+    - "packed": the elements and the table of a sequence.
+    - "unranked": the same, for one tensor whose rank isn't known until the model runs.
+    - "map": the keys and the values.
+    - "rows": a matrix. Each row is a map, with the `keys`.
+
+    If it is optional, `presence` names a bool port that says whether the others mean anything.
+    An input with a `default` may be left out. `shape` is for what its ports' shapes don't show.
+    """
+
+    name: str
+    encoding: Encoding
+    ports: tuple[str, ...]
+    dtype: DType
+    shape: Sizes = ()
+    presence: str | None = None
+    key_dtype: DType | None = None
+    keys: tuple[int | str, ...] = ()
+    default: Array | None = field(default=None, compare=False)
+
+    @property
+    def is_tensor(self) -> bool:
+        """Whether its one port is all there is to it. That port has the slot's own name."""
+        return self.encoding == "tensor" and self.presence is None
+
+
+@dataclass(frozen=True)
+class Interface:
+    """Only a model that has something other than required tensors has one."""
+
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+
+
+def input_specs(ports: Sequence[Port], interface: Interface | None) -> list[TensorSpec]:
+    """The inputs that have no default."""
+    if interface is None:
+        return [port.spec for port in ports]
+    return specs_of([slot for slot in interface.inputs if slot.default is None], ports)
+
+
+def output_specs(ports: Sequence[Port], interface: Interface | None) -> list[TensorSpec]:
+    if interface is None:
+        return [port.spec for port in ports]
+    return specs_of(interface.outputs, ports)
+
+
+def specs_of(slots: Sequence[Slot], ports: Sequence[Port]) -> list[TensorSpec]:
+    shapes = {port.name: port.spec.shape for port in ports}
+    return [
+        TensorSpec(
+            slot.name,
+            slot.dtype,
+            shapes[slot.ports[0]] if slot.encoding == "tensor" else slot.shape,
+            _KINDS[slot.encoding],
+            slot.presence is not None,
+            slot.key_dtype,
+        )
+        for slot in slots
+    ]

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.api.program import summarize
 from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.interface import check_out, decode_outputs, encode_inputs
 from tensorkiln.runtime.outputs import Outputs
-from tensorkiln.signature import TensorSpec
+from tensorkiln.signature import TensorSpec, input_specs, output_specs
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.engine import Engine
@@ -29,11 +30,11 @@ class Executable:
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        return [port.spec for port in self._image.inputs]
+        return input_specs(self._image.inputs, self._image.interface)
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return [port.spec for port in self._image.outputs]
+        return output_specs(self._image.outputs, self._image.interface)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -52,8 +53,16 @@ class Executable:
 
         `inputs` maps each input's name to an array, a buffer or a DLPack tensor. `out` may map
         outputs' names to buffers to write them into. Raises `InputError` if any of these is wrong.
+
+        A sequence is a list, a map is a dict, and an empty optional is None. An input that the
+        model has a default for isn't among `self.inputs`, but may be given too.
         """
-        return (self._engine or self._loaded()).run(inputs, out)
+        engine, interface = self._engine or self._loaded(), self._image.interface
+        if interface is None:
+            return engine.run(inputs, out)
+        check_out(interface, out)
+        tensors = encode_inputs(interface, self._image.inputs, inputs)
+        return decode_outputs(interface, engine.run(tensors, out))
 
     def _loaded(self) -> Engine:
         if self._engine is None:

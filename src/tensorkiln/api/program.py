@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tensorkiln.signature import TensorSpec
+from tensorkiln.signature import TensorSpec, input_specs, output_specs
 
 if TYPE_CHECKING:
     from tensorkiln.graph import Graph
@@ -18,11 +18,11 @@ class Program:
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        return [port.spec for port in self._graph.inputs]
+        return input_specs(self._graph.inputs, self._graph.interface)
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return [port.spec for port in self._graph.output_ports]
+        return output_specs(self._graph.output_ports, self._graph.interface)
 
     @property
     def metadata(self) -> dict[str, str]:

@@ -94,6 +94,7 @@ def compile_graph(
         growable_count=driver.plan.growable_count,
         steps=tuple(map(steps.describe, launches.values())),
         requests=tuple(driver.services.requests),
+        interface=program.interface,
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tensorkiln.graph.node import Measured, Node, symbols_in, topological
-from tensorkiln.signature import Port
+from tensorkiln.signature import Interface, Port
 from tensorkiln.symbolic import Condition, Symbol
 
 
@@ -24,6 +24,7 @@ class Graph:
     requirements: tuple[Condition, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
     definitions: tuple[Node, ...] = ()
+    interface: Interface | None = None
 
     @staticmethod
     def of(

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, OutOfMemoryError
-from tensorkiln.signature import Port
+from tensorkiln.signature import Port, TensorSpec
 
 
 def input_arrays(ports: Sequence[Port], given: Mapping[str, Any]) -> list[Array]:
@@ -20,34 +21,42 @@ def input_arrays(ports: Sequence[Port], given: Mapping[str, Any]) -> list[Array]
     except (KeyError, TypeError, IndexError):
         are_all_there = False
     if not are_all_there:
-        raise _wrong_names(ports, given)
+        raise wrong_names([port.spec for port in ports], [port.name for port in ports], given)
     return [
         value
-        if type(value) is np.ndarray and value.dtype is port.dtype and value.flags.c_contiguous
-        else _converted(port, value)
+        if type(value) is np.ndarray
+        and value.dtype is port.dtype is not dtypes.string
+        and value.flags.c_contiguous
+        else converted(port, value)
         for port, value in zip(ports, values, strict=True)
     ]
 
 
-def _wrong_names(ports: Sequence[Port], given: object) -> InputError:
-    expected = "".join(f"\n    {port.spec}" for port in ports) or " no inputs."
+def wrong_names(specs: Sequence[TensorSpec], required: Sequence[str], given: object) -> InputError:
+    expected = "".join(f"\n    {spec}" for spec in specs) or " no inputs."
     if not isinstance(given, Mapping):
         fault = f"Inputs must be a dict from names to arrays, not a {type(given).__name__}."
     else:
-        names = [port.name for port in ports]
-        missing = [name for name in names if name not in given]
-        faults = [_unknown("input", name, missing) for name in given if name not in names]
+        names = [spec.name for spec in specs]
+        unused = [name for name in names if name not in given]
+        missing = [name for name in required if name not in given]
+        faults = [unknown_name("input", name, unused) for name in given if name not in names]
         fault = " ".join([*faults, *(f"The input '{name}' is missing." for name in missing)])
     return InputError(f"{fault}\n  The model takes{expected}")
 
 
-def _unknown(kind: str, name: object, candidates: Sequence[str]) -> str:
+def unknown_name(kind: str, name: object, candidates: Sequence[str]) -> str:
     close = difflib.get_close_matches(str(name), candidates, n=1)
     guess = f" (did you mean '{close[0]}'?)" if close else ""
     return f"There is no {kind} {name!r}{guess}."
 
 
-def _converted(port: Port, value: object) -> Array:
+def converted(port: Port, value: object) -> Array:
+    """The value as a contiguous array of the port's dtype."""
+    if value is None:
+        raise InputError(f"'{port.name}' is None, but it is not optional.")
+    if port.dtype == dtypes.string:
+        return _texts(port.name, value)
     fixed = [size for size in port.shape if isinstance(size, int)]
     array = _as_array(port, value, fixed if len(fixed) == len(port.shape) else None)
     if not _has_dtype_of(port, array):
@@ -59,6 +68,26 @@ def _converted(port: Port, value: object) -> Array:
         return np.asarray(array, port.dtype, order="C")
     except MemoryError as error:
         raise OutOfMemoryError(f"can't make a contiguous copy of '{port.name}': {error}") from None
+
+
+def _texts(name: str, value: object) -> Array:
+    """An array of `str`. Bytes are read as UTF-8."""
+    try:
+        array = np.array(value, object, order="C")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"'{name}' can't be an array of strings: {error}") from None
+    flat = array.reshape(-1)
+    for position, item in enumerate(flat.tolist()):
+        if type(item) is str:
+            continue
+        if not isinstance(item, str | bytes):
+            kind = type(item).__name__
+            raise InputError(f"'{name}' must hold text, but its element {position} is a {kind}.")
+        try:
+            flat[position] = item.decode() if isinstance(item, bytes) else str(item)
+        except UnicodeDecodeError:
+            raise InputError(f"Element {position} of '{name}' is not valid UTF-8.") from None
+    return array
 
 
 def _has_dtype_of(port: Port, array: Array) -> bool:
@@ -97,13 +126,14 @@ def _as_array(
 def _from_python(port: Port, value: object) -> Array:
     """Python's numbers have no width, so they take the port's if they are of its kind."""
     array = np.asarray(value)
-    fitting_kinds = {"f": "fiu", "i": "iu", "u": "iu", "b": "b"}[port.dtype.kind]
+    is_float = "float" in port.dtype.name  # NumPy gives the narrow dtypes no kind
+    fitting_kinds = "fiu" if is_float else "b" if port.dtype == dtypes.bool_ else "iu"
     if array.size and array.dtype.kind not in fitting_kinds:
         return array
-    converted = array.astype(port.dtype)
-    if port.dtype.kind != "f" and (lost := array[converted != array]).size:
+    narrowed = array.astype(port.dtype)
+    if not is_float and (lost := array[narrowed != array]).size:
         raise OverflowError(f"{lost[0]} is out of range for {port.dtype}")
-    return converted
+    return narrowed
 
 
 def output_arrays(
@@ -121,7 +151,7 @@ def output_arrays(
     arrays: dict[str, Array] = {}
     for name, value in given.items():
         if name not in expected:
-            raise InputError(_unknown("output", name, list(expected)))
+            raise InputError(unknown_name("output", name, list(expected)))
         port, shape = expected[name]
         if isinstance(value, list | tuple | int | float | np.generic):
             raise InputError(f"out['{name}'] is a {type(value).__name__}, not a buffer.")

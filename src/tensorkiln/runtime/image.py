@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.dtypes import DType
-from tensorkiln.signature import Port
+from tensorkiln.signature import Interface, Port
 from tensorkiln.symbolic import Condition, Dim, Shape
 from tensorkiln.targets import Target
 
@@ -77,3 +77,4 @@ class Image:
     growable_count: int
     steps: tuple[Step, ...]
     requests: tuple[Request, ...]
+    interface: Interface | None = None

@@ -1,17 +1,20 @@
 """What a run gives back."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import overload
+from typing import Any, overload
 
 from tensorkiln.dtypes import Array
 
 
 class Outputs(Sequence[Array]):
-    """A run's results, in the model's order. They can be looked up by name too."""
+    """A run's results, in the model's order. They can be looked up by name too.
+
+    Each is an array, unless the model gives a sequence (a list), a map (a dict) or nothing (None).
+    """
 
     __slots__ = ("_arrays", "_positions")
 
-    def __init__(self, arrays: list[Array], positions: Mapping[str, int]) -> None:
+    def __init__(self, arrays: list[Any], positions: Mapping[str, int]) -> None:
         self._arrays, self._positions = arrays, positions
 
     @overload
@@ -23,7 +26,8 @@ class Outputs(Sequence[Array]):
             return self._arrays[key]
         if key not in self._positions:
             raise KeyError(f"there is no output {key!r}, only {', '.join(self._positions)}")
-        return self._arrays[self._positions[key]]
+        array: Array = self._arrays[self._positions[key]]
+        return array
 
     def __len__(self) -> int:
         return len(self._arrays)
