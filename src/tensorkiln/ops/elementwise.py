@@ -131,17 +131,25 @@ def where(condition: Node, a: Operand, b: Operand) -> Node:
     return WHERE(*_broadcast_together(condition, *_as_nodes(a, b)))
 
 
-def _infer_cast(x: Node, *, dtype: DType) -> Inferred:
+def _infer_cast(x: Node, *, dtype: DType, implied: bool = False) -> Inferred:
+    """A cast to a narrow float is `implied` if nobody asked for its rounding."""
     if dtype not in dtypes.SUPPORTED:
         raise UnsupportedError(f"tensors of {dtype} are not supported")
     check(dtypes.string not in (x.dtype, dtype), "converting strings takes a host call")
     return Type(dtype, x.shape), ()
 
 
-def _evaluate_cast(x: Array, *, dtype: DType) -> Array:
-    """A float becomes the nearest integer toward zero that the dtype has, and NaN becomes 0."""
+def _evaluate_cast(x: Array, *, dtype: DType, implied: bool = False) -> Array:
+    """A float becomes the nearest integer toward zero that the dtype has, and NaN becomes 0.
+
+    A narrow integer is the low bits of that int32.
+    """
+    x = x.astype(dtypes.widened(x.dtype), copy=False)
+    if dtype in dtypes.NARROW_INTEGERS:
+        low_bits = _evaluate_cast(x, dtype=dtypes.int32) & ((1 << dtypes.bit_width(dtype)) - 1)
+        return np.asarray(low_bits, np.uint8).view(dtype)
     if not (dtypes.is_float(x.dtype) and dtypes.is_integer(dtype)):
-        return x.astype(dtype)
+        return x.astype(dtype, copy=False)
     limits = np.iinfo(dtype)
     result = np.where(np.isnan(x), 0, x).astype(dtype)
     result[x <= float(limits.min)] = limits.min
@@ -158,7 +166,8 @@ def cast(x: Node, dtype: DType) -> Node:
 
 def _infer_bitcast(x: Node, *, dtype: DType) -> Inferred:
     are_numbers = {x.dtype, dtype}.isdisjoint((dtypes.bool_, dtypes.string))
-    check(are_numbers and x.dtype.itemsize == dtype.itemsize, f"{x.dtype} can't be read as {dtype}")
+    fits = are_numbers and dtypes.bit_width(x.dtype) == dtypes.bit_width(dtype)
+    check(fits, f"{x.dtype} can't be read as {dtype}")
     return _infer_cast(x, dtype=dtype)
 
 

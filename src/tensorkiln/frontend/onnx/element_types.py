@@ -12,32 +12,29 @@ DTYPES: dict[int, DType] = {
     5: dtypes.int16,
     6: dtypes.int32,
     7: dtypes.int64,
+    8: dtypes.string,
     9: dtypes.bool_,
+    10: dtypes.float16,
     11: dtypes.float64,
     12: dtypes.uint32,
     13: dtypes.uint64,
+    16: dtypes.bfloat16,
+    17: dtypes.float8e4m3fn,
+    18: dtypes.float8e4m3fnuz,
+    19: dtypes.float8e5m2,
+    20: dtypes.float8e5m2fnuz,
+    21: dtypes.uint4,
+    22: dtypes.int4,
+    23: dtypes.float4e2m1,
+    24: dtypes.float8e8m0,
+    25: dtypes.uint2,
+    26: dtypes.int2,
+    27: dtypes.float6e2m3,
+    28: dtypes.float6e3m2,
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
-_UNSUPPORTED = {
-    8: "string",
-    10: "float16",
-    14: "complex64",
-    15: "complex128",
-    16: "bfloat16",
-    17: "float8e4m3fn",
-    18: "float8e4m3fnuz",
-    19: "float8e5m2",
-    20: "float8e5m2fnuz",
-    21: "uint4",
-    22: "int4",
-    23: "float4e2m1",
-    24: "float8e8m0",
-    25: "uint2",
-    26: "int2",
-    27: "float6e2m3",
-    28: "float6e3m2",
-}
+_UNSUPPORTED = {14: "complex64", 15: "complex128"}
 
 
 def dtype_of(code: int) -> DType:

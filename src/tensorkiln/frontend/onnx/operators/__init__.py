@@ -7,6 +7,7 @@ from tensorkiln.frontend.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    casts,
     control,
     einsum,
     grid_sample,

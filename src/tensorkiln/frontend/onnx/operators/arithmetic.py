@@ -1,4 +1,4 @@
-"""Elementwise mathematics, comparisons, logic and casts."""
+"""Elementwise mathematics, comparisons and logic."""
 
 import functools
 import math
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
@@ -136,17 +135,6 @@ def clip_by_attributes(x: Node, *, min: float = -math.inf, max: float = math.inf
 def clip(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
     x = x if low is None else ops.maximum(x, as_scalar(low))
     return x if high is None else ops.minimum(x, as_scalar(high))
-
-
-@converts("Cast")
-def cast(x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    """The last two attributes only concern 8-bit floats."""
-    return ops.cast(x, dtype_of(to))
-
-
-@converts("CastLike")
-def cast_like(x: Node, target: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
-    return ops.cast(x, target.dtype)
 
 
 # The formulas below are arranged so that no digits cancel near 0 or 1, and so that nothing

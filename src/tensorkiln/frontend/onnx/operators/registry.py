@@ -50,7 +50,7 @@ class Converter:
             results = self.function(*given, **attributes)
             return [results] if isinstance(results, Node) else results
 
-        return call_widened(self.op_type, convert, self._checked_operands(operands))
+        return call_widened(self.op_type, convert, self._checked_operands(operands), attributes)
 
     def check_attributes(self, attributes: Mapping[str, Any]) -> None:
         unsupported = []
