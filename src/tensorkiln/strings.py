@@ -27,9 +27,9 @@ class StringTable:
 
     def handles(self, texts: Array) -> Array:
         flat = texts.ravel().tolist()
-        handles = list(map(handle_of, flat))
-        self._texts.update(zip(handles, flat, strict=True))
-        return np.array(handles, np.int64).reshape(texts.shape)
+        handles = {text: handle_of(text) for text in set(flat)}
+        self._texts.update(zip(handles.values(), handles, strict=True))
+        return np.fromiter(map(handles.__getitem__, flat), np.int64).reshape(texts.shape)
 
     def texts(self, handles: Array) -> Array:
         mine, inherited = self._texts, self._inherited
