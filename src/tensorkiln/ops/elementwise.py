@@ -13,6 +13,7 @@ from tensorkiln.graph import Node, Op, Type
 from tensorkiln.ops.movement import broadcast_shapes, broadcast_to
 from tensorkiln.ops.rules import Inferred, check, check_same_dtype, require_same_shape
 from tensorkiln.ops.sources import constant
+from tensorkiln.strings import StringTable
 from tensorkiln.symbolic import Condition
 
 Operand = Node | float
@@ -165,17 +166,21 @@ def cast(x: Node, dtype: DType) -> Node:
 
 
 def _infer_bitcast(x: Node, *, dtype: DType) -> Inferred:
+    if (x.dtype, dtype) == (dtypes.string, dtypes.int64):
+        return Type(dtype, x.shape), ()
     are_numbers = {x.dtype, dtype}.isdisjoint((dtypes.bool_, dtypes.string))
     fits = are_numbers and dtypes.bit_width(x.dtype) == dtypes.bit_width(dtype)
     check(fits, f"{x.dtype} can't be read as {dtype}")
     return _infer_cast(x, dtype=dtype)
 
 
-BITCAST = SCALAR_OPS["bitcast"] = Op(
-    "bitcast", "elementwise", _infer_bitcast, lambda x, *, dtype: x.view(dtype)
-)
+def _evaluate_bitcast(x: Array, *, dtype: DType) -> Array:
+    return StringTable().handles(x) if x.dtype == dtypes.string else x.view(dtype)
+
+
+BITCAST = SCALAR_OPS["bitcast"] = Op("bitcast", "elementwise", _infer_bitcast, _evaluate_bitcast)
 
 
 def bitcast(x: Node, dtype: DType) -> Node:
-    """The same bits, as another dtype of the same width."""
+    """The same bits, as another dtype of the same width. A string's are its int64 handle."""
     return x if x.dtype == dtype else BITCAST(x, dtype=dtype)
