@@ -12,6 +12,8 @@ from tensorkiln.frontend.onnx.operators import (  # noqa: F401
     einsum,
     grid_sample,
     indexing,
+    ml,
+    ngrams,
     norms,
     padding,
     products,
@@ -20,6 +22,7 @@ from tensorkiln.frontend.onnx.operators import (  # noqa: F401
     resize,
     shapes,
     sources,
+    text,
     transposed_conv,
     windows,
 )

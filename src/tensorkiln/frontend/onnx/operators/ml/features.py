@@ -1,0 +1,161 @@
+"""The steps of a pipeline that prepare features, and that name results."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import Array
+from tensorkiln.frontend.onnx.operators import lookup
+from tensorkiln.frontend.onnx.operators.common import check_rank, like, pad_or_crop
+from tensorkiln.frontend.onnx.operators.ml.scores import Strings, class_labels
+from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
+from tensorkiln.graph import Node
+from tensorkiln.ops.rules import check
+from tensorkiln.symbolic import product
+
+
+def _per_feature(x: Node, values: Floats | Ints) -> Node:
+    """One value for each feature, or one for all."""
+    return like(x, ops.constant(values[0] if len(values) == 1 else values, x.dtype))
+
+
+@converts("ai.onnx.ml.Scaler")
+def scaler(x: Node, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Node:
+    x = x if x.dtype == dtypes.float64 else ops.cast(x, dtypes.float32)
+    return ops.cast((x - _per_feature(x, offset)) * _per_feature(x, scale), dtypes.float32)
+
+
+@converts("ai.onnx.ml.Normalizer")
+def normalizer(x: Node, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Node:
+    x = ops.cast(x, dtypes.float32)
+    if norm == "MAX":
+        size = ops.reduce(x, "maximum", [-1])
+    elif norm == "L1":
+        size = ops.reduce(ops.absolute(x), "add", [-1])
+    else:
+        size = ops.sqrt(ops.reduce(x * x, "add", [-1]))
+    return x / ops.where(ops.equal(size, 0), 1, size)
+
+
+@converts("ai.onnx.ml.Imputer")
+def imputer(
+    x: Node,
+    *,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Ints = (),
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Node:
+    is_float = dtypes.is_float(x.dtype)
+    imputed = imputed_value_floats if is_float else imputed_value_int64s
+    replaced = replaced_value_float if is_float else replaced_value_int64
+    check(bool(imputed), f"it has no values to impute for {x.dtype}")
+    is_missing = ops.is_nan(x) if math.isnan(replaced) else ops.equal(x, replaced)
+    return ops.where(is_missing, _per_feature(x, imputed), x)
+
+
+@converts("ai.onnx.ml.Binarizer")
+def binarizer(x: Node, *, threshold: float = 0.0) -> Node:
+    return ops.cast(ops.less(threshold, ops.cast(x, dtypes.float64)), x.dtype)
+
+
+@converts("ai.onnx.ml.ArrayFeatureExtractor")
+def array_feature_extractor(x: Node, indices: Node) -> Node:
+    check_rank(x, at_least=1)
+    rows = ops.unsqueeze(x, [0]) if x.rank == 1 else x
+    return ops.gather(rows, [ops.reshape(indices, [indices.size])], -1)
+
+
+@converts("ai.onnx.ml.FeatureVectorizer")
+def feature_vectorizer(*inputs: Node, inputdimensions: Ints) -> Node:
+    """Each input is cut, or filled with zeros, to its width."""
+    check(len(inputs) == len(inputdimensions), "it needs one of inputdimensions for each input")
+    pieces = []
+    for x, width in zip(inputs, inputdimensions, strict=True):
+        shape = (x.shape[0], product(x.shape[1:])) if x.rank > 1 else (1, x.size)
+        rows = ops.reshape(ops.cast(x, dtypes.float32), shape)
+        pieces.append(pad_or_crop(rows, [(0, 0), (0, width - shape[1])]))
+    return ops.concat(pieces, 1)
+
+
+@converts("ai.onnx.ml.OneHotEncoder")
+def one_hot_encoder(
+    x: Node, *, cats_int64s: Ints = (), cats_strings: Strings = (), zeros: int = 1
+) -> Node:
+    categories = class_labels(cats_int64s, cats_strings)
+    numbers = ops.constant(np.arange(len(categories)))
+    found = lookup.find(x, categories)
+    if not zeros:
+        # An unknown category has to fail the run, as an index that is out of range does.
+        found = ops.gather(numbers, [ops.where(ops.less(found, 0), len(categories), found)])
+    return ops.cast(ops.equal(ops.unsqueeze(found, [-1]), numbers), dtypes.float32)
+
+
+@converts("ai.onnx.ml.CategoryMapper")
+def category_mapper(
+    x: Node,
+    *,
+    cats_int64s: Ints,
+    cats_strings: Strings,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+) -> Node:
+    numbers, names = np.array(cats_int64s, np.int64), lookup.texts(cats_strings)
+    if x.dtype == dtypes.string:
+        return lookup.translate(x, names, numbers, default_int64)
+    return lookup.translate(x, numbers, names, default_string)
+
+
+@converts("ai.onnx.ml.LabelEncoder")
+def label_encoder_by_position(
+    x: Node, *, classes_strings: Strings, default_int64: int = -1, default_string: str = "_Unused"
+) -> Node:
+    return category_mapper(
+        x,
+        cats_int64s=tuple(range(len(classes_strings))),
+        cats_strings=classes_strings,
+        default_int64=default_int64,
+        default_string=default_string,
+    )
+
+
+@converts("ai.onnx.ml.LabelEncoder", since=2)
+def label_encoder(
+    x: Node,
+    *,
+    default_float: float = -0.0,
+    default_int64: int = -1,
+    default_string: str = "_Unused",
+    default_tensor: Array | None = None,
+    keys_floats: Floats | None = None,
+    keys_int64s: Ints | None = None,
+    keys_strings: Strings | None = None,
+    keys_tensor: Array | None = None,
+    values_floats: Floats | None = None,
+    values_int64s: Ints | None = None,
+    values_strings: Strings | None = None,
+    values_tensor: Array | None = None,
+) -> Node:
+    keys = _the_one("keys", keys_floats, keys_int64s, keys_strings, keys_tensor)
+    values = _the_one("values", values_floats, values_int64s, values_strings, values_tensor)
+    default = {"f": default_float, "O": default_string}.get(values.dtype.kind, default_int64)
+    if default_tensor is not None:
+        fits = default_tensor.size == 1 and default_tensor.dtype == values.dtype
+        check(fits, f"default_tensor must be one {values.dtype}")
+        default = default_tensor.item()
+    return lookup.translate(x, keys, values, default)
+
+
+def _the_one(
+    name: str,
+    floats: Floats | None,
+    integers: Ints | None,
+    strings: Strings | None,
+    tensor: Array | None,
+) -> Array:
+    ways = (floats, np.float32), (integers, np.int64), (strings, object), (tensor, None)
+    given = [np.array(values, dtype).ravel() for values, dtype in ways if values is not None]
+    check(len(given) == 1, f"it needs its {name} in one attribute, not {len(given)}")
+    return given[0]
