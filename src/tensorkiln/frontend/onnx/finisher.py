@@ -45,6 +45,9 @@ class Finisher:
             if result not in self._sources:
                 result.origin = node.origin
                 self._sources[result] = self._sources_of(result)
+            # A node that had to stay still has this one as its operand.
+            made.origin = node.origin
+            self._sources.setdefault(made, self._sources[result])
         return [folded.get(result, result) for result in results]
 
     def _fold(self, node: Node) -> Node:
