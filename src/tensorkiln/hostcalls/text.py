@@ -143,3 +143,9 @@ def _longest_matches(pattern: re.Pattern[str], text: str) -> list[str]:
 
 
 _RULES: dict[str, Callable[..., list[list[str]]]] = {"split": _split, "tokenize": _tokenize}
+
+
+@host_function
+def string_ranks(x: Array) -> Array:
+    """Integers that are ordered as the strings are."""
+    return np.unique(x.ravel(), return_inverse=True)[1]

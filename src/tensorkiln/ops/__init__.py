@@ -18,6 +18,7 @@ from tensorkiln.ops.composites import (
     standardize,
 )
 from tensorkiln.ops.control import IF, LOOP, RESULT, RanksDifferError, branch, loop
+from tensorkiln.ops.determinants import determinant
 from tensorkiln.ops.elementwise import (
     BITCAST,
     CAST,
@@ -61,6 +62,7 @@ from tensorkiln.ops.elementwise import (
     where,
 )
 from tensorkiln.ops.folding import fold, known, uniform_value
+from tensorkiln.ops.fourier import Complex, fft, inverse_fft, inverse_real_fft
 from tensorkiln.ops.host import HOST_CALL, host_call
 from tensorkiln.ops.indexing import GATHER, SCATTER, gather, scatter
 from tensorkiln.ops.interpreter import interpret, trace
@@ -86,8 +88,11 @@ from tensorkiln.ops.movement import (
 )
 from tensorkiln.ops.ordering import ARGSORT, argsort
 from tensorkiln.ops.products import ATTENTION, MATMUL, matmul
+from tensorkiln.ops.randomness import random_classes, random_key, random_normal, random_uniform
 from tensorkiln.ops.reductions import REDUCE, SCAN, identity_of, reduce, scan
+from tensorkiln.ops.requiring import REQUIRE, requiring
 from tensorkiln.ops.rules import normalize_axis
+from tensorkiln.ops.selection import distinct_rows, flat_nonzero, nonzero
 from tensorkiln.ops.sources import (
     CONSTANT,
     DIMS,
@@ -125,6 +130,7 @@ __all__ = [
     "PARAMETER",
     "POOL",
     "REDUCE",
+    "REQUIRE",
     "RESHAPE",
     "RESULT",
     "SCALAR_OPS",
@@ -134,6 +140,7 @@ __all__ = [
     "SOFTMAX",
     "TRANSPOSE",
     "WHERE",
+    "Complex",
     "RanksDifferError",
     "Window",
     "absolute",
@@ -156,12 +163,16 @@ __all__ = [
     "constant",
     "conv",
     "cos",
+    "determinant",
     "dims",
+    "distinct_rows",
     "div",
     "equal",
     "erf",
     "exp",
     "expm1",
+    "fft",
+    "flat_nonzero",
     "floor",
     "fold",
     "full",
@@ -171,6 +182,8 @@ __all__ = [
     "host_call",
     "identity_of",
     "interpret",
+    "inverse_fft",
+    "inverse_real_fft",
     "iota",
     "is_channelwise",
     "is_nan",
@@ -189,14 +202,20 @@ __all__ = [
     "mul",
     "narrow",
     "neg",
+    "nonzero",
     "normalize_axis",
     "pad",
     "parameter",
     "pool",
     "positions",
     "power",
+    "random_classes",
+    "random_key",
+    "random_normal",
+    "random_uniform",
     "reduce",
     "rem",
+    "requiring",
     "reshape",
     "rint",
     "scan",

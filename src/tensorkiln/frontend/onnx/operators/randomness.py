@@ -1,0 +1,90 @@
+"""Random tensors. With a `seed`, every run gives the same ones, and without it new ones."""
+
+from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import DType
+from tensorkiln.frontend.onnx.element_types import dtype_of
+from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.graph import Node
+from tensorkiln.ops.rules import check
+from tensorkiln.symbolic import Shape
+
+
+def _drawn_as(dtype: DType) -> DType:
+    check(dtypes.is_float(dtype), f"it can't draw {dtype}")
+    return dtype if dtype == dtypes.float64 else dtypes.float32
+
+
+def _uniform(shape: Shape, dtype: DType, low: float, high: float, seed: float | None) -> Node:
+    shares = ops.random_uniform(ops.random_key(seed), shape, _drawn_as(dtype))
+    return ops.cast(low + (high - low) * shares, dtype)
+
+
+def _normal(shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None) -> Node:
+    deviations = ops.random_normal(ops.random_key(seed), shape, _drawn_as(dtype))
+    return ops.cast(mean + scale * deviations, dtype)
+
+
+def _dtype_like(x: Node, dtype: int | None) -> DType:
+    return x.dtype if dtype is None else dtype_of(dtype)
+
+
+@converts("RandomUniform")
+def uniform(
+    *, shape: Ints, dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: float | None = None
+) -> Node:
+    return _uniform(shape, dtype_of(dtype), low, high, seed)
+
+
+@converts("RandomUniformLike")
+def uniform_like(
+    x: Node,
+    *,
+    dtype: int | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+) -> Node:
+    return _uniform(x.shape, _dtype_like(x, dtype), low, high, seed)
+
+
+@converts("RandomNormal")
+def normal(
+    *, shape: Ints, dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+) -> Node:
+    return _normal(shape, dtype_of(dtype), mean, scale, seed)
+
+
+@converts("RandomNormalLike")
+def normal_like(
+    x: Node,
+    *,
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Node:
+    return _normal(x.shape, _dtype_like(x, dtype), mean, scale, seed)
+
+
+@converts("Bernoulli")
+def bernoulli(chances: Node, *, dtype: int | None = None, seed: float | None = None) -> Node:
+    draws = _uniform(chances.shape, chances.dtype, 0, 1, seed)
+    return ops.cast(ops.less(draws, chances), _dtype_like(chances, dtype))
+
+
+@converts("Multinomial")
+def multinomial(
+    logits: Node, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+) -> Node:
+    check_float(logits)
+    check(logits.rank == 2, "its input must be (batch, classes)")
+    check(dtype_of(dtype) in (dtypes.int32, dtypes.int64), "its dtype must be int32 or int64")
+    return ops.cast(ops.random_classes(ops.random_key(seed), logits, sample_size), dtype_of(dtype))
+
+
+def drop_at_random(x: Node, ratio: Node, seed: float | None) -> tuple[Node, Node]:
+    """Dropout in training: the result, and the mask of the elements that were kept."""
+    ratio = ops.cast(as_scalar(ratio), x.dtype)
+    is_kept = ops.less_equal(ratio, _uniform(x.shape, x.dtype, 0, 1, seed))
+    return ops.where(is_kept, x / (1 - ratio), 0), is_kept
