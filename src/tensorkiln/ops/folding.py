@@ -15,9 +15,10 @@ from tensorkiln.graph import Node, map_dims
 from tensorkiln.ops.elementwise import CAST
 from tensorkiln.ops.evaluation import evaluate_node
 from tensorkiln.ops.indexing import GATHER
-from tensorkiln.ops.movement import BROADCAST, CONCAT
+from tensorkiln.ops.movement import BROADCAST, CONCAT, PAD
 from tensorkiln.ops.products import ATTENTION, MATMUL
 from tensorkiln.ops.reductions import REDUCE
+from tensorkiln.ops.requiring import REQUIRE
 from tensorkiln.ops.sources import CONSTANT, DIMS, IOTA, constant, dims
 from tensorkiln.ops.windows import CONV, POOL
 from tensorkiln.symbolic import Dim, Expr, bounds
@@ -26,6 +27,9 @@ from tensorkiln.symbolic import Dim, Expr, bounds
 # can't ask for a huge array. A chain of them still can, so callers limit the total.
 MOST_NEW_ELEMENTS = 1 << 16
 MOST_SYMBOLIC_ELEMENTS = 64
+# The exception is a pad. A transposed convolution pads its kernel to a multiple of its stride, and
+# fills the gaps of its dilation, and the result must still be a constant to get packed.
+MOST_GROWTH_BY_PADDING = 16
 
 
 def known(node: Node) -> Array | None:
@@ -36,6 +40,8 @@ def known(node: Node) -> Array | None:
     if node.op is CONSTANT:
         value: Array = node.attrs["value"]
         return value
+    if node.op is REQUIRE:
+        return known(node.inputs[0])
     shape = tuple(size for size in node.shape if isinstance(size, int))
     if shape != node.shape:
         return None
@@ -74,7 +80,8 @@ def fold(node: Node) -> Node:
     try:
         if any(operand.dtype == object for operand in operands):
             return _fold_sizes(node, operands) if work <= MOST_SYMBOLIC_ELEMENTS else node
-        if work > max(MOST_NEW_ELEMENTS, sum(map(_stored_elements, operands))):
+        growth = MOST_GROWTH_BY_PADDING if node.op is PAD else 1
+        if work > max(MOST_NEW_ELEMENTS, growth * sum(map(_stored_elements, operands))):
             return node
         return constant(evaluate_node(node, operands, {}))
     except InputError as error:
