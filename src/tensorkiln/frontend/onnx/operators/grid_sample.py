@@ -41,24 +41,22 @@ def grid_sample(
     check(grid.rank == x.rank, "the image and the grid must have one rank")
     if rank > MOST_SPATIAL_AXES:
         raise UnsupportedError(f"GridSample in more than {MOST_SPATIAL_AXES} dimensions")
-    grid = ops.reshape(grid, (x.shape[0], 1, *grid.shape[1:-1], rank))
-    shape = (*x.shape[:2], *grid.shape[2:-1])
+    grid = ops.reshape(grid, (x.shape[0], *grid.shape[1:-1], rank))
 
     taps_by_axis = []
     for axis, size in enumerate(x.shape[2:]):
         position = ops.squeeze(ops.narrow(grid, -1, rank - 1 - axis, 1), [-1])  # x comes first
         taps_by_axis.append(_taps(position, size, mode, padding_mode, bool(align_corners)))
 
-    image, terms = as_float(x), []
+    # With the channels last, one position and one weight serve a whole vector of them.
+    image, terms = ops.transpose(as_float(x), (0, *range(2, x.rank), 1)), []
     for corner in itertools.product(*taps_by_axis):
-        indices = [
-            ops.positions(shape, 0),
-            ops.positions(shape, 1),
-            *(tap.position for tap in corner),
-        ]
+        indices = [ops.positions(grid.shape[:-1], 0), *(tap.position for tap in corner)]
         weight = ops.cast(functools.reduce(ops.mul, (tap.weight for tap in corner)), image.dtype)
+        weight = ops.unsqueeze(weight, [-1])
         terms.append(ops.where(ops.equal(weight, 0), 0, weight * ops.gather(image, indices)))
-    return ops.cast(functools.reduce(ops.add, terms), x.dtype)
+    total = ops.cast(functools.reduce(ops.add, terms), x.dtype)
+    return ops.transpose(total, (0, rank + 1, *range(1, rank + 1)))
 
 
 def _taps(position: Node, size: Dim, mode: Mode, padding: Padding, aligned: bool) -> list[_Tap]:

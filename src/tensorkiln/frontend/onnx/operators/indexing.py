@@ -34,10 +34,11 @@ def gather_nd(data: Node, indices: Node, *, batch_dims: int = 0) -> Node:
 
 @converts("OneHot")
 def one_hot_without_wrapping(indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
-    count = static.scalar(depth, "OneHot's depth", symbolic=True)
-    check(values.shape == (2,), "it needs two values: off and on")
+    [count] = static.sizes(ops.cast(as_scalar(depth), dtypes.int64), "OneHot's depth", low=0)
+    check(values.size == 2 or not isinstance(values.size, int), "it needs two values: off and on")
+    values = ops.reshape(values, [2])
     hot = ops.unsqueeze(ops.cast(indices, dtypes.int64), [axis])
-    classes = ops.iota(int(count) if isinstance(count, float) else count)
+    classes = ops.iota(count)
     off, on = (as_scalar(ops.narrow(values, 0, k, 1)) for k in range(2))
     return ops.where(ops.equal(hot, along(classes, axis % hot.rank, hot.rank)), on, off)
 

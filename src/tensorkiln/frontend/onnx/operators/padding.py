@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.operators import static
+from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.common import as_scalar, crop, distinct_axes, pad_or_crop
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
@@ -30,8 +30,12 @@ def pad(
     *,
     mode: Mode = "constant",
 ) -> Node:
-    padded_axes = range(x.rank) if axes is None else static.integers(axes, "Pad's axes")
-    pairs = _pairs(x, static.sizes(pads, "Pad's pads"), padded_axes)
+    listed = range(x.rank) if axes is None else static.integers_if_fixed(axes, "Pad's axes")
+    if listed is None:
+        assert axes is not None
+        pads, listed = _for_every_axis(pads, axes, x.rank), range(x.rank)
+    pads = pads if isinstance(pads.size, int) else ops.reshape(pads, [2 * len(listed)])
+    pairs = _pairs(x, static.sizes(pads, "Pad's pads"), listed)
     if mode != "constant":
         return _repeat_border(x, pairs, mode)
     if value is None or value.size == 0:
@@ -41,6 +45,12 @@ def pad(
         return pad_or_crop(x, pairs, number)
     is_inside = pad_or_crop(ops.full(x.shape, True, dtypes.bool_), pairs)
     return ops.where(is_inside, pad_or_crop(x, pairs), as_scalar(value))
+
+
+def _for_every_axis(pads: Node, axes: Node, rank: int) -> Node:
+    table = dynamic.axis_table(axes, rank, "the axes")
+    sides = ops.reshape(dynamic.as_integers(pads, "Pad's pads"), (2, axes.size))
+    return ops.concat([dynamic.spread(ops.narrow(sides, 0, k, 1), table, 0) for k in range(2)], 0)
 
 
 def _pairs(x: Node, pads: Shape, axes: Sequence[int]) -> Pairs:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from tensorkiln import ops
-from tensorkiln.frontend.onnx.operators import static
-from tensorkiln.frontend.onnx.operators.common import as_float, flip
+from tensorkiln import dtypes, ops
+from tensorkiln.frontend.onnx.operators import dynamic, static
+from tensorkiln.frontend.onnx.operators.common import as_float, as_scalar, flip
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.reductions import Combiner
+from tensorkiln.ops.rules import check
 
 Reduction = Callable[[Node, Ints], Node]  # keeps the axes, with size 1
 
@@ -43,6 +44,23 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
+def _over_axes_from_data(
+    reduction: Reduction, x: Node, axes: Node, keepdims: int, noop_with_empty_axes: int
+) -> Node:
+    """Each axis becomes two, (n, 1) if it stays and (1, n) if not, and the odd ones are reduced."""
+    is_reduced = dynamic.listed(dynamic.axis_table(axes, x.rank, "the axes"))
+    if not noop_with_empty_axes and not isinstance(axes.size, int):
+        is_reduced = ops.bit_or(is_reduced, ops.equal(ops.dims(axes.size), 0))
+    is_whole = ops.equal(ops.unsqueeze(is_reduced, [1]), ops.constant([False, True]))
+    pairs = ops.measure(ops.where(is_whole, ops.unsqueeze(ops.dims(x.shape), [1]), 1), low=0)
+    y = reduction(ops.reshape(x, pairs), tuple(range(1, len(pairs), 2)))
+    if keepdims:
+        return ops.reshape(y, pairs[::2])
+    count = dynamic.length_of(axes, "a reduction's axes")
+    check(count <= x.rank, f"{count} axes were given for {x.rank}")
+    return ops.reshape(y, dynamic.without_axes(x.shape, is_reduced, count))
+
+
 def _register_reduction(op_type: str, reduction: Reduction) -> None:
     def over(x: Node, axes: Ints, keepdims: int) -> Node:
         kept = reduction(x, axes)
@@ -56,9 +74,10 @@ def _register_reduction(op_type: str, reduction: Reduction) -> None:
     def by_operand(
         x: Node, axes: Node | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Node:
-        listed = (
-            () if axes is None or axes.size == 0 else static.integers(axes, f"{op_type}'s axes")
-        )
+        if axes is None or axes.size == 0:
+            listed: Ints | None = ()
+        elif (listed := static.integers_if_fixed(axes, f"{op_type}'s axes")) is None:
+            return _over_axes_from_data(reduction, x, axes, keepdims, noop_with_empty_axes)
         if listed or noop_with_empty_axes:
             return over(x, listed, keepdims)
         return by_attribute(x, keepdims=keepdims)
@@ -73,17 +92,31 @@ def _register_arg_extreme(op_type: str, combine: Literal["maximum", "minimum"]) 
         return kept if keepdims else ops.squeeze(kept, [axis])
 
 
+def _around_axis_from_data(x: Node, axis: Node) -> Node:
+    """`x` as (everything before the axis, the axis, everything after it)."""
+    table = dynamic.axis_table(axis, x.rank, "the axis")
+    reached = ops.scan(ops.cast(table, dtypes.int64), "add", 1)
+    part = 2 * reached - ops.cast(table, dtypes.int64)  # for the middle of five: 0 0 1 2 2
+    sizes = ops.where(ops.equal(part, ops.unsqueeze(ops.iota(3), [1])), ops.dims(x.shape), 1)
+    return ops.reshape(x, ops.measure(ops.reduce(sizes, "mul", [1]), low=0))
+
+
 def _register_running_total(op_type: str, combine: Combiner) -> None:
+    def along(x: Node, axis: int, exclusive: int, reverse: int) -> Node:
+        x = flip(x, axis) if reverse else x
+        if exclusive:
+            pads = [(int(other == axis), 0) for other in range(x.rank)]
+            delayed = ops.pad(x, pads, ops.identity_of(combine, x.dtype))
+            x = ops.narrow(delayed, axis, 0, x.shape[axis])
+        totals = ops.scan(x, combine, axis)
+        return flip(totals, axis) if reverse else totals
+
     @converts(op_type)
     def running_total(x: Node, axis: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
-        along = ops.normalize_axis(static.integer(axis, f"{op_type}'s axis"), x.rank)
-        x = flip(x, along) if reverse else x
-        if exclusive:
-            pads = [(int(other == along), 0) for other in range(x.rank)]
-            delayed = ops.pad(x, pads, ops.identity_of(combine, x.dtype))
-            x = ops.narrow(delayed, along, 0, x.shape[along])
-        totals = ops.scan(x, combine, along)
-        return flip(totals, along) if reverse else totals
+        axis = as_scalar(axis)
+        if fixed := static.integers_if_fixed(axis, f"{op_type}'s axis"):
+            return along(x, ops.normalize_axis(fixed[0], x.rank), exclusive, reverse)
+        return ops.reshape(along(_around_axis_from_data(x, axis), 1, exclusive, reverse), x.shape)
 
 
 for _op_type, _reduction in _REDUCTIONS.items():

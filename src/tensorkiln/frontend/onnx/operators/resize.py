@@ -1,7 +1,6 @@
 """Resize and Upsample: one axis after another, each as a weighted sum of a few gathers."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,14 +9,14 @@ from typing import Literal
 import numpy as np
 
 from tensorkiln import dtypes, ops
-from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.operators import static
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.common import along, as_float, distinct_axes, repeat
 from tensorkiln.frontend.onnx.operators.interpolation import cubic, triangle
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
-from tensorkiln.symbolic import Dim, maximum, minimum, prove_at_most
+from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum, prove_at_most
 
 Mode = Literal["nearest", "linear", "cubic"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -32,7 +31,10 @@ Transform = Literal[
     "tf_crop_and_resize",
 ]
 
-MOST_TAPS = 512  # antialiasing widens the filter as much as the axis shrinks
+# Antialiasing widens the filter as much as the axis shrinks. More taps than this get a loop.
+MOST_UNROLLED_TAPS = 8
+# A scale from data is measured in steps of one over this, which hold any float32 from 1/512 up.
+SCALE_STEPS = 1 << 32
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,14 @@ class _Stretch:
     new: Dim
     up: Dim
     down: Dim
+    is_from_data: bool = False  # if so, it may well turn out to be a batch axis, left as it is
 
 
 @dataclass(frozen=True)
 class _Method:
     mode: Mode
     transform: Transform
-    rounding: Rounding
+    rounding: Rounding | None  # None rounds down to enlarge and up to shrink
     antialias: int = 0
     exclude_outside: int = 0
     cubic_slope: float = -0.75
@@ -62,9 +65,9 @@ class _Method:
     def repeats_evenly(self) -> bool:
         """Whether a whole scale only repeats each element, which needs no gather."""
         if self.transform == "asymmetric":
-            return self.mode == "nearest" and self.rounding == "floor"
+            return self.mode == "nearest" and self.rounding in ("floor", None)
         is_centered = self.transform in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
-        return self.mode == "nearest" and is_centered and self.rounding.startswith("round")
+        return self.mode == "nearest" and is_centered and self.rounding not in ("floor", "ceil")
 
 
 _ROUNDINGS: dict[Rounding, Callable[[Node], Node]] = {
@@ -87,11 +90,8 @@ def upsample_by_attribute(
 def resize_from_corner(
     x: Node, scales: Node, *, mode: Literal["nearest", "linear"] = "nearest"
 ) -> Node:
-    """Before opset 11, the nearest element was found rounding down to enlarge and up to shrink."""
     y = x if mode == "nearest" else as_float(x)
-    for stretch in _by_scales(x, range(x.rank), scales):
-        rounding: Rounding = "floor" if prove_at_most(stretch.down, stretch.up) else "ceil"
-        y = _resize_axis(y, stretch, _Method(mode, "asymmetric", rounding))
+    y = _resize_axes(y, _by_scales(x, range(x.rank), scales), _Method(mode, "asymmetric", None))
     return ops.cast(y, x.dtype)
 
 
@@ -114,6 +114,8 @@ def resize(
 ) -> Node:
     axes = distinct_axes(axes or range(x.rank), x.rank)
     roi, scales, sizes = (None if v is None or v.size == 0 else v for v in (roi, scales, sizes))
+    if scales is not None and sizes is not None and not isinstance(scales.size, int):
+        scales = None  # opset 11 has no way to omit them but to leave them empty
     if scales is not None and sizes is None:
         stretches = _by_scales(x, axes, scales)
     elif sizes is not None and scales is None:
@@ -127,20 +129,40 @@ def resize(
     if transform == "tf_crop_and_resize":
         y = _crop_and_resize(y, stretches, roi, method, extrapolation_value)
     else:
-        for stretch in stretches:
-            y = _resize_axis(y, stretch, method)
+        y = _resize_axes(y, stretches, method)
     return ops.cast(y, x.dtype)
 
 
+def _one_for_each(values: Node, axes: Sequence[int], what: str) -> Node:
+    fits = values.size == len(axes) or not isinstance(values.size, int)
+    check(fits, f"{values.size} {what} were given for {len(axes)} axes")
+    return ops.reshape(values, [len(axes)])
+
+
 def _by_scales(x: Node, axes: Sequence[int], scales: Node) -> list[_Stretch]:
-    factors = static.floats(scales, "Resize's scales")
-    check(len(factors) == len(axes), f"{len(factors)} scales were given for {len(axes)} axes")
+    scales = ops.cast(_one_for_each(scales, axes, "scales"), dtypes.float32)
+    factors = static.partly_known(scales, "Resize's scales")
+    old = [x.shape[axis] for axis in axes]
+    measured = _measure_scales(old, scales) if None in factors else ()
     stretches = []
-    for axis, factor in zip(axes, factors, strict=True):
-        check(2**-31 < factor < 2**31, f"a scale can't be {factor}")
-        up, down = _intended(factor).as_integer_ratio()
-        stretches.append(_Stretch(axis, x.shape[axis], x.shape[axis] * up // down, up, down))
+    for k, (axis, factor) in enumerate(zip(axes, factors, strict=True)):
+        if factor is None:
+            new, up = measured[k :: len(axes)]
+            stretches.append(_Stretch(axis, old[k], new, up, SCALE_STEPS, is_from_data=True))
+        else:
+            check(2**-31 < factor < 2**31, f"a scale can't be {factor}")
+            up, down = _intended(factor).as_integer_ratio()
+            stretches.append(_Stretch(axis, old[k], old[k] * up // down, up, down))
     return stretches
+
+
+def _measure_scales(old: Sequence[Dim], scales: Node) -> Sequence[Dim]:
+    """Every new size, and then every scale. In float32, 10 * 0.7 comes to the 7 that is meant."""
+    are_valid = ops.bit_and(ops.less(2**-31, scales), ops.less(scales, 2**16))
+    scales = dynamic.checked(scales, are_valid, "a scale must be positive, and below 65536")
+    new = ops.cast(ops.dims(old, scales.dtype) * scales, dtypes.int64)
+    new = ops.where(ops.equal(scales, 1), ops.dims(old), new)
+    return ops.measure(ops.concat([new, ops.cast(scales * SCALE_STEPS, dtypes.int64)], 0), low=0)
 
 
 def _intended(scale: float) -> Fraction:
@@ -150,20 +172,39 @@ def _intended(scale: float) -> Fraction:
 
 
 def _by_sizes(x: Node, axes: Ints, sizes: Node, policy: Policy) -> list[_Stretch]:
-    wanted = static.sizes(sizes, "Resize's sizes")
-    check(len(wanted) == len(axes), f"{len(wanted)} sizes were given for {len(axes)} axes")
+    sizes = _one_for_each(sizes, axes, "sizes")
+    wanted = static.sizes(sizes, "Resize's sizes", low=0)
+    are_from_data = [size is None for size in static.partly_known(sizes, "Resize's sizes")]
     old = [x.shape[axis] for axis in axes]
     if policy == "stretch":
-        return [_Stretch(a, n, m, m, n) for a, n, m in zip(axes, old, wanted, strict=True)]
-    what = f"a size given to Resize with keep_aspect_ratio_policy='{policy}'"
-    numerators, denominators = static.integers(sizes, what), static.integers(ops.dims(old), what)
-    check(0 not in denominators, "an empty tensor has no aspect ratio")
-    choose = min if policy == "not_larger" else max
-    up, down = choose(map(Fraction, numerators, denominators)).as_integer_ratio()
+        columns = zip(axes, old, wanted, are_from_data, strict=True)
+        return [_Stretch(axis, n, m, m, n, is_from_data) for axis, n, m, is_from_data in columns]
+    up, down = _common_scale(wanted, old, policy)
     return [
         _Stretch(axis, n, (2 * n * up + down) // (2 * down), up, down)  # halves round up
         for axis, n in zip(axes, old, strict=True)
     ]
+
+
+def _common_scale(wanted: Sequence[Dim], old: Sequence[Dim], policy: Policy) -> Sequence[Dim]:
+    rule = "an empty tensor has no aspect ratio"
+    check(0 not in old, rule)
+    pairs = list(zip(wanted, old, strict=True))
+    fixed = [Fraction(m, n) for m, n in pairs if isinstance(m, int) and isinstance(n, int)]
+    if len(fixed) == len(pairs):
+        return (min if policy == "not_larger" else max)(fixed).as_integer_ratio()
+    ratios = ops.dims(wanted, dtypes.float64) / ops.dims(old, dtypes.float64)
+    chosen = ops.arg_extreme(ratios, "minimum" if policy == "not_larger" else "maximum", 0)
+    chosen = dynamic.checked(chosen, ops.less(0, ops.dims(old)), rule)
+    return ops.measure(ops.gather(ops.dims(pairs), [chosen]), low=0)
+
+
+def _resize_axes(x: Node, stretches: list[_Stretch], method: _Method) -> Node:
+    """A pass along the last axis is the slowest, so it is made while the tensor is smallest."""
+    grows = all(prove_at_most(stretch.down, stretch.up) for stretch in stretches)
+    for stretch in sorted(stretches, key=lambda stretch: stretch.axis, reverse=grows):
+        x = _resize_axis(x, stretch, method)
+    return x
 
 
 def _resize_axis(x: Node, stretch: _Stretch, method: _Method) -> Node:
@@ -172,7 +213,10 @@ def _resize_axis(x: Node, stretch: _Stretch, method: _Method) -> Node:
     copies = 0 if stretch.down == 0 else stretch.up // stretch.down
     if method.repeats_evenly and stretch.up == copies * stretch.down:
         return repeat(x, stretch.axis, copies)
-    return _sample(x, stretch, _coordinates(stretch, method.transform), method)
+    at = _coordinates(stretch, method.transform)
+    if stretch.is_from_data and method.transform == "tf_half_pixel_for_nn":
+        at = ops.where(ops.equal(_real(stretch.up), _real(stretch.down)), ops.floor(at), at)
+    return _sample(x, stretch, at, method)
 
 
 def _real(size: Dim) -> Node:
@@ -218,35 +262,48 @@ def _crop_and_resize(
 
 
 def _sample(x: Node, stretch: _Stretch, at: Node, method: _Method) -> Node:
-    last = ops.dims(stretch.old - 1)
+    def inside(positions: Node) -> Node:
+        return ops.clip(ops.cast(positions, dtypes.int64), 0, ops.dims(stretch.old - 1))
 
-    def elements(positions: Node) -> Node:
-        return ops.gather(x, [ops.clip(ops.cast(positions, dtypes.int64), 0, last)], stretch.axis)
-
+    axis = stretch.axis
     if method.mode == "nearest":
-        return elements(_ROUNDINGS[method.rounding](at))
+        return ops.gather(x, [inside(_nearest(at, stretch, method.rounding))], axis)
 
-    squeeze = _antialiasing_scale(stretch) if method.antialias else 1.0
-    radius = math.ceil((1 if method.mode == "linear" else 2) / squeeze)
-    if 2 * radius > MOST_TAPS:
-        raise UnsupportedError(f"Resize with antialiasing over more than {MOST_TAPS} elements")
-    taps = [ops.floor(at) + k for k in range(1 - radius, radius + 1)]
-    weights = [method.weight((tap - at) * squeeze) for tap in taps]
+    def weighted(positions: Node, weights: Node) -> Node:
+        weights = ops.reshape(weights, weights.shape + (1,) * (x.rank - 1 - axis))
+        terms = ops.gather(x, [positions], axis) * weights
+        # An infinity must not spill over from a neighbour along an axis that isn't resized.
+        return ops.where(ops.equal(weights, 0), 0, terms) if stretch.is_from_data else terms
+
+    taps, weights = _filter(stretch, at, method)
+    tables, count = (inside(taps), ops.cast(weights, x.dtype)), taps.shape[0]
+    if not isinstance(count, int) or count > MOST_UNROLLED_TAPS:
+        return ops.reduce(weighted(*tables), "add", [axis], keepdims=False)
+    rows = ([ops.squeeze(ops.narrow(t, 0, k, 1), [0]) for t in tables] for k in range(count))
+    return functools.reduce(ops.add, (weighted(*row) for row in rows))
+
+
+def _nearest(at: Node, stretch: _Stretch, rounding: Rounding | None) -> Node:
+    if rounding:
+        return _ROUNDINGS[rounding](at)
+    shrinks = ops.less(_real(stretch.up), _real(stretch.down))
+    return ops.where(shrinks, ops.ceil(at), ops.floor(at))
+
+
+def _filter(stretch: _Stretch, at: Node, method: _Method) -> tuple[Node, Node]:
+    """The positions that are read and their weights, with a row for each tap."""
+    radius: Dim = 1 if method.mode == "linear" else 2
+    squeeze = _real(1)
+    if method.antialias:
+        up = maximum(stretch.up, 1)
+        radius = maximum(ceil_div(radius * stretch.down, up), radius)
+        squeeze = ops.minimum(_real(up) / _real(stretch.down), 1)
+    offsets = ops.cast(ops.iota(2 * radius), dtypes.float64) + _real(1 - radius)
+    taps = ops.floor(at) + ops.unsqueeze(offsets, [1])
+    weights = method.weight((taps - at) * squeeze)
     if method.exclude_outside:
-        is_inside = [ops.equal(tap, ops.clip(tap, 0, _real(stretch.old - 1))) for tap in taps]
-        weights = [ops.where(ok, w, 0) for ok, w in zip(is_inside, weights, strict=True)]
+        weights = ops.where(ops.equal(taps, ops.clip(taps, 0, _real(stretch.old - 1))), weights, 0)
     if method.exclude_outside or method.antialias:
-        total = functools.reduce(ops.add, weights)
-        weights = [weight / ops.where(ops.equal(total, 0), 1, total) for weight in weights]
-    terms = (
-        elements(tap) * along(ops.cast(weight, x.dtype), stretch.axis, x.rank)
-        for tap, weight in zip(taps, weights, strict=True)
-    )
-    return functools.reduce(ops.add, terms)
-
-
-def _antialiasing_scale(stretch: _Stretch) -> float:
-    up, down = static.integers(
-        ops.dims([stretch.up, stretch.down]), "an antialiased Resize's scale"
-    )
-    return up / down if 0 < up < down else 1.0
+        total = ops.reduce(weights, "add", [0])
+        weights = weights / ops.where(ops.equal(total, 0), 1, total)
+    return taps, weights

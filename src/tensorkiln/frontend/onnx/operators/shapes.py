@@ -1,42 +1,58 @@
-"""Operators that rearrange, cut and join tensors."""
+"""Operators that rearrange and join tensors."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Literal
 
-from tensorkiln import ops
-from tensorkiln.frontend.onnx.operators import static
-from tensorkiln.frontend.onnx.operators.common import distinct_axes
+from tensorkiln import dtypes, ops
+from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
 from tensorkiln.symbolic import (
-    Dim,
     Shape,
-    ceil_div,
     clamp,
-    maximum,
-    minimum,
     product,
     require_broadcastable,
+    require_equal,
 )
-
-# Exporters write "to the end" as the extreme of int32 or int64, or nearly so.
-FAR = 2**31 - 2
 
 
 @converts("Reshape")
 def reshape(x: Node, shape: Node, *, allowzero: int = 0) -> Node:
-    """A symbolic size is taken as it is: only a literal 0 or -1 has a special meaning."""
-    sizes = list(static.sizes(shape, "Reshape's shape"))
+    """A size that is a formula is taken as it is: only a 0 or -1 has a special meaning."""
+    listed = dynamic.as_integers(shape, "Reshape's shape")
+    sizes = list(static.partly_known(listed, "Reshape's shape"))
     if not allowzero:
         check(0 not in sizes[x.rank :], "a 0 in the shape has no size to copy")
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    if None in sizes:
+        settled = tuple(None if size == -1 else size for size in sizes)
+        return ops.reshape(x, static.completed(settled, _resolved(x, listed, allowzero), low=0))
     if -1 in sizes:
         rest = product(size for size in sizes if size != -1)
         check(sizes.count(-1) == 1 and rest != 0, f"the -1 in {sizes} could be any size")
         sizes[sizes.index(-1)] = x.size // rest
     return ops.reshape(x, sizes)
+
+
+def _resolved(x: Node, shape: Node, allowzero: int) -> Node:
+    """A shape from data, with each 0 and -1 replaced by what it stands for."""
+    if not allowzero:
+        nothing = -2  # which is refused below
+        copies = ops.dims((*x.shape, *[nothing] * dynamic.length_of(shape, "the shape")))
+        shape = ops.where(ops.equal(shape, 0), ops.narrow(copies, 0, 0, shape.size), shape)
+    is_open = ops.equal(shape, -1)
+    given = ops.where(is_open, 1, shape)
+    rest = ops.reduce(given, "mul", [0])
+    open_count = ops.reduce(ops.cast(is_open, dtypes.int64), "add", [0])
+    # The product is also taken in floats, where it can't wrap around to the right size.
+    fits = ops.less(ops.reduce(ops.cast(given, dtypes.float64), "mul", [0]), 2.0**62)
+    is_clear = ops.bit_and(fits, ops.less_equal(open_count, ops.minimum(rest, 1)))
+    return dynamic.checked(
+        ops.where(is_open, ops.dims(x.size) / rest, shape),
+        ops.bit_and(is_clear, ops.less_equal(0, given)),
+        "a shape holds sizes, and at most one -1 that the others determine",
+    )
 
 
 @converts("Flatten")
@@ -48,9 +64,10 @@ def flatten(x: Node, *, axis: int = 1) -> Node:
 @converts("Squeeze")
 def squeeze_by_attribute(x: Node, *, axes: Ints | None = None) -> Node:
     if axes is None:
-        # The result's rank depends on which sizes are 1, so all of them must be known.
-        sizes = static.integers(ops.dims(x.shape), "the shape given to a Squeeze without axes")
-        axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+        ones = sum(clamp(n, 0, 1) - clamp(n - 1, 0, 1) for n in x.shape if not isinstance(n, int))
+        rule = "without axes, no size that varies may be 1, which would change the rank (pin it)"
+        x = ops.requiring(x, require_equal(ones, 0, rule))
     for axis in axes:
         x = _with_unit_axis(x, ops.normalize_axis(axis, x.rank))
     return ops.squeeze(x, axes)
@@ -64,8 +81,15 @@ def _with_unit_axis(x: Node, axis: int) -> Node:
 
 @converts("Squeeze", since=13)
 def squeeze(x: Node, axes: Node | None = None) -> Node:
-    listed = None if axes is None else static.integers(axes, "Squeeze's axes")
-    return squeeze_by_attribute(x, axes=listed)
+    listed = None if axes is None else static.integers_if_fixed(axes, "Squeeze's axes")
+    if axes is None or listed is not None:
+        return squeeze_by_attribute(x, axes=listed)
+    count = dynamic.length_of(axes, "Squeeze's axes")
+    check(count <= x.rank, f"{count} axes were given for {x.rank}")
+    is_dropped = dynamic.listed(dynamic.axis_table(axes, x.rank, "the axes"))
+    are_units = ops.equal(ops.where(is_dropped, ops.dims(x.shape), 1), 1)
+    x = dynamic.checked(x, are_units, "only an axis of size 1 can be squeezed")
+    return ops.reshape(x, dynamic.without_axes(x.shape, is_dropped, count))
 
 
 @converts("Unsqueeze")
@@ -75,7 +99,12 @@ def unsqueeze_by_attribute(x: Node, *, axes: Ints) -> Node:
 
 @converts("Unsqueeze", since=13)
 def unsqueeze(x: Node, axes: Node) -> Node:
-    return ops.unsqueeze(x, static.integers(axes, "Unsqueeze's axes"))
+    if (listed := static.integers_if_fixed(axes, "Unsqueeze's axes")) is not None:
+        return ops.unsqueeze(x, listed)
+    table = dynamic.axis_table(
+        axes, x.rank + dynamic.length_of(axes, "Unsqueeze's axes"), "the axes"
+    )
+    return ops.reshape(x, dynamic.with_unit_axes(x.shape, dynamic.listed(table)))
 
 
 @converts("Transpose")
@@ -85,16 +114,18 @@ def transpose(x: Node, *, perm: Ints | None = None) -> Node:
 
 @converts("Expand")
 def expand(x: Node, shape: Node) -> Node:
-    sizes = static.sizes(shape, "Expand's shape")
+    sizes = static.sizes(shape, "Expand's shape", low=0)
     result = ops.broadcast_shapes(x.shape, sizes)
-    for size, target in zip(reversed(sizes), reversed(result), strict=False):
-        require_broadcastable(size, target, "the shapes must broadcast")  # raises if they can't
-    return ops.broadcast_to(x, result)
+    pairs = zip(reversed(sizes), reversed(result), strict=False)
+    needs = [n for pair in pairs for n in require_broadcastable(*pair, "the shapes must broadcast")]
+    y = ops.broadcast_to(x, result)
+    return ops.requiring(y, needs) if ops.known(shape) is None else y
 
 
 @converts("Tile")
 def tile(x: Node, repeats: Node) -> Node:
-    counts = static.sizes(repeats, "Tile's repeats")
+    repeats = repeats if isinstance(repeats.size, int) else ops.reshape(repeats, [x.rank])
+    counts = static.sizes(repeats, "Tile's repeats", low=0)
     check(len(counts) == x.rank, f"{len(counts)} repeats were given for {x.rank} axes")
     pairs = list(zip(counts, x.shape, strict=True))
     spaced = ops.unsqueeze(x, range(0, 2 * x.rank, 2))
@@ -105,94 +136,6 @@ def tile(x: Node, repeats: Node) -> Node:
 @converts("Concat")
 def concat(*pieces: Node, axis: int) -> Node:
     return ops.concat(pieces, axis)
-
-
-@converts("Split")
-def split_by_attribute(
-    x: Node, *, axis: int = 0, split: Ints | None = None, output_count: int
-) -> Sequence[Node]:
-    return _split(x, axis, split, output_count)
-
-
-@converts("Split", since=13)
-def split(
-    x: Node,
-    lengths: Node | None = None,
-    *,
-    axis: int = 0,
-    num_outputs: int | None = None,
-    output_count: int,
-) -> Sequence[Node]:
-    check(num_outputs in (None, output_count), f"num_outputs is {num_outputs}, not {output_count}")
-    sizes = None if lengths is None else static.sizes(lengths, "Split's lengths")
-    return _split(x, axis, sizes, output_count)
-
-
-def _split(x: Node, axis: int, lengths: Shape | None, count: int) -> Sequence[Node]:
-    check(count > 0, "it has no outputs")
-    axis = ops.normalize_axis(axis, x.rank)
-    if not lengths:
-        each = ceil_div(x.shape[axis], count)
-        lengths = (each,) * (count - 1) + (x.shape[axis] - each * (count - 1),)
-    check(len(lengths) == count, f"{len(lengths)} lengths were given for {count} outputs")
-    *starts, total = itertools.accumulate(lengths, initial=0)
-    x = ops.reshape(x, ops.with_size(x.shape, axis, total))  # the lengths must add up
-    return [ops.narrow(x, axis, *piece) for piece in zip(starts, lengths, strict=True)]
-
-
-@converts("Slice")
-def slice_by_attributes(x: Node, *, starts: Ints, ends: Ints, axes: Ints | None = None) -> Node:
-    return _slice(x, starts, ends, axes, None)
-
-
-@converts("Slice", since=10)
-def slice_(
-    x: Node, starts: Node, ends: Node, axes: Node | None = None, steps: Node | None = None
-) -> Node:
-    return _slice(
-        x,
-        static.sizes(starts, "Slice's starts"),
-        static.sizes(ends, "Slice's ends"),
-        None if axes is None else static.integers(axes, "Slice's axes"),
-        None if steps is None else static.integers(steps, "Slice's steps"),
-    )
-
-
-def _slice(x: Node, starts: Shape, ends: Shape, axes: Ints | None, steps: Ints | None) -> Node:
-    axes = distinct_axes(range(len(starts)) if axes is None else axes, x.rank)
-    steps = (1,) * len(starts) if steps is None else steps
-    check(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        check(step != 0, "a step can't be 0")
-        step = max(-FAR, min(step, FAR))
-        first, length = (_forward if step > 0 else _backward)(start, end, x.shape[axis])
-        x = ops.narrow(x, axis, first, ceil_div(maximum(length, 0), abs(step)), step)
-    return x
-
-
-def _forward(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
-    """Where a slice starts, and how far it runs, which is negative if it is empty.
-
-    The length is the next operator's size, so it is clamped no more than it has to be.
-    """
-    first, stop = maximum(_position(start, size), 0), _position(end, size)
-    if isinstance(start, int) and -FAR < start < 0 and stop == size:
-        return first, minimum(-start, size)
-    return minimum(first, size), minimum(stop - first, size - first)
-
-
-def _backward(start: Dim, end: Dim, size: Dim) -> tuple[Dim, Dim]:
-    position = _position(start, size)
-    first = size - 1 if position in (size, size - 1) else clamp(position, 0, size - 1)
-    return first, first - maximum(_position(end, size), -1)
-
-
-def _position(index: Dim, size: Dim) -> Dim:
-    """An index counted from the front. It may still lie beyond either end."""
-    if isinstance(index, int) and abs(index) >= FAR and not isinstance(size, int):
-        return size if index > 0 else -1
-    is_negative = clamp(-index, 0, 1)
-    return index + is_negative * size
 
 
 BlockOrder = Literal["DCR", "CRD"]

@@ -1,22 +1,29 @@
-"""Reads the operands that decide a result's shape, and so must be known at compile time.
+"""Reads the operands that decide a result's shape, as far as they are known at compile time.
 
 `what` names the operand in messages, as in "Reshape's shape".
 """
 
+import math
 from typing import Any
 
+import numpy as np
+
 from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontend.onnx.operators.dynamic import length_of
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints
-from tensorkiln.graph import Node
+from tensorkiln.graph import Node, symbols_in
+from tensorkiln.ops.folding import MOST_SYMBOLIC_ELEMENTS
 from tensorkiln.ops.rules import check
 from tensorkiln.symbolic import Expr, Shape
 
 LONGEST_OPERAND = 1 << 16
+DEEPEST_SEARCH = 12  # nodes, in looking for the known elements of a list
 
 
 def elements(node: Node, what: str, *, symbolic: bool = False) -> tuple[Any, ...]:
-    """Every operand that is read at compile time is read here."""
+    """For an operand that must be known in full."""
     value = ops.known(node)
     if value is not None:
         check(value.size <= LONGEST_OPERAND, f"{what} can't have {value.size} elements")
@@ -26,14 +33,8 @@ def elements(node: Node, what: str, *, symbolic: bool = False) -> tuple[Any, ...
     raise UnsupportedError(f"{what} not being known until the model runs")
 
 
-def sizes(node: Node, what: str) -> Shape:
-    """Integers that may depend on the inputs' sizes."""
-    check(dtypes.is_integer(node.dtype), f"{what} must be integers, not {node.dtype}")
-    return elements(node, what, symbolic=True)
-
-
 def integers(node: Node, what: str) -> Ints:
-    check(dtypes.is_integer(node.dtype), f"{what} must be integers, not {node.dtype}")
+    _check_integers(node, what)
     return elements(node, what)
 
 
@@ -50,3 +51,77 @@ def scalar(node: Node, what: str, *, symbolic: bool = False) -> Any:
 def integer(node: Node, what: str) -> int:
     check(dtypes.is_integer(node.dtype), f"{what} must be an integer, not {node.dtype}")
     return int(scalar(node, what))
+
+
+def integers_if_fixed(node: Node, what: str) -> Ints | None:
+    """None if any of them depends on the inputs' data or sizes."""
+    _check_integers(node, what)
+    if not isinstance(node.size, int):
+        return None
+    values = partly_known(node, what)
+    return values if all(isinstance(value, int) for value in values) else None
+
+
+def sizes(node: Node, what: str, *, low: float = -math.inf) -> Shape:
+    """Integers as sizes. Those that come from data are measured, and must not be below `low`."""
+    _check_integers(node, what)
+    values = partly_known(node, what)
+    if None not in values:
+        return values
+    are_measured = ops.constant(np.reshape([value is None for value in values], node.shape))
+    return completed(values, node if low <= -math.inf else ops.where(are_measured, node, low), low)
+
+
+def completed(values: tuple[Any, ...], actual: Node, low: float) -> Shape:
+    """The values, with each None replaced by what is measured in its place."""
+    measured = ops.measure(actual, low=low)
+    return tuple(m if value is None else value for value, m in zip(values, measured, strict=True))
+
+
+def partly_known(node: Node, what: str) -> tuple[Any, ...]:
+    """Each element as a number or a size, or as None if it comes from data.
+
+    Exporters join one size from data with others that are fixed, such as a count of channels.
+    Those must stay fixed, since kernels are chosen by them.
+    """
+    if ops.known(node) is not None:
+        return elements(node, what, symbolic=True)
+    length = length_of(node, what)
+    check(length <= LONGEST_OPERAND, f"{what} can't have {length} elements")
+    found = _search(node, DEEPEST_SEARCH, {})
+    return (None,) * length if found is None else tuple(found.ravel().tolist())
+
+
+def _search(node: Node, depth: int, seen: dict[Node, Array | None]) -> Array | None:
+    """An array of objects, unless the node is too large to be a list of sizes."""
+    shape = tuple(size for size in node.shape if isinstance(size, int))
+    if shape != node.shape or math.prod(shape) > MOST_SYMBOLIC_ELEMENTS:
+        return None
+    if (value := ops.known(node)) is not None:
+        return value.astype(object)
+    if node not in seen:
+        seen[node] = np.full(shape, None, object)
+        moves = node.op.kind == "view" or node.op is ops.CONCAT
+        if depth and (moves or node.op.kind == "elementwise") and not symbols_in(node.attrs):
+            operands = [a for x in node.inputs if (a := _search(x, depth - 1, seen)) is not None]
+            if len(operands) == len(node.inputs):
+                each = np.frompyfunc(lambda *values: _element(node, values), len(operands), 1)
+                result = node.op.evaluate(*operands, **node.attrs) if moves else each(*operands)
+                seen[node] = np.array(result, object)
+    return seen[node]
+
+
+def _element(node: Node, values: tuple[Any, ...]) -> Any:
+    """One element of an elementwise node, given one of each operand."""
+    if None in values:
+        return None
+    scalars = (
+        (ops.dims if isinstance(value, Expr) else ops.constant)(value, x.dtype)
+        for value, x in zip(values, node.inputs, strict=True)
+    )
+    result = ops.known(ops.fold(node.op(*scalars, **node.attrs)))
+    return None if result is None else result.item()
+
+
+def _check_integers(node: Node, what: str) -> None:
+    check(dtypes.is_integer(node.dtype), f"{what} must be integers, not {node.dtype}")

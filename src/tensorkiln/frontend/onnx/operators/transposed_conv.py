@@ -64,13 +64,25 @@ def _whole_output(x: Node, weights: Node, window: Window, groups: int) -> Node:
     """Every position that an input reaches, and up to `stride - 1` more at the end."""
     rank, strides = x.rank - 2, window.strides
     phased = _weights_by_phase(_without_gaps(weights, window), strides, groups)
-    pads = tuple((taps - 1, taps - 1) for taps in phased.shape[2:])
-    y = ops.conv(x, phased, strides=(1,) * rank, dilations=(1,) * rank, pads=pads, groups=groups)
+    batch, outputs, phases = x.shape[0], weights.shape[1], product(strides)
+    inner_groups = groups
+    if phased.shape[:2] == (groups * phases, 1) and groups > 1:
+        # Repeating the input for each phase keeps a depthwise convolution depthwise.
+        by_group = ops.reshape(phased, (groups, phases, *phased.shape[2:]))
+        phased = ops.reshape(ops.transpose(by_group, (1, 0, *range(2, x.rank))), phased.shape)
+        copies = ops.broadcast_to(ops.unsqueeze(x, [1]), (batch, phases, *x.shape[1:]))
+        x = ops.reshape(copies, (batch, phases * x.shape[1], *x.shape[2:]))
+        assert isinstance(phases, int)
+        inner_groups, groups, outputs = groups * phases, 1, groups
+    pads, ones = tuple((taps - 1, taps - 1) for taps in phased.shape[2:]), (1,) * rank
+    y = ops.conv(x, phased, strides=ones, dilations=ones, pads=pads, groups=inner_groups)
 
-    batch, channels, sizes = x.shape[0], groups * weights.shape[1], y.shape[2:]
-    y = ops.reshape(y, (batch, channels, *strides, *sizes))
-    y = ops.transpose(y, (0, 1, *_flatten((2 + rank + a, 2 + a) for a in range(rank))))
-    return ops.reshape(y, (batch, channels, *map(product, zip(sizes, strides, strict=True))))
+    sizes = y.shape[2:]
+    y = ops.reshape(y, (batch, groups, *strides, outputs, *sizes))
+    y = ops.transpose(y, (0, 1, 2 + rank, *_flatten((3 + rank + a, 2 + a) for a in range(rank))))
+    return ops.reshape(
+        y, (batch, groups * outputs, *map(product, zip(sizes, strides, strict=True)))
+    )
 
 
 def _without_gaps(weights: Node, window: Window) -> Node:
@@ -86,7 +98,10 @@ def _without_gaps(weights: Node, window: Window) -> Node:
 
 
 def _weights_by_phase(weights: Node, strides: Ints, groups: int) -> Node:
-    """From (inputs, outputs per group, *kernel) to (outputs * phases, inputs per group, *taps)."""
+    """From (inputs, outputs per group, *kernel) to (all outputs, inputs per group, *taps).
+
+    Within a group the phase varies slowest, so that each output pixel's channels lie together.
+    """
     inputs, outputs = weights.shape[0] // groups, weights.shape[1]
     taps = [size // stride for size, stride in zip(weights.shape[2:], strides, strict=True)]
     split = ops.reshape(
@@ -95,5 +110,5 @@ def _weights_by_phase(weights: Node, strides: Ints, groups: int) -> Node:
     tap_axes, phase_axes = range(3, split.rank, 2), range(4, split.rank, 2)
     for axis in tap_axes:
         split = flip(split, axis)
-    arranged = ops.transpose(split, (0, 2, *phase_axes, 1, *tap_axes))
+    arranged = ops.transpose(split, (0, *phase_axes, 2, 1, *tap_axes))
     return ops.reshape(arranged, (groups * outputs * product(strides), inputs, *taps))
