@@ -1,13 +1,12 @@
 """Describes the processor that this process runs on."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-import llvmlite.binding as llvm
-
 from tensorkiln import targets
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime import system
+from tensorkiln.runtime import processor, system
 from tensorkiln.targets import Target
 
 _V2 = ("cx16", "popcnt", "sahf", "sse4.2", "ssse3")
@@ -18,6 +17,8 @@ _X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 
 @cache
 def host_target() -> Target:
+    import llvmlite.binding as llvm  # only compiling needs it
+
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if triple.startswith("aarch64"):
         family = targets.NEON
@@ -39,10 +40,29 @@ def host_target() -> Target:
 
 
 def why_not_runnable(target: Target) -> str | None:
-    """What keeps this machine from running a target's code, if anything does."""
-    host = host_target()
-    if target.architecture != host.architecture:
-        return f"this machine is {host.architecture}"
-    present = {feature[1:] for feature in host.features.split(",") if feature.startswith("+")}
-    missing = [feature for feature in _X86_LEVELS.get(target.cpu, ()) if feature not in present]
-    return f"this processor lacks {', '.join(missing)}" if missing else None
+    """What keeps this machine from running a named target's code, if anything does."""
+    if target.architecture != system.architecture():
+        return f"this machine is {system.architecture()}"
+    needed = _X86_LEVELS.get(target.cpu, ())
+    return _lacking([name for name in needed if not processor.has_x86_feature(name)])
+
+
+def why_not_like(target: Target, feature_words: Sequence[int]) -> str | None:
+    """The same for code that was compiled for `cpu`, on a machine that had those feature words."""
+    if obstacle := why_not_runnable(target):
+        return obstacle
+    pairs = zip(feature_words, processor.feature_words(), strict=True)
+    if not any(theirs & ~ours for theirs, ours in pairs):
+        return None
+    if target.architecture != "x86_64":  # LLVM takes an Arm core's features from its name
+        return f"this processor lacks features of the {target.cpu}"
+    # Many of the bits are not about instructions. LLVM knows which are.
+    return _lacking(sorted(_features(target) - _features(host_target())))
+
+
+def _features(target: Target) -> set[str]:
+    return {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
+
+
+def _lacking(features: list[str]) -> str | None:
+    return f"this processor lacks {', '.join(features)}" if features else None

@@ -1,31 +1,126 @@
-"""Loads object code into this process."""
+"""Loads our own object code into this process, so that running a model needs nothing of LLVM.
 
-import llvmlite.binding as llvm
+The objects are ELF, position-independent and without variables, so one block of memory holds
+everything. A symbol from outside, such as `memcpy`, is reached through a stub at the block's end.
+"""
+
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tensorkiln.errors import DeviceError
+from tensorkiln.runtime import system
+from tensorkiln.runtime.relocations import MACHINES, STUB_ADDRESS, STUB_BYTES
+
+_HEADER = struct.Struct("<18xH20xQ12xH2x")  # the machine, and the place and count of the sections
+_SECTION = struct.Struct("<4xIQ8xQQIIQ8x")
+_SYMBOL = struct.Struct("<IBxHQ8x")
+_RELOCATION = struct.Struct("<QIIq")
+
+_SYMBOLS, _RELOCATIONS, _ZEROS = 2, 4, 8  # kinds of section
+_IS_LOADED = 2  # a section's flag
+_UNDEFINED = 0  # a symbol's section
+
+
+class _Section(NamedTuple):
+    kind: int
+    flags: int
+    start: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+
+
+class _Symbol(NamedTuple):
+    name: int
+    info: int
+    section: int
+    value: int
+
+
+class ObjectFile:
+    """An object's sections, placed one after another. Linked, they take `size` bytes."""
+
+    def __init__(self, code: bytes) -> None:
+        machine, start, count = _HEADER.unpack_from(code)
+        headers = code[start : start + count * _SECTION.size]
+        self._code, self._machine = code, MACHINES[machine]
+        self._sections = list(map(_Section._make, _SECTION.iter_unpack(headers)))
+        (table,) = (section for section in self._sections if section.kind == _SYMBOLS)
+        self._symbols = list(map(_Symbol._make, _SYMBOL.iter_unpack(self._bytes(table))))
+        self._names = self._bytes(self._sections[table.link])
+
+        self.size = 0
+        self._places = {
+            number: self._take(section.size, section.alignment or 1)
+            for number, section in enumerate(self._sections)
+            if section.flags & _IS_LOADED
+        }
+        self._stubs = {
+            symbol: self._take(STUB_BYTES, STUB_BYTES)
+            for symbol in self._symbols
+            if symbol.name and (symbol.section == _UNDEFINED or _is_global(symbol))
+        }
+
+    def _take(self, size: int, alignment: int) -> int:
+        start = self.size + -self.size % alignment
+        self.size = start + size
+        return start
+
+    def _bytes(self, section: _Section) -> bytes:
+        return self._code[section.start : section.start + section.size]
+
+    def _name(self, symbol: _Symbol) -> str:
+        return self._names[symbol.name : self._names.index(0, symbol.name)].decode()
+
+    def _offset(self, symbol: _Symbol) -> int:
+        if symbol.section == _UNDEFINED:
+            return self._stubs[symbol]
+        return self._places[symbol.section] + symbol.value
+
+    @property
+    def exports(self) -> dict[str, int]:
+        """Where in the block each exported function starts."""
+        return {self._name(x): self._offset(x) for x in self._stubs if x.section != _UNDEFINED}
+
+    def link(self, base: int, find: Callable[[str], int]) -> bytearray:
+        """The block, as it must be at the address `base`. `find` gives outside addresses."""
+        block = bytearray(self.size)
+        for number, start in self._places.items():
+            if (section := self._sections[number]).kind != _ZEROS:
+                block[start : start + section.size] = self._bytes(section)
+        for symbol, start in self._stubs.items():
+            is_ours = symbol.section != _UNDEFINED
+            address = base + self._offset(symbol) if is_ours else find(self._name(symbol))
+            block[start : start + STUB_BYTES] = self._machine.stub + address.to_bytes(8, "little")
+        for section in self._sections:
+            if section.kind == _RELOCATIONS and section.info in self._places:
+                self._relocate(block, base, section)
+        return block
+
+    def _relocate(self, block: bytearray, base: int, section: _Section) -> None:
+        for offset, kind, number, addend in _RELOCATION.iter_unpack(self._bytes(section)):
+            if kind not in self._machine.relocations:
+                raise DeviceError(f"compiled code can't be loaded: it has relocation type {kind}")
+            symbol, place = self._symbols[number], self._places[section.info] + offset
+            is_indirect = kind in self._machine.indirect
+            target = self._stubs[symbol] + STUB_ADDRESS if is_indirect else self._offset(symbol)
+            self._machine.relocations[kind](block, place, base + target + addend, base + place)
+
+
+def _is_global(symbol: _Symbol) -> bool:
+    return symbol.info >> 4 != 0
 
 
 class Library:
     """Loaded code. It is unloaded when this object goes, so callers must keep it."""
 
     def __init__(self, code: bytes, exports: list[str]) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        # A linker of its own: a shared one would remember every library that it ever loaded.
-        self._linker = llvm.create_lljit_compiler(use_jit_link=True)
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name in exports:
-            builder.export_symbol(name)
-        try:
-            self._tracker = builder.link(self._linker, "kiln")
-        except RuntimeError as error:
-            raise DeviceError(f"compiled code can't be loaded here: {error}") from None
+        file = ObjectFile(code)
+        self._memory = system.load_code(file.size, lambda base: file.link(base, system.c_function))
+        base, offsets = system.address_of(self._memory), file.exports
+        self._addresses = {name: base + offsets[name] for name in exports}
 
     def address(self, name: str) -> int:
-        return int(self._tracker[name])
-
-    def __del__(self) -> None:
-        """The code must be unloaded before its linker is."""
-        for handle in ("_tracker", "_linker"):
-            if hasattr(self, handle):
-                getattr(self, handle).close()
+        return self._addresses[name]

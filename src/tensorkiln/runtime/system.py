@@ -5,7 +5,10 @@ import ctypes
 import math
 import mmap
 import os
+import platform
 import signal
+from collections.abc import Collection, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +17,39 @@ from tensorkiln.errors import DeviceError, OutOfMemoryError
 
 HUGE_PAGE = 2 << 20
 
-_libc = ctypes.CDLL(None)
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+AT_HWCAP, AT_HWCAP2 = 16, 26
+
+# LLVM may turn an instruction that the target lacks into a call of a function from one of these.
+C_LIBRARIES = (None, "libm.so.6", "libgcc_s.so.1")
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def architecture() -> str:
+    return os.uname().machine
+
+
+def hardware_capabilities() -> tuple[int, ...]:
+    """The bit masks in which the kernel lists an Arm processor's features."""
+    _libc.getauxval.restype = ctypes.c_ulong
+    return tuple(_libc.getauxval(ctypes.c_ulong(key)) for key in (AT_HWCAP, AT_HWCAP2))
 
 
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
     return max(1, math.ceil(min([len(os.sched_getaffinity(0)), *_core_quotas()])))
+
+
+def allowed_cores() -> tuple[int, ...]:
+    return tuple(sorted(os.sched_getaffinity(0)))
+
+
+def processor_name() -> str:
+    fields = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
+    names = (value.strip() for key, _, value in fields if key.strip() == "model name")
+    return next(names, platform.machine())
 
 
 def _read(path: Path) -> str:
@@ -29,20 +59,32 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _core_quotas(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> list[float]:
-    """The quota of this process's control group and of each above it, in cgroup v2 or v1."""
-    quotas = []
+def _control_groups(root: Path, membership: Path) -> Iterator[Path]:
+    """The folders of this process's control group and of each above it, in cgroup v2 or v1."""
     for line in _read(membership).splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
-        for folder in (root / controllers / part for part in (group, *group.parents)):
-            v1 = (folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
-            limit = (_read(folder / "cpu.max") or " ".join(map(_read, v1))).split()
-            if len(limit) == 2 and limit[0].isdigit():
-                quotas.append(int(limit[0]) / int(limit[1]))
+        yield from (root / controllers / part for part in (group, *group.parents))
+
+
+def _core_quotas(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> list[float]:
+    quotas = []
+    for folder in _control_groups(root, membership):
+        v1 = (folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        limit = (_read(folder / "cpu.max") or " ".join(map(_read, v1))).split()
+        if len(limit) == 2 and limit[0].isdigit():
+            quotas.append(int(limit[0]) / int(limit[1]))
     return quotas
+
+
+def usable_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The machine's memory, or its container's limit if that is less."""
+    limits = (
+        _read(folder / name).strip()
+        for folder in _control_groups(root, membership)
+        for name in ("memory.max", "memory.limit_in_bytes")
+    )
+    return min([total_memory(), *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def cache_bytes(level: int) -> int | None:
@@ -72,8 +114,50 @@ def allocate(size: int, purpose: str) -> mmap.mmap:
     raise OutOfMemoryError(f"can't allocate {size / 2**30:,.1f} GiB for {purpose}")
 
 
-def address_of(memory: mmap.mmap) -> int:
+def address_of(memory: mmap.mmap | memoryview) -> int:
     return np.frombuffer(memory, np.uint8).ctypes.data
+
+
+def load_code(size: int, code_at: Callable[[int], bytes | bytearray]) -> mmap.mmap:
+    """Pages that can be run but not written. `code_at` gives their content, told their address.
+
+    Linux brings an Arm processor's instruction cache up to date when a page first becomes code.
+    """
+    memory = allocate(size, "code")
+    address = address_of(memory)
+    memory[:size] = code_at(address)
+    protection = mmap.PROT_READ | mmap.PROT_EXEC
+    if _libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(len(memory)), protection):
+        raise DeviceError(f"this process may not run new code: {os.strerror(ctypes.get_errno())}")
+    return memory
+
+
+def c_function(name: str) -> int:
+    for library in C_LIBRARIES:
+        with contextlib.suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
+    raise DeviceError(f"compiled code can't be loaded here: no library has '{name}'")
+
+
+def map_file(descriptor: int) -> mmap.mmap:
+    """Read-only pages, which every process that maps the file shares."""
+    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def open_unnamed(folder: Path) -> int | None:
+    """A new file that vanishes with this process until it is given a name, where that can be."""
+    with contextlib.suppress(OSError):
+        if os.path.isdir("/proc/self/fd"):
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    return None
+
+
+def give_name(descriptor: int, path: Path) -> None:
+    # Python asks for the link to be followed only if it is also given a descriptor.
+    os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
 
 
 def forget_file_pages(mapping: mmap.mmap, start: int, length: int) -> None:
@@ -93,7 +177,11 @@ def init_semaphore(address: int) -> None:
     _libc.sem_init(ctypes.c_void_p(address), 0, 0)
 
 
-def start_thread(function: int, argument: int) -> None:
+def post_semaphore(address: int) -> None:
+    _libc.sem_post(ctypes.c_void_p(address))
+
+
+def start_thread(function: int, argument: int) -> int:
     """Run native code on a thread that Python doesn't know of, and that takes no signals."""
     thread = ctypes.c_ulong()
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -105,7 +193,21 @@ def start_thread(function: int, argument: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     if error:
         raise DeviceError(f"can't start a worker thread: {os.strerror(error)}")
-    _libc.pthread_detach(thread)
+    return thread.value
+
+
+def join_thread(thread: int) -> None:
+    _libc.pthread_join(ctypes.c_ulong(thread), None)
+
+
+def pin_thread(thread: int, core: int) -> None:
+    """It is only for speed, so a core that has since been taken from the process is no error."""
+    mask = (1 << core).to_bytes((core // 64 + 1) * 8, "little")
+    _libc.pthread_setaffinity_np(ctypes.c_ulong(thread), ctypes.c_size_t(len(mask)), mask)
+
+
+def pin_this_thread(cores: Collection[int]) -> None:
+    os.sched_setaffinity(0, cores)
 
 
 def keep_forever(thing: object) -> None:
