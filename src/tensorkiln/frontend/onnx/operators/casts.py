@@ -9,7 +9,9 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.common import as_float
+from tensorkiln.frontend.onnx.operators.float_sizes import truncated_sizes
 from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.frontend.onnx.operators.text import cast_string
 from tensorkiln.graph import Node
 
 RoundMode = Literal["up", "down", "nearest"]
@@ -29,6 +31,12 @@ def converted(x: Node, dtype: DType, saturate: int = 1, round_mode: RoundMode = 
     """The last two arguments only concern 8-bit floats."""
     if x.dtype == dtype:
         return x
+    if dtype == dtypes.string:
+        return cast_string(ops.cast(x, dtypes.widened(x.dtype)), dtype)
+    if x.dtype == dtypes.string:
+        x = cast_string(x, dtypes.float64 if dtype in dtypes.NARROW else dtype)
+    if sizes := truncated_sizes(x, dtype):
+        return sizes
     if dtype == dtypes.float8e8m0:
         x = _power_of_two(x, saturate, round_mode)
     elif dtype in dtypes.FLOAT8S and saturate:
@@ -41,10 +49,7 @@ def _power_of_two(x: Node, saturate: int, round_mode: RoundMode) -> Node:
     """The magnitude, rounded by carrying into its exponent and then clearing its fraction."""
     least, largest, one = 2.0**-127, 2.0**127, 1 << 52
     size = ops.absolute(ops.cast(x, dtypes.float64))
-    bits = (
-        ops.bitcast(size, dtypes.int64)
-        + {"up": one - 1, "nearest": one // 2, "down": 0}[round_mode]
-    )
+    bits = ops.bitcast(size, dtypes.int64) + {"up": one - 1, "nearest": one // 2, "down": 0}[round_mode]
     power = ops.bitcast(ops.bit_and(bits, -one), dtypes.float64)
     if saturate:
         return ops.where(ops.is_nan(size), math.nan, ops.clip(power, least, largest))

@@ -16,6 +16,7 @@ from tensorkiln.frontend.onnx.operators.windows import (
     explicit_window,
     kernel_of,
     split_padding,
+    with_kernel,
 )
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window
@@ -40,6 +41,7 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
+    weights = with_kernel(weights, kernel_shape)
     window = explicit_window(x, kernel_of(weights, kernel_shape), strides, dilations, pads)
     rank = x.rank - 2
     output_padding, output_shape = output_padding or (0,) * rank, output_shape[-rank:]

@@ -12,7 +12,7 @@ from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window
 from tensorkiln.ops.reductions import Combiner
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.rules import check, require_same_shape
 from tensorkiln.symbolic import Dim, ceil_div, maximum, product
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -54,6 +54,15 @@ def _auto_padded(x: Node, window: Window, auto_pad: AutoPad) -> Window:
     return replace(window, pads=tuple(pads))
 
 
+def with_kernel(weights: Node, kernel_shape: Ints) -> Node:
+    """The attribute can fix a kernel size that the weights' own shape leaves symbolic."""
+    if not kernel_shape or all(isinstance(size, int) for size in weights.shape[2:]):
+        return weights
+    check(len(kernel_shape) == weights.rank - 2, "kernel_shape doesn't fit the weights")
+    sizes = require_same_shape(weights.shape[2:], kernel_shape, "kernel_shape must be the weights'")
+    return ops.reshape(ops.requiring(weights, sizes), weights.shape[:2] + kernel_shape)
+
+
 def kernel_of(weights: Node, kernel_shape: Ints) -> Ints:
     sizes = static.integers(ops.dims(weights.shape[2:]), "a convolution's kernel size")
     check(kernel_shape in ((), sizes), f"kernel_shape {list(kernel_shape)} isn't the weights'")
@@ -77,6 +86,7 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
+    weights = with_kernel(weights, kernel_shape)
     window = explicit_window(x, kernel_of(weights, kernel_shape), strides, dilations, pads)
     window = _auto_padded(x, window, auto_pad)
     y = ops.conv(
