@@ -7,7 +7,7 @@ TEST_FLAGS ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
-MODELS := mlp mobilenetv2 resnet50 vit minilm gpt2 smollm2
+MODELS := core suite
 
 export KILN_ZOO
 export ORT_DISABLE_TELEMETRY := 1
@@ -34,7 +34,7 @@ format: $(VENV)/.dev
 wheel: $(VENV)/.dev
 	$(BIN)/python -m build
 
-# The big models take 1.6 GB. PyTorch is installed only if one of them is missing.
+# The big models take 3 GB. PyTorch is installed only if one of them is missing.
 models: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.zoo $(MODELS) || \
 	{ $(INSTALL) -r benchmarks/requirements.txt && $(BIN)/python -m benchmarks.export $(MODELS); }

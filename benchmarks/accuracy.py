@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 import tensorkiln as kiln
-from benchmarks import zoo
+from benchmarks import suite, zoo
 from tensorkiln.cli.comparing import difference
 from tensorkiln.cli.peers import onnxruntime_session
 
@@ -34,7 +34,15 @@ CASES = {"minilm": SENTENCES, "gpt2": DECODING, "smollm2": DECODING}
 
 
 def worst_error(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> float:
-    return max(difference(a, b).error for a, b in zip(ours, theirs, strict=True))
+    pairs = zip(map(as_table, ours), map(as_table, theirs), strict=True)
+    return max(difference(a, b).error for a, b in pairs)
+
+
+def as_table(output):
+    """A classifier may give a dict of probabilities for each row."""
+    if isinstance(output, list):
+        return np.array([[row[label] for label in sorted(row)] for row in output])
+    return output
 
 
 def errors_of(model: str) -> Iterator[tuple[str, float]]:
@@ -42,8 +50,8 @@ def errors_of(model: str) -> Iterator[tuple[str, float]]:
     executable = kiln.compile(zoo.path_of(model))
     session = onnxruntime_session(zoo.path_of(model), executable.threads)
     cases = CASES.get(model, BATCHES)
-    for case, sizes in cases.items():
-        feeds = zoo.make_feeds(executable, **sizes)
+    made = ((case, zoo.make_feeds(executable, **sizes)) for case, sizes in cases.items())
+    for case, feeds in suite.cases_of(model) if model in suite.MODELS else made:
         yield case, worst_error(executable.run(feeds), session.run(None, feeds))
     if cases is DECODING:
         yield f"{DECODING_STEPS} steps from our own cache", decoding_error(executable, session)
@@ -71,13 +79,13 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL")
     models = zoo.chosen_models(parser, parser.parse_args().models)
     failures = 0
-    print(f"{'model':13}{'case':34}{'error':>8}{'bound':>8}")
+    print(f"{'model':17}{'case':34}{'error':>8}{'bound':>8}")
     for model in models:
         bound = LOOSER_BOUNDS.get(model, BOUND)
         for case, error in errors_of(model):
             failures += error > bound
             verdict = "  FAILED" if error > bound else ""
-            print(f"{model:13}{case:34}{error:8.1e}{bound:8.0e}{verdict}", flush=True)
+            print(f"{model:17}{case:34}{error:8.1e}{bound:8.0e}{verdict}", flush=True)
     sys.exit(f"{failures} of the cases failed" if failures else None)
 
 

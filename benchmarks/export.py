@@ -9,12 +9,15 @@ import torch
 import transformers
 from torch import nn
 
-from benchmarks import zoo
+from benchmarks import export_classical, export_networks, zoo
 from tensorkiln.api.hub import local_path
 
 CLASSIFIERS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
 DECODERS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-PUBLISHED = {"minilm": "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"}
+PUBLISHED = {
+    "minilm": "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
+    "piper": "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+}
 IMAGE = (3, 224, 224)
 
 
@@ -48,6 +51,10 @@ def write_model(name: str, path: Path) -> None:
     torch.manual_seed(0)
     if name in PUBLISHED:
         shutil.copyfile(local_path(PUBLISHED[name]), path)
+    elif name in export_networks.MODELS:
+        export_networks.write_model(name, path)
+    elif name in export_classical.MODELS:
+        export_classical.write_model(name, path)
     elif name in DECODERS:
         write_decoder(DECODERS[name], path)
     elif name == "mlp":

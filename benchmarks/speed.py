@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import tensorkiln as kiln
-from benchmarks import zoo
+from benchmarks import suite, zoo
 from benchmarks.engines import ENGINES
 from tensorkiln.cli.timing import race
 from tensorkiln.runtime.system import usable_cores
@@ -35,27 +35,36 @@ WORKLOADS = {
 
 
 def workloads_of(model: str) -> Iterator[tuple[str, zoo.Feeds]]:
+    if model in suite.MODELS:
+        yield from suite.cases_of(model)
+        return
     program = kiln.parse_onnx(zoo.path_of(model))
     for workload, sizes in WORKLOADS.get(model, ONE).items():
         yield workload, zoo.make_feeds(program, **sizes)
 
 
-def print_row(label: str, cells: list[str]) -> None:
-    print(f"{label:32}", *(f"{cell:>16}" for cell in cells), flush=True)
+def engines_for(model: str) -> list[str]:
+    """The suite is only raced against ONNX Runtime, since OpenVINO can't load all of it."""
+    return list(ENGINES)[:2] if model in suite.MODELS else list(ENGINES)
+
+
+def print_row(label: str, cells: list[str], last: str = "") -> None:
+    cells = [*cells, *[""] * (len(ENGINES) - len(cells)), last]
+    print(f"{label:34}", *(f"{cell:>16}" for cell in cells), flush=True)
 
 
 def print_latencies(models: list[str], threads: int, rounds: int) -> None:
-    print_row("median ms", [*ENGINES, "ratio"])
+    print_row("median ms", list(ENGINES), "ratio")
     ratios = []
     for model in models:
-        runs = {name: start(zoo.path_of(model), threads) for name, start in ENGINES.items()}
+        runs = {name: ENGINES[name](zoo.path_of(model), threads) for name in engines_for(model)}
         for workload, feeds in workloads_of(model):
             timings = race({name: partial(run, feeds) for name, run in runs.items()}, rounds)
             ours, *peers = timings.values()
             ratios.append(max(map(ours.ratio_to, peers)))
             milliseconds = [f"{1e3 * median(x.calls):.4g}" for x in timings.values()]
-            print_row(f"{model}, {workload}", [*milliseconds, f"{ratios[-1]:.2f}"])
-    print_row("geometric mean", [*[""] * len(ENGINES), f"{geometric_mean(ratios):.2f}"])
+            print_row(f"{model}, {workload}", milliseconds, f"{ratios[-1]:.2f}")
+    print_row("geometric mean", [], f"{geometric_mean(ratios):.2f}")
 
 
 def cold_start(engine: str, path: Path, feeds: zoo.Feeds, threads: int) -> str:
@@ -75,7 +84,7 @@ def print_cold_starts(models: list[str], threads: int) -> None:
         for model in models:
             _, feeds = next(workloads_of(model))
             start = partial(cold_start, path=zoo.path_of(model), feeds=feeds, threads=threads)
-            print_row(model, list(fresh_processes.map(start, ENGINES)))
+            print_row(model, list(fresh_processes.map(start, engines_for(model))))
 
 
 def main() -> None:

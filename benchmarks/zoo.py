@@ -12,13 +12,17 @@ from pathlib import Path
 import numpy as np
 
 import tensorkiln as kiln
+from benchmarks import suite
+from benchmarks.suite import Feeds
 
 FOLDER = Path(os.environ.get("KILN_ZOO") or "~/.cache/kiln-zoo").expanduser()
-MODELS = ("mlp", "mobilenetv2", "resnet50", "vit", "minilm", "gpt2", "smollm2")
+GROUPS = {
+    "core": ("mlp", "mobilenetv2", "resnet50", "vit", "minilm", "gpt2", "smollm2"),
+    "suite": tuple(suite.MODELS),
+}
+MODELS = (*GROUPS["core"], *GROUPS["suite"])
 CACHE_PREFIX = "past_key_values."
 TOKEN_IDS = (1000, 20000)  # ordinary words in each of the vocabularies
-
-Feeds = dict[str, np.ndarray]
 
 
 def path_of(model: str) -> Path:
@@ -26,9 +30,10 @@ def path_of(model: str) -> Path:
 
 
 def chosen_models(parser: argparse.ArgumentParser, names: Collection[str]) -> Sequence[str]:
-    if unknown := set(names) - set(MODELS):
-        parser.error(f"there is no model {min(unknown)}. Choose from {', '.join(MODELS)}")
-    return list(names) or MODELS
+    choices = (*GROUPS, *MODELS)
+    if unknown := set(names) - set(choices):
+        parser.error(f"there is no model {min(unknown)}. Choose from {', '.join(choices)}")
+    return [model for name in names for model in GROUPS.get(name, [name])] or MODELS
 
 
 def make_feeds(
@@ -63,5 +68,6 @@ def make_feeds(
 
 
 if __name__ == "__main__":
-    missing = [name for name in sys.argv[1:] if not path_of(name).exists()]
+    wanted = chosen_models(argparse.ArgumentParser(), sys.argv[1:])
+    missing = [name for name in wanted if not path_of(name).exists()]
     sys.exit(f"Not yet in {FOLDER}: {', '.join(missing)}" if missing else None)
