@@ -78,6 +78,7 @@ def compile_graph(
     worker_code = cache.object_code(codegen.llvm_module([worker_function()], target), target)
 
     progress("Packing weights", 0.8)
+    weights, portable = pack_weights(driver.plan, program)
     declared = zip(fused.graph.output_ports, program.outputs.values(), strict=True)
     return Image(
         target=target,
@@ -88,13 +89,15 @@ def compile_graph(
         code=code,
         worker_code=worker_code,
         zipped_llvm=zlib.compress(module.encode(), level=1),
-        weights=pack_weights(driver.plan),
+        weights=weights,
+        program=portable,
         strings=tuple(dict.fromkeys(_texts(program))),
         workspace_bytes=driver.plan.workspace_bytes,
         growable_count=driver.plan.growable_count,
         steps=tuple(map(steps.describe, launches.values())),
         requests=tuple(driver.services.requests),
         interface=program.interface,
+        row_mixing=passes.find_row_mixing(passes.unify_sizes(program)),
     )
 
 

@@ -5,12 +5,14 @@ from tensorkiln.passes.carriers import use_carriers
 from tensorkiln.passes.composites import decompose, recognize_softmax
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.layouts import choose_layouts
+from tensorkiln.passes.rows import find_row_mixing
 from tensorkiln.passes.simplification import simplify
 from tensorkiln.passes.sizes import unify_sizes
 
 __all__ = [
     "choose_layouts",
     "decompose",
+    "find_row_mixing",
     "fuse",
     "recognize_attention",
     "recognize_softmax",

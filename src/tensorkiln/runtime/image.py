@@ -1,9 +1,8 @@
 """Everything that the compiler hands to the runtime. It is plain data."""
 
-import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkiln.dtypes import DType
 from tensorkiln.signature import Interface, Port
@@ -61,6 +60,13 @@ class HostCall:
 Request = Unmet | TooLarge | Delivery | HostCall
 
 
+class Encoded(NamedTuple):
+    """Something as `formats` writes it down: plain data, and the blobs that it refers to."""
+
+    tree: Any
+    blobs: Sequence[memoryview]
+
+
 @dataclass(frozen=True)
 class Image:
     target: Target
@@ -71,10 +77,12 @@ class Image:
     code: bytes
     worker_code: bytes  # apart, because workers outlive the executable that started them
     zipped_llvm: bytes
-    weights: mmap.mmap
+    weights: memoryview
+    program: Encoded | str  # the portable graph, or why it can't be saved
     strings: tuple[str, ...]
     workspace_bytes: Dim
     growable_count: int
     steps: tuple[Step, ...]
     requests: tuple[Request, ...]
     interface: Interface | None = None
+    row_mixing: str | None = "its rows haven't been shown to be independent"  # None if they are
