@@ -107,3 +107,4 @@ class State(IntEnum):
     OFFERED_WORK = 1
     WORKING = 2
     ASLEEP = 3
+    DISMISSED = 4  # its thread is to end

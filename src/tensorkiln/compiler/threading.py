@@ -96,13 +96,14 @@ def worker_function() -> Function:
         with b.repeat():
             with b.range(ROUNDS_BEFORE_SLEEP, name="round"):
                 with b.range(SPINS_IN_A_ROUND, name="spin"):
-                    b.break_if(b.atomic_load(seat, Seat.STATE).equals(State.OFFERED_WORK))
+                    b.break_if(b.atomic_load(seat, Seat.STATE).differs(State.SPINNING))
                     b.pause()
                 b.call(b.load(pool, Pool.YIELD))
             b.compare_swap(seat, Seat.STATE, State.SPINNING, State.ASLEEP)
             with b.repeat():
                 b.break_if(b.atomic_load(seat, Seat.STATE).differs(State.ASLEEP))
                 b.call(b.load(pool, Pool.WAIT), b.offset(seat, Seat.SEMAPHORE))
+        b.break_if(b.atomic_load(seat, Seat.STATE).equals(State.DISMISSED))
         with b.when(b.compare_swap(seat, Seat.STATE, State.OFFERED_WORK, State.WORKING)):
             b.call(_work_function(), pool, number)
             b.atomic_swap(seat, Seat.STATE, State.SPINNING)

@@ -1,5 +1,6 @@
 """Runs a loaded image: one foreign call for each inference."""
 
+import copy
 import ctypes
 import struct
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from tensorkiln.runtime.arguments import check_output_shape, input_arrays, outpu
 from tensorkiln.runtime.image import Image, Step
 from tensorkiln.runtime.linker import Library
 from tensorkiln.runtime.outputs import Outputs
-from tensorkiln.runtime.pool import POOL
+from tensorkiln.runtime.pool import POOL, ThreadPool
 from tensorkiln.runtime.recycling import OutputMemory
 from tensorkiln.runtime.workspace import Workspace
 from tensorkiln.strings import StringTable
@@ -52,7 +53,7 @@ class Engine:
     """Thread-safe. Runs that overlap share only the weights and the code."""
 
     def __init__(self, image: Image, threads: int) -> None:
-        self.image, self.threads = image, threads
+        self.image, self.threads, self._pool = image, threads, POOL
         self._library = Library(image.code, [RUN])
         self._driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library.address(RUN))
         self._symbols = symbols_in_frame(image.inputs)
@@ -70,6 +71,12 @@ class Engine:
         self._needs_host = has_strings or bool(image.requests)
         self._plans: dict[Shapes, Plan] = {}
         self._idle_workspaces: list[Workspace] = []
+
+    def on_pool(self, pool: ThreadPool, threads: int) -> "Engine":
+        """An engine with the same code and weights, whose runs use other workers."""
+        engine = copy.copy(self)
+        engine._pool, engine.threads, engine._plans, engine._idle_workspaces = pool, threads, {}, []
+        return engine
 
     def run(
         self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, tallies: int = 0
@@ -110,8 +117,8 @@ class Engine:
     def _call(
         self, plan: Plan, inputs: list[Array], outputs: list[Array], tallies: int
     ) -> list[Array]:
-        if POOL.seats < self.threads:
-            POOL.grow(self.threads, self.image.worker_code)
+        if self._pool.seats < self.threads:
+            self._pool.grow(self.threads, self.image.worker_code)
         try:
             workspace = self._idle_workspaces.pop()
         except IndexError:
@@ -137,7 +144,7 @@ class Engine:
     def _plan(self, shapes: Shapes) -> Plan:
         sizes = self._sizes(shapes)
         plan = Plan(
-            (self._weights, POOL.address, DATA_OFFSET, *(sizes[s] for s in self._symbols)),
+            (self._weights, self._pool.address, DATA_OFFSET, *(sizes[s] for s in self._symbols)),
             tuple(
                 () if port.name in self._late else tuple([evaluate(n, sizes) for n in port.shape])
                 for port in self.image.outputs
