@@ -8,13 +8,14 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
-from tensorkiln.api import Executable, Program, compile, parse_onnx
+from tensorkiln.api import Executable, Program, Runner, compile, devices, parse_onnx
 from tensorkiln.errors import (
     DeviceError,
     FormatError,
     InputError,
     KilnError,
     ModelError,
+    QueueFullError,
     UnsupportedError,
 )
 
@@ -28,7 +29,10 @@ __all__ = [
     "KilnError",
     "ModelError",
     "Program",
+    "QueueFullError",
+    "Runner",
     "UnsupportedError",
     "compile",
+    "devices",
     "parse_onnx",
 ]

@@ -25,5 +25,13 @@ class DeviceError(KilnError):
     """A device is missing, or can't do what was asked of it."""
 
 
+class QueueFullError(KilnError):
+    """A runner has as many requests waiting as it may hold."""
+
+
+class ClosedError(KilnError, RuntimeError):
+    """A runner can't serve a request any more."""
+
+
 class OutOfMemoryError(DeviceError, MemoryError):
     """A run needs more memory than the machine can give."""

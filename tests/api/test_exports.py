@@ -11,12 +11,19 @@ from cli.samples import DIGITS
 import tensorkiln as kiln
 
 FUNCTIONS = {
+    "devices": "()",
     "parse_onnx": "(model, *, dims=None, shapes=None, outputs=None)",
     "compile": "(model, *, target='cpu', threads=None, dims=None, shapes=None, outputs=None)",
 }
 PORTS = {"inputs": "property", "outputs": "property", "metadata": "property"}
 CLASSES = {
     "Program": PORTS,
+    "Runner": {
+        **PORTS,
+        "submit": "(self, inputs, *, out=None, timeout=None)",
+        "run_async": "(self, inputs, *, out=None, timeout=None)",
+        "close": "(self, *, cancel_pending=False)",
+    },
     "Executable": {
         **PORTS,
         "target": "property",
@@ -26,7 +33,15 @@ CLASSES = {
         "llvm_ir": "(self)",
     },
 }
-ERRORS = ["KilnError", "ModelError", "UnsupportedError", "InputError", "FormatError", "DeviceError"]
+ERRORS = [
+    "KilnError",
+    "ModelError",
+    "UnsupportedError",
+    "InputError",
+    "FormatError",
+    "DeviceError",
+    "QueueFullError",
+]
 
 
 def describe(member):

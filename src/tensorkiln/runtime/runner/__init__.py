@@ -1,0 +1,6 @@
+"""Runs requests asynchronously, in batches, on replicas.
+
+`queue` holds the requests and decides which go together. `scheduler` gives each replica a thread,
+and sees that every future is resolved. Neither knows what a request is for, so they serve any kind
+of model. `tasks`, `batching` and `replicas` are the part for compiled ones.
+"""

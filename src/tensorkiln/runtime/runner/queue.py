@@ -1,0 +1,200 @@
+"""The requests that wait to start, and the choice of which start together.
+
+Whoever takes a request out of the queue must resolve it. That one rule settles every race between
+starting, cancelling and expiring.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Hashable
+from concurrent.futures import Future
+from typing import Any
+
+from tensorkiln.errors import ClosedError, QueueFullError
+
+
+class Request(Future[Any]):
+    """Some work, and its future. It may share a batch with requests that have the same `key`.
+
+    The `payload` is dropped just before the future is done, so its buffers are free from then on.
+    """
+
+    def __init__(self, payload: Any, rows: int = 1, key: Hashable = None) -> None:
+        super().__init__()
+        self.payload, self.rows, self.key = payload, rows, key
+        self.arrival = time.monotonic()
+        self.deadline = math.inf
+        self.queue: RequestQueue | None = None
+
+    def cancel(self) -> bool:
+        if self.queue is None or not self.queue.withdraw(self):
+            return super().cancel()
+        self.payload = None
+        try:
+            return super().cancel()
+        finally:
+            self.set_running_or_notify_cancel()  # wakes `concurrent.futures.wait`
+
+    def succeed(self, result: Any) -> None:
+        """Never raises: even a callback's `SystemExit` must not keep other requests waiting."""
+        self.payload = None
+        with contextlib.suppress(BaseException):
+            self.set_result(result)
+
+    def fail(self, error: BaseException) -> None:
+        """Does nothing if the future is done already."""
+        self.payload = None
+        with contextlib.suppress(BaseException):
+            self.set_exception(error)
+
+    def fail_after_fork(self) -> None:
+        """The parent resolves its own copy, and it alone runs the callbacks."""
+        self._condition = threading.Condition()  # a thread that is gone may have held the old one
+        if not self.done():
+            Future.__init__(self)
+            self.queue = None
+            self.fail(ClosedError("The process forked, and this request stayed with the parent."))
+
+
+class RequestQueue:
+    """First come, first served, except that a full batch needn't wait behind one that is filling.
+
+    A batch has at most `max_batch` rows, unless it is a single request.
+    """
+
+    def __init__(self, max_batch: int | None, max_wait: float, capacity: int) -> None:
+        self._max_batch, self._max_wait, self._capacity = max_batch or 0, max_wait, capacity
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting: OrderedDict[Request, None] = OrderedDict()
+        self._rows: dict[Hashable, int] = {}  # waiting, by key. It steers only when batches start.
+        self._started: dict[int, list[Request]] = {}  # by the thread that took them
+        self.is_closed = False
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def put(self, request: Request) -> None:
+        if not self._max_batch:
+            request.key = None
+        key, request.queue = request.key, self
+        with self._lock:
+            if self.is_closed:
+                raise ClosedError("The runner is closed.")
+            if len(self._waiting) >= self._capacity:
+                raise QueueFullError(
+                    f"{self._capacity} requests are waiting already. Retry, or raise max_queue."
+                )
+            rows = self._rows[key] = self._rows.get(key, 0) + request.rows
+            self._waiting[request] = None
+            # A replica that waits for a batch to fill has no use for news of each row.
+            if len(self._waiting) == 1 or self._is_full(key, rows):
+                self._changed.notify()
+
+    def take(self) -> list[Request]:
+        """Wait for a batch, and mark it as running. It is empty once the queue has been drained."""
+        batch: list[Request] = []
+        while not batch:
+            late: list[Request] = []
+            with self._lock:
+                self._started[threading.get_ident()] = batch
+                if not self._await_batch(batch, late):
+                    break
+                if self._waiting:
+                    self._changed.notify()
+            _time_out(late)
+        return batch
+
+    def _await_batch(self, batch: list[Request], late: list[Request]) -> bool:
+        while self._waiting or not self.is_closed:
+            if not self._waiting:
+                self._changed.wait()
+                continue
+            now = time.monotonic()
+            oldest = next(iter(self._waiting))
+            patience = 0 if self.is_closed else oldest.arrival + self._max_wait - now
+            full = (key for key, rows in self._rows.items() if self._is_full(key, rows))
+            for key in [oldest.key] if patience <= 0 else full:
+                for request in self._first_with(key):
+                    (late if request.deadline <= now else batch).append(request)
+                    self._start(request)
+                return True
+            del oldest  # it may be cancelled while this thread sleeps
+            self._changed.wait(min(patience, threading.TIMEOUT_MAX))
+        return False
+
+    def _is_full(self, key: Hashable, rows: int) -> bool:
+        return key is None or rows >= self._max_batch
+
+    def _first_with(self, key: Hashable) -> list[Request]:
+        chosen: list[Request] = []
+        rows = 0
+        for request in self._waiting:
+            if request.key == key:
+                if chosen and rows + request.rows > self._max_batch:
+                    break
+                chosen.append(request)
+                rows += request.rows
+                if self._is_full(key, rows) or rows >= self._rows.get(key, 0):
+                    break
+        if not chosen:  # an interrupted `put` counted rows that never came
+            self._rows.pop(key, None)
+        return chosen
+
+    def _start(self, request: Request) -> None:
+        self._remove(request)
+        if not request.done():  # a caller could have set a result of its own
+            request.set_running_or_notify_cancel()
+
+    def _remove(self, request: Request) -> None:
+        del self._waiting[request]
+        if (rows := self._rows.pop(request.key, 0) - request.rows) > 0:
+            self._rows[request.key] = rows
+
+    def withdraw(self, request: Request) -> bool:
+        """Take a request out, if it is still waiting."""
+        with self._lock:
+            is_waiting = request in self._waiting
+            if is_waiting:
+                self._remove(request)
+            return is_waiting
+
+    def expire(self) -> float:
+        """Fail the requests that are past their deadlines, and return the next deadline."""
+        with self._lock:
+            now = time.monotonic()
+            late = [request for request in self._waiting if request.deadline <= now]
+            for request in late:
+                self._start(request)
+            upcoming = min((request.deadline for request in self._waiting), default=math.inf)
+        _time_out(late)
+        return upcoming
+
+    def close(self, *, cancel_pending: bool = False) -> None:
+        """Refuse new requests. Those that remain start without waiting for company."""
+        with self._lock:
+            self.is_closed = True
+            self._changed.notify_all()
+            pending = list(self._waiting) if cancel_pending else []
+        for request in pending:
+            request.cancel()
+
+    def reset_after_fork(self) -> None:
+        started = (request for batch in self._started.values() for request in batch)
+        orphans = [*self._waiting, *started]
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting, self._rows, self._started = OrderedDict(), {}, {}
+        for request in orphans:
+            request.fail_after_fork()
+
+
+def _time_out(requests: list[Request]) -> None:
+    for request in requests:
+        seconds = request.deadline - request.arrival
+        request.fail(TimeoutError(f"The request didn't start within {seconds:.3g} s."))

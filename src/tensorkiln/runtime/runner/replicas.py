@@ -1,0 +1,119 @@
+"""Runs batches on an engine, and gives each caller its own rows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import KilnError
+from tensorkiln.runtime import system
+from tensorkiln.runtime.arguments import check_output_shape
+from tensorkiln.runtime.devices import Placement
+from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.interface import decode_outputs
+from tensorkiln.runtime.outputs import Outputs
+from tensorkiln.runtime.pool import ThreadPool
+from tensorkiln.runtime.runner.batching import Batching
+from tensorkiln.runtime.runner.queue import Request
+from tensorkiln.runtime.runner.scheduler import Execute
+from tensorkiln.runtime.runner.tasks import Task, without_frames
+
+
+@contextmanager
+def replica(engine: Engine, batching: Batching | None, place: Placement) -> Iterator[Execute]:
+    """It shares the engine's code and weights, and has workers of its own if it needs them."""
+    if not place.has_own_pool:
+        yield _Executor(engine, batching).execute
+        return
+    if place.cores:
+        system.pin_this_thread(place.cores)
+    pool = ThreadPool(place.cores)
+    try:
+        yield _Executor(engine.on_pool(pool, place.threads), batching).execute
+    finally:
+        pool.close()
+
+
+class _Executor:
+    def __init__(self, engine: Engine, batching: Batching | None) -> None:
+        self._engine, self._batching = engine, batching
+        self._names = [port.name for port in engine.image.inputs]
+        self._positions = {port.name: n for n, port in enumerate(engine.image.outputs)}
+
+    def execute(self, batch: Sequence[Request]) -> None:
+        """No frame that has seen a caller's buffers is left by the time its future is done."""
+        outcomes = self._attempt(batch)
+        if not isinstance(outcomes, BaseException):
+            outcomes.reverse()
+            for request in batch:
+                request.succeed(outcomes.pop())
+        elif len(batch) == 1:
+            batch[0].fail(outcomes)
+        else:
+            # Native code doesn't say whose row was at fault. Halving finds it in few runs.
+            self.execute(batch[: len(batch) // 2])
+            self.execute(batch[len(batch) // 2 :])
+
+    def _attempt(self, batch: Sequence[Request]) -> list[Outputs] | BaseException:
+        try:
+            results = self._run([request.payload for request in batch])
+            if interface := self._engine.image.interface:
+                return [decode_outputs(interface, result) for result in results]
+        except (KilnError, MemoryError) as error:
+            return without_frames(error)
+        return results
+
+    def _run(self, tasks: list[Task]) -> list[Outputs]:
+        batching, first = self._batching, tasks[0]
+        if batching and first.form.key is not None:
+            if first.form.rows > batching.limit:
+                return [self._run_in_parts(first, batching)]
+            if len(tasks) > 1 or batching.fixed not in (None, first.form.rows):
+                return self._run_joined(tasks, batching)
+        return [self._call(first.inputs, first.out)]
+
+    def _call(self, inputs: Sequence[Array], out: dict[str, Array] | None = None) -> Outputs:
+        return self._engine.run(dict(zip(self._names, inputs, strict=True)), out or None)
+
+    def _run_joined(self, tasks: list[Task], batching: Batching) -> list[Outputs]:
+        joined = list(self._call(batching.join([task.inputs for task in tasks])))
+        results, start = [], 0
+        for task in tasks:
+            rows = slice(start, start + task.form.rows)
+            pieces = [
+                array[rows]
+                if array.shape[1:] == shape[1:]
+                else array[rows, *map(slice, shape[1:])]  # without what padding added
+                for array, shape in zip(joined, task.form.output_shapes, strict=True)
+            ]
+            results.append(self._deliver(task, pieces))
+            start = rows.stop
+        return results
+
+    def _deliver(self, task: Task, pieces: list[Array]) -> Outputs:
+        """Each result is a copy. A view would keep the others' rows alive, and within reach."""
+        for name, buffer in task.out.items():
+            check_output_shape(name, buffer, pieces[self._positions[name]].shape)
+        for name, position in self._positions.items():
+            if name in task.out:
+                task.out[name][...] = pieces[position]
+                pieces[position] = task.out[name]
+            else:
+                pieces[position] = pieces[position].copy()
+        return Outputs(pieces, self._positions)
+
+    def _run_in_parts(self, task: Task, batching: Batching) -> Outputs:
+        wholes: list[Any] = [task.out.get(name) for name in self._positions]
+        for start in range(0, task.form.rows, batching.limit):
+            rows = slice(start, min(start + batching.limit, task.form.rows))
+            parts = self._call(batching.join([[array[rows] for array in task.inputs]]))
+            for position, (name, part) in enumerate(parts.items()):
+                shape = (task.form.rows, *part.shape[1:])
+                if wholes[position] is None:
+                    wholes[position] = np.empty(shape, part.dtype)
+                check_output_shape(name, wholes[position], shape)
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[rows] = part[: rows.stop - start]
+        return Outputs(wholes, self._positions)

@@ -1,0 +1,83 @@
+"""Checks what a caller submits, so that most faults are found before it joins the queue."""
+
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tensorkiln.binding import bind_sizes
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import KilnError
+from tensorkiln.runtime.arguments import input_arrays, output_arrays
+from tensorkiln.runtime.engine import MOST_PLANS
+from tensorkiln.runtime.image import Image
+from tensorkiln.runtime.interface import check_out, encode_inputs
+from tensorkiln.runtime.runner.batching import Batching, Shapes
+from tensorkiln.runtime.runner.queue import Request
+from tensorkiln.symbolic import evaluate, symbols_of
+
+
+class Form(NamedTuple):
+    """What follows from a request's shapes. An output's size is None if it depends on data."""
+
+    rows: int
+    key: Hashable
+    output_shapes: tuple[tuple[Any, ...], ...]
+
+
+class Task(NamedTuple):
+    """A request's payload. The arrays view the caller's memory, and keep it alive."""
+
+    inputs: list[Array]
+    out: dict[str, Array]
+    form: Form
+
+
+class Admission:
+    def __init__(self, image: Image, batching: Batching | None) -> None:
+        self._image = image
+        self._ports: Image | Batching = batching or image
+        self._form = lru_cache(MOST_PLANS)(lambda shapes: _form(image, batching, shapes))
+
+    def request(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None) -> Request:
+        """It has failed already if its arguments are wrong."""
+        try:
+            task = self._task(inputs, out)
+        except KilnError as error:
+            failed = Request(None)
+            failed.set_exception(without_frames(error))
+            return failed
+        return Request(task, task.form.rows, task.form.key)
+
+    def _task(self, given: Mapping[str, Any], out: Mapping[str, Any] | None) -> Task:
+        if interface := self._image.interface:
+            check_out(interface, out)
+            given = encode_inputs(interface, self._image.inputs, given)
+        inputs = input_arrays(self._ports.inputs, given)
+        form = self._form(tuple([array.shape for array in inputs]))
+        if out is None:
+            return Task(inputs, {}, form)
+        named = {port.name: array for port, array in zip(self._image.inputs, inputs, strict=True)}
+        shapes = [None if None in shape else shape for shape in form.output_shapes]
+        return Task(inputs, output_arrays(self._ports.outputs, shapes, out, named), form)
+
+
+def _form(image: Image, batching: Batching | None, shapes: Shapes) -> Form:
+    ports: Image | Batching = batching or image
+    sizes = bind_sizes(ports.inputs, shapes, ())
+    key = batching.key(shapes) if batching else None
+    rows = 1 if key is None else shapes[0][0]
+    # The requirements are for the shapes that the model is really run with.
+    if batching and key is not None:
+        shapes = tuple((batching.fixed or min(rows, batching.limit), *x[1:]) for x in shapes)
+    bind_sizes(image.inputs, shapes, image.requirements)
+    output_shapes = tuple(
+        tuple(evaluate(n, sizes) if symbols_of(n) <= sizes.keys() else None for n in port.shape)
+        for port in ports.outputs
+    )
+    return Form(rows, key, output_shapes)
+
+
+def without_frames(error: BaseException) -> BaseException:
+    """A traceback would keep buffers alive, those of the other requests in a batch too."""
+    error.__context__ = error.__cause__ = None
+    return error.with_traceback(None)
