@@ -3,14 +3,13 @@
 The function may use any older node. Those that it does use become the body's extra inputs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln.graph import (
     Graph,
     Node,
     definitions_behind,
-    next_serial,
     requirements_of,
     topological,
 )
@@ -27,10 +26,6 @@ class Trace:
     start: int
     results: Sequence[Node]
     requirements: tuple[Condition, ...] = ()
-
-    @staticmethod
-    def of(function: Callable[[], Sequence[Node]]) -> "Trace":
-        return Trace(next_serial(), list(function()))
 
     def __contains__(self, node: object) -> bool:
         """Whether a node must be handed in. Weights are not, so that they still get packed."""

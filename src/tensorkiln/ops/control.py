@@ -65,13 +65,18 @@ IF = Op("if", "control", _infer_if, by_the_interpreter)
 
 
 def branch(
-    condition: Node, then: Callable[[], Sequence[Node]], otherwise: Callable[[], Sequence[Node]]
+    condition: Node,
+    then: Callable[[], Sequence[Node]],
+    otherwise: Callable[[], Sequence[Node]],
+    *,
+    since: int | None = None,
 ) -> list[Node]:
     """The results of whichever function the condition picks when the model runs.
 
     A side that raises `ModelError` can't be right for any input, so it fails the runs that take it.
+    Nodes that were made earlier, but `since` that serial number, belong to the side that uses them.
     """
-    sides = _trace_sides(then, otherwise)
+    sides = _trace_sides(next_serial() if since is None else since, then, otherwise)
     check(len(sides[0].results) == len(sides[1].results), "branches must give as many results")
     own = _defined_in(*sides)
     shapes = []
@@ -95,12 +100,11 @@ def branch(
     return _results_of(node, sides[0].results)
 
 
-def _trace_sides(*functions: Callable[[], Sequence[Node]]) -> list[Trace]:
-    start = next_serial()
+def _trace_sides(start: int, *functions: Callable[[], Sequence[Node]]) -> list[Trace]:
     outcomes: list[Trace | ModelError] = []
     for function in functions:
         try:
-            outcomes.append(Trace.of(function))
+            outcomes.append(Trace(start, list(function())))
         except ModelError as error:
             outcomes.append(error)
     valid = [outcome for outcome in outcomes if isinstance(outcome, Trace)]
