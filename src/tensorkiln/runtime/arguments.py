@@ -53,8 +53,6 @@ def unknown_name(kind: str, name: object, candidates: Sequence[str]) -> str:
 
 def converted(port: Port, value: object) -> Array:
     """The value as a contiguous array of the port's dtype."""
-    if value is None:
-        raise InputError(f"'{port.name}' is None, but it is not optional.")
     if port.dtype == dtypes.string:
         return _texts(port.name, value)
     fixed = [size for size in port.shape if isinstance(size, int)]

@@ -1,10 +1,13 @@
 """Finishes the nodes that converters make: names their origin, and folds what can be folded."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.graph import Node, requirements_of, topological
+from tensorkiln.frontend.onnx.values import Value, map_nodes, nodes_in
+from tensorkiln.graph import Node, bodies_of, definitions_behind, requirements_of, topological
+from tensorkiln.graph.node import attribute_key
 from tensorkiln.symbolic import Condition, Expr, hint
 
 # A chain of nodes that each double a constant, or the formula for a size, would let a tiny file
@@ -23,21 +26,47 @@ class Finisher:
         self._sources: dict[Node, frozenset[str]] = {}
         self._demanding: list[Node] = []
         self._allowance = FOLDING_ALLOWANCE
+        self._large_folds: dict[Hashable, Node] = {}
+        self._depth = 0
 
     @property
     def requirements(self) -> tuple[Condition, ...]:
         """What any node needs, even one that was folded away or that no output reads."""
         return requirements_of(self._demanding)
 
+    @contextmanager
+    def in_body(self) -> Iterator[None]:
+        """What a body needs only counts if it runs, so its own graph keeps its requirements."""
+        outer, self._demanding = self._demanding, []
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._demanding = outer
+            self._depth -= 1
+
+    def allow_expansion(self, stored: int, expanded: int) -> None:
+        """Pay for a constant that has fewer bytes in the file than it is about to have."""
+        if expanded > self._allowance + ALLOWANCE_PER_STORED_BYTE * stored:
+            raise UnsupportedError("a sparse tensor that is too large to make dense")
+        # Finishing it will earn an allowance for all of its bytes, as if they were stored.
+        self._allowance -= expanded + ALLOWANCE_PER_STORED_BYTE * (expanded - stored)
+
+    def finish_values(self, values: Sequence[Value], origin: str) -> list[Value]:
+        nodes = nodes_in(values)
+        finished = dict(zip(nodes, self.finish(nodes, origin), strict=True))
+        return [map_nodes(value, finished.__getitem__) for value in values]
+
     def finish(self, results: Sequence[Node], origin: str) -> list[Node]:
         """The results, with each new node behind them folded."""
         folded: dict[Node, Node] = {}
-        for made in topological(results, self._sources):
+        definitions = definitions_behind(results, outside=self._sources)
+        for made in topological([*definitions, *results], self._sources):
             # A symbol leads to the very node that sets it, so that node must stay.
             node = (
                 made if made.defines else made.with_inputs([folded.get(x, x) for x in made.inputs])
             )
-            node.origin = self._blame_indices(node, origin) if node.op is ops.GATHER else origin
+            self._name(node, origin)
             _check_formulas(node)
             if node.requires:
                 self._demanding.append(node)
@@ -50,21 +79,39 @@ class Finisher:
             self._sources.setdefault(made, self._sources[result])
         return [folded.get(result, result) for result in results]
 
+    def _name(self, node: Node, origin: str) -> None:
+        if node.op is ops.GATHER:
+            origin = self._blame_indices(node, origin)
+        elif node.op is ops.MEASURE and node.origin:  # it says what was measured
+            origin = f"{origin}, {node.origin}"
+        node.origin = origin
+        for body in bodies_of(node):
+            for inner in body.all_nodes():
+                inner.origin = inner.origin or origin
+
     def _fold(self, node: Node) -> Node:
         if node.op is ops.CONSTANT:
             self._allowance += ALLOWANCE_PER_STORED_BYTE * _bytes(node)
         if not node.inputs or any(self._sources[operand] for operand in node.inputs):
             return node
-        if _bytes(node) > max(self._allowance, ALWAYS_FOLDED):
+        is_large = _bytes(node) > ALWAYS_FOLDED
+        # Both sides of a branch may transpose one weight, and a loop's body is converted again.
+        key = _meaning(node) if is_large else None
+        if key in self._large_folds:
+            return self._large_folds[key]
+        if is_large and _bytes(node) > self._allowance:
             return node
         folded = ops.fold(node)
         if folded is not node:
             self._allowance -= _bytes(node)
+            if is_large and folded.op is ops.CONSTANT:
+                self._large_folds[key] = folded
         return folded
 
     def _sources_of(self, node: Node) -> frozenset[str]:
         if node.op is ops.INPUT:
-            return frozenset([node.attrs["name"]])
+            # In a body it is a loop's state, which has no name that users know.
+            return frozenset([] if self._depth else [node.attrs["name"]])
         return frozenset().union(*(self._sources[operand] for operand in node.inputs))
 
     def _blame_indices(self, gather: Node, origin: str) -> str:
@@ -73,6 +120,11 @@ class Finisher:
         if not 0 < len(names) <= 3:
             return origin
         return f"{origin}, indexed by " + " and ".join(f"'{name}'" for name in names)
+
+
+def _meaning(node: Node) -> Hashable:
+    operands = (attribute_key(x.attrs) if x.op is ops.CONSTANT else x for x in node.inputs)
+    return node.op, attribute_key(node.attrs), *operands
 
 
 def _bytes(node: Node) -> int:

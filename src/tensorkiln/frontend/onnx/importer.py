@@ -1,18 +1,18 @@
 """Walks the nodes of a model, its subgraphs and its functions, and converts each."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.element_types import dtype_of
+from tensorkiln.frontend.onnx import flow
 from tensorkiln.frontend.onnx.files import ModelFile
 from tensorkiln.frontend.onnx.finisher import Finisher
 from tensorkiln.frontend.onnx.functions import StandardFunction, body_without, is_unchanged
-from tensorkiln.frontend.onnx.inputs import element_type
-from tensorkiln.frontend.onnx.operators import OLDEST_OPSET, Converter, find_converter
-from tensorkiln.frontend.onnx.ordering import in_order, reads, subgraphs, weight_names
+from tensorkiln.frontend.onnx.operators import OLDEST_OPSET, Converter, Subgraph, find_converter
+from tensorkiln.frontend.onnx.ordering import in_order, reads, subgraphs, weights_of
+from tensorkiln.frontend.onnx.ports import Ports, empty_optional
 from tensorkiln.frontend.onnx.protos import (
     AttributeProto,
     FunctionProto,
@@ -21,16 +21,20 @@ from tensorkiln.frontend.onnx.protos import (
     ValueInfoProto,
     text,
 )
-from tensorkiln.frontend.onnx.report import Report
-from tensorkiln.frontend.onnx.scope import BlockedError, Scope, domain_name
-from tensorkiln.frontend.onnx.tensors import read_tensor
+from tensorkiln.frontend.onnx.report import BlockedError, FatalError, Report
+from tensorkiln.frontend.onnx.scope import Scope, domain_name
+from tensorkiln.frontend.onnx.values import Unranked, Value, describe_type
+from tensorkiln.frontend.onnx.weights import Weights
 from tensorkiln.graph import Node
 from tensorkiln.symbolic import Shape
 
-# Functions that each call the next one twice would let a tiny file ask for billions of nodes.
+# Functions that each call the next one twice would let a tiny file ask for billions of nodes. So
+# would loops within loops, since a body is converted several times.
 MOST_INLINED_NODES = 200_000
+# What depends on a tensor whose rank varies is compiled once for each rank. Those copies multiply.
+MOST_COPIES_FOR_RANKS = 256
 
-Operands = Sequence[Node | None]
+Operands = Sequence[Value | None]
 T = TypeVar("T")
 
 
@@ -40,40 +44,53 @@ class Importer:
     def __init__(self, file: ModelFile) -> None:
         self.report = Report()
         self.finisher = Finisher()
-        self._file = file
+        self._graph = file.model.graph
+        self._weights = Weights(file, self.finisher)
         self._functions: dict[tuple[str, str, str], FunctionProto] = {
             (domain_name(function.domain), function.name, function.overload): function
             for function in file.model.functions
         }
         self._surveyed: set[int] = set()
-        self._inlined = 0
-        self._placed: ModelError | None = None  # names the innermost node, and passes the others
+        self._inlined = self._copies = 0
+        self._placed: set[Exception] = set()  # each names the innermost node, and passes the others
 
-    def add_input(self, value: ValueInfoProto, shape: Shape | None, scope: Scope) -> None:
-        name = text(value.name)
-        scope.values[value.name] = None
-        with self._at(place := f"input '{name}'"):
-            dtype = dtype_of(element_type(value))
-            if shape is None:
-                raise ModelError(f"its rank is unknown. Give its shape: shapes={{'{name}': (...)}}")
-            node = ops.graph_input(name, dtype, shape)
-            [scope.values[value.name]] = self.finisher.finish([node], place)
+    def add_inputs(
+        self,
+        inputs: Iterable[ValueInfoProto],
+        shapes: Mapping[str, Shape],
+        ports: Ports,
+        scope: Scope,
+    ) -> None:
+        defaults = weights_of(self._graph)
+        for declared in inputs:
+            name, default = text(declared.name), None
+            scope.values[declared.name] = None
+            with self._at(place := f"input '{name}'"):
+                if declared.name in defaults:
+                    default = self._weights.read(defaults[declared.name])
+                value = ports.add_input(name, declared.type, shapes.get(name), default)
+                [scope.values[declared.name]] = self.finisher.finish_values([value], place)
 
-    def add_graph(self, graph: GraphProto, scope: Scope, wanted: Sequence[str] | None) -> None:
-        """Give values to the graph's names: all of them, or those that the `wanted` ones need."""
-        scope.values.update(dict.fromkeys(weight_names(graph)))
-        nodes = in_order(graph.node, scope.values, wanted)
-        # A weight that nothing reads may be of any type.
-        read = {name for node in nodes for name in reads(node)}
-        read.update(wanted or (output.name for output in graph.output))
-        for tensor in graph.initializer:
-            if tensor.name in read:
-                with self._at(place := f"initializer '{text(tensor.name)}'"):
-                    weights = ops.constant(read_tensor(tensor, self._file))
-                    [scope.values[tensor.name]] = self.finisher.finish([weights], place)
-        for sparse in graph.sparse_initializer:
-            self.report.add("sparse tensors", f"initializer '{text(sparse.values.name)}'")
-        self._add_nodes(nodes, scope)
+    def add_graph(
+        self, graph: GraphProto, scope: Scope, wanted: Sequence[str] | None = None
+    ) -> list[Value]:
+        """The graph's outputs, for which all nodes are converted, or else just the `wanted` values.
+
+        Its inputs must be in the scope already.
+        """
+        own = scope.values.maps[0]
+        weights = {name: tensor for name, tensor in weights_of(graph).items() if name not in own}
+        own.update(dict.fromkeys(weights))
+        outputs = wanted or [output.name for output in graph.output]
+        with _blaming_the_file():
+            nodes = in_order(graph.node, scope.values, wanted)
+            # A weight that nothing reads may be of any type.
+            read = {*outputs, *(name for node in nodes for name in reads(node))}
+            for name in filter(read.__contains__, weights):
+                with self._at(place := f"initializer '{text(name)}'"):
+                    array = self._weights.read(weights[name], share=scope.depth > 0)
+                    [own[name]] = self.finisher.finish([ops.constant(array)], place)
+        return self._add_nodes(nodes, scope, outputs)
 
     @contextmanager
     def _at(self, place: str, operands: Operands = ()) -> Iterator[None]:
@@ -86,31 +103,89 @@ class Importer:
             self.report.add(str(error), place)
         except (ModelError, OverflowError, ValueError) as error:
             # NumPy raises the last two for absurd sizes, and for numbers that a dtype can't hold.
-            if error is self._placed:
+            if error in self._placed:
                 raise
-            types = ", ".join("omitted" if x is None else str(x.type) for x in operands)
+            types = ", ".join("omitted" if x is None else describe_type(x) for x in operands)
             given = f"\n  Its inputs are {types}." if operands else ""
-            self._placed = ModelError(f"{place}: {str(error).rstrip('.')}.{given}")
-            raise self._placed from error
+            placed = ModelError(f"{place}: {str(error).rstrip('.')}.{given}")
+            self._placed.add(placed)
+            raise placed from error
 
-    def _add_nodes(self, nodes: Iterable[NodeProto], scope: Scope) -> None:
+    def _add_nodes(
+        self, nodes: Iterable[NodeProto], scope: Scope, outputs: Sequence[str]
+    ) -> list[Value]:
+        """Nodes that need a rank which only a run can tell wait until the others are done."""
+        waiting: list[NodeProto] = []
+        late: set[str] = set()
         for node in nodes:
-            names, place = list(node.input), scope.place(node)
-            operands = [scope.values[name] if name else None for name in names]
-            outputs = [name for name in node.output if name]
-            scope.values.update(dict.fromkeys(outputs))
-            if any(name and x is None for name, x in zip(names, operands, strict=True)):
-                self._survey([node], scope)
-                continue
-            with self._at(place, operands):
-                results = self.finisher.finish(self._convert(node, operands, scope), place)
-                scope.values.update(zip(outputs, results, strict=True))
+            if (late and not late.isdisjoint(reads(node))) or self._lacks_rank(node, scope):
+                waiting.append(node)
+                late.update(filter(None, node.output))
+            else:
+                self._add_node(node, scope)
+        if waiting:
+            self._add_for_each_rank(waiting, scope, [name for name in outputs if name in late])
+        return scope.outputs(outputs)
 
-    def _convert(self, node: NodeProto, operands: Operands, scope: Scope) -> list[Node]:
+    def _lacks_rank(self, node: NodeProto, scope: Scope) -> str | None:
+        """The name of an operand whose rank varies, if the operator can't take it that way."""
+        for position, name in enumerate(node.input):
+            if isinstance(value := scope.values.get(name), Unranked):
+                with self._at(scope.place(node)):
+                    meaning = self._meaning(node, scope)
+                    if isinstance(meaning, StandardFunction) or (
+                        isinstance(meaning, Converter) and not meaning.takes(position, value)
+                    ):
+                        return str(name)
+        return None
+
+    def _add_for_each_rank(
+        self, nodes: Sequence[NodeProto], scope: Scope, outputs: Sequence[str]
+    ) -> None:
+        """Branch on the rank that the first node lacks, and convert all the nodes in each side."""
+        name, place = self._lacks_rank(nodes[0], scope) or "", scope.place(nodes[0])
+        operand = scope.values[name]
+        assert isinstance(operand, Unranked)
+
+        def convert(x: Node) -> list[Value]:
+            if self._copies >= MOST_COPIES_FOR_RANKS:
+                raise UnsupportedError(
+                    f"more than {MOST_COPIES_FOR_RANKS} cases of ranks that vary from run to run "
+                    "(pin the sizes that decide them, with dims= or shapes=)"
+                )
+            self._count(len(nodes))
+            inner = scope.for_subgraph()
+            with self.finisher.in_body():
+                [inner.values[name]] = self.finisher.finish([x], place)
+                results = self._add_nodes(nodes, inner, outputs)
+            self._copies += 1
+            return results
+
+        scope.values.update(dict.fromkeys(outputs))
+        with self._at(place, [operand]):
+            results = self.finisher.finish_values(flow.for_each_rank(operand, convert), place)
+            scope.values.update(zip(outputs, results, strict=True))
+
+    def _add_node(self, node: NodeProto, scope: Scope) -> None:
+        names, place = list(node.input), scope.place(node)
+        operands = [scope.values[name] if name else None for name in names]
+        outputs = [name for name in node.output if name]
+        scope.values.update(dict.fromkeys(outputs))
+        if any(name and x is None for name, x in zip(names, operands, strict=True)):
+            self._survey([node], scope)
+            return
+        with self._at(place, operands):
+            results = self.finisher.finish_values(self._convert(node, operands, scope), place)
+            scope.values.update(zip(outputs, results, strict=True))
+
+    def _convert(self, node: NodeProto, operands: Operands, scope: Scope) -> list[Value]:
         """The values of those outputs that have names."""
         meaning = self._meaning(node, scope)
         if isinstance(meaning, StandardFunction):
-            meaning = meaning.body(node, scope.attributes_of(node), operands)
+            tensors = [x for x in operands if x is None or isinstance(x, Node)]
+            if len(tensors) < len(operands):
+                raise ModelError("it takes only tensors")
+            meaning = meaning.body(node, scope.attributes_of(node), tensors)
         if not isinstance(meaning, Converter):
             return self._inline(meaning, node, operands, scope)
         results = meaning(operands, self._attributes(node, scope), len(node.output))
@@ -137,27 +212,47 @@ class Importer:
 
     def _inline(
         self, function: FunctionProto, node: NodeProto, operands: Operands, scope: Scope
-    ) -> list[Node]:
-        self._inlined += len(function.node) + 1
-        if self._inlined > MOST_INLINED_NODES:
-            raise ModelError(f"the functions expand to more than {MOST_INLINED_NODES} nodes")
+    ) -> list[Value]:
+        self._count(len(function.node))
         if len(operands) > len(function.input):
             raise ModelError(f"it has {len(operands)} inputs, but takes {len(function.input)}")
         inner = scope.for_call(node, function)
         inner.values.update((n, x) for n, x in zip(function.input, operands, strict=False) if x)
         body = body_without(function, omitted=set(function.input) - inner.values.keys())
-        self._add_nodes(in_order(body, inner.values), inner)
-        return inner.outputs(_named(node, function.output))
+        return self._add_nodes(in_order(body, inner.values), inner, _named(node, function.output))
 
-    def _branch(self, graph: GraphProto, scope: Scope) -> list[Node]:
-        inner = scope.for_subgraph()
-        self.add_graph(graph, inner, None)
-        return inner.outputs(output.name for output in graph.output)
+    def _count(self, nodes: int) -> None:
+        self._inlined += nodes + 1
+        if self._inlined > MOST_INLINED_NODES:
+            raise FatalError(
+                f"the functions and subgraphs expand to more than {MOST_INLINED_NODES} nodes"
+            )
+
+    def _subgraph(self, graph: GraphProto, scope: Scope, place: str) -> Subgraph:
+        def inline(arguments: Sequence[Value]) -> list[Value]:
+            self._count(len(graph.node))
+            names = [value.name for value in graph.input]
+            # Old exporters list a subgraph's weights after its inputs.
+            if len(names) < len(arguments) or {*names[len(arguments) :]} - {*weights_of(graph)}:
+                raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
+            inner = scope.for_subgraph()
+            finished = self.finisher.finish_values(arguments, place)
+            inner.values.update(zip(names, finished, strict=False))
+            return self.add_graph(graph, inner)
+
+        def trace(arguments: Sequence[Value]) -> list[Value]:
+            with self.finisher.in_body():
+                return inline(arguments)
+
+        ranks = tuple(len(value.type.tensor_type.shape.dim) for value in graph.input)
+        types = tuple(value.type.tensor_type.elem_type for value in graph.output)
+        return Subgraph(inline, trace, ranks, types)
 
     def _attributes(self, node: NodeProto, scope: Scope) -> dict[str, Any]:
-        return {name: self._decode(each, scope) for name, each in scope.attributes_of(node).items()}
+        attributes = scope.attributes_of(node)
+        return {name: self._decode(each, node, scope) for name, each in attributes.items()}
 
-    def _decode(self, attribute: AttributeProto, scope: Scope) -> Any:
+    def _decode(self, attribute: AttributeProto, node: NodeProto, scope: Scope) -> Any:
         """The attribute as a converter takes it."""
         match attribute.type:
             case AttributeProto.INT:
@@ -173,9 +268,13 @@ class Importer:
             case AttributeProto.STRINGS:
                 return tuple(map(text, attribute.strings))
             case AttributeProto.TENSOR:
-                return read_tensor(attribute.t, self._file)
+                return self._weights.read(attribute.t, share=scope.depth > 0)
+            case AttributeProto.SPARSE_TENSOR:
+                return self._weights.read(attribute.sparse_tensor, share=scope.depth > 0)
+            case AttributeProto.TYPE_PROTO:
+                return empty_optional(attribute.tp)
             case AttributeProto.GRAPH:
-                return lambda: self._branch(attribute.g, scope)
+                return self._subgraph(attribute.g, scope, scope.place(node))
             case AttributeProto.UNDEFINED:
                 raise ModelError(f"the attribute '{text(attribute.name)}' has no type")
         kind = AttributeProto.AttributeType.Name(attribute.type)
@@ -196,6 +295,15 @@ class Importer:
     def _survey_subgraphs(self, node: NodeProto, scope: Scope) -> None:
         for graph in subgraphs(node):
             self._survey(graph.node, scope.for_subgraph())
+
+
+@contextmanager
+def _blaming_the_file() -> Iterator[None]:
+    """Bad wiring and damaged weights are refused at once, even inside a branch."""
+    try:
+        yield
+    except ModelError as error:
+        raise FatalError(str(error)) from None
 
 
 def _named(node: NodeProto, results: Sequence[T]) -> list[T]:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.errors import InputError
 from tensorkiln.frontend.onnx.protos import ValueInfoProto, text
 from tensorkiln.symbolic import Dim, Shape, Symbol, format_shape
 
@@ -13,21 +13,14 @@ Sizes = tuple[Size, ...]
 _ANONYMOUS = ("", "?", "-1")
 
 
-def element_type(value: ValueInfoProto) -> int:
-    kind = value.type.WhichOneof("value")
-    if kind is None:
-        raise ModelError("it has no type")
-    if kind != "tensor_type":
-        raise UnsupportedError(f"{kind.removesuffix('_type').replace('_', ' ')} values")
-    return int(value.type.tensor_type.elem_type)
-
-
 def input_shapes(
     values: Iterable[ValueInfoProto],
     dims: Mapping[str, int],
     shapes: Mapping[str, Sequence[Size]],
+    *,
+    share_dim_names: bool = True,
 ) -> dict[str, Shape]:
-    """The shape of each input whose rank is known."""
+    """The shape of each input whose rank is known. For a sequence, it is that of its tensors."""
     declared = {text(value.name): _declared_sizes(value) for value in values}
     _check_names("shapes", shapes, "input", declared)
     given = {name: tuple(map(_given_size, shape)) for name, shape in shapes.items()}
@@ -40,12 +33,14 @@ def input_shapes(
         declared[name] = _refine(name, declared[name], shape, meanings)
 
     def to_dim(size: Size, anonymous: str) -> Dim:
-        if size is None:
-            while anonymous in names:
-                anonymous += "'"
-            return Symbol(anonymous)
-        meaning = _resolve(size, meanings)
-        return Symbol(meaning) if isinstance(meaning, str) else meaning
+        meaning = None if size is None else _resolve(size, meanings)
+        if isinstance(meaning, int):
+            return meaning
+        if meaning is not None and share_dim_names:
+            return Symbol(meaning)
+        while anonymous in names:
+            anonymous += "'"
+        return Symbol(anonymous)
 
     return {
         name: tuple(to_dim(size, f"{name}[{axis}]") for axis, size in enumerate(sizes))
@@ -62,10 +57,15 @@ def _check_names(keyword: str, given: Iterable[str], kind: str, known: Collectio
 
 
 def _declared_sizes(value: ValueInfoProto) -> Sizes | None:
-    if not value.type.tensor_type.HasField("shape"):
+    declared = value.type
+    if declared.HasField("optional_type"):
+        declared = declared.optional_type.elem_type
+    if declared.HasField("sequence_type"):
+        declared = declared.sequence_type.elem_type
+    if not declared.tensor_type.HasField("shape"):
         return None
     sizes: list[Size] = []
-    for dim in value.type.tensor_type.shape.dim:
+    for dim in declared.tensor_type.shape.dim:
         if dim.HasField("dim_value"):
             sizes.append(dim.dim_value if dim.dim_value >= 0 else None)
         else:

@@ -3,7 +3,13 @@
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.protos import GraphProto, NodeProto, text
+from tensorkiln.frontend.onnx.protos import (
+    GraphProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    text,
+)
 
 
 def describe(node: NodeProto) -> str:
@@ -16,9 +22,13 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def weights_of(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
+    dense = {tensor.name: tensor for tensor in graph.initializer}
+    return {**dense, **{sparse.values.name: sparse for sparse in graph.sparse_initializer}}
+
+
 def weight_names(graph: GraphProto) -> set[str]:
-    sparse = (tensor.values for tensor in graph.sparse_initializer)
-    return {tensor.name for tensor in (*graph.initializer, *sparse)}
+    return set(weights_of(graph))
 
 
 def in_order(

@@ -17,7 +17,9 @@ __all__ = [
     "GraphProto",
     "ModelProto",
     "NodeProto",
+    "SparseTensorProto",
     "TensorProto",
+    "TypeProto",
     "ValueInfoProto",
     "text",
 ]
@@ -43,7 +45,9 @@ if TYPE_CHECKING:
         GraphProto,
         ModelProto,
         NodeProto,
+        SparseTensorProto,
         TensorProto,
+        TypeProto,
         ValueInfoProto,
     )
 else:
@@ -53,7 +57,9 @@ else:
     GraphProto = _messages.GraphProto
     ModelProto = _messages.ModelProto
     NodeProto = _messages.NodeProto
+    SparseTensorProto = _messages.SparseTensorProto
     TensorProto = _messages.TensorProto
+    TypeProto = _messages.TypeProto
     ValueInfoProto = _messages.ValueInfoProto
 
 

@@ -4,7 +4,6 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.ordering import describe
 from tensorkiln.frontend.onnx.protos import (
     AttributeProto,
@@ -13,26 +12,23 @@ from tensorkiln.frontend.onnx.protos import (
     NodeProto,
     text,
 )
-from tensorkiln.graph import Node
+from tensorkiln.frontend.onnx.report import BlockedError, FatalError
+from tensorkiln.frontend.onnx.values import Value
 
 DEEPEST_NESTING = 32
-
-
-class BlockedError(Exception):
-    """A value can't be made, because it needs something that has been reported as unsupported."""
 
 
 @dataclass(frozen=True)
 class Scope:
     opsets: Mapping[str, int]
-    values: ChainMap[str, Node | None] = field(default_factory=ChainMap)  # None if blocked
+    values: ChainMap[str, Value | None] = field(default_factory=ChainMap)  # None if blocked
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # a call's attributes
     caller: str = ""  # the node of the model itself that a function is inlined for
     depth: int = 0
 
     def __post_init__(self) -> None:
         if self.depth > DEEPEST_NESTING:
-            raise ModelError(f"functions and subgraphs nest more than {DEEPEST_NESTING} deep")
+            raise FatalError(f"functions and subgraphs nest more than {DEEPEST_NESTING} deep")
 
     def for_subgraph(self) -> "Scope":
         """A subgraph sees the values around it."""
@@ -61,11 +57,11 @@ class Scope:
                 bound[text(attribute.name)] = self.arguments[attribute.ref_attr_name]
         return bound
 
-    def outputs(self, names: Iterable[str]) -> list[Node]:
+    def outputs(self, names: Iterable[str]) -> list[Value]:
         values = []
         for name in names:
             if name not in self.values:
-                raise ModelError(f"nothing defines the output '{text(name)}'")
+                raise FatalError(f"nothing defines the output '{text(name)}'")
             if (value := self.values[name]) is None:
                 raise BlockedError
             values.append(value)

@@ -1,23 +1,18 @@
-"""Operators that choose or pass on values at compile time."""
+"""Operators that pass values on."""
 
 from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators import static
-from tensorkiln.frontend.onnx.operators.registry import Branch, converts
+from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.frontend.onnx.values import Value
 from tensorkiln.graph import Node
 
 
 @converts("Identity")
-def identity(x: Node) -> Node:
+def identity(x: Value) -> Value:
     return x
-
-
-@converts("If")
-def choose(condition: Node, *, then_branch: Branch, else_branch: Branch) -> Sequence[Node]:
-    """The other branch is never converted: it is often invalid for the shapes at hand."""
-    return then_branch() if static.scalar(condition, "If's condition") else else_branch()
 
 
 @converts("Dropout")

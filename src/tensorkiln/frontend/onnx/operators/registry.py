@@ -1,9 +1,10 @@
 """The table of converters. A converter's signature is its schema.
 
-Operands come by position, and one annotated `Node | None` may be omitted. Attributes come by
-keyword, and are checked against their annotations: a value outside a `Literal` is unsupported, as
-is an attribute that the signature lacks. A converter that asks for `output_count` is told how many
-results the caller takes.
+Operands come by position, and one annotated `Node | None` may be omitted. A converter gets the
+other kinds of `Value` only if its annotations name them. Attributes come by keyword, and are
+checked against their annotations: a value outside a `Literal` is unsupported, as is an attribute
+that the signature lacks. A converter that asks for `output_count` is told how many results the
+caller takes.
 """
 
 import inspect
@@ -17,28 +18,39 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.onnx.flow import unwrap
 from tensorkiln.frontend.onnx.operators.widening import call_widened
-from tensorkiln.graph import Node
+from tensorkiln.frontend.onnx.values import Maybe, Value, describe_type
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
-Branch = Callable[[], Sequence[Node]]  # converts a subgraph, and gives its outputs
 
-Function = TypeVar("Function", bound=Callable[..., Node | Sequence[Node]])
+Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """An attribute that is a graph. Either function converts it for some inputs."""
+
+    inline: Callable[[Sequence[Value]], list[Value]]  # as a part of the graph around it
+    trace: Callable[[Sequence[Value]], list[Value]]  # as a body, which may never run
+    input_ranks: tuple[int, ...]  # as they are declared
+    output_types: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Converter:
     op_type: str
     since: int
-    function: Callable[..., Node | Sequence[Node]]
+    function: Callable[..., Value | Sequence[Value]]
 
     def __call__(
-        self, operands: Sequence[Node | None], attributes: Mapping[str, Any], output_count: int = 1
-    ) -> Sequence[Node]:
+        self, operands: Sequence[Value | None], attributes: Mapping[str, Any], output_count: int = 1
+    ) -> Sequence[Any]:
+        """The results are nodes, unless the operator is one that gives other values."""
         self.check_attributes(attributes)
         if "output_count" in self._keywords:
             attributes = {**attributes, "output_count": output_count}
@@ -46,9 +58,9 @@ class Converter:
             if keyword.default is keyword.empty and name not in attributes:
                 raise ModelError(f"the attribute '{name}' is missing")
 
-        def convert(*given: Node | None) -> Sequence[Node]:
+        def convert(*given: Value | None) -> Sequence[Value]:
             results = self.function(*given, **attributes)
-            return [results] if isinstance(results, Node) else results
+            return [results] if isinstance(results, Value) else results
 
         return call_widened(self.op_type, convert, self._checked_operands(operands), attributes)
 
@@ -64,19 +76,26 @@ class Converter:
         if unsupported:
             raise UnsupportedError(f"{self.op_type} with {' and '.join(unsupported)}")
 
-    def _checked_operands(self, operands: Sequence[Node | None]) -> Sequence[Node | None]:
+    def takes(self, position: int, operand: Value | None) -> bool:
+        slots = self._slots
+        return bool(slots) and isinstance(operand, slots[min(position, len(slots) - 1)].annotation)
+
+    def _checked_operands(self, operands: Sequence[Value | None]) -> Sequence[Value | None]:
         slots = self._slots
         operands = list(operands)
         while operands and operands[-1] is None:
             operands.pop()
         if slots and slots[-1].kind is slots[-1].VAR_POSITIONAL:
-            slots = slots + slots[-1:] * (len(operands) - len(slots))
+            slots = slots[:-1] + slots[-1:] * max(len(operands) - len(slots) + 1, len(slots) == 1)
         if len(operands) > len(slots):
             raise ModelError(f"it has {len(operands)} inputs, but takes at most {len(slots)}")
         operands += [None] * (len(slots) - len(operands))
         for position, (slot, operand) in enumerate(zip(slots, operands, strict=True)):
-            if operand is None and slot.annotation is Node:
-                raise ModelError(f"input {position} ({slot.name}) is missing")
+            if isinstance(operand, Maybe) and not self.takes(position, operand):
+                operand = operands[position] = unwrap(operand)
+            if not self.takes(position, operand):
+                fault = "is missing" if operand is None else f"can't be {describe_type(operand)}"
+                raise ModelError(f"input {position} ({slot.name}) {fault}")
         return operands
 
     @cached_property

@@ -22,6 +22,7 @@ _MUST_BE_FINITE = "its bounds must be finite"
 def constant(
     *,
     value: Array | None = None,
+    sparse_value: Array | None = None,
     value_float: float | None = None,
     value_floats: Floats | None = None,
     value_int: int | None = None,
@@ -29,6 +30,7 @@ def constant(
 ) -> Node:
     forms = [
         (value, None),
+        (sparse_value, None),
         (value_float, dtypes.float32),
         (value_floats, dtypes.float32),
         (value_int, dtypes.int64),

@@ -1,0 +1,130 @@
+"""Cuts a tensor into a sequence, and joins one into a tensor.
+
+Seen as (outer, length, inner), a tensor that is cut along the middle axis has the same rows of
+`inner` elements as its packed pieces. Only their order differs.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from tensorkiln import dtypes, ops
+from tensorkiln.frontend.onnx import flow, packing
+from tensorkiln.frontend.onnx.operators.dynamic import checked
+from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.frontend.onnx.operators.sequences import LONGEST_LIST, at
+from tensorkiln.frontend.onnx.values import Listed, Packed, Tensors, Value
+from tensorkiln.graph import Node
+from tensorkiln.ops.rules import check
+from tensorkiln.signature import ROW_LENGTH, SIZES, START
+from tensorkiln.symbolic import Dim, Shape, ceil_div, minimum, product
+
+
+@converts("SplitToSequence")
+def split(x: Node, lengths: Node | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
+    axis = ops.normalize_axis(axis, x.rank)
+    if lengths is None:
+        return _slices(x, axis, keepdims=bool(keepdims))
+    check(lengths.rank <= 1 and dtypes.is_integer(lengths.dtype), f"{lengths.type} are no lengths")
+    if lengths.rank == 1:
+        if isinstance(lengths.size, int) and lengths.size <= LONGEST_LIST:
+            return _listed_pieces(x, axis, ops.measure(lengths, low=0))
+        return _packed_pieces(x, axis, ops.cast(lengths, dtypes.int64))
+    size, [each] = x.shape[axis], ops.measure(lengths, low=1)
+    check(not isinstance(each, int) or each > 0, f"pieces can't have the length {each}")
+    count = ceil_div(size, each)
+    if isinstance(count, int) and count <= LONGEST_LIST:
+        return _listed_pieces(x, axis, [minimum(each, size - n * each) for n in range(count)])
+    left = ops.dims(size) - ops.iota(count) * ops.dims(each)
+    return _packed_pieces(x, axis, ops.minimum(left, ops.dims(each)))
+
+
+def _slices(x: Node, axis: int, *, keepdims: bool) -> Tensors:
+    count = x.shape[axis]
+    shape = x.shape[:axis] + (1,) * keepdims + x.shape[axis + 1 :]
+    if isinstance(count, int) and count <= LONGEST_LIST:
+        slices = (ops.reshape(ops.narrow(x, axis, n, 1), shape) for n in range(count))
+        return Listed(x.dtype, tuple(slices))
+    in_order = ops.transpose(x, (axis, *range(axis), *range(axis + 1, x.rank)))
+    starts = ops.iota(count) * ops.dims(product(shape))
+    table = packing.with_column(ops.dims(packing.table_row(0, shape)), START, starts)
+    return Packed(ops.reshape(in_order, [x.size]), table, (shape,))
+
+
+def _listed_pieces(x: Node, axis: int, lengths: Sequence[Dim]) -> Listed:
+    *starts, total = itertools.accumulate(lengths, initial=0)
+    x = ops.reshape(x, ops.with_size(x.shape, axis, total))  # the lengths must add up
+    pieces = (ops.narrow(x, axis, *piece) for piece in zip(starts, lengths, strict=True))
+    return Listed(x.dtype, tuple(pieces))
+
+
+def _packed_pieces(x: Node, axis: int, lengths: Node) -> Packed:
+    outer, size, inner = _around(x.shape, axis)
+    add_up = ops.equal(ops.reduce(lengths, "add", [0]), ops.dims(size))
+    are_valid = ops.bit_and(add_up, ops.reduce(ops.less_equal(0, lengths), "minimum", [0]))
+    lengths = checked(lengths, are_valid, "the lengths of the pieces must add up to the axis")
+    rows = ops.reshape(x, (outer * size, inner))
+    places = _packed_places(lengths, outer, size)
+    elements = ops.scatter(rows, [ops.reshape(places, [outer * size])], rows)
+
+    starts = (ops.scan(lengths, "add", 0) - lengths) * ops.dims(outer * inner)
+    table = packing.with_column(ops.dims(packing.table_row(0, x.shape)), START, starts)
+    return Packed(
+        ops.reshape(elements, [x.size]),
+        packing.with_column(table, SIZES + axis, lengths),
+        ((*x.shape[:axis], None, *x.shape[axis + 1 :]),),
+    )
+
+
+@converts("ConcatFromSequence")
+def concat(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Sequence[Value]:
+    if isinstance(sequence, Listed):
+        pieces = [ops.unsqueeze(x, [axis]) if new_axis else x for x in sequence.items]
+        return [ops.concat(pieces, axis)]
+    join = _stack if new_axis else _concat
+    return flow.for_each_rank(at(sequence, ops.dims(0)), lambda x: [join(sequence, x, axis)])
+
+
+def _stack(sequence: Packed, first: Node, axis: int) -> Node:
+    axis = ops.normalize_axis(axis, first.rank + 1)
+    count = sequence.length
+    if packing.common_shape(sequence) is None:
+        count = _if_alike(ops.dims(count), sequence.table, first, free_column=START)
+    stacked = ops.reshape(sequence.elements, (count, *first.shape))
+    return ops.transpose(stacked, (*range(1, axis + 1), 0, *range(axis + 1, stacked.rank)))
+
+
+def _concat(sequence: Packed, first: Node, axis: int) -> Node:
+    axis = ops.normalize_axis(axis, first.rank)
+    lengths = packing.column(sequence.table, SIZES + axis)
+    if packing.common_shape(sequence) is not None:
+        size = sequence.length * first.shape[axis]
+        return ops.reshape(_stack(sequence, first, axis), ops.with_size(first.shape, axis, size))
+    size = _if_alike(ops.reduce(lengths, "add", [0]), sequence.table, first, SIZES + axis)
+    outer, _, inner = _around(first.shape, axis)
+    rows = ops.reshape(sequence.elements, (outer * size, inner))
+    if outer != 1:
+        rows = ops.gather(rows, [_packed_places(lengths, outer, size)])
+    return ops.reshape(rows, ops.with_size(first.shape, axis, size))
+
+
+def _if_alike(size: Node, table: Node, first: Node, free_column: int) -> Dim:
+    """The size. Measuring it fails unless all tensors have the first's shape, but for a column."""
+    is_free = ops.constant([number in (START, free_column) for number in range(ROW_LENGTH)])
+    matches = ops.equal(table, ops.dims(packing.table_row(0, first.shape)))
+    size = checked(size, ops.bit_or(matches, is_free), "joined tensors must fit together")
+    return ops.measure(size, low=0)[0]
+
+
+def _packed_places(lengths: Node, outer: Dim, size: Dim) -> Node:
+    """For each of (outer, size) rows of the whole tensor, its place among the packed rows."""
+    ends = ops.scan(lengths, "add", 0)
+    zeros, one = ops.full((size + 1,), 0, dtypes.int64), ops.constant(1, dtypes.int64)
+    borders = ops.scatter(zeros, [ends], one, combine="add")
+    piece = ops.narrow(ops.scan(borders, "add", 0), 0, 0, size)
+    start, length = ops.gather(ends - lengths, [piece]), ops.gather(lengths, [piece])
+    within = ops.positions((outer, size), 0) * length + (ops.iota(size) - start)
+    return start * ops.dims(outer) + within
+
+
+def _around(shape: Shape, axis: int) -> tuple[Dim, Dim, Dim]:
+    return product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
