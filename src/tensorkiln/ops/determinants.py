@@ -14,8 +14,9 @@ from tensorkiln.symbolic import Symbol, product
 def determinant(x: Node) -> Node:
     """Of each square matrix in the last two axes."""
     count, n = product(x.shape[:-2]), x.shape[-1]
-    # The running product is wider than the result, which may fit although it doesn't.
-    start = [reshape(x, (count, n, n)), full((count, 1, 1), 1, dtypes.float64)]
+    # Elimination loses digits, and the running product may overflow although the result doesn't.
+    wide = ew.cast(x, dtypes.float64)
+    start = [reshape(wide, (count, n, n)), full((count, 1, 1), 1, wide.dtype)]
     _, result = loop(_eliminate_column, start, limit=n)
     return reshape(ew.cast(result, x.dtype), x.shape[:-2])
 
@@ -34,4 +35,4 @@ def _eliminate_column(_: Symbol, state: list[Node]) -> list[Node]:
     factors = ew.where(ew.equal(pivot, 0), 0, narrow(others, 2, 0, 1) / pivot)
     smaller = narrow(others, 2, 1, width - 1) - factors * narrow(top, 2, 1, width - 1)
     signed = ew.where(ew.equal(reshape(best, pivot.shape), 0), pivot, -pivot)
-    return [smaller, total * ew.cast(signed, total.dtype)]
+    return [smaller, total * signed]

@@ -50,6 +50,9 @@ class Complex:
     def map(self, linear: Callable[[Node], Node]) -> "Complex":
         return Complex(linear(self.real), None if self.imag is None else linear(self.imag))
 
+    def cast(self, dtype: DType) -> "Complex":
+        return self.map(lambda part: ew.cast(part, dtype))
+
     def conjugate(self) -> "Complex":
         return Complex(self.real, None if self.imag is None else -self.imag)
 
@@ -75,8 +78,12 @@ def fft(x: Complex) -> Complex:
         spectrum = _by_factors(rows, x.length)
     else:
         is_power = ew.equal(ew.bit_and(dims(x.length), dims(x.length - 1)), 0)
-        sides = lambda: _by_butterflies(rows).parts, lambda: _by_convolution(rows).parts
-        spectrum = Complex(*branch(is_power, *sides))
+
+        def otherwise() -> list[Node]:
+            """The rounding of three loops of butterflies would add up, so they work in float64."""
+            return _by_convolution(rows.cast(dtypes.float64)).cast(x.real.dtype).parts
+
+        spectrum = Complex(*branch(is_power, lambda: _by_butterflies(rows).parts, otherwise))
     return spectrum.map(lambda part: reshape(part, shape))
 
 
@@ -99,7 +106,7 @@ def _inverted(transform: Callable[[Complex], Complex], x: Complex) -> Complex:
 def _roots(powers: Node, n: Dim, dtype: DType) -> Complex:
     """`exp(-2 pi i / n)` to these powers, which are below `n`."""
     angles = ew.cast(powers, dtypes.float64) * (-2 * math.pi) / dims(n, dtypes.float64)
-    return Complex(ew.cos(angles), ew.sin(angles)).map(lambda part: ew.cast(part, dtype))
+    return Complex(ew.cos(angles), ew.sin(angles)).cast(dtype)
 
 
 def _radix(n: int) -> int | None:

@@ -8,10 +8,8 @@ from tensorkiln.symbolic import Dim, Shape, format_shape, prove_below, require_e
 
 def shaped(x: Node, shape: Shape, what: str) -> Node:
     """`x`, which must have this shape, with its sizes spelled that way."""
-    require_same_shape(x.shape, shape, f"{what} must have the shape {format_shape(shape)}")
-    for axis, size in enumerate(shape):  # one axis at a time, so that each size is required
-        x = ops.reshape(x, ops.with_size(x.shape, axis, size))
-    return x
+    reason = f"{what} must have the shape {format_shape(shape)}"
+    return ops.reshape(ops.requiring(x, require_same_shape(x.shape, shape, reason)), shape)
 
 
 def counts(x: Node, length: int, what: str, *, least: int = 0) -> Shape:

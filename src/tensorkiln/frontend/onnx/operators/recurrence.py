@@ -17,7 +17,7 @@ from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.registry import Floats, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
-from tensorkiln.symbolic import Dim, Symbol
+from tensorkiln.symbolic import Dim, Symbol, require_equal
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Names = tuple[str, ...]
@@ -136,9 +136,7 @@ def _unrolled(
         for x in initial
     ]
     if lengths is not None:
-        lengths = ops.cast(shaped(lengths, (batch,), "sequence_lens"), dtypes.int64)
-        # Looking each length up makes a run fail if one is more than the number of steps.
-        lengths = ops.gather(ops.iota(steps + 1), [ops.unsqueeze(ops.maximum(lengths, 0), [1])])
+        lengths = _checked_lengths(shaped(lengths, (batch,), "sequence_lens"), steps)
     outcomes = [
         _run(*passes[k], [_of_pass(x, k) for x in states], lengths, is_reversed)
         for k, is_reversed in enumerate(_IS_REVERSED[direction])
@@ -150,6 +148,16 @@ def _unrolled(
     if layout:
         return [ops.transpose(history, (2, 0, 1, 3)), *(ops.transpose(x, (1, 0, 2)) for x in last)]
     return [history, *last]
+
+
+def _checked_lengths(lengths: Node, steps: Dim) -> Node:
+    """As a column."""
+    check(dtypes.is_integer(lengths.dtype), f"sequence_lens can't be {lengths.dtype}")
+    lengths = ops.unsqueeze(ops.cast(lengths, dtypes.int64), [1])
+    is_wrong = ops.bit_or(ops.less(lengths, 0), ops.less(ops.dims(steps), lengths))
+    (wrong,) = ops.measure(ops.reduce(ops.cast(is_wrong, dtypes.int64), "add", [0]), low=0)
+    reason = "none of sequence_lens may be negative, or more than the number of steps"
+    return ops.requiring(lengths, require_equal(wrong, 0, reason))
 
 
 def _run(

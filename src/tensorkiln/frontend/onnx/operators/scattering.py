@@ -84,14 +84,14 @@ def update_cache(
     axis = ops.normalize_axis(axis, cache.rank)
     check(axis > 0, "its axis can't be the batch")
     check(update.rank == cache.rank, "the cache and the update must have one rank")
-    require_at_most(update.shape[axis], cache.shape[axis], "the update must fit in the cache")
+    fits = require_at_most(update.shape[axis], cache.shape[axis], "the update must fit the cache")
     update = shaped(update, ops.with_size(cache.shape, axis, update.shape[axis]), "the update")
     *others, time = (ops.positions(update.shape[: axis + 1], k) for k in range(axis + 1))
     if starts is not None:
         time += along(shaped(starts, cache.shape[:1], "write_indices"), 0, axis + 1)
     if mode == "circular":
         time = ops.mod(time, ops.dims(cache.shape[axis]))
-    return ops.scatter(cache, [*others, time], update)
+    return ops.scatter(cache, [*others, time], ops.requiring(update, fits))
 
 
 @converts("MaxUnpool")

@@ -102,7 +102,9 @@ def stft(
             window = shaped(window, (given,), "the window")
         # A fixed length gets the better transform, whichever operand tells it.
         length = length if window is not None and isinstance(length, int) else given
-    require_at_most(length, samples, "a frame must fit in the signal")
+    signal = ops.requiring(
+        signal, require_at_most(length, samples, "a frame must fit in the signal")
+    )
     starts = ops.iota((samples - length) // step + 1) * ops.dims(step)
     places = ops.unsqueeze(starts, [1]) + ops.iota(length)
     frames = _as_complex(signal).map(lambda part: ops.gather(part, [places], 1))
