@@ -46,12 +46,12 @@ class StandardFunction:
     opset: int
 
     @staticmethod
-    def find(op_type: str, opset: int) -> "StandardFunction | None":
+    def find(op_type: str, opset: int, domain: str = "") -> "StandardFunction | None":
         from onnx import defs
 
         opset = min(opset, defs.onnx_opset_version())
         try:
-            schema: Any = defs.get_schema(op_type, opset)
+            schema: Any = defs.get_schema(op_type, opset, domain)
         except defs.SchemaError:
             return None
         has_body = schema.has_function or schema.has_context_dependent_function
@@ -87,11 +87,13 @@ class StandardFunction:
         import onnx
 
         call = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+        call.domain = self.schema.domain
         for name, attribute in attributes.items():
             call.attribute.append(attribute)
             call.attribute[-1].name = name
         context = onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
+        context.ir_version = onnx.IR_VERSION
+        context.opset_imports = {"": onnx.defs.onnx_opset_version(), call.domain: self.opset}
         try:
             onnx.checker.check_node(call, context)
         except onnx.checker.ValidationError as error:

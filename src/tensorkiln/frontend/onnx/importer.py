@@ -207,6 +207,10 @@ class Importer:
                 return meaning
         elif converter := find_converter(f"{domain}.{op_type}", scope.opsets.get(domain, 1)):
             return converter
+        elif domain.startswith("ai.onnx.") and (
+            standard := StandardFunction.find(op_type, scope.opsets.get(domain, 1), domain)
+        ):
+            return standard
         self._survey_subgraphs(node, scope)
         raise UnsupportedError(f"the operator {domain}{'.' if domain else ''}{op_type}")
 

@@ -93,6 +93,8 @@ class _Chain:
 
     def _require_exact(self, ratio: _Ratio, dtype: DType) -> None:
         limit = 1 << (np.finfo(dtype).nmant + 1)
+        if ratio.bottom > limit:
+            raise _InexactError
         limit -= 0 if ratio.is_exact else ratio.bottom
         reason = f"a size that passes through {dtype} must be small enough to stay exact"
         self.needs += require_at_most(ratio.top, limit, reason)
