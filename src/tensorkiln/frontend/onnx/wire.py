@@ -7,6 +7,7 @@ A small field can hold no large weights and is stepped over whole, so little of 
 import mmap
 import os
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 Buffer = bytes | mmap.mmap
@@ -27,6 +28,7 @@ _CHILDREN: dict[str, dict[int, str]] = {
     "tensor": {},
 }
 _FLOAT_DATA, _RAW_DATA = 4, 9  # a packed list of floats has the same bytes as raw data
+_LISTS = (7, 8, 9)  # an attribute that has floats, ints or strings has no tensor
 
 
 class MalformedError(Exception):
@@ -57,7 +59,9 @@ def slim_model(buffer: Buffer) -> tuple[bytes, dict[bytes, Span]]:
     def slim(kind: str, start: int, end: int, depth: int) -> bytes:
         if depth > DEEPEST_MESSAGE:
             raise MalformedError
-        fields = list(_fields(buffer, start, end))
+        # A forest's attributes list millions of numbers, each in a field of its own.
+        lists = _LISTS if kind == "attribute" else ()
+        fields = list(takewhile(lambda f: f.number not in lists, _fields(buffer, start, end)))
         data = [f for f in fields if kind == "tensor" and f.number in (_FLOAT_DATA, _RAW_DATA)]
         pieces, done = [], start
         for field in fields:

@@ -122,6 +122,8 @@ def _fits(value: Any, annotation: Any) -> bool:
     if origin in (Union, UnionType):
         return any(_fits(value, option) for option in arguments)
     if origin is tuple:
+        if isinstance(value, tuple) and isinstance(arguments[0], type):  # one of each type will do
+            value = tuple(dict(zip(map(type, value), value, strict=True)).values())
         return isinstance(value, tuple) and all(_fits(item, arguments[0]) for item in value)
     return isinstance(value, origin)
 
