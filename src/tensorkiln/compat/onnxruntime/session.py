@@ -1,0 +1,173 @@
+"""InferenceSession."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensorkiln.abi import MOST_THREADS
+from tensorkiln.api.hub import local_path
+from tensorkiln.compat.onnxruntime import description
+from tensorkiln.compat.onnxruntime.description import ModelMetadata, NodeArg
+from tensorkiln.compat.onnxruntime.environment import CPU_PROVIDER, Providers, check_providers
+from tensorkiln.compat.onnxruntime.options import RunOptions, SessionOptions
+from tensorkiln.compat.onnxruntime.values import IOBinding, OrtValue, unwrapped
+from tensorkiln.compat.onnxruntime.variants import Variants
+from tensorkiln.errors import InputError, KilnError
+from tensorkiln.frontend.onnx.files import open_model
+from tensorkiln.frontend.onnx.ordering import weight_names
+from tensorkiln.frontend.onnx.protos import ValueInfoProto, text
+from tensorkiln.runtime.arguments import unknown_name
+
+Names = Sequence[str] | None
+Feeds = Mapping[str, Any]
+
+FIRST_IR_WITH_DEFAULTS = 4  # before it, every weight had to be listed as an input
+
+
+class InferenceSession:
+    """A model, compiled as the session is made. Any number of threads may run it at once."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_providers(providers)
+        self._options = options = sess_options or SessionOptions()
+        source = _lasting(path_or_bytes)
+        model = open_model(source).model
+        self._metadata = description.metadata_of(model)
+
+        weights = weight_names(model.graph)
+        required = [value for value in model.graph.input if value.name not in weights]
+        defaulted = [value for value in model.graph.input if value.name in weights]
+        if model.ir_version < FIRST_IR_WITH_DEFAULTS:
+            defaulted = []
+        self._inputs, self._overridable, self._outputs = (
+            [description.declared(value, options) for value in values]
+            for values in (required, defaulted, model.graph.output)
+        )
+        self._output_names = dict.fromkeys(output.name for output in self._outputs)
+
+        unranked = [text(value.name) for value in required if _is_unranked(value)]
+        threads = min(max(options.intra_op_num_threads, 0), MOST_THREADS)
+        self._variants = Variants(source, self._inputs, unranked, threads)
+        if self._variants.usual:
+            inferred = {spec.name: spec for spec in self._variants.usual.outputs}
+            names = {size for each in self._inputs for size in each.shape}
+            self._outputs = [
+                description.completed(each, inferred[each.name], names) for each in self._outputs
+            ]
+
+    def run(
+        self, output_names: Names, input_feed: Feeds, run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """The outputs with these names, or else all of them."""
+        return self._run(output_names, input_feed, run_options, None)
+
+    def _run(
+        self, names: Names, feeds: Feeds, options: RunOptions | None, out: Feeds | None
+    ) -> list[Any]:
+        if options is not None and options.terminate:
+            raise KilnError("The run was not started, since its options say to terminate.")
+        for name in names or ():
+            if name not in self._output_names:
+                raise InputError(unknown_name("output", name, list(self._output_names)))
+        if not hasattr(feeds, "items"):
+            raise InputError(f"input_feed must be a dict, not a {type(feeds).__name__}.")
+        results = self._variants.run({name: unwrapped(x) for name, x in feeds.items()}, out)
+        return [results[name] for name in names or self._output_names]
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Feeds,
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread calls `callback(results, user_data, error)`. On success, `error` is ""."""
+
+        def work(feeds: Feeds) -> None:
+            try:
+                results, message = self.run(output_names, feeds, run_options), ""
+            except Exception as error:
+                results, message = [], str(error) or repr(error)
+            callback(results, user_data, message)
+
+        threading.Thread(target=work, args=[dict(input_feed)]).start()
+
+    def run_with_ort_values(
+        self,
+        output_names: Names,
+        input_dict_ort_values: Feeds,
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        bound = iobinding._outputs
+        if not bound:
+            raise InputError("At least one output must be bound.")
+        out = {name: buffer for name, buffer in bound.items() if buffer is not None}
+        iobinding._results = self._run(list(bound), iobinding._inputs, run_options, out)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(self._overridable)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return [CPU_PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU_PROVIDER: {}}
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+    ) -> None:
+        check_providers(providers)
+
+    def enable_fallback(self) -> None:
+        """There is only one provider."""
+
+    def disable_fallback(self) -> None:
+        """There is only one provider."""
+
+    def end_profiling(self) -> str:
+        """No profile is written, so it has no name. `kiln bench --profile` makes one."""
+        return ""
+
+
+def _lasting(source: str | bytes | os.PathLike[str]) -> str | bytes:
+    """What can be read again later, even from another working directory."""
+    if isinstance(source, str | os.PathLike):
+        return str(local_path(os.fspath(source)).absolute())
+    if not isinstance(source, bytes):
+        raise TypeError(f"expected a path or bytes, not {type(source).__name__}")
+    return source
+
+
+def _is_unranked(value: ValueInfoProto) -> bool:
+    return value.type.HasField("tensor_type") and not value.type.tensor_type.HasField("shape")

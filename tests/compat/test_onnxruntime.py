@@ -1,0 +1,186 @@
+import queue
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from cli.samples import DIGITS
+from frontend.models import model, node, typed
+from onnx import TensorProto, helper
+
+import tensorkiln as kiln
+from tensorkiln.compat import onnxruntime as ort
+
+FEEDS = {"a": np.float32([[1, -2], [3, 4]]), "b": np.float32([5, 6])}
+
+
+def sample():
+    """Nothing but their declarations says that "a" and "b" have one length."""
+    nodes = [node("Mul", ["a", "scale"], ["y"]), node("Neg", ["b"], ["z"])]
+    inputs = [typed("a", ["n", None]), typed("b", ["n"]), typed("scale", [1])]
+    proto = model(nodes, inputs, ["y", "z"], scale=np.float32([2]))
+    proto.graph.output[0].CopyFrom(typed("y", ["n", None]))
+    proto.graph.input[0].type.tensor_type.shape.dim[1].denotation = "DATA_FEATURE"
+    proto.producer_name, proto.doc_string, proto.graph.doc_string = "maker", "about", "inside"
+    helper.set_model_props(proto, {"labels": "a,b"})
+    return proto.SerializeToString()
+
+
+@pytest.fixture(scope="module")
+def session():
+    return ort.InferenceSession(sample(), providers=[("CPUExecutionProvider", {"any": "1"})])
+
+
+def described(session):
+    sides = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
+    metadata = session.get_modelmeta()
+    return (
+        [[(arg.name, arg.type, arg.shape) for arg in side] for side in sides],
+        [getattr(metadata, name) for name in ort.ModelMetadata.__annotations__],
+        session.get_providers(),
+        session.get_provider_options(),
+    )
+
+
+def assert_describes_as_onnxruntime(source, configure=lambda options: None):
+    import onnxruntime
+
+    sessions = []
+    for module in (ort, onnxruntime):
+        configure(options := module.SessionOptions())
+        sessions.append(module.InferenceSession(source, options, ["CPUExecutionProvider"]))
+    assert described(sessions[0]) == described(sessions[1])
+    return sessions
+
+
+def test_it_describes_a_model_as_onnxruntime_does():
+    assert_describes_as_onnxruntime(sample())
+    assert_describes_as_onnxruntime(DIGITS / "digits.onnx")
+
+
+def test_maps_and_strings():
+    zipped = node("ZipMap", ["p"], ["y"], domain="ai.onnx.ml", classlabels_strings=["no", "yes"])
+    inputs = [typed("p", [None, 2]), typed("s", [1], TensorProto.STRING)]
+    proto = model([zipped, node("StringConcat", ["s", "s"], ["z"])], inputs, ["y", "z"])
+    proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
+    row = helper.make_map_type_proto(TensorProto.STRING, typed("", []).type)
+    proto.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(row))
+    ours, _ = assert_describes_as_onnxruntime(proto.SerializeToString())
+    rows, doubled = ours.run(None, {"p": [[0.25, 0.75]], "s": np.array(["ab"])})
+    assert (rows, doubled.tolist()) == ([{"no": 0.25, "yes": 0.75}], ["abab"])
+
+
+def test_overrides_pin_sizes():
+    def configure(options):
+        options.add_free_dimension_override_by_name("n", 2)
+        options.add_free_dimension_override_by_name("unknown", 9)
+        options.add_free_dimension_override_by_denotation("DATA_FEATURE", 2)
+
+    configure(options := ort.SessionOptions())
+    options.intra_op_num_threads = 3
+    pinned = ort.InferenceSession(sample(), options)
+    assert [arg.shape for arg in pinned.get_inputs()] == [[2, 2], [2]]
+    assert pinned._variants.usual.threads == 3
+    with pytest.raises(kiln.InputError, match="must be 2"):
+        pinned.run(None, {"a": [[1, 2]], "b": [3]})
+
+
+def test_outputs_come_in_the_order_asked_for(session):
+    results = session.run(["z", "y"], {"a": [[1, 2]], "b": [3]})
+    assert type(results) is list
+    assert [x.tolist() for x in results] == [[-3], [[2, 4]]]
+    assert len(session.run(["z"], FEEDS)) == 1
+    assert len(session.run([], FEEDS)) == 2
+
+
+def test_an_initializer_can_be_overridden(session):
+    (y,) = session.run(["y"], FEEDS | {"scale": np.float32([10])})
+    np.testing.assert_array_equal(y, 10 * FEEDS["a"])
+
+
+def test_one_name_may_have_two_sizes_at_the_cost_of_one_compile(session):
+    for length in (3, 5):
+        (z,) = session.run(["z"], FEEDS | {"b": np.ones(length, np.float32)})
+        assert z.tolist() == [-1] * length
+    assert len(session._variants._compiled) == 2
+
+
+def test_an_input_need_not_declare_its_rank():
+    proto = model([node("Softmax", ["x"], ["y"])], [typed("x", None)])
+    unranked = ort.InferenceSession(proto.SerializeToString())
+    assert unranked.run(None, {"x": [1, 1]})[0].tolist() == [0.5, 0.5]
+    assert unranked.run(None, {"x": [[1], [1]]})[0].tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    ("names", "feeds", "message"),
+    [
+        (["yy"], FEEDS, "no output 'yy'"),
+        (None, {"a": FEEDS["a"]}, "'b' is missing"),
+        (None, FEEDS | {"b": np.ones(2)}, "float64"),
+        (None, [FEEDS["a"]], "must be a dict"),
+    ],
+)
+def test_bad_arguments(session, names, feeds, message):
+    with pytest.raises(ort.capi.onnxruntime_pybind11_state.InvalidArgument, match=message):
+        session.run(names, feeds)
+
+
+def test_a_run_can_be_called_off(session):
+    options = ort.RunOptions()
+    options.terminate = True
+    with pytest.raises(kiln.KilnError, match="terminate"):
+        session.run(None, FEEDS, options)
+
+
+def test_a_missing_provider_is_a_warning(session):
+    with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+        session.set_providers([("CUDAExecutionProvider", {}), "CPUExecutionProvider"])
+    assert session.get_providers() == ort.get_available_providers()
+    with pytest.raises(ValueError, match="a provider is"):
+        session.set_providers([3])
+
+
+def test_a_callback_gets_results_or_the_error(session):
+    calls = queue.Queue()
+    session.run_async(["z"], FEEDS, lambda *call: calls.put(call), "mine")
+    (z,), data, error = calls.get(timeout=60)
+    assert (z.tolist(), data, error) == ([-5, -6], "mine", "")
+    session.run_async(None, {}, lambda *call: calls.put(call), None)
+    assert "missing" in calls.get(timeout=60)[2]
+
+
+def test_bound_buffers_are_used_in_place(session):
+    a, y = ort.OrtValue.ortvalue_from_numpy(FEEDS["a"].copy()), np.zeros((2, 2), np.float32)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("a", a)
+    binding.bind_input("b", "cpu", 0, np.float32, [2], FEEDS["b"].ctypes.data)
+    binding.bind_output("z")
+    binding.bind_output("y", "cpu", 0, TensorProto.FLOAT, y.shape, y.ctypes.data)
+    a.update_inplace(np.ones((2, 2), np.float32))
+    session.run_with_iobinding(binding)
+    assert y.tolist() == [[2, 2], [2, 2]]
+    assert binding.copy_outputs_to_cpu()[0].tolist() == [-5, -6]
+    assert binding.get_outputs()[1].data_ptr() == y.ctypes.data
+    with pytest.raises(kiln.DeviceError, match="cuda"):
+        binding.bind_output("y", "cuda")
+
+
+def test_a_library_gets_it_from_sys_modules():
+    script = """
+import importlib.util, sys
+import tensorkiln.compat.onnxruntime
+sys.modules["onnxruntime"] = tensorkiln.compat.onnxruntime
+
+import numpy, onnxruntime
+from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+assert importlib.util.find_spec("onnxruntime") and InvalidArgument is tensorkiln.InputError
+onnxruntime.disable_telemetry_events()
+options = SessionOptions()
+options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
+(scores,) = InferenceSession("digits.onnx", options).run(None, dict(images=numpy.load("images.npy")))
+print((scores.argmax(1) == numpy.load("labels.npy")).mean())
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script], cwd=DIGITS)) > 0.9
