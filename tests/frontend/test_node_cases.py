@@ -20,6 +20,10 @@ DISAGREEMENTS = re.compile(
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
     # These spell out log(sum(exp(x))), which can't give the expected digits.
     r"|logsoftmax_small_log_probability.*expanded"
+    # These expect the very numbers that NumPy's generator drew.
+    r"|bernoulli"
+    # These expect NumPy's rounding error, 1.9e-7, where the answer is exactly 0.
+    r"|dft_inverse"
 )
 
 # Why a case may be refused although every operator in it has a converter.
