@@ -42,6 +42,7 @@ _TYPED_LIKE: dict[str, tuple[int | None, ...]] = {
     "Attention": (0, 0, 2, 0),
     "BatchNormalization": (0, 3, 4),
     "LayerNormalization": (0, None, None),
+    "MelWeightMatrix": (None,),
     "OneHot": (2,),
     "RMSNormalization": (1,),
     "SimplifiedLayerNormalization": (1, None),
