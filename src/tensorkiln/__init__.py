@@ -8,7 +8,21 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
-from tensorkiln.api import Executable, Program, Runner, compile, devices, parse_onnx
+from tensorkiln.api import (
+    Builder,
+    Executable,
+    Program,
+    Runner,
+    compile,
+    devices,
+    load,
+    load_buffer,
+    parse_onnx,
+    quantization_report,
+    quantize,
+    save,
+    save_buffer,
+)
 from tensorkiln.errors import (
     DeviceError,
     FormatError,
@@ -22,6 +36,7 @@ from tensorkiln.errors import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Builder",
     "DeviceError",
     "Executable",
     "FormatError",
@@ -34,5 +49,11 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "devices",
+    "load",
+    "load_buffer",
     "parse_onnx",
+    "quantization_report",
+    "quantize",
+    "save",
+    "save_buffer",
 ]

@@ -11,13 +11,27 @@ from cli.samples import DIGITS
 import tensorkiln as kiln
 
 FUNCTIONS = {
+    "save": "(thing, path, format='msgpack')",
+    "save_buffer": "(thing, format='msgpack')",
+    "load": "(path, *, threads=None, recompile=False)",
+    "load_buffer": "(buffer, *, threads=None, recompile=False)",
     "devices": "()",
+    "quantize": "(program, mode, *, calibration=None)",
+    "quantization_report": "(original, quantized, batches)",
     "parse_onnx": "(model, *, dims=None, shapes=None, outputs=None)",
     "compile": "(model, *, target='cpu', threads=None, dims=None, shapes=None, outputs=None)",
 }
 PORTS = {"inputs": "property", "outputs": "property", "metadata": "property"}
 CLASSES = {
-    "Program": PORTS,
+    "Program": {**PORTS, "sort": "(self)"},
+    "Builder": {
+        "op": "property",
+        "domain": "(self, name, version=None)",
+        "input": "(self, name, dtype, shape)",
+        "constant": "(self, value, dtype=None)",
+        "finish": "(self, outputs, *, metadata=None)",
+        "to_onnx": "(self, outputs, *, metadata=None)",
+    },
     "Runner": {
         **PORTS,
         "submit": "(self, inputs, *, out=None, timeout=None)",

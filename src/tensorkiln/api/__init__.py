@@ -1,9 +1,26 @@
 """The public classes and functions. They are thin, and import the compiler only when it is used."""
 
+from tensorkiln.api.builder import Builder
 from tensorkiln.api.compiling import compile, parse_onnx
 from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
+from tensorkiln.api.quantizing import quantization_report, quantize
 from tensorkiln.api.runner import Runner
+from tensorkiln.api.saving import load, load_buffer, save, save_buffer
 from tensorkiln.runtime.devices import devices
 
-__all__ = ["Executable", "Program", "Runner", "compile", "devices", "parse_onnx"]
+__all__ = [
+    "Builder",
+    "Executable",
+    "Program",
+    "Runner",
+    "compile",
+    "devices",
+    "load",
+    "load_buffer",
+    "parse_onnx",
+    "quantization_report",
+    "quantize",
+    "save",
+    "save_buffer",
+]

@@ -15,6 +15,8 @@ from tensorkiln.api.progress import progress_bar
 if TYPE_CHECKING:
     import onnx
 
+    from tensorkiln.runtime.image import Image
+
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 
@@ -31,11 +33,10 @@ def parse_onnx(
     `dims` pins named dimensions, and `shapes` replaces the shapes of inputs. Sizes that are left
     symbolic may differ from run to run. `outputs` keeps only those values, of any node.
     """
-    from tensorkiln.api.hub import local_path
     from tensorkiln.frontend.onnx import import_model
     from tensorkiln.passes import unify_sizes
 
-    source = local_path(model) if isinstance(model, str) else model
+    source = _on_disk(model)
     with progress_bar("Reading the model"):
         return Program(unify_sizes(import_model(source, dims=dims, shapes=shapes, outputs=outputs)))
 
@@ -51,20 +52,47 @@ def compile(
 ) -> Executable:
     """Compile a program, or anything that `parse_onnx` takes along with its options.
 
-    By default a run uses as many `threads` as this process has cores.
+    By default a run uses as many `threads` as this process has cores. The result for a file or for
+    bytes is cached.
     """
+    from tensorkiln.api.caching import CachedModel
+
+    threads = thread_count(threads)
+    if isinstance(model, Program):
+        if (dims, shapes, outputs) != (None, None, None):
+            raise TypeError(
+                "a Program is already read: give dims, shapes and outputs to parse_onnx"
+            )
+        return Executable(_compiled(model, target), threads)
+    if target != "cpu":
+        from tensorkiln.compiler import find_target
+
+        find_target(target)  # a slip should cost no download
+    source = _on_disk(model)
+    cached = CachedModel.of(source, target, (dims, shapes, outputs))
+    if cached and (image := cached.find()):
+        return Executable(image, threads)
+    image = _compiled(parse_onnx(source, dims=dims, shapes=shapes, outputs=outputs), target)
+    if cached:
+        cached.keep(image)
+    return Executable(image, threads)
+
+
+def _on_disk(model: Source) -> Source:
+    from tensorkiln.api.hub import local_path
+
+    return local_path(model) if isinstance(model, str) else model
+
+
+def _compiled(program: Program, target: str) -> Image:
     from tensorkiln.compiler import compile_graph, find_target
 
-    description, threads = find_target(target), _thread_count(threads)
-    if not isinstance(model, Program):
-        model = parse_onnx(model, dims=dims, shapes=shapes, outputs=outputs)
-    elif (dims, shapes, outputs) != (None, None, None):
-        raise TypeError("a Program is already read: give dims, shapes and outputs to parse_onnx")
+    description = find_target(target)
     with progress_bar("Compiling") as progress:
-        return Executable(compile_graph(model._graph, description, progress=progress), threads)
+        return compile_graph(program._graph, description, progress=progress)
 
 
-def _thread_count(threads: int | None) -> int:
+def thread_count(threads: int | None) -> int:
     from tensorkiln.runtime.system import usable_cores
 
     if threads is None:

@@ -47,10 +47,13 @@ def local_path(name: str) -> Path:
     """Where the model is on disk. One on the hub is fetched first, with its external data."""
     if not name.startswith(SCHEME):
         return Path(name)
+    from tensorkiln.formats.files import is_saved_file
     from tensorkiln.frontend.onnx import external_files
 
     model = HubFile.parse(name)
     path = _download(model)
+    if is_saved_file(path):
+        return path
     # The hub's cache has a folder for each commit. The weights must come from the model's own,
     # even if the branch moves meanwhile.
     commit = path.parents[model.path.count("/")].name

@@ -28,6 +28,28 @@ class Program:
     def metadata(self) -> dict[str, str]:
         return dict(self._graph.metadata)
 
+    def sort(self) -> Program:
+        """The same program in canonical order, which doesn't depend on how it was built."""
+        from tensorkiln.graph.canonical import canonical
+
+        return Program(canonical(self._graph))
+
+    def __eq__(self, other: object) -> bool:
+        """Compares the interface, the metadata, the structure and every weight's bits."""
+        from tensorkiln.graph.canonical import are_equal
+
+        if not isinstance(other, Program):
+            return NotImplemented
+        return are_equal(self._graph, other._graph)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._graph.outputs))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        from tensorkiln.api.saving import load_buffer, save_buffer
+
+        return load_buffer, (save_buffer(self),)
+
     def __str__(self) -> str:
         from tensorkiln.graph import format_graph
 

@@ -11,6 +11,7 @@ import typer
 
 import tensorkiln as kiln
 from tensorkiln.cli.bench import bench
+from tensorkiln.cli.compile import compile
 from tensorkiln.cli.devices import devices
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.printing import complain
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, inspect, bench, verify, devices):
+for command in (run, compile, inspect, bench, verify, devices):
     app.command()(command)
 
 

@@ -10,6 +10,7 @@ import typer
 import tensorkiln as kiln
 from tensorkiln.cli import options
 from tensorkiln.cli.printing import counted, format_bytes, print_json, print_table, say
+from tensorkiln.formats.files import is_saved_file
 from tensorkiln.signature import TensorSpec
 from tensorkiln.symbolic import format_shape
 
@@ -70,7 +71,11 @@ def _summary(path: Path, program: kiln.Program) -> dict[str, Any]:
     from tensorkiln.frontend.onnx.protos import text
 
     constants = [node for node in program._graph.nodes if node.op is ops.CONSTANT]
-    operators = Counter(text(node.op_type) for node in open_model(path).model.graph.node)
+    if is_saved_file(path):
+        nodes = program._graph.all_nodes()
+        operators = Counter(node.op.name for node in nodes if node.op.kind != "source")
+    else:
+        operators = Counter(text(node.op_type) for node in open_model(path).model.graph.node)
     return {
         "inputs": list(map(_describe, program.inputs)),
         "outputs": list(map(_describe, program.outputs)),

@@ -55,7 +55,7 @@ def prepare(model: ModelChoice, inputs: list[str] | None, target: str, threads: 
     # Before compiling, so that a misspelt file is reported at once.
     given = read_inputs(inputs or (), [spec.name for spec in program.inputs])
     start = time.perf_counter()
-    executable = kiln.compile(program, target=target, threads=threads)
+    executable = model.compile(program, target, threads)
     seconds += time.perf_counter() - start
     feeds = complete_feeds(program, executable, given)
     in_order = {spec.name: feeds[spec.name] for spec in program.inputs}

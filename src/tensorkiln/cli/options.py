@@ -9,12 +9,17 @@ import typer
 
 import tensorkiln as kiln
 from tensorkiln.abi import MOST_THREADS
-from tensorkiln.api.hub import local_path
+from tensorkiln.api.hub import SCHEME, local_path
+from tensorkiln.api.saving import load_program
+from tensorkiln.formats.files import is_saved_file
 
 T = TypeVar("T")
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO[@REVISION]/PATH.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="An .onnx or .kiln file, or hf://OWNER/REPO[@REVISION]/PATH."
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -57,8 +62,20 @@ class ModelChoice:
     path: Path
     dims: dict[str, int]
     shapes: dict[str, tuple[int | str, ...]]
+    is_saved: bool = False  # rather than ONNX
+    is_downloaded: bool = False
+
+    def compile(self, program: kiln.Program, target: str, threads: int | None) -> kiln.Executable:
+        """A saved executable's own code is used, unless it was downloaded or a target is named."""
+        if self.is_saved and not self.is_downloaded and target == "cpu":
+            saved = kiln.load(self.path, threads=threads)
+            if isinstance(saved, kiln.Executable):
+                return saved
+        return kiln.compile(program, target=target, threads=threads)
 
     def parse(self, outputs: list[str] | None = None) -> kiln.Program:
+        if self.is_saved:
+            return load_program(self.path)
         return kiln.parse_onnx(self.path, dims=self.dims, shapes=self.shapes, outputs=outputs)
 
 
@@ -66,7 +83,12 @@ def choose_model(model: str, dims: list[str] | None, shapes: list[str] | None) -
     """The options are checked first, so that a slip costs no download."""
     pinned = _assignments("--dim", dims or (), _size, "batch=8")
     reshaped = _assignments("--shape", shapes or (), _shape, "x=1,3,48,width")
-    return ModelChoice(local_path(model), pinned, reshaped)
+    path = local_path(model)
+    is_saved = is_saved_file(path)
+    if is_saved and (pinned or reshaped):
+        message = "a saved model's sizes are settled. Compile it again from the ONNX file."
+        raise typer.BadParameter(message, param_hint="--dim" if pinned else "--shape")
+    return ModelChoice(path, pinned, reshaped, is_saved, model.startswith(SCHEME))
 
 
 def _assignments(

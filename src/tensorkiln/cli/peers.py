@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.errors import KilnError
+from tensorkiln.formats.files import is_saved_file
 
 FATAL_ERRORS_ONLY = 4  # the rest come back as exceptions too
 
@@ -23,6 +24,8 @@ def import_onnxruntime() -> Any:
 
 def onnxruntime_session(path: Path, threads: int, extra_outputs: Sequence[str] = ()) -> Any:
     """An `InferenceSession` on the CPU. The `extra_outputs` may be any of the model's values."""
+    if is_saved_file(path):
+        raise KilnError(f"ONNX Runtime can't read '{path}'. Give the ONNX model instead.")
     onnxruntime = import_onnxruntime()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads

@@ -55,7 +55,8 @@ def verify(
     check = _Check(job, against, tolerance)
     differences = check.compare(job.program, job.executable)
     wrong = list(check.too_large(differences))
-    culprit = first_difference(job.model.path, wrong, check.probe) if wrong else None
+    can_blame = wrong and not job.model.is_saved  # only an ONNX file has values to probe by name
+    culprit = first_difference(job.model.path, wrong, check.probe) if can_blame else None
 
     if as_json:
         print_json(job.report() | check.report(differences, culprit))

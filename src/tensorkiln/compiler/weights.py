@@ -1,40 +1,54 @@
 """Copies each weight, once, from the model into the layout that its kernel reads."""
 
 import mmap
+from collections.abc import Iterator
 
 import numpy as np
 
 from tensorkiln.compiler.memory import MemoryPlan
 from tensorkiln.dtypes import Array
-from tensorkiln.graph import Layout
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.arrays import ArrayWriter, Packed
+from tensorkiln.formats.graphs import encode_graph
+from tensorkiln.graph import Graph, Layout
 from tensorkiln.runtime import system
+from tensorkiln.runtime.image import Encoded
 from tensorkiln.symbolic import hint
 
 
-def pack_weights(plan: MemoryPlan) -> mmap.mmap:
-    memory = system.allocate(plan.weight_bytes, "the weights")
+def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded | str]:
+    """The weights, and the program as it is saved. It refers to them for whatever they hold."""
+    memory = memoryview(system.allocate(plan.weight_bytes, "the weights"))[: plan.weight_bytes or 1]
+    packed = []
     for node, layout, offset in plan.weights:
         value = node.attrs["value"]
         shape = tuple(map(hint, layout.stored_shape(node.shape)))
-        _pack(value, layout, np.ndarray(shape, node.dtype, memory, offset))
+        parts = list(_parts(value, layout, np.ndarray(shape, node.dtype, memory, offset)))
+        for part, stored in parts:
+            stored[...] = part
+        packed.append(Packed(value, parts))
         _forget_source(value)
-    return memory
+    try:
+        return memory, encode_graph(program, ArrayWriter(memory, packed, _forget_source))
+    except UnsupportedError as error:  # it can still be run
+        return memory, str(error)
 
 
-def _pack(value: Array, layout: Layout, packed: Array) -> None:
+def _parts(value: Array, layout: Layout, packed: Array) -> Iterator[tuple[Array, Array]]:
+    """Views of the value, each with the view of `packed` that it goes to."""
     ordered = value.transpose(layout.order)
     if layout.panels is None:
-        packed[...] = ordered
+        yield ordered, packed
         return
     axis, width = layout.order.index(layout.panels.axis), layout.panels.width
     columns = np.moveaxis(ordered, axis, -1)
     panels = np.moveaxis(packed, axis, -2)
     whole, rest = divmod(columns.shape[-1], width)
-    panels[..., :whole, :] = columns[..., : whole * width].reshape(
-        *columns.shape[:-1], whole, width
-    )
+    if whole:
+        split = columns[..., : whole * width].reshape(*columns.shape[:-1], whole, width)
+        yield split, panels[..., :whole, :]
     if rest:
-        panels[..., whole, :rest] = columns[..., whole * width :]
+        yield columns[..., whole * width :], panels[..., whole, :rest]
 
 
 def _forget_source(value: Array) -> None:

@@ -146,6 +146,13 @@ class Measured(Symbol):
         return symbol
 
     @staticmethod
+    def named(name: str, low: float) -> Measured:
+        """A new symbol that only looks like any other of that name."""
+        symbol = Measured.fresh(low)
+        symbol.text = name
+        return symbol
+
+    @staticmethod
     def define(node: Node) -> Node:
         for symbol in node.attrs["defines"]:
             symbol.source = node

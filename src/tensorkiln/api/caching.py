@@ -1,0 +1,115 @@
+"""Keeps whole executables, so that compiling a model again costs only a hash and a load."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tensorkiln.errors import KilnError
+from tensorkiln.formats import images
+from tensorkiln.formats.cache import Entry
+from tensorkiln.formats.document import decoding
+from tensorkiln.formats.hashing import buffer_digest, file_digest
+from tensorkiln.runtime import processor, system
+from tensorkiln.runtime.image import Image
+
+# Writing this much takes a few milliseconds. A larger entry is left to a thread, which first lets
+# the caller get its first results.
+MOST_BYTES_WRITTEN_AT_ONCE = 8 << 20
+DELAY_SECONDS = 1.0
+POLL_SECONDS = 0.02
+
+_writers: dict[Path, _Writer] = {}
+os.register_at_fork(after_in_child=_writers.clear)
+
+
+class CachedModel:
+    """A model's entry. The key covers the model's bytes, and the entry lists its external files.
+
+    Those are checked when the entry is read, since finding them would take parsing the model.
+    """
+
+    def __init__(self, source: Path | bytes | bytearray, target: str, options: Any) -> None:
+        self._began = time.time_ns()
+        self._path = source.absolute() if isinstance(source, Path) else None
+        is_path = isinstance(source, Path)
+        digest = file_digest(source) if is_path else buffer_digest(memoryview(source))  # type: ignore[arg-type]
+        machine = (processor.feature_words(), system.cache_bytes(1), system.cache_bytes(2))
+        key = (images.release(), digest, target, machine if target == "cpu" else None, options)
+        self._entry = Entry(msgspec.msgpack.encode(key, enc_hook=operator.index, order="sorted"))
+
+    @staticmethod
+    def of(source: object, target: str, options: Any) -> CachedModel | None:
+        """None if there is no key. If that is the caller's fault, the importer will say so."""
+        with contextlib.suppress(OSError, TypeError, ValueError, OverflowError):
+            if isinstance(source, bytes | bytearray):
+                return CachedModel(source, target, options)
+            if isinstance(source, os.PathLike):
+                return CachedModel(Path(source), target, options)
+        return None
+
+    def find(self) -> Image | None:
+        if writer := _writers.get(self._entry.path):
+            writer.finish()
+        with contextlib.suppress(KilnError), decoding("a cache entry"):
+            document = self._entry.read()
+            if document and all(
+                self._path and file_digest(self._path.parent / location) == digest
+                for location, digest in document.content["external_files"]
+            ):
+                return images.decode_image(document)
+        return None
+
+    def keep(self, image: Image) -> None:
+        if isinstance(image.program, str):
+            return
+        size = sum(map(len, image.program.blobs)) + len(image.code) + len(image.zipped_llvm)
+        if not self._entry.make_room(size):
+            return
+        if size <= MOST_BYTES_WRITTEN_AT_ONCE:
+            self.write(image)
+        else:
+            with contextlib.suppress(RuntimeError):  # no more threads can be started
+                (writer := _Writer(self, image)).start()
+                _writers[self._entry.path] = writer
+
+    def write(self, image: Image) -> None:
+        from tensorkiln.frontend.onnx import external_files
+
+        with contextlib.suppress(OSError, KilnError):
+            document, digests = images.encode_image(image), []
+            if self._path:
+                paths = {name: self._path.parent / name for name in external_files(self._path)}
+                digests = [(name, file_digest(path)) for name, path in paths.items()]
+                # A file that has changed since may not have given the bytes that were compiled.
+                if any(x.stat().st_ctime_ns > self._began for x in (self._path, *paths.values())):
+                    return
+            content = document.content | {"external_files": digests}
+            self._entry.write(document._replace(content=content))
+
+
+class _Writer(threading.Thread):
+    """Not a daemon, so a process that ends sooner still writes its entry, without the delay."""
+
+    def __init__(self, model: CachedModel, image: Image) -> None:
+        super().__init__(name="tensorkiln cache", daemon=False)
+        self._work = [(model, image)]
+        self._is_wanted = threading.Event()
+
+    def finish(self) -> None:
+        self._is_wanted.set()
+        self.join()
+
+    def run(self) -> None:
+        for _ in range(round(DELAY_SECONDS / POLL_SECONDS)):
+            if self._is_wanted.wait(POLL_SECONDS) or not threading.main_thread().is_alive():
+                break
+        model, image = self._work.pop()  # a finished thread mustn't keep the weights
+        model.write(image)

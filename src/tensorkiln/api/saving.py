@@ -1,0 +1,157 @@
+"""Saving programs, executables and arrays, and loading them again."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from tensorkiln.api.compiling import compile, thread_count
+from tensorkiln.api.executable import Executable
+from tensorkiln.api.program import Program
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import FormatError
+from tensorkiln.targets import TARGETS
+
+if TYPE_CHECKING:
+    from tensorkiln.formats.document import Document
+
+Saveable: TypeAlias = Program | Executable | Array
+
+_BUFFER = "the buffer"
+
+
+def save(thing: Saveable, path: str | os.PathLike[str], format: str = "msgpack") -> None:
+    """Save a program, an executable or an array, as "msgpack" or as "json".
+
+    The file is replaced all at once, and a process that has the old one loaded isn't disturbed.
+    """
+    from tensorkiln.formats import files
+
+    files.write_file(Path(path), files.encode(_document(thing), format))
+
+
+def save_buffer(thing: Saveable, format: str = "msgpack") -> bytes:
+    """The bytes that `save` would write."""
+    from tensorkiln.formats import files
+
+    return b"".join(files.encode(_document(thing), format))
+
+
+def load(
+    path: str | os.PathLike[str], *, threads: int | None = None, recompile: bool = False
+) -> Any:
+    """The program, executable or array that was saved, in either format.
+
+    An executable is machine code, and needs the same trust as any program. With `recompile`, or
+    from an `hf://` name, that code is never run: the graph in the file is compiled instead. The
+    same happens, with a warning, if the code doesn't suit this processor or this release.
+    """
+    from tensorkiln.formats import files
+
+    threads = thread_count(threads)
+    if isinstance(path, str) and path.startswith("hf://"):
+        from tensorkiln.api.hub import local_path
+
+        path, recompile = local_path(path), True
+    return _thing(files.read_file(Path(path)), f"'{path}'", threads, recompile)
+
+
+def load_buffer(
+    buffer: bytes | bytearray | memoryview, *, threads: int | None = None, recompile: bool = False
+) -> Any:
+    """As `load`, from the bytes of a file."""
+    from tensorkiln.formats import files
+
+    return _thing(files.read_buffer(buffer, _BUFFER), _BUFFER, thread_count(threads), recompile)
+
+
+def load_array(path: str | os.PathLike[str]) -> Array:
+    from tensorkiln.formats import files
+
+    return _array_in(files.read_file(Path(path)), f"'{path}'")
+
+
+def load_program(path: Path) -> Program:
+    """Of an executable, the program that it was compiled from. Its code is never looked at."""
+    from tensorkiln.formats import files
+
+    return _program_in(files.read_file(path), f"'{path}'")
+
+
+def unpickle(buffer: bytes, threads: int) -> Any:
+    return load_buffer(buffer, threads=threads)
+
+
+def _document(thing: Saveable) -> Document:
+    from tensorkiln.formats import images, values
+    from tensorkiln.formats.document import Document
+
+    if isinstance(thing, Executable):
+        return images.encode_image(thing._image)
+    if isinstance(thing, Program):
+        from tensorkiln.formats.graphs import encode_graph
+
+        return Document("program", *encode_graph(thing._graph))
+    if isinstance(thing, np.ndarray | np.generic):
+        return Document("array", *values.Writer({}).encode(np.asarray(thing)))
+    raise TypeError(f"expected a Program, an Executable or an array, not {type(thing).__name__}")
+
+
+def _thing(document: Document, name: str, threads: int, recompile: bool) -> Saveable:
+    from tensorkiln.formats import images
+    from tensorkiln.formats.document import decoding
+
+    if document.kind == "array":
+        return _array_in(document, name)
+    if document.kind != "executable":
+        return _program_in(document, name)
+    with decoding(name):
+        target = str(document.content["stamp"]["target"])
+        obstacle = None if recompile else images.why_not_suited(document)
+        image = None if recompile or obstacle else images.decode_image(document)
+    if image is not None:
+        return Executable(image, threads)
+    program = _program_in(document, name)
+    if obstacle:
+        warnings.warn(
+            f"Recompiling {name}, whose code for {target} can't be used: {obstacle}. "
+            "Save the result to load it at once next time.",
+            stacklevel=3,
+        )
+    return compile(program, target=_nearest_target(target), threads=threads)
+
+
+def _array_in(document: Document, name: str) -> Array:
+    from tensorkiln.formats import values
+    from tensorkiln.formats.document import decoding
+    from tensorkiln.runtime.image import Encoded
+
+    if document.kind != "array":
+        raise FormatError(f"{name} holds no array: it is of the kind {document.kind!r}")
+    with decoding(name):
+        array: Array = values.Reader({}, Encoded(document.content, document.blobs)).decode()
+        return array.copy("C")
+
+
+def _program_in(document: Document, name: str) -> Program:
+    from tensorkiln.formats import graphs, images
+    from tensorkiln.formats.document import decoding
+    from tensorkiln.runtime.image import Encoded
+
+    if document.kind not in ("program", "executable"):
+        raise FormatError(f"{name} holds no model: it is of the kind {document.kind!r}")
+    with decoding(name):
+        is_compiled = document.kind == "executable"
+        encoded = images.decode_portable_part(document) if is_compiled else Encoded(*document[1:])
+    return Program(graphs.decode_graph(encoded, name))
+
+
+def _nearest_target(name: str) -> str:
+    """A target that was asked for by name is kept, if this machine can run it."""
+    from tensorkiln.runtime.host import why_not_runnable
+
+    return name if name in TARGETS and not why_not_runnable(TARGETS[name]) else "cpu"

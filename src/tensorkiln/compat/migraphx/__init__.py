@@ -1,0 +1,42 @@
+"""Stands in for `migraphx`. Classes and keywords have MIGraphX's names, not ours.
+
+import tensorkiln.compat.migraphx as migraphx
+"""
+
+from tensorkiln.compat.migraphx.arguments import (
+    argument,
+    argument_from_pointer,
+    create_argument,
+    fill_argument,
+    generate_argument,
+)
+from tensorkiln.compat.migraphx.parsing import parse_onnx, parse_onnx_buffer
+from tensorkiln.compat.migraphx.programs import (
+    get_target,
+    load,
+    load_buffer,
+    program,
+    save,
+    save_buffer,
+    target,
+)
+from tensorkiln.compat.migraphx.shapes import dynamic_dimension, shape
+
+__all__ = [
+    "argument",
+    "argument_from_pointer",
+    "create_argument",
+    "dynamic_dimension",
+    "fill_argument",
+    "generate_argument",
+    "get_target",
+    "load",
+    "load_buffer",
+    "parse_onnx",
+    "parse_onnx_buffer",
+    "program",
+    "save",
+    "save_buffer",
+    "shape",
+    "target",
+]

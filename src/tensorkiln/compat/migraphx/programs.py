@@ -1,0 +1,115 @@
+"""A MIGraphX program, which unlike ours is compiled in place."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import tensorkiln as kiln
+from tensorkiln.compat.migraphx.arguments import argument
+from tensorkiln.compat.migraphx.shapes import shape, shape_of
+from tensorkiln.errors import FormatError
+
+
+@dataclass(frozen=True)
+class target:
+    name: str = "cpu"
+
+
+def get_target(name: str) -> target:
+    """Takes "ref", "cpu" and "gpu", or any of tensorkiln's own targets."""
+    if name == "gpu":
+        warnings.warn("The target 'gpu' runs on the CPU under tensorkiln.", stacklevel=2)
+    if name in ("ref", "cpu", "gpu"):
+        return target("cpu")
+    from tensorkiln.compiler import find_target
+
+    return target(find_target(name).name)
+
+
+class program:
+    def __init__(self, model: kiln.Program | kiln.Executable) -> None:
+        self._model = model
+
+    def _portable(self) -> kiln.Program:
+        return self._model._program() if isinstance(self._model, kiln.Executable) else self._model
+
+    def get_parameter_names(self) -> list[str]:
+        return [spec.name for spec in self._model.inputs]
+
+    def get_parameter_shapes(self) -> dict[str, shape]:
+        return {spec.name: shape_of(spec) for spec in self._model.inputs}
+
+    def get_output_shapes(self) -> list[shape]:
+        return list(map(shape_of, self._model.outputs))
+
+    def is_compiled(self) -> bool:
+        return isinstance(self._model, kiln.Executable)
+
+    def compile(
+        self,
+        t: target,
+        offload_copy: bool = True,
+        fast_math: bool = True,
+        exhaustive_tune: bool = False,
+    ) -> None:
+        """The options change nothing: memory is the host's, and math is never relaxed."""
+        self._model = kiln.compile(self._portable(), target=t.name)
+
+    def run(self, params: Mapping[str, Any]) -> list[argument]:
+        """Takes arguments or any buffers. A program that isn't compiled yet is compiled first."""
+        if not isinstance(self._model, kiln.Executable):
+            self._model = kiln.compile(self._model)
+        scalars = {spec.name for spec in self._model.inputs if not spec.shape}
+        inputs = {name: np.asarray(argument(value)) for name, value in params.items()}
+        inputs |= {
+            name: x.reshape(()) for name, x in inputs.items() if name in scalars and x.size == 1
+        }
+        return list(map(argument, self._model.run(inputs)))
+
+    def sort(self) -> program:
+        if isinstance(self._model, kiln.Program):
+            self._model = self._model.sort()
+        return self
+
+    def clone(self) -> program:
+        return program(self._model)
+
+    def print(self) -> None:
+        print(self)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, program):
+            return NotImplemented
+        return self.is_compiled() == other.is_compiled() and self._portable() == other._portable()
+
+    def __repr__(self) -> str:
+        return str(self._portable())
+
+
+def save(p: program, filename: str | os.PathLike[str], format: str = "msgpack") -> None:
+    kiln.save(p._model, filename, format)
+
+
+def save_buffer(p: program, format: str = "msgpack") -> bytes:
+    return kiln.save_buffer(p._model, format)
+
+
+def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
+    """The file itself says which format it has."""
+    return _loaded(kiln.load(filename), f"'{filename}'")
+
+
+def load_buffer(buffer: bytes, format: str = "msgpack") -> program:
+    return _loaded(kiln.load_buffer(buffer), "the buffer")
+
+
+def _loaded(thing: object, name: str) -> program:
+    if not isinstance(thing, kiln.Program | kiln.Executable):
+        raise FormatError(f"{name} holds an argument, not a program. Use argument.load")
+    return program(thing)

@@ -1,0 +1,107 @@
+"""The compiled part of an executable. Only the release that wrote it can read it.
+
+Its stamp, which every release can read, says which that was, and what processor the code needs.
+"""
+
+import dataclasses
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import msgspec
+import xxhash
+
+from tensorkiln import signature
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats import values
+from tensorkiln.formats.arrays import WEIGHTS
+from tensorkiln.formats.document import Document
+from tensorkiln.runtime import image as images
+from tensorkiln.runtime.host import why_not_like, why_not_runnable
+from tensorkiln.runtime.image import Encoded, Image
+from tensorkiln.runtime.processor import feature_words
+from tensorkiln.symbolic import Atom, Call, Condition
+from tensorkiln.targets import Target
+
+_CLASSES: tuple[Any, ...] = (
+    *(Target, Condition, signature.Port, signature.Slot, signature.Interface),
+    *(images.Step, images.Unmet, images.TooLarge, images.Delivery, images.HostCall),
+)
+RECORDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _CLASSES}
+
+_STORED_APART = ("weights", "program")
+
+
+@cache
+def release() -> str:
+    """A hash of our own source, and of the version of llvmlite, which fixes that of LLVM."""
+    hasher, root = xxhash.xxh3_128(llvmlite.__version__.encode()), Path(__file__).parents[1]
+    # An installation may have only bytecode.
+    suffix = os.path.splitext(__file__)[1]
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith(suffix)):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                hasher.update(name.encode() + file.read())
+    return hasher.hexdigest()
+
+
+def encode_image(image: Image) -> Document:
+    """The blobs are the weights, the graph's other constants, and last of all the compiled part."""
+    program, target = portable_part(image), image.target
+    names = (field.name for field in dataclasses.fields(image) if field.name not in _STORED_APART)
+    compiled = _Writer(RECORDS).encode({name: getattr(image, name) for name in names})
+    stamp = {
+        "release": release(),
+        "target": target.name,
+        "triple": target.triple,
+        "cpu": target.cpu,
+        "features": target.features,
+        "feature_words": list(feature_words()) if target.name == "cpu" else [],
+    }
+    blobs = [*program.blobs, memoryview(msgspec.msgpack.encode(tuple(compiled)))]
+    return Document("executable", {"stamp": stamp, "program": program.tree}, blobs)
+
+
+def portable_part(image: Image) -> Encoded:
+    if isinstance(image.program, str):
+        raise UnsupportedError(image.program)
+    return image.program
+
+
+def decode_portable_part(document: Document) -> Encoded:
+    return Encoded(document.content["program"], document.blobs[:-1])
+
+
+def why_not_suited(document: Document) -> str | None:
+    """What keeps this process from using the document's code, if anything does."""
+    stamp = document.content["stamp"]
+    if stamp["release"] != release():
+        return "another release of tensorkiln or LLVM compiled it"
+    names = (stamp[key] for key in ("target", "triple", "cpu", "features"))
+    target = Target(*names, vector_bytes=0, vector_registers=0)  # type: ignore[misc]
+    if target.name == "cpu":
+        return why_not_like(target, stamp["feature_words"])
+    return why_not_runnable(target)
+
+
+def decode_image(document: Document) -> Image:
+    tree, blobs = msgspec.msgpack.decode(document.blobs[-1])
+    fields = _Reader(RECORDS, Encoded(tree, list(map(memoryview, blobs)))).decode()
+    return Image(**fields, weights=document.blobs[WEIGHTS], program=decode_portable_part(document))
+
+
+class _Writer(values.Writer):
+    """A function of sizes is kept just as it is, since simplifying it again would take time."""
+
+    def describe_atom(self, atom: Atom) -> dict[str, Any]:
+        if isinstance(atom, Call):
+            return {"call": self.write((atom.function, atom.left, atom.right, atom.bounds))}
+        return super().describe_atom(atom)
+
+
+class _Reader(values.Reader):
+    def read_other(self, tag: str, body: Any) -> Any:
+        return Call(*self.read(body)) if tag == "call" else super().read_other(tag, body)

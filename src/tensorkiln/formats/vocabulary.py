@@ -1,0 +1,103 @@
+"""Everything that a saved graph may mention. Files hold these names for good.
+
+So none may be removed or change its meaning, and a field or an attribute that is added must have a
+default, for the files that lack it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.graph import Graph, Measured, Op, Region
+from tensorkiln.signature import Interface, Port, Slot
+from tensorkiln.symbolic import Condition, Expr
+
+RECORDS: dict[type, tuple[str, ...]] = {
+    Graph: ("inputs", "definitions", "outputs", "requirements", "metadata", "interface"),
+    Region: ("parameters", "result"),
+    Port: ("name", "dtype", "shape"),
+    Condition: ("left", "relation", "right", "reason"),
+    Interface: ("inputs", "outputs"),
+    Slot: (
+        *("name", "encoding", "ports", "dtype", "shape"),
+        *("presence", "key_dtype", "keys", "default"),
+    ),
+}
+
+_SCALAR_NAMES = """
+    add sub mul div mod rem power neg absolute maximum minimum floor ceil rint sqrt
+    exp expm1 log log1p sin cos atan tanh erf equal less less_equal
+    bit_and bit_or bit_xor bit_not shift_left shift_right where cast bitcast
+"""
+_OTHERS = (
+    *(ops.INPUT, ops.PARAMETER, ops.CONSTANT, ops.DIMS, ops.IOTA),
+    *(ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST, ops.SLICE, ops.PAD, ops.CONCAT),
+    *(ops.GATHER, ops.SCATTER, ops.REDUCE, ops.SCAN, ops.ARGSORT, ops.SOFTMAX),
+    *(ops.MATMUL, ops.CONV, ops.POOL, ops.ATTENTION),
+    *(ops.MEASURE, ops.IF, ops.LOOP, ops.RESULT, ops.HOST_CALL, ops.REQUIRE),
+)
+OPERATORS: dict[str, Op] = {name: ops.SCALAR_OPS[name] for name in _SCALAR_NAMES.split()}
+OPERATORS |= {op.name: op for op in _OTHERS}
+
+Test = Callable[[Any], bool]
+
+
+def _a(*kinds: type) -> Test:
+    return lambda value: isinstance(value, kinds)
+
+
+def _many(test: Test) -> Test:
+    return lambda value: isinstance(value, tuple) and all(map(test, value))
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int or isinstance(value, Expr)
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+_NONE = type(None)
+_is_shape = _many(_is_size)
+
+# The type rules take for granted that attributes and fields are of the right kind.
+ATTRIBUTES: dict[str, Test] = {
+    **dict.fromkeys(("shape", "starts", "values"), _is_shape),
+    **dict.fromkeys(("shapes", "pads"), _many(_is_shape)),
+    **dict.fromkeys(("axis", "position", "carried"), _is_count),
+    **dict.fromkeys(("axes", "order", "sizes", "strides", "dilations"), _many(_is_count)),
+    **dict.fromkeys(("then", "otherwise", "body"), _a(Graph)),
+    **dict.fromkeys(("score", "weight"), _a(Region)),
+    **dict.fromkeys(("name", "function"), _a(str)),
+    **dict.fromkeys(("descending", "conditional"), _a(int)),
+    "dtype": _a(np.dtype),
+    "signature": _many(_a(np.dtype)),
+    "steps": _many(_a(int)),
+    "count": _is_size,
+    "limit": _a(int, Expr, _NONE),
+    "combine": lambda value: value in ("add", "mul", "maximum", "minimum", None),
+    "defines": _many(_a(Measured)),
+    "options": _many(_a(tuple)),
+    "value": _a(np.ndarray, np.generic, int, float, str),
+}
+
+FIELDS: dict[type, dict[str, Test]] = {
+    Graph: {
+        "inputs": _many(_a(Port)),
+        "outputs": lambda outputs: all(map(_a(str), outputs.keys())),
+        "requirements": _many(_a(Condition)),
+        "metadata": lambda pairs: all(map(_many(_a(str)), pairs.items())),
+        "interface": _a(Interface, _NONE),
+    },
+    Port: {"name": _a(str), "dtype": _a(np.dtype), "shape": _is_shape},
+    Condition: {
+        "left": _is_size,
+        "relation": lambda relation: relation in ("==", "<=", "broadcasts to"),
+        "right": _is_size,
+    },
+    Interface: {"inputs": _many(_a(Slot)), "outputs": _many(_a(Slot))},
+    Slot: {"name": _a(str), "ports": _many(_a(str)), "dtype": _a(np.dtype)},
+}
