@@ -46,6 +46,8 @@ def natural_layouts(graph: Graph, pinned: dict[Node, Layout]) -> dict[Node, Layo
         whole = [x for x in node.inputs if x.op is not ops.BROADCAST]
         leader = max(whole, key=depths.__getitem__, default=None)
         order = leader and _order_after(node, layouts[leader].order)
+        if node.op is ops.GATHER and [index.rank for index in node.inputs[1:]] == [1]:
+            order = layouts[node.inputs[0]].order  # it only resamples one axis
         layouts[node] = pinned.get(node) or Layout(tuple(order or range(node.rank)))
     return layouts
 
