@@ -91,6 +91,19 @@ def multiply_add(w: Writer, value: Value) -> str:
     return _binary(w, "add", value.type, _binary(w, "mul", value.type, a, b), c)
 
 
+@emits("dot_pairs")
+def dot_pairs(w: Writer, value: Value) -> str:
+    """LLVM knows this spelling as pmaddwd, and with an addition after it as vpdpwssd."""
+    wide, picks = type_name(ValueType(dtypes.int32, 2 * value.lanes)), type_name(value.type)
+    a, b = (w.make(f"sext {w.typed(operand)} to {wide}") for operand in value.operands)
+    products = w.make(f"mul {wide} {a}, {b}")
+    orders = (literal(tuple(range(first, 2 * value.lanes, 2)), value.type) for first in (0, 1))
+    even, odd = (
+        w.make(f"shufflevector {wide} {products}, {wide} poison, {picks} {o}") for o in orders
+    )
+    return _binary(w, "add", value.type, even, odd)
+
+
 @emits("select")
 def select(w: Writer, value: Value) -> str:
     return w.make(f"select {', '.join(map(w.typed, value.operands))}")

@@ -1,11 +1,20 @@
 """Has LLVM turn a module into machine code."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from tensorkiln.targets import Target
+
+# Strength reduction takes a third of LLVM's time, and the builder has done its hoisting.
+# Scheduling and reassociating would reorder a tile that fills the registers, until it spills.
+SWITCHES = {"disable-lsr": True, "enable-misched": False, "x86-machine-combiner": False}
+
+_switching = threading.Lock()
 
 
 def llvm_version() -> str:
@@ -14,14 +23,27 @@ def llvm_version() -> str:
 
 def object_code(module: str, target: Target) -> bytes:
     machine = _machine(target)
-    with _prepared(module, machine) as parsed:
+    with _prepared(module, machine) as parsed, _as_written():
         return bytes(machine.emit_object(parsed))
 
 
 def assembly(module: str, target: Target) -> str:
     machine = _machine(target)
-    with _prepared(module, machine) as parsed:
+    with _prepared(module, machine) as parsed, _as_written():
         return str(machine.emit_assembly(parsed))
+
+
+@contextmanager
+def _as_written() -> Iterator[None]:
+    """The switches are global, so they are put back for whoever else uses LLVM in this process."""
+    with _switching:
+        for name, wanted in SWITCHES.items():
+            llvm.set_option("", f"-{name}={str(wanted).lower()}")
+        try:
+            yield
+        finally:
+            for name, wanted in SWITCHES.items():
+                llvm.set_option("", f"-{name}={str(not wanted).lower()}")
 
 
 @cache

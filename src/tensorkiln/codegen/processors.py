@@ -4,8 +4,9 @@ from tensorkiln.codegen.instructions import emits
 from tensorkiln.codegen.writer import Writer
 from tensorkiln.loops import Value
 
-# Round to nearest, keep subnormals, trap on nothing: MXCSR on x86-64, and FPCR on AArch64.
-X86_IEEE_MODE, ARM_IEEE_MODE = "8064", "0"
+# MXCSR on x86-64, and FPCR on AArch64. Each rounds to nearest and traps on nothing.
+X86_MODES = {"ieee": 0x1F80, "flush": 0x9FC0}
+ARM_MODES = {"ieee": 0, "flush": 1 << 24}
 ARM_YIELD_HINT = "1"
 
 
@@ -19,8 +20,8 @@ def pause(w: Writer, _: Value) -> str:
 @emits("swap_float_mode")
 def swap_float_mode(w: Writer, value: Value) -> str:
     is_x86 = w.target.architecture == "x86_64"
-    default = X86_IEEE_MODE if is_x86 else ARM_IEEE_MODE
-    new = w.name(value.operands[0]) if value.operands else default
+    modes = X86_MODES if is_x86 else ARM_MODES
+    new = w.name(value.operands[0]) if value.operands else str(modes[value.detail])
     if not is_x86:
         old = w.intrinsic("aarch64.get.fpcr", "i64")
         w.intrinsic("aarch64.set.fpcr", "void", ("i64", new))

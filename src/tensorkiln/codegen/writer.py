@@ -13,7 +13,7 @@ from tensorkiln.targets import Target
 
 def element_name(dtype: DType) -> str:
     if dtypes.is_float(dtype):
-        return "float" if dtype == dtypes.float32 else "double"
+        return {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
     return "i1" if dtype == dtypes.bool_ else f"i{8 * dtype.itemsize}"
 
 

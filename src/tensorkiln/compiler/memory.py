@@ -63,7 +63,7 @@ class MemoryPlan:
 
 
 def bytes_of(node: Node, layout: Layout) -> Dim:
-    return product(layout.stored_shape(node.shape)) * node.dtype.itemsize
+    return product(layout.stored_shape(node.shape)) * (layout.dtype or node.dtype).itemsize
 
 
 def overwritten_by(fused: FusedGraph) -> dict[Node, Node]:

@@ -8,6 +8,7 @@ from tensorkiln import codegen, dtypes, graph, loops, ops, passes
 from tensorkiln.compiler import cache, steps
 from tensorkiln.compiler.driver import Driver
 from tensorkiln.compiler.memory import plan_memory
+from tensorkiln.compiler.narrowing import narrow_weights
 from tensorkiln.compiler.threading import worker_function
 from tensorkiln.compiler.weights import pack_weights
 from tensorkiln.graph import FusedGraph, Graph, Group, bodies_of
@@ -19,6 +20,7 @@ Progress = Callable[[str, float], None]  # told each stage as it starts, and the
 
 PORTABLE_PASSES: tuple[Callable[[Graph], Graph], ...] = (
     passes.unify_sizes,
+    passes.keep_four_bit_weights,
     passes.simplify,
     passes.recognize_softmax,
     passes.recognize_attention,
@@ -35,7 +37,8 @@ def fused_graph(program: Graph, target: Target, *, verify: bool = False) -> Fuse
         program = run_pass(program)
         if verify:
             graph.verify(program, outer)
-    fused = passes.fuse(passes.choose_layouts(program, target))
+    program = passes.choose_algorithms(program.with_own_requirements(), target)
+    fused = narrow_weights(passes.fuse(passes.choose_layouts(program, target)), target)
     if verify:
         graph.verify(fused.graph, outer)
         graph.verify_fused(fused)

@@ -23,13 +23,15 @@ def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded 
     for node, layout, offset in plan.weights:
         value = node.attrs["value"]
         shape = tuple(map(hint, layout.stored_shape(node.shape)))
-        parts = list(_parts(value, layout, np.ndarray(shape, node.dtype, memory, offset)))
+        parts = list(
+            _parts(value, layout, np.ndarray(shape, layout.dtype or node.dtype, memory, offset))
+        )
         for part, stored in parts:
             stored[...] = part
         packed.append(Packed(value, parts))
-        _forget_source(value)
+        forget_source(value)
     try:
-        return memory, encode_graph(program, ArrayWriter(memory, packed, _forget_source))
+        return memory, encode_graph(program, ArrayWriter(memory, packed, forget_source))
     except UnsupportedError as error:  # it can still be run
         return memory, str(error)
 
@@ -51,7 +53,7 @@ def _parts(value: Array, layout: Layout, packed: Array) -> Iterator[tuple[Array,
         yield columns[..., whole * width :], panels[..., whole, :rest]
 
 
-def _forget_source(value: Array) -> None:
+def forget_source(value: Array) -> None:
     """A weight that is a view of the model's file would otherwise be held in memory twice."""
     owner: object = value
     while isinstance(owner, np.ndarray | memoryview):

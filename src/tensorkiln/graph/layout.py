@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorkiln.dtypes import DType
 from tensorkiln.symbolic import Dim, Shape, ceil_div, product
 
 
@@ -19,10 +20,12 @@ class Layout:
     """`order` lists the axes from the outermost in.
 
     A (K, N) matrix with order (1, 0) and panels of 16 on axis 1 is stored as [N/16][K][16].
+    Weights may be stored in a narrower `dtype` that holds them exactly.
     """
 
     order: tuple[int, ...]
     panels: Panels | None = None
+    dtype: DType | None = None
 
     @staticmethod
     def row_major(rank: int) -> "Layout":
@@ -54,7 +57,7 @@ class Layout:
 
     def __str__(self) -> str:
         cut = f" in panels of {self.panels.width} on axis {self.panels.axis}" if self.panels else ""
-        return f"axes {self.order}{cut}"
+        return f"axes {self.order}{cut}" + (f", as {self.dtype}" if self.dtype else "")
 
 
 def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:

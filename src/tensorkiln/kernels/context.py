@@ -11,7 +11,7 @@ from tensorkiln.kernels.elements import Buffer, Elements
 from tensorkiln.kernels.indexing import Index, source_index, view_index
 from tensorkiln.kernels.kernel import Kernel, Schedule
 from tensorkiln.loops import Builder, Value, pointer_to
-from tensorkiln.symbolic import Dim, Symbol, cancel_remainders, round_up
+from tensorkiln.symbolic import Dim, Symbol, cancel_remainders, round_up, symbols_of
 from tensorkiln.targets import CACHE_LINE, Target
 
 
@@ -38,7 +38,9 @@ class Context:
             b.load(arguments, n) for n in range(1 + len(stored) + len(self._symbols))
         )
         self._buffers = {
-            node: Buffer(b.pointer(word, node.dtype), node.shape, layouts[node])
+            node: Buffer(
+                b.pointer(word, dtypes.carrier(self.stored(node))), node.shape, layouts[node]
+            )
             for node, word in zip(stored, words, strict=False)
         }
         self.output = self._buffers.pop(group.root)
@@ -49,6 +51,10 @@ class Context:
     def anchor(self) -> Node:
         assert self.group.anchor
         return self.group.anchor
+
+    def stored(self, node: Node) -> DType:
+        """The dtype that a tensor has in memory."""
+        return self.layouts[node].dtype or node.dtype
 
     def trial(self) -> "Context":
         """A context for code that will only be looked at."""
@@ -75,6 +81,16 @@ class Context:
     def load(self, node: Node, index: Sequence[Dim]) -> Value:
         """The load hook: an element of an operand, with whatever was fused into making it."""
         return self.elements().at(node, tuple(index))
+
+    def depends_on(self, symbol: Symbol, node: Node, index: Index) -> bool:
+        """Whether an element may differ for different values of a symbol in its index."""
+        if symbol not in symbols_of(*index):
+            return False
+        if node not in self._buffers and node.op.kind == "view":
+            return self.depends_on(symbol, node.inputs[0], source_index(self.b, node, index))
+        if node not in self._buffers and node.op.kind == "elementwise":
+            return any(self.depends_on(symbol, x, index) for x in dict.fromkeys(node.inputs))
+        return True
 
     def locate(self, node: Node, index: Sequence[Dim]) -> Value:
         """A pointer to an element of an operand that the layout pass has put in memory."""

@@ -6,8 +6,18 @@ from dataclasses import dataclass
 from tensorkiln import ops
 from tensorkiln.graph import Group, Layout, Node, attribute_key, map_dims
 from tensorkiln.kernels.context import Context, symbols_of_group
-from tensorkiln.kernels.cpu import attention, channelwise, maps, products, rows, scattering, sorting
+from tensorkiln.kernels.cpu import (
+    attention,
+    channelwise,
+    maps,
+    products,
+    rows,
+    scattering,
+    sorting,
+    winograd,
+)
 from tensorkiln.kernels.kernel import Kernel, Schedule
+from tensorkiln.ops.specialized import CONVS, MATMULS, WINOGRAD
 from tensorkiln.symbolic import Atom, Dim, Symbol, substitute
 from tensorkiln.targets import Target
 
@@ -47,8 +57,9 @@ def template_for(group: Group) -> Template:
     if anchor.op in (ops.CONV, ops.POOL) and ops.is_channelwise(anchor):
         return channelwise.pool if anchor.op is ops.POOL else channelwise.depthwise
     return {
-        ops.MATMUL: products.matmul,
-        ops.CONV: products.conv,
+        **dict.fromkeys(MATMULS, products.matmul),
+        **dict.fromkeys(CONVS, products.conv),
+        WINOGRAD: winograd.winograd,
         ops.ATTENTION: attention.attention,
         ops.SCAN: rows.scan,
         ops.ARGSORT: sorting.argsort,

@@ -94,10 +94,15 @@ class Arithmetic:
         return self._pure("convert", (value,), ValueType(dtype, value.lanes))
 
     def bitcast(self, value: Value, dtype: DType) -> Value:
-        """The same bits as another dtype of the same width."""
+        """The same bits as another dtype. If its width differs, so does the number of lanes."""
         if value.dtype == dtype:
             return value
-        return self._pure("bitcast", (value,), ValueType(dtype, value.lanes))
+        lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
+        return self._pure("bitcast", (value,), ValueType(dtype, lanes))
+
+    def dot_pairs(self, a: Value, b: Value) -> Value:
+        """From vectors of int16, the int32 `a[0]*b[0] + a[1]*b[1]`, and so on for each pair."""
+        return self._pure("dot_pairs", (a, b), ValueType(dtypes.int32, a.lanes // 2))
 
     def splat(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes:

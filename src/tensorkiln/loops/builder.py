@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 from tensorkiln import dtypes
 from tensorkiln.loops.arithmetic import INDEX, Scope
@@ -104,9 +105,11 @@ class Builder(Memory):
         """Tell the processor that this is a spin loop."""
         self._effect("pause", ())
 
-    def swap_float_mode(self, mode: Value | None = None) -> Value:
-        """Set this thread's rounding and subnormal mode, by default to IEEE's. Gives the old."""
-        return self._effect("swap_float_mode", () if mode is None else (mode,))
+    def swap_float_mode(self, mode: Value | Literal["ieee", "flush"] = "ieee") -> Value:
+        """Set how this thread rounds, and whether it flushes subnormals. Gives the old mode."""
+        if isinstance(mode, Value):
+            return self._effect("swap_float_mode", (mode,))
+        return self._effect("swap_float_mode", (), detail=mode)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ COMPARISONS = ("lt", "le", "eq", "ne")  # only `ne` is true of NaN
 # These have no effect and can't fail, so the builder shares them and hoists them out of loops.
 PURE = frozenset(
     {*ARITHMETIC, *COMPARISONS, "select", "convert", "bitcast", "splat", "shuffle", "extract"}
-    | {"any", "offset", "address", "pointer", "function"}
+    | {"dot_pairs", "any", "offset", "address", "pointer", "function"}
 )
 # These stay where they are written.
 EFFECTS = frozenset(

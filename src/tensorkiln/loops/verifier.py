@@ -56,7 +56,7 @@ def _is_well_typed(value: Value) -> bool:
     match value.op:
         case op if op in ARITHMETIC:
             return types == [value.type] * ARITHMETIC[op] and not value.type.space
-        case op if op in COMPARISONS or op in ("set", "shuffle"):
+        case op if op in COMPARISONS or op in ("set", "shuffle", "dot_pairs"):
             return len(types) == 2 and types[0] == types[1]
         case "select":
             is_mask = types[0].dtype == dtypes.bool_ and types[0].lanes in (1, value.lanes)
@@ -64,7 +64,7 @@ def _is_well_typed(value: Value) -> bool:
         case "splat":
             return types[0].lanes == 1
         case "bitcast":
-            return types[0].dtype.itemsize == value.dtype.itemsize
+            return types[0].dtype.itemsize * types[0].lanes == value.dtype.itemsize * value.lanes
         case "offset":
             return bool(types[0].space) and types[1] == INDEX
         case "load" | "gather":

@@ -46,13 +46,13 @@ class Window:
 
 def window_of(node: Node) -> Window:
     attrs = node.attrs
-    sizes = node.inputs[1].shape[3:] if node.op is CONV else attrs["sizes"]
+    sizes = attrs["sizes"] if node.op is POOL else node.inputs[1].shape[3:]
     return Window(_fixed(sizes), attrs["strides"], attrs["dilations"], attrs["pads"])
 
 
 def is_channelwise(node: Node) -> bool:
     """Whether each channel of a pool or convolution is made from that channel alone."""
-    return node.op is POOL or node.inputs[1].shape[1:3] == (1, 1)
+    return node.op is POOL or (node.op is CONV and node.inputs[1].shape[1:3] == (1, 1))
 
 
 def _fixed(sizes: Shape) -> Ints:

@@ -1,5 +1,6 @@
 """Rewrites of the graph. Those up to `recognize` suit every target; the rest are for one."""
 
+from tensorkiln.passes.algorithms import choose_algorithms, keep_four_bit_weights
 from tensorkiln.passes.attention import recognize_attention
 from tensorkiln.passes.carriers import use_carriers
 from tensorkiln.passes.composites import decompose, recognize_softmax
@@ -10,10 +11,12 @@ from tensorkiln.passes.simplification import simplify
 from tensorkiln.passes.sizes import unify_sizes
 
 __all__ = [
+    "choose_algorithms",
     "choose_layouts",
     "decompose",
     "find_row_mixing",
     "fuse",
+    "keep_four_bit_weights",
     "recognize_attention",
     "recognize_softmax",
     "simplify",

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from tensorkiln import ops
 from tensorkiln.graph import Graph, Layout, Node
 from tensorkiln.graph.layout import Panels
+from tensorkiln.ops.specialized import CONVS, MATMULS, WINOGRAD
 from tensorkiln.passes.orders import is_alias, order_before
 from tensorkiln.symbolic import prove_below
 from tensorkiln.targets import Target
@@ -82,15 +83,15 @@ def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target:
         return _with_row_major_operands(node, operands, pins)
     attrs = dict(node.attrs)
     width = target.panel_width(node.dtype)
-    if node.op is ops.MATMUL:
-        *batch, rows, columns = range(operands[1].rank)
-        packed = Layout((*batch, columns, rows), Panels(columns, width))
-        layouts = [Layout.row_major(operands[0].rank), packed]
-    elif node.op in (ops.CONV, ops.POOL):
+    if node.op in MATMULS:
+        layouts = [Layout.row_major(operands[0].rank), _in_panels(operands[1].rank, width)]
+    elif node.op is WINOGRAD:
+        layouts = [Layout.channels_last(node.rank), _in_panels(operands[1].rank, width)]
+    elif node.op in (*CONVS, ops.POOL):
         layouts = [Layout.channels_last(node.rank)]
     else:
         return node.with_inputs(operands)
-    if node.op is ops.CONV:
+    if node.op in CONVS:
         groups, outputs, inputs, *taps = range(operands[1].rank)
         if ops.is_channelwise(node):
             layouts.append(Layout((outputs, inputs, *taps, groups)))
@@ -104,6 +105,11 @@ def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target:
     result = node.op(*map(pins.demand, operands, layouts), **attrs)
     result.origin = node.origin
     return result
+
+
+def _in_panels(rank: int, width: int) -> Layout:
+    *batch, rows, columns = range(rank)
+    return Layout((*batch, columns, rows), Panels(columns, width))
 
 
 def _with_row_major_operands(node: Node, operands: list[Node], pins: _Pins) -> Node:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tensorkiln import ops
 from tensorkiln.graph import Graph, Layout, Node, reshape_groups
+from tensorkiln.ops.specialized import CONVS, MATMULS, WINOGRAD
 from tensorkiln.symbolic import Shape
 
 Order = tuple[int, ...]
@@ -53,10 +54,10 @@ def natural_layouts(graph: Graph, pinned: dict[Node, Layout]) -> dict[Node, Layo
 
 
 def _order_after(node: Node, order: Order) -> Sequence[int] | None:
-    if node.op in (ops.CONV, ops.POOL):
+    if node.op in (*CONVS, WINOGRAD, ops.POOL):
         return Layout.channels_last(node.rank).order
     if node.op is ops.TRANSPOSE:
         return [node.attrs["order"].index(axis) for axis in order]
     if node.op is ops.RESHAPE:
         return _reshaped(order, node.inputs[0].shape, node.shape)
-    return None if node.op in (ops.MATMUL, ops.ATTENTION, ops.GATHER) else order
+    return None if node.op in (*MATMULS, ops.ATTENTION, ops.GATHER) else order

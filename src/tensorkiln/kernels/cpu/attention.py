@@ -4,13 +4,16 @@ A task takes some queries of one head. It packs that head's keys and values thro
 so transposes, repeated heads and rotations cost no kernel of their own.
 """
 
+from collections.abc import Sequence
+
 from tensorkiln import dtypes
 from tensorkiln.abi import THREADS
 from tensorkiln.graph import Node
 from tensorkiln.kernels import math
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.tasks import share, split
-from tensorkiln.kernels.cpu.tiles import TILE_ROWS, Tiling
+from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
+from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Tiling
 from tensorkiln.kernels.cpu.vectors import Total, sweep, sweep_widths, transpose
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Value
@@ -22,74 +25,85 @@ BLOCK_ROWS = 8 * TILE_ROWS
 
 
 def attention(k: Context) -> Schedule:
-    node = k.anchor
-    b, tiling = k.b, Tiling(node.dtype, k.target)
+    b, node = k.b, k.anchor
+    tiling = Tiling(node.dtype, k.target, node.dtype)
     queries, keys, values = node.inputs[:3]
-    *heads, length, depth = queries.shape
+    *batch, length, depth = queries.shape
     memory, width = values.shape[-2:]
+    # The queries of heads that share their keys and values are taken as rows of one head.
+    sharing = _heads_sharing(k, batch)
+    heads, rows = (*batch[:-1], *(size // sharing for size in batch[-1:])), sharing * length
 
     wanted = ceil_div(2 * THREADS - 1, maximum(product(heads), 1))
-    chunks = maximum(ceil_div(length, MOST_TASK_ROWS), minimum(wanted, length // BLOCK_ROWS))
+    chunks = maximum(ceil_div(rows, MOST_TASK_ROWS), minimum(wanted, rows // BLOCK_ROWS))
     *position, chunk = split(b, k.task, (*heads, chunks))
-    head = tuple(position)
-    first, count = share(b, length, chunks, chunk)
+    first, count = share(b, rows, chunks, chunk)
 
-    key_panels, key_stride = _pack_keys(k, tiling, keys, head)
-    value_panels, value_stride = _pack_values(k, tiling, values, head)
+    def head(member: Dim) -> Shape:
+        return (*position[:-1], *(last * sharing + member for last in position[-1:]))
+
+    key_panels = _pack_keys(k, tiling, keys, head(0))
+    value_panels = _pack_values(k, tiling, values, head(0))
     table = k.scratch(dtypes.int64, BLOCK_ROWS)
-
-    def multiply(
-        left: Value, stride: Dim, inner: Dim, right: Value, panel_stride: Dim, columns: Dim
-    ) -> tuple[Value, Dim]:
-        """The product of the current block's rows, in scratch, and the stride of its rows."""
-        row_stride = round_up(columns, tiling.width)
-        sums = k.scratch(node.dtype, minimum(length, BLOCK_ROWS) * row_stride)
-        with b.range(rows, name="row") as row:
-            b.store(table, row, b.address(b.offset(left, row * stride)))
-        tiling.multiply(
-            b,
-            table=table,
-            rows=rows,
-            taps=1,
-            depth=inner,
-            right=right,
-            panel_stride=panel_stride,
-            panels=ceil_div(columns, tiling.width),
-            sums=sums,
-            row_stride=row_stride,
-        )
-        return sums, row_stride
-
     blocks = b.let("blocks", ceil_div(count, BLOCK_ROWS))
     with b.range(blocks, name="block") as block:
-        start, rows = share(b, count, blocks, block)
+        start, height = share(b, count, blocks, block)
 
         def query(row: Dim) -> Shape:
-            return (*head, b.let("query", first + start + row, limit=length))
+            member, number = split(b, first + start + row, (sharing, length))
+            return (*head(member), number)
 
-        block_queries = k.scratch(node.dtype, BLOCK_ROWS * depth)
-        with b.range(rows, name="row") as row:
+        def times(left: Sums, inner: Dim, right: Right) -> Sums:
+            stride = right.panels * tiling.width
+            sums = Sums(k.scratch(node.dtype, minimum(rows, BLOCK_ROWS) * stride), stride)
+            with b.range(height, name="row") as row:
+                b.store(table, row, b.address(b.offset(left.first, row * left.row_stride)))
+            multiply(b, tiling, Left(table, height, 1, inner), right, sums)
+            return sums
+
+        loaded = Sums(k.scratch(node.dtype, BLOCK_ROWS * depth), depth)
+        with b.range(height, name="row") as row:
+            index = query(row)
             for step in sweep(b, depth, tiling.lanes):
-                element = k.load(queries, (*query(row), step.position))
-                b.store(block_queries, row * depth + step.position, element)
+                element = k.load(queries, (*index, step.position))
+                b.store(loaded.first, row * depth + step.position, element)
 
-        scores, stride = multiply(block_queries, depth, depth, key_panels, key_stride, memory)
-        with b.range(rows, name="row") as row:
-            _softmax(k, node, b.offset(scores, row * stride), query(row))
-        results, stride = multiply(scores, stride, memory, value_panels, value_stride, width)
+        scores = times(loaded, depth, key_panels)
+        with b.range(height, name="row") as row:
+            _softmax(k, node, b.offset(scores.first, row * scores.row_stride), query(row))
+        results = times(scores, memory, value_panels)
 
-        with b.range(rows, name="row") as row:
+        with b.range(height, name="row") as row:
+            index = query(row)
             for step in sweep(b, width, tiling.lanes):
-                k.finish(
-                    (*query(row), step.position), b.load(results, row * stride + step.position)
-                )
+                result = b.load(results.first, row * results.row_stride + step.position)
+                k.finish((*index, step.position), result)
 
-    flops = 2 * product(heads) * length * memory * (depth + width)
     packed = product(heads) * memory * (depth + width)
+    flops = 2 * rows * packed
     return Schedule(product(heads) * chunks, cost=flops // tiling.lanes + packed, flops=flops)
 
 
-def _pack_keys(k: Context, tiling: Tiling, keys: Node, head: Shape) -> tuple[Value, Dim]:
+def _heads_sharing(k: Context, batch: Sequence[Dim]) -> int:
+    """How many neighbouring heads read the very same keys and values."""
+    if not batch or not isinstance(heads := batch[-1], int):
+        return 1
+    for sharing in (n for n in range(heads, 1, -1) if heads % n == 0):
+        trial = k.trial()
+        member = trial.b.let("member", 0, limit=sharing)
+        for operand in k.anchor.inputs[1:3]:
+            index = [trial.b.let("i", 0, limit=size) for size in operand.shape]
+            group = trial.b.let("group", 0, limit=heads // sharing)
+            if trial.depends_on(
+                member, operand, (*index[:-3], group * sharing + member, *index[-2:])
+            ):
+                break
+        else:
+            return sharing
+    return 1
+
+
+def _pack_keys(k: Context, tiling: Tiling, keys: Node, head: Shape) -> Right:
     """Keys nearly always lie one after another, so squares of them are transposed in registers."""
     b, lanes, width = k.b, tiling.lanes, tiling.width
     depth, memory = keys.shape[-2:]
@@ -104,10 +118,10 @@ def _pack_keys(k: Context, tiling: Tiling, keys: Node, head: Shape) -> tuple[Val
                 square = [k.load(keys, (*head, features, key)) for key in picks]
             for n, line in enumerate(transpose(b, square)):
                 b.store(corner, b.lanes((feature + n) * width, lanes), line)
-    return panels, stride
+    return Right(panels, stride, ceil_div(memory, width))
 
 
-def _pack_values(k: Context, tiling: Tiling, values: Node, head: Shape) -> tuple[Value, Dim]:
+def _pack_values(k: Context, tiling: Tiling, values: Node, head: Shape) -> Right:
     b, width = k.b, tiling.width
     memory, columns = values.shape[-2:]
     stride = memory * width
@@ -116,7 +130,7 @@ def _pack_values(k: Context, tiling: Tiling, values: Node, head: Shape) -> tuple
         for step in sweep(b, columns, tiling.lanes):
             place = step.position // width * stride + value * width + step.position % width
             b.store(panels, place, k.load(values, (*head, value, step.position)))
-    return panels, stride
+    return Right(panels, stride, ceil_div(columns, width))
 
 
 def _softmax(k: Context, node: Node, row: Value, query: Shape) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node, unflatten
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.padding import filled_run, tap_address
+from tensorkiln.kernels.cpu.padding import filled_run, padded_axes, tap_address
 from tensorkiln.kernels.cpu.tasks import count_tasks, rows_of_task
 from tensorkiln.kernels.cpu.vectors import sweep
 from tensorkiln.kernels.kernel import Schedule
@@ -33,7 +33,10 @@ def depthwise(k: Context) -> Schedule:
         weight = k.load(node.inputs[1], (channel, 0, 0, *tap))
         return lambda total, element: k.b.fma(element, weight, total)
 
-    return _slide(k, node, 0, for_tap)
+    mode = k.b.swap_float_mode("flush")
+    schedule = _slide(k, node, 0, for_tap)
+    k.b.swap_float_mode(mode)
+    return schedule
 
 
 def pool(k: Context) -> Schedule:
@@ -60,7 +63,8 @@ def _slide(k: Context, node: Node, identity: float, for_tap: ForTap) -> Schedule
     reads = [(pixel, tap) for pixel in range(pixels) for tap in range(unrolled)]
     columns = sorted({pixel * stride + tap * gap for pixel, tap in reads})
     table = k.scratch(dtypes.int64, product(looped) * len(columns))
-    filler = filled_run(k, window, channels, identity)
+    padded = padded_axes(window)
+    filler = filled_run(k, channels, identity) if any(padded) else None
 
     grid = (images, *heights, ceil_div(width, pixels))
     tile_size = pixels * channels * 2
@@ -72,7 +76,7 @@ def _slide(k: Context, node: Node, identity: float, for_tap: ForTap) -> Schedule
             for number, column in enumerate(columns):
                 last = x.shape[-1] + window.pads[-1][1] - 1
                 i = first + column if count == pixels else minimum(first + column, last)
-                address = tap_address(k, x, window, (image, 0, *source, i), filler)
+                address = tap_address(k, x, (image, 0, *source, i), padded, filler)
                 b.store(table, line * len(columns) + number, address)
 
         for step in sweep(b, channels, lanes, unroll=1):

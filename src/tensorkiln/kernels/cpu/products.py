@@ -9,19 +9,23 @@ from dataclasses import dataclass
 
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import THREADS
-from tensorkiln.graph import unflatten
+from tensorkiln.graph import Op, unflatten
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.padding import filled_run, tap_address
+from tensorkiln.kernels.cpu.padding import filled_run, padded_axes, tap_address
 from tensorkiln.kernels.cpu.tasks import share, split
-from tensorkiln.kernels.cpu.tiles import TILE_ROWS, Tiling
+from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
+from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Packing, Tiling
 from tensorkiln.kernels.cpu.vectors import sweep
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Value
+from tensorkiln.ops.specialized import BLOCK, BLOCK_MATMUL, BLOCK_WORDS, PAIRED_CONV, PAIRED_MATMUL
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product
 
 MOST_BLOCK_COLUMNS = 128
 # With several tasks each, threads that fall behind can be helped out by the others.
 TASKS_PER_THREAD = 4
+
+PACKINGS: dict[Op, Packing] = {PAIRED_MATMUL: "pairs", PAIRED_CONV: "pairs", BLOCK_MATMUL: "blocks"}
 
 
 @dataclass(frozen=True)
@@ -43,17 +47,20 @@ def matmul(k: Context) -> Schedule:
     left, right = node.inputs
     batch = right.shape[:-2]
     row_shape = node.shape[len(batch) : -1]  # one right matrix serves all of these
+    taps, depth = 1, right.shape[-2]
+    if node.op is BLOCK_MATMUL:
+        taps, depth = hint(depth) // BLOCK_WORDS, BLOCK
 
     def index(item: Shape, row: Dim, column: Dim) -> Shape:
         return (*item, *unflatten(row, row_shape), column)
 
-    def row_address(item: Shape, row: Dim, _: Dim) -> Value:
-        return k.b.address(k.locate(left, index(item, row, 0)))
+    def row_address(item: Shape, row: Dim, tap: Dim) -> Value:
+        return k.b.address(k.locate(left, index(item, row, tap * depth)))
 
     def panels(item: Shape) -> Value:
         return k.locate(right, (*item, 0, 0))
 
-    sizes = product(row_shape), node.shape[-1], 1, left.shape[-1]
+    sizes = product(row_shape), node.shape[-1], taps, depth
     return _multiply(k, Product(batch, *sizes, row_address, panels, index))
 
 
@@ -66,7 +73,8 @@ def conv(k: Context) -> Schedule:
     taps, depth = window.sizes, inputs
     if groups == 1 and window.pads[-1] == (0, 0) and window.dilations[-1] == 1:
         taps, depth = (*taps[:-1], 1), taps[-1] * inputs  # a row of taps is one run in memory
-    zeros = filled_run(k, window, depth, 0)
+    padded = padded_axes(window)
+    zeros = filled_run(k, depth, 0) if any(padded) else None
 
     def index(group: Shape, row: Dim, column: Dim) -> Shape:
         image, *position = unflatten(row, pixels)
@@ -75,7 +83,7 @@ def conv(k: Context) -> Schedule:
     def run_address(group: Shape, row: Dim, tap: Dim) -> Value:
         image, *position = unflatten(row, pixels)
         source = window.source(position, unflatten(tap, taps))
-        return tap_address(k, x, window, (image, group[0] * inputs, *source), zeros)
+        return tap_address(k, x, (image, group[0] * (x.shape[1] // groups), *source), padded, zeros)
 
     def panels(group: Shape) -> Value:
         return k.locate(weights, (group[0], *[0] * (weights.rank - 1)))
@@ -86,7 +94,8 @@ def conv(k: Context) -> Schedule:
 
 def _multiply(k: Context, p: Product) -> Schedule:
     """A task multiplies a block of rows by a block of columns, and finishes it in the cache."""
-    b, tiling = k.b, Tiling(k.anchor.dtype, k.target)
+    b, node = k.b, k.anchor
+    tiling = Tiling(node.dtype, k.target, k.stored(node.inputs[1]), PACKINGS.get(node.op, "plain"))
     unit = tiling.panels_at_once() * tiling.width  # columns are shared out in whole tiles
     units = ceil_div(p.columns, unit)
     most_units = minimum(units, max(MOST_BLOCK_COLUMNS // unit, 1))
@@ -113,19 +122,10 @@ def _multiply(k: Context, p: Product) -> Schedule:
 
     row_stride = most_units * unit
     sums = k.scratch(tiling.dtype, most_rows * row_stride)
-    panel_stride = p.taps * p.depth * tiling.width
-    tiling.multiply(
-        b,
-        table=table,
-        rows=rows,
-        taps=p.taps,
-        depth=p.depth,
-        right=b.offset(p.right(item), start // tiling.width * panel_stride),
-        panel_stride=panel_stride,
-        panels=ceil_div(stop - start, tiling.width),
-        sums=sums,
-        row_stride=row_stride,
-    )
+    panel_stride = p.taps * tiling.lines_per_tap(p.depth) * tiling.width
+    first_panel = b.offset(p.right(item), start // tiling.width * panel_stride)
+    right = Right(first_panel, panel_stride, ceil_div(stop - start, tiling.width))
+    multiply(b, tiling, Left(table, rows, p.taps, p.depth), right, Sums(sums, row_stride))
 
     with b.range(rows, name="row") as row:
         whole_row = b.let("row", first_row + row, limit=p.rows)
@@ -134,8 +134,12 @@ def _multiply(k: Context, p: Product) -> Schedule:
             k.finish(p.index(item, whole_row, step.position), total)
 
     results = product(p.batch) * p.rows * p.columns
-    flops = 2 * results * p.taps * p.depth
-    return Schedule(product(grid), cost=(flops // 2 + 8 * results) // tiling.lanes, flops=flops)
+    steps = results * p.taps * p.depth
+    return Schedule(
+        product(grid),
+        (steps + 8 * results) // tiling.lanes,
+        2 * steps * (1 + (tiling.packing == "pairs")),
+    )
 
 
 def _evened(column_blocks: Dim, others: Dim) -> Dim:
@@ -150,6 +154,7 @@ def _most_rows(tiling: Tiling, p: Product, columns: int) -> int:
     """A pass over the rows must fit in half of L2. Short sums should also still be in L1 after."""
     target, size = tiling.target, tiling.dtype.itemsize
     depth = max(hint(p.depth), 1)
-    left_fits = target.l2_bytes // 2 // (size * min(depth * min(p.taps, 3), tiling.pass_depth))
+    distinct = depth * (p.taps if tiling.packing == "blocks" else min(p.taps, 3))  # windows overlap
+    left_fits = target.l2_bytes // 2 // (size * min(distinct, tiling.pass_depth))
     sum_bytes = min(max(256 * depth * p.taps, target.l1_bytes // 2), target.l2_bytes // 8)
     return max(min(left_fits, sum_bytes // (size * max(columns, 1))) // TILE_ROWS, 1) * TILE_ROWS

@@ -12,10 +12,12 @@ from tensorkiln.kernels.indexing import Index
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.kernels.scalars import SCALARS
 from tensorkiln.loops import Value
-from tensorkiln.symbolic import Dim, Shape, product
+from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, prove_at_most
 
 # Four independent sums keep the adders busy, since an addition takes three or four cycles.
 UNROLL = 4
+# The most additions in a row before a sum is set aside and a new one is begun.
+LONGEST_CHAIN = 1024
 
 
 def _walk_rows(
@@ -47,25 +49,49 @@ def reduce(k: Context) -> Schedule:
     swept = [] if walk.vector else within[-1:]
     looped = within[: len(within) - len(swept)]
 
-    def line(positions: dict[int, Dim], unroll: int) -> Iterator[tuple[Step, Index]]:
-        for step in sweep(k.b, product(walk.sizes(swept)), lanes, unroll):
+    def line(
+        positions: dict[int, Dim], unroll: int, part: tuple[Dim, Dim] | None = None
+    ) -> Iterator[tuple[Step, Index]]:
+        for step in sweep(k.b, product(walk.sizes(swept)), lanes, unroll, part):
             yield step, as_index(len(shape), positions | dict.fromkeys(swept, step.position))
 
     def total(node: Node, positions: dict[int, Dim], axes: Sequence[int]) -> Value:
         """Each loop has a total of its own, which keeps the rounding error of long sums down."""
         combine, identity = _start_of(k, node)
-        if axes:
-            partial = k.b.variable(k.b.splat(identity, k.b.lanes_in(*positions.values())))
-            with k.b.range(shape[axes[0]]) as i:
-                inner = total(node, positions | {axes[0]: i}, axes[1:])
-                partial.set(combine(partial.get(), inner))
+        start = k.b.splat(identity, k.b.lanes_in(*positions.values()))
+
+        def over(count: Dim, term: Callable[[Dim], Value]) -> Value:
+            partial = k.b.variable(start)
+            with k.b.range(count) as i:
+                value = term(i)
+                partial.set(combine(partial.get(), value))
             return partial.get()
-        if not swept:
-            return k.elements(totals).at(node.inputs[0], as_index(len(shape), positions))
-        across_lanes = Total(combine, identity, sweep_widths(lanes, UNROLL))
-        for step, index in line(positions, UNROLL):
-            across_lanes.add(step, k.elements(totals).at(node.inputs[0], index))
-        return across_lanes.result()
+
+        def in_pieces(size: Dim, most: int, piece: Callable[[Dim, Dim], Value]) -> Value:
+            if prove_at_most(size, most):
+                return piece(0, size)
+            return over(
+                ceil_div(size, most), lambda n: piece(n * most, minimum((n + 1) * most, size))
+            )
+
+        def looped_piece(first: Dim, stop: Dim) -> Value:
+            def term(i: Dim) -> Value:
+                position = k.b.let("i", first + i, limit=shape[axes[0]])
+                return total(node, positions | {axes[0]: position}, axes[1:])
+
+            return over(maximum(stop - first, 0), term)
+
+        def swept_piece(first: Dim, stop: Dim) -> Value:
+            across_lanes = Total(combine, identity, sweep_widths(lanes, UNROLL))
+            for step, index in line(positions, UNROLL, (first, stop)):
+                across_lanes.add(step, k.elements(totals).at(node.inputs[0], index))
+            return across_lanes.result()
+
+        if axes:
+            return in_pieces(shape[axes[0]], LONGEST_CHAIN, looped_piece)
+        if swept:
+            return in_pieces(shape[swept[0]], LONGEST_CHAIN * UNROLL * lanes, swept_piece)
+        return k.elements(totals).at(node.inputs[0], as_index(len(shape), positions))
 
     for positions in walk.steps(k):
         totals: dict[Node, Value] = {}

@@ -9,74 +9,59 @@ Every sum is one chain of multiply-adds from the first element to the last, whic
 it falls in. A row's result therefore depends on neither its neighbours nor the thread count.
 """
 
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import DType
-from tensorkiln.loops import Builder, Function, Value, Variable, pointer_to
-from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum
-from tensorkiln.targets import CACHE_LINE, Target
+from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Tiling
+from tensorkiln.loops import Builder, Function, Value, pointer_to
+from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum, round_up
+from tensorkiln.targets import CACHE_LINE
 
-# Six rows of two vectors fill 12 of 16 registers. More rows would need more address registers than
-# x86-64 has, so machines with 32 vector registers take more panels instead.
-TILE_ROWS = 6
-MOST_TILE_PANELS = 4
 UNROLL = 4
+# A lone tile is bound by memory. It fetches this many bytes ahead in the panels that it is reading.
+STREAMING_LEAD = 1024
 
 
-@dataclass(frozen=True)
-class Tiling:
-    dtype: DType
-    target: Target
+class Left(NamedTuple):
+    """`table[tap * rows + row]` is the address of `depth` elements."""
 
-    @property
-    def lanes(self) -> int:
-        return self.target.lanes(self.dtype)
+    table: Value
+    rows: Dim
+    taps: Dim
+    depth: Dim
 
-    @property
-    def width(self) -> int:
-        return self.target.panel_width(self.dtype)
 
-    def panels_at_once(self, rows: int = TILE_ROWS) -> int:
-        """As many as let the sums fill three quarters of the registers, as a power of two."""
-        fitting = self.target.vector_registers * 3 // 4 // (rows * self.width // self.lanes)
-        return min(1 << fitting.bit_length() - 1, MOST_TILE_PANELS)
+class Right(NamedTuple):
+    first: Value
+    panel_stride: Dim
+    panels: Dim
 
-    @property
-    def pass_depth(self) -> int:
-        """How much of a long sum is done in one pass. A tile's panels then fill an eighth of L2."""
-        step = self.panels_at_once() * self.width * self.dtype.itemsize
-        return self.target.l2_bytes // 8 // step
 
-    def multiply(
-        self,
-        b: Builder,
-        *,
-        table: Value,
-        rows: Dim,
-        taps: Dim,
-        depth: Dim,
-        right: Value,
-        panel_stride: Dim,
-        panels: Dim,
-        sums: Value,
-        row_stride: Dim,
-    ) -> None:
-        """Set `sums[row][column]`. `table[tap * rows + row]` is the address of a run."""
-        operands = (table, rows, taps, depth, right, panel_stride, panels, sums, row_stride)
-        b.call(_block_function(self), *operands)
+class Sums(NamedTuple):
+    first: Value
+    row_stride: Dim
+
+
+def multiply(b: Builder, tiling: Tiling, left: Left, right: Right, sums: Sums) -> None:
+    """Set `sums[row][column]`, for every column of the panels."""
+    b.call(_block_function(tiling), *left, *right, *sums)
+
+
+def _parameters(b: Builder, tiling: Tiling) -> tuple[Left, Right, Sums]:
+    size = b.size_parameter
+    table = b.parameter("table", pointer_to(dtypes.int64))
+    left = Left(table, size("rows"), size("taps"), size("depth"))
+    first = b.parameter("right", pointer_to(dtypes.carrier(tiling.stored)))
+    right = Right(first, size("panel_stride"), size("panels"))
+    return left, right, Sums(b.parameter("sums", pointer_to(tiling.dtype)), size("row_stride"))
 
 
 @cache
 def _block_function(tiling: Tiling) -> Function:
-    b = Builder(f"multiply_block_{tiling.dtype}")
-    table = b.parameter("table", pointer_to(dtypes.int64))
-    rows, taps, depth = map(b.size_parameter, ("rows", "taps", "depth"))
-    right = b.parameter("right", pointer_to(tiling.dtype))
-    panel_stride, panels = map(b.size_parameter, ("panel_stride", "panels"))
-    sums = b.parameter("sums", pointer_to(tiling.dtype))
-    row_stride = b.size_parameter("row_stride")
+    b = Builder(f"multiply_block_{tiling.name}")
+    (table, rows, taps, depth), (right, panel_stride, panels), sums = _parameters(b, tiling)
+    mode = b.swap_float_mode("flush")  # some processors take a hundred cycles over a subnormal
 
     # Tiles differ by one row at most, because a last tile of one row would wait on its own sums.
     tiles = b.let("tiles", ceil_div(rows, TILE_ROWS))
@@ -86,114 +71,164 @@ def _block_function(tiling: Tiling) -> Function:
         at_once = b.select(b.index(rows) <= few, tiling.panels_at_once(few), at_once)
     group = b.let("group", at_once)
 
-    # A pass takes several whole taps, or else a part of one.
-    tap_passes = maximum(ceil_div(taps, maximum(tiling.pass_depth // maximum(depth, 1), 1)), 1)
-    pass_taps = b.let("pass_taps", ceil_div(taps, b.let("tap_passes", tap_passes)))
-    parts = b.let("parts", maximum(ceil_div(depth, tiling.pass_depth), 1))
-    part_depth = b.let("part_depth", ceil_div(depth, parts * UNROLL) * UNROLL)
-    # While the tiles work on one panel, each fetches its share of the next from memory.
-    pace = b.let("pace", tiling.width * tiling.dtype.itemsize // maximum(tiles, 2))
+    # A pass takes several whole taps, or else a part of one. A lone tile has nothing to reuse.
+    is_alone = b.index(tiles) <= 1
+    most = b.let("most", b.select(is_alone, maximum(taps * depth, 1), tiling.pass_depth))
+    tap_passes = b.let("tap_passes", ceil_div(taps, maximum(most // depth, 1)))
+    pass_taps = b.let("pass_taps", ceil_div(taps, tap_passes))
+    parts = b.let("parts", maximum(ceil_div(depth, most), 1))
+    part_depth = b.let("part_depth", round_up(ceil_div(depth, parts), UNROLL))
+    # While several tiles work on one panel, each fetches its share of the next from memory.
+    pace = b.let("pace", tiling.line_bytes // tiles)
 
     with b.range(ceil_div(taps, pass_taps), name="tap_pass") as tap_pass, b.range(parts) as part:
         tap, skipped = b.let("tap", tap_pass * pass_taps), b.let("skipped", part * part_depth)
-        count, length = minimum(pass_taps, taps - tap), minimum(part_depth, depth - skipped)
-        done = b.let("done", tap * depth + skipped)
-        steps = b.let("steps", count * length)
-        is_last_pass = b.index(done + steps) >= taps * depth
+        count = b.let("count", minimum(pass_taps, taps - tap))
+        length = b.let("length", minimum(part_depth, depth - skipped))
+        done = b.let("done", tap * tiling.lines_per_tap(depth) + skipped)
+        steps = b.let("steps", count * tiling.lines_per_tap(length))
+        is_last_pass = b.index(done + steps) >= taps * tiling.lines_per_tap(depth)
+        after_pass = b.select(is_last_pass, panels * panel_stride, (done + steps) * tiling.width)
         with b.range(ceil_div(panels, group), name="group") as number:
             panel = b.let("panel", number * group)
-            here = b.offset(right, panel * panel_stride + done * tiling.width)
-            next_block = b.index(panels * panel_stride)
-            next_pass = b.select(is_last_pass, next_block, (done + steps) * tiling.width)
-            next_group = (panel + group) * panel_stride + done * tiling.width
-            upcoming = b.let(
-                "upcoming", b.select(b.below(panel + group, panels), next_group, next_pass)
+            here = b.let("here", panel * panel_stride + done * tiling.width)
+            upcoming = b.select(
+                b.below(panel + group, panels), here + group * panel_stride, after_pass
             )
+            upcoming = b.select(is_alone, here + STREAMING_LEAD // tiling.stored.itemsize, upcoming)
+            ahead = b.address(b.offset(right, b.let("upcoming", upcoming)))
             with b.range(tiles, name="tile") as tile:
                 row = b.let("row", tile * short + minimum(tile, taller))
-                height = b.select(b.below(tile, taller), short + 1, short)
-                function = b.address_of(_tile_function(tiling, TILE_ROWS))
-                for few in range(1, TILE_ROWS):
-                    smaller = b.address_of(_tile_function(tiling, few))
-                    function = b.select(height.equals(few), smaller, function)
-                ahead = b.address(b.offset(right, upcoming)) + tile * pace * steps
+                corner = b.offset(sums.first, row * sums.row_stride + panel * tiling.width)
                 b.call(
-                    function,
-                    *(b.offset(table, tap * rows + row), rows, count, skipped, length),
-                    *(here, panel_stride, minimum(group, panels - panel)),
-                    *(b.offset(sums, row * row_stride + panel * tiling.width), row_stride, done),
-                    *(ahead, pace),
+                    _tile_address(b, tiling, b.select(b.below(tile, taller), short + 1, short)),
+                    *Left(b.offset(table, tap * rows + row), rows, count, length),
+                    *Right(b.offset(right, here), panel_stride, minimum(group, panels - panel)),
+                    *Sums(corner, sums.row_stride),
+                    *(skipped, done, ahead + tile * pace * steps, pace),
                 )
+    b.swap_float_mode(mode)
     return b.function
+
+
+def _tile_address(b: Builder, tiling: Tiling, rows: Value) -> Value:
+    address = b.address_of(_tile_function(tiling, TILE_ROWS))
+    for few in range(1, TILE_ROWS):
+        address = b.select(rows.equals(few), b.address_of(_tile_function(tiling, few)), address)
+    return address
 
 
 @cache
 def _tile_function(tiling: Tiling, rows: int) -> Function:
-    """Continues the sums of `rows` rows, of which `done` steps are behind, over some panels."""
-    b = Builder(f"multiply_{rows}_rows_{tiling.dtype}")
-    dtype, lanes, width = tiling.dtype, tiling.lanes, tiling.width
-    table = b.parameter("table", pointer_to(dtypes.int64))
-    table_stride, taps, skipped, length = map(
-        b.size_parameter, ("table_stride", "taps", "skipped", "length")
-    )
-    right = b.parameter("right", pointer_to(dtype))
-    panel_stride, panels = map(b.size_parameter, ("panel_stride", "panels"))
-    sums = b.parameter("sums", pointer_to(dtype))
-    row_stride, done = map(b.size_parameter, ("row_stride", "done"))
-    ahead = b.pointer(b.parameter("ahead"), dtypes.uint8)
-    pace = b.size_parameter("pace")
+    """Continues the sums of a tile's rows over some panels.
 
-    def tile(first_panel: Dim, count: int) -> None:
-        columns = [(first_panel + p, c) for p in range(count) for c in range(0, width, lanes)]
-        places = {
-            (row, column): b.lanes(row * row_stride + column[0] * width + column[1], lanes)
-            for row in range(rows)
-            for column in columns
-        }
-        totals = {key: b.variable(b.constant(0, dtype, lanes)) for key in places}
+    It starts `skipped` elements into each run, when `done` lines of the panels are behind. For each
+    line that it reads, it prefetches `pace` more bytes from the address `ahead`.
+    """
+    b = Builder(f"multiply_{rows}_rows_{tiling.name}")
+    left, right, sums = _parameters(b, tiling)
+    skipped, done = b.size_parameter("skipped"), b.size_parameter("done")
+    ahead, pace = b.pointer(b.parameter("ahead"), dtypes.uint8), b.size_parameter("pace")
+    is_scaled = tiling.packing == "blocks"
+    lines = tiling.lines_per_tap(left.depth)
+
+    def emit(first_panel: Dim, panels: int, unroll: int) -> None:
+        tile = _Tile(b, tiling, rows, right, sums, first_panel, panels)
         with b.when(b.index(done) > 0):
-            for key, place in places.items():
-                totals[key].set(b.load(sums, place))
-
-        def step(runs: list[Value], tap: Dim, i: Dim) -> None:
-            position = (tap * length + i) * width
-            loaded: dict[object, Value] = {}
-            # Whichever operand is smaller stays in registers while the other streams past.
-            for row, (p, c) in sorted(
-                totals, key=lambda key: (rows < len(columns)) * columns.index(key[1])
-            ):
-                if row not in loaded:
-                    loaded[row] = b.load(runs[row], i)
-                if (p, c) not in loaded:
-                    loaded[p, c] = b.load(right, b.lanes(p * panel_stride + position + c, lanes))
-                total: Variable = totals[row, (p, c)]
-                total.set(b.fma(loaded[row], loaded[p, c], total.get()))
-
-        unroll = max(UNROLL // count, 1)
-        with b.range(taps, name="tap") as tap:
-            addresses = [b.load(table, tap * table_stride + row) for row in range(rows)]
-            runs = [b.offset(b.pointer(address, dtype), skipped) for address in addresses]
-            with b.range(length // unroll, name="k") as k:
+            tile.restore()
+        with b.range(left.taps, name="tap") as tap:
+            addresses = (b.load(left.table, tap * left.rows + row) for row in range(rows))
+            runs = [b.offset(b.pointer(address, tiling.dtype), skipped) for address in addresses]
+            if is_scaled:
+                tile.set_aside()
+            count = lines - is_scaled
+            with b.range(count // unroll, name="k") as k:
                 for i in range(unroll):
-                    step(runs, tap, unroll * k + i)
-                if count == tiling.panels_at_once():
-                    lines = max(unroll * width * dtype.itemsize // CACHE_LINE // 2, 1)
-                    for p in range(count):
-                        start = (
-                            p * panel_stride * dtype.itemsize + (tap * length + unroll * k) * pace
-                        )
-                        for line in range(lines):
-                            b.prefetch(ahead, start + line * CACHE_LINE)
-            if unroll > 1:
-                with b.range(length, start=length // unroll * unroll, name="k") as k:
-                    step(runs, tap, k)
-        for key, place in places.items():
-            b.store(sums, place, totals[key].get())
+                    tile.add_line(runs, unroll * k + i, tap * lines + unroll * k + i)
+                # Tall tiles share the fetching with others, but short ones are alone.
+                covered = unroll * tiling.line_bytes // (2 if rows > TILE_ROWS // 2 else 1)
+                for panel in range(panels):
+                    start = panel * right.panel_stride * tiling.stored.itemsize
+                    for skip in range(0, covered, CACHE_LINE):
+                        b.prefetch(ahead, start + (tap * lines + unroll * k) * pace + skip)
+            if count % unroll != 0:
+                with b.range(count, start=count // unroll * unroll, name="k") as k:
+                    tile.add_line(runs, k, tap * lines + k)
+            if is_scaled:
+                tile.scale_and_rejoin(tap * lines + count)
+        tile.save()
 
     wide = tiling.panels_at_once(rows)
-    with b.range(panels // wide, name="group") as group:
-        tile(group * wide, wide)
+    unroll = 1 if is_scaled else max(UNROLL // wide, CACHE_LINE // tiling.line_bytes, 1)
+    with b.range(right.panels // wide, name="group") as group:
+        emit(group * wide, wide, unroll)
     if wide > 1:
-        with b.range(panels, start=panels // wide * wide, name="panel") as panel:
-            tile(panel, 1)
+        with b.range(right.panels, start=right.panels // wide * wide, name="panel") as panel:
+            emit(panel, 1, unroll=1)
     return b.function
+
+
+class _Tile:
+    """Sums that are held in registers: a vector for each row and column."""
+
+    def __init__(
+        self,
+        b: Builder,
+        tiling: Tiling,
+        rows: int,
+        right: Right,
+        sums: Sums,
+        first: Dim,
+        panels: int,
+    ) -> None:
+        self.b, self.tiling = b, tiling
+        lanes, width = tiling.lanes, tiling.width
+        starts = (b.offset(right.first, (first + n) * right.panel_stride) for n in range(panels))
+        self.columns = [(start, n) for start in starts for n in range(0, width, lanes)]
+        self.homes = [
+            b.offset(sums.first, row * sums.row_stride + first * width) for row in range(rows)
+        ]
+        cells = [(row, column) for row in range(rows) for column in range(len(self.columns))]
+        # Whichever operand is smaller stays in registers while the other streams past.
+        if rows < len(self.columns):
+            cells.sort(key=lambda cell: cell[1])
+        self.totals = {cell: b.variable(b.constant(0, tiling.dtype, lanes)) for cell in cells}
+
+    def _home(self, row: int, column: int) -> tuple[Value, Dim]:
+        return self.homes[row], self.b.lanes(column * self.tiling.lanes, self.tiling.lanes)
+
+    def _stored(self, column: int, line: Dim) -> Value:
+        panel, first = self.columns[column]
+        return self.b.load(panel, self.b.lanes(line * self.tiling.width + first, self.tiling.lanes))
+
+    def restore(self) -> None:
+        for cell, total in self.totals.items():
+            total.set(self.b.load(*self._home(*cell)))
+
+    def save(self) -> None:
+        for cell, total in self.totals.items():
+            self.b.store(*self._home(*cell), total.get())
+
+    def add_line(self, runs: list[Value], position: Dim, line: Dim) -> None:
+        """Multiply a line of the panels by the elements at its position in the rows' runs."""
+        b, tiling = self.b, self.tiling
+        for step in range(tiling.steps_per_line):
+            lefts: dict[int, Value] = {}
+            rights: dict[int, Value] = {}
+            for (row, column), total in self.totals.items():
+                if row not in lefts:
+                    lefts[row] = b.load(runs[row], position * tiling.steps_per_line + step)
+                if column not in rights:
+                    rights[column] = tiling.widen(b, self._stored(column, line), step)
+                total.set(tiling.multiply_add(b, lefts[row], rights[column], total.get()))
+
+    def set_aside(self) -> None:
+        """A block is summed on its own, so that its scale is applied once."""
+        self.save()
+        for total in self.totals.values():
+            total.set(0)
+
+    def scale_and_rejoin(self, line: Dim) -> None:
+        for (row, column), total in self.totals.items():
+            scale = self.b.bitcast(self._stored(column, line), self.tiling.dtype)
+            total.set(self.b.fma(total.get(), scale, self.b.load(*self._home(row, column))))

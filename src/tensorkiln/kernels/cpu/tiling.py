@@ -1,0 +1,84 @@
+"""The shape of a register tile, and how its operands are multiplied."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import DType
+from tensorkiln.loops import Builder, Value
+from tensorkiln.ops.specialized import BLOCK_WORDS, NIBBLES
+from tensorkiln.symbolic import Dim
+from tensorkiln.targets import Target
+
+# Six rows of two vectors fill 12 of 16 registers. More rows would need more address registers than
+# x86-64 has, so machines with 32 vector registers take more panels instead.
+TILE_ROWS = 6
+MOST_TILE_PANELS = 4
+
+Packing = Literal["plain", "pairs", "blocks"]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Sums have `dtype`. The right operand is `stored` in it, or in one that widens exactly.
+
+    With the packing "pairs", each element of either operand holds two integers of half its width.
+    With "blocks", each tap of the right operand is a block of 4-bit codes followed by its scales.
+    """
+
+    dtype: DType
+    target: Target
+    stored: DType
+    packing: Packing = "plain"
+
+    @property
+    def name(self) -> str:
+        narrow = "" if self.stored == self.dtype else f"_by_{self.stored}"
+        return f"{self.dtype}{narrow}" + ("" if self.packing == "plain" else f"_{self.packing}")
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.dtype)
+
+    @property
+    def width(self) -> int:
+        return self.target.panel_width(self.dtype)
+
+    @property
+    def line_bytes(self) -> int:
+        """The size of one line of a panel."""
+        return self.width * self.stored.itemsize
+
+    @property
+    def steps_per_line(self) -> int:
+        return NIBBLES if self.packing == "blocks" else 1
+
+    def lines_per_tap(self, depth: Dim) -> Dim:
+        return BLOCK_WORDS if self.packing == "blocks" else depth
+
+    def panels_at_once(self, rows: int = TILE_ROWS) -> int:
+        """As many as let the sums fill three quarters of the registers, as a power of two."""
+        fitting = self.target.vector_registers * 3 // 4 // (rows * self.width // self.lanes)
+        return min(1 << fitting.bit_length() - 1, MOST_TILE_PANELS)
+
+    @property
+    def pass_depth(self) -> int:
+        """How much of a long sum is done in one pass. A tile's panels then fill an eighth of L2."""
+        step = self.panels_at_once() * self.width * self.dtype.itemsize
+        return self.target.l2_bytes // 8 // step
+
+    def widen(self, b: Builder, stored: Value, step: int) -> Value:
+        """What a vector of the right operand holds for one of its line's steps."""
+        if self.packing == "blocks":
+            return b.convert(stored << 28 - 4 * step >> 28, self.dtype)
+        if self.packing == "pairs":
+            halves = dtypes.int16 if self.stored == dtypes.int32 else dtypes.int8
+            return b.convert(b.bitcast(stored, halves), dtypes.int16)
+        if self.stored.name == "bfloat16":  # it is the upper half of a float32
+            return b.bitcast(b.convert(stored, dtypes.uint32) << 16, self.dtype)
+        return b.convert(b.bitcast(stored, self.stored), self.dtype)
+
+    def multiply_add(self, b: Builder, left: Value, right: Value, total: Value) -> Value:
+        if self.packing == "pairs":
+            return total + b.dot_pairs(b.bitcast(b.splat(left, self.lanes), dtypes.int16), right)
+        return b.fma(left, right, total)

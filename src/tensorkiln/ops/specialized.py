@@ -1,0 +1,163 @@
+"""Forms of matmul and convolution that suit processors. They never appear in a portable graph."""
+
+from fractions import Fraction
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.graph import Node, Op, Type
+from tensorkiln.ops.movement import PAD, Padding
+from tensorkiln.ops.products import MATMUL
+from tensorkiln.ops.rules import Inferred, check
+from tensorkiln.ops.windows import CONV, Window
+from tensorkiln.symbolic import Shape
+
+
+def pair_up(weights: Array, axis: int) -> Array:
+    """Each two neighbours along `axis` in one int16 if they fit in it, or else in one int32."""
+    fits = np.array_equal(weights, narrow := weights.astype(np.int8))
+    halves = narrow if fits else weights.astype(np.int16)
+    pairs = np.ascontiguousarray(np.moveaxis(halves, axis, -1))
+    return np.moveaxis(pairs.view(dtypes.int16 if fits else dtypes.int32), -1, axis)
+
+
+def _split_pairs(pairs: Array, axis: int) -> Array:
+    half = dtypes.int8 if pairs.dtype == dtypes.int16 else dtypes.int16
+    halves = np.ascontiguousarray(np.moveaxis(pairs, axis, -1)).view(half)
+    return np.moveaxis(halves, -1, axis).astype(np.int32)
+
+
+def _paired(op: Op, axis: int) -> Op:
+    """`op` in int32, of int16 data and of weights that are paired along the summed axis."""
+
+    def as_int32(node: Node, shape: Shape) -> Node:
+        return Node(node.op, (), {}, dtypes.int32, shape)
+
+    def infer(x: Node, pairs: Node, **attrs: Any) -> Inferred:
+        check(x.dtype == dtypes.int16, f"paired products take int16, not {x.dtype}")
+        shape = list(pairs.shape)
+        shape[axis] *= 2
+        return op.infer(as_int32(x, x.shape), as_int32(pairs, tuple(shape)), **attrs)
+
+    def evaluate(x: Array, pairs: Array, **attrs: Any) -> Any:
+        return op.evaluate(x.astype(np.int32), _split_pairs(pairs, axis), **attrs)
+
+    return Op(f"paired_{op.name}", "other", infer, evaluate)
+
+
+PAIRED_MATMUL = _paired(MATMUL, axis=-2)
+PAIRED_CONV = _paired(CONV, axis=2)
+
+
+BLOCK = 32  # weights along the summed axis that share a scale
+NIBBLES = 8  # in a word
+BLOCK_WORDS = BLOCK // NIBBLES + 1
+
+
+def block_words(codes: Array, scales: Array) -> Array:
+    """For each block of (BLOCK, columns) 4-bit codes, its words of nibbles and then its scales."""
+    blocks, _, columns = codes.shape
+    words = np.zeros((blocks, BLOCK_WORDS, columns), np.uint32)
+    for n in range(NIBBLES):
+        words[:, :-1] |= (codes[:, n::NIBBLES].view(np.uint8) & 15).astype(np.uint32) << 4 * n
+    words[:, -1:] = np.ascontiguousarray(scales).view(np.uint32)
+    return words.view(np.int32).reshape(blocks * BLOCK_WORDS, columns)
+
+
+def _infer_block_matmul(x: Node, words: Node) -> Inferred:
+    shape = (words.shape[0] // BLOCK_WORDS * BLOCK, words.shape[1])
+    return MATMUL.infer(x, Node(words.op, (), {}, dtypes.float32, shape))
+
+
+def _evaluate_block_matmul(x: Array, words: Array) -> Any:
+    blocks = words.reshape(-1, BLOCK_WORDS, 1, words.shape[1])
+    codes = blocks[:, :-1] << np.arange(28, -1, -4, dtype=np.int32)[:, None] >> 28
+    weights = codes * np.ascontiguousarray(blocks[:, -1:]).view(np.float32)
+    return MATMUL.evaluate(x, weights.reshape(-1, words.shape[1]))
+
+
+BLOCK_MATMUL = Op("block_matmul", "other", _infer_block_matmul, _evaluate_block_matmul)
+"""A matmul by 4-bit weights, as `block_words` holds them."""
+
+
+class Transforms(NamedTuple):
+    """Winograd's F(m, 3): m outputs are `outputs @ ((weights @ w) * (inputs @ x))`."""
+
+    inputs: Array
+    weights: Array
+    outputs: Array
+
+
+# The points at which the polynomials are evaluated, besides infinity. Pairs of opposites make the
+# matrices sparse, and ones near 1 lose the fewest digits.
+WINOGRAD_POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
+
+
+@cache
+def winograd_transforms(tile: int) -> Transforms:
+    """By Toom and Cook's method: evaluate, multiply pointwise, and interpolate."""
+    points = [Fraction(point) for point in WINOGRAD_POINTS[tile]]
+    others = [[q for q in points if q != p] for p in points]
+
+    def powers(count: int) -> Array:
+        at_infinity = [n == count - 1 for n in range(count)]
+        return np.array([*([p**n for n in range(count)] for p in points), at_infinity], float)
+
+    def with_roots(roots: list[Fraction]) -> list[float]:
+        coefficients = np.polynomial.polynomial.polyfromroots(np.array(roots, float)).tolist()
+        return [*coefficients, 0.0][: len(points) + 1]
+
+    scales = [np.prod([float(p - q) for q in rest]) for p, rest in zip(points, others, strict=True)]
+    return Transforms(
+        inputs=np.array([*map(with_roots, others), with_roots(points)]),
+        weights=powers(3) / np.array([*scales, 1])[:, None],
+        outputs=powers(tile).T,
+    )
+
+
+def winograd_weights(weights: Array, tile: int, chunk: int) -> Array:
+    """From (outputs, inputs, 3, 3) to (chunks of outputs, points, inputs, outputs in a chunk)."""
+    outputs, inputs = weights.shape[:2]
+    matrix = winograd_transforms(tile).weights
+    both_ways = np.kron(matrix, matrix)
+    result = np.zeros((-(-outputs // chunk), len(both_ways), inputs, chunk), weights.dtype)
+    for number, piece in enumerate(result):
+        taps = weights[number * chunk : (number + 1) * chunk].transpose(2, 3, 1, 0)
+        transformed = both_ways @ taps.reshape(9, -1).astype(np.float64)
+        piece[..., : taps.shape[-1]] = transformed.reshape(len(piece), inputs, -1)
+    return result
+
+
+def winograd_window(pads: Padding) -> Window:
+    return Window((3, 3), (1, 1), (1, 1), pads)
+
+
+def _infer_winograd(x: Node, weights: Node, *, tile: int, outputs: int, pads: Padding) -> Inferred:
+    check(weights.shape[1:3] == ((tile + 2) ** 2, x.shape[1]), "the weights don't fit the input")
+    return Type(
+        x.dtype, (x.shape[0], outputs, *winograd_window(pads).output_sizes(x.shape[2:]))
+    ), ()
+
+
+def _evaluate_winograd(x: Array, weights: Array, *, tile: int, outputs: int, pads: Any) -> Array:
+    height, width = (n + a + b - 2 for n, (a, b) in zip(x.shape[2:], pads, strict=True))
+    spare = [(a, b + -n % tile) for n, (a, b) in zip((height, width), pads, strict=True)]
+    padded = PAD.evaluate(x.astype(np.float64), pads=((0, 0), (0, 0), *spare), value=0)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (tile + 2,) * 2, (2, 3))
+    into, _, back = winograd_transforms(tile)
+    points = into @ windows[:, :, ::tile, ::tile] @ into.T
+    by_point = weights.transpose(0, 3, 2, 1).reshape(-1, x.shape[1], tile + 2, tile + 2)[:outputs]
+    tiles = back @ np.einsum("ncyxij,ocij->noyxij", points, by_point) @ back.T
+    rows, columns = (count * tile for count in tiles.shape[2:4])
+    image = tiles.swapaxes(3, 4).reshape(len(x), outputs, rows, columns)
+    return np.asarray(image[..., :height, :width], x.dtype)
+
+
+WINOGRAD = Op("winograd", "other", _infer_winograd, _evaluate_winograd)
+"""A 3x3 convolution, with `winograd_weights`, that makes `tile` by `tile` outputs at a time."""
+
+MATMULS = (MATMUL, PAIRED_MATMUL, BLOCK_MATMUL)
+CONVS = (CONV, PAIRED_CONV)

@@ -1,0 +1,109 @@
+"""Gives matmuls and convolutions a faster algorithm where one applies.
+
+The choice depends on the weights and on fixed sizes, never on the batch, so a row's result doesn't.
+"""
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.graph import Graph, Node
+from tensorkiln.ops import specialized
+from tensorkiln.passes.rewriting import Declined, Rules, rewrite
+from tensorkiln.symbolic import prove_at_most
+from tensorkiln.targets import Target
+
+# Below this many channels, Winograd's transforms cost more than its fewer products save.
+LEAST_WINOGRAD_CHANNELS = 24
+# F(4, 3) has four times the weights. On an image this small, reading them takes all its gain.
+LARGEST_IMAGE_FOR_SMALL_TILES = 8
+WINOGRAD_CHUNK = 64  # output channels that are multiplied together; whole panels on every target
+
+# The lowest int16 is left out, since two of its squares add up to more than an int32 holds.
+LARGEST_PAIRED = np.iinfo(np.int16).max
+
+
+def choose_algorithms(graph: Graph, target: Target) -> Graph:
+    rules = Rules()
+    rules(ops.MATMUL, ops.CONV)(pair_small_integers)
+    rules(ops.CONV)(lambda node: use_winograd(node, target))
+    return rewrite(graph, rules)
+
+
+def keep_four_bit_weights(graph: Graph) -> Graph:
+    """Comes before simplifying, which would fold them into float32."""
+    rules = Rules()
+    rules(ops.MATMUL)(multiply_by_blocks)
+    return rewrite(graph, rules) if any(x.dtype.name == "int4" for x in graph.nodes) else graph
+
+
+def multiply_by_blocks(node: Node) -> Node | Declined:
+    """The weights are `reshape(cast(codes) * scales)`, with a scale for each block of a column."""
+    x, weights = node.inputs
+    if node.dtype != dtypes.float32 or weights.op is not ops.RESHAPE or weights.rank != 2:
+        return Declined("its weights are not a reshaped float32 matrix")
+    (scaled,) = weights.inputs
+    if scaled.op.name != "mul" or scaled.shape[1:] != (specialized.BLOCK, weights.shape[1]):
+        return Declined("its weights are not scaled in blocks")
+    widened, spread = scaled.inputs
+    codes = ops.known(widened.inputs[0]) if widened.op is ops.CAST else None
+    scales = ops.known(spread)
+    if codes is None or codes.dtype.name != "int4" or scales is None or scales.strides[1]:
+        return Declined("they are not constant 4-bit codes, with one scale for each block")
+    return specialized.BLOCK_MATMUL(x, ops.constant(specialized.block_words(codes, scales[:, :1])))
+
+
+def use_winograd(node: Node, target: Target) -> Node | Declined:
+    x, weights = node.inputs
+    window = ops.window_of(node)
+    if node.dtype != dtypes.float32 or window != specialized.winograd_window(window.pads):
+        return Declined("it is not a plain 3x3 convolution in float32")
+    if weights.op is not ops.CONSTANT or weights.shape[0] != 1 or x.shape[1] != weights.shape[2]:
+        return Declined("its weights are grouped, or not constant")
+    (taps,) = weights.attrs["value"]
+    if min(taps.shape[:2]) < LEAST_WINOGRAD_CHANNELS or not np.isfinite(taps).all():
+        return Declined("it has few channels, or a weight that isn't finite")
+    if any(prove_at_most(size, 2) for size in node.shape[2:]):
+        return Declined("the image is smaller than a tile")
+    is_small = all(prove_at_most(size, LARGEST_IMAGE_FOR_SMALL_TILES) for size in node.shape[2:])
+    tile, width = 2 if is_small else 4, target.panel_width(node.dtype)
+    chunks = -(-len(taps) // WINOGRAD_CHUNK)
+    chunk = -(-len(taps) // (chunks * width)) * width
+    transformed = ops.constant(specialized.winograd_weights(taps, tile, chunk))
+    return specialized.WINOGRAD(x, transformed, tile=tile, outputs=len(taps), pads=window.pads)
+
+
+def pair_small_integers(node: Node) -> Node | Declined:
+    """Processors multiply and add int16 pairs in each lane, exactly. Quantized data fits."""
+    x, weights = node.inputs
+    if node.dtype != dtypes.int32 or weights.op is not ops.CONSTANT:
+        return Declined("it is not an int32 product with constant weights")
+    if max(map(abs, (*_range_of(x), *_range_of(weights)))) > LARGEST_PAIRED:
+        return Declined("an operand may not fit in int16")
+    is_conv = node.op is ops.CONV
+    summed, weights_summed = (1, 2) if is_conv else (x.rank - 1, weights.rank - 2)
+    values = weights.attrs["value"]
+    if values.shape[weights_summed] % 2:
+        if is_conv and len(values) > 1:
+            return Declined("its groups have an odd number of channels")
+        values = np.pad(values, [(0, axis == weights_summed) for axis in range(values.ndim)])
+        x = ops.pad(x, [(0, int(axis == summed)) for axis in range(x.rank)])
+    pairs = ops.constant(specialized.pair_up(values, weights_summed))
+    op = specialized.PAIRED_CONV if is_conv else specialized.PAIRED_MATMUL
+    return op(ops.cast(x, dtypes.int16), pairs, **node.attrs)
+
+
+def _range_of(node: Node, depth: int = 8) -> tuple[float, float]:
+    """Bounds on an integer tensor's elements."""
+    low, high = dtypes.lowest(node.dtype), dtypes.highest(node.dtype)
+    if node.op is ops.CONSTANT:
+        return int(node.attrs["value"].min(initial=0)), int(node.attrs["value"].max(initial=0))
+    if depth == 0 or not all(dtypes.is_integer(operand.dtype) for operand in node.inputs):
+        return low, high
+    if node.op.kind == "view" or node.op in (ops.CAST, ops.PAD):
+        ends = [*_range_of(node.inputs[0], depth - 1), node.attrs.get("value", 0)]
+    elif node.op.name == "sub":
+        (a, b), (c, d) = (_range_of(operand, depth - 1) for operand in node.inputs)
+        ends = [a - d, b - c]
+    else:
+        return low, high
+    return (min(ends), max(ends)) if low <= min(ends) and max(ends) <= high else (low, high)
