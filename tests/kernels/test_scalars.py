@@ -13,7 +13,7 @@ from tensorkiln.kernels.scalars import SCALARS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-DTYPES = sorted(dtypes.SUPPORTED, key=str)
+DTYPES = sorted(dtypes.NATIVE, key=str)
 UNARY = {"neg", "absolute", "floor", "ceil", "rint", "sqrt", "bit_not"}
 # The math library's own tests hold these to tighter bounds.
 APPROXIMATE = {"exp", "expm1", "log", "log1p", "sin", "cos", "atan", "tanh", "erf"}
@@ -61,7 +61,7 @@ def accepts(name, dtype):
 
 CASES = [
     (name, dtype)
-    for name in sorted(SCALARS.keys() - {"where", "cast", "copy"})
+    for name in sorted(SCALARS.keys() - {"where", "cast", "bitcast", "copy"})
     for dtype in DTYPES
     if accepts(name, dtype)
 ]

@@ -115,19 +115,22 @@ class _Slots:
         outputs, heirs = set(fused.outputs.values()), overwritten_by(fused)
         slot_of = self._plan.slot_of
         for group in fused.groups:
-            root = group.root
-            if root.op is ops.SCATTER and root not in outputs:
-                slot_of[root] = slot_of[root.inputs[0]]
-            elif (group.is_kernel or root.op is ops.HOST_CALL) and heirs.get(
-                root, root
-            ) not in outputs:
-                size = round_up(bytes_of(root, fused.layouts[root]), CACHE_LINE)
-                is_growable = is_body or not symbols_of(size) <= self._given
-                slot_of[root] = self._take_growable() if is_growable else self._take(size)
+            root, layout = group.root, fused.layouts[group.root]
+            dying = [x for x in group.inputs if last_reader[x] is group and x in slot_of]
+            is_written = group.is_kernel or root.op is ops.HOST_CALL
+            if is_written and heirs.get(root, root) not in outputs:
+                size = round_up(bytes_of(root, layout), CACHE_LINE)
+                if donor := _donor(fused, group, dying):
+                    # A growable slot is already large enough, so it won't move.
+                    slot_of[root] = slot_of[donor]
+                    dying.remove(donor)
+                elif is_body or not symbols_of(size) <= self._given:
+                    slot_of[root] = self._take_growable()
+                else:
+                    slot_of[root] = self._take(size)
             for body in bodies_of(root):
                 self.assign(fused.bodies[body], is_body=True)
-            finished = (x for x in group.inputs if last_reader[x] is group and x not in heirs)
-            self._free += [slot_of[x] for x in finished if x in slot_of]
+            self._free += [slot_of[x] for x in dying]
         if not is_body:
             self._plan.slot_bytes = list(map(_largest, self._sizes))
 
@@ -153,6 +156,15 @@ class _Slots:
         if size not in self._sizes[slot.number]:
             self._sizes[slot.number].append(size)
         return slot
+
+
+def _donor(fused: FusedGraph, group: Group, dying: list[Node]) -> Node | None:
+    """An input that the root can be written over, as a sum can over its residual. It is cached."""
+    root = group.root
+    if root.op is ops.SCATTER:
+        return root.inputs[0]
+    alike = (x for x in dying if (x.type, fused.layouts[x]) == (root.type, fused.layouts[root]))
+    return next((x for x in alike if x in group.aligned_inputs), None)
 
 
 def _largest(sizes: Iterable[Dim]) -> Dim:

@@ -24,6 +24,15 @@ class Group:
         return self.nodes[-1]
 
     @property
+    def aligned_inputs(self) -> list[Node]:
+        """The inputs of which each element is read only to make the same element of the root."""
+        moved: set[Node] = set()
+        for node in reversed(self.nodes):
+            if node in moved or node.op.kind != "elementwise":
+                moved.update(node.inputs)
+        return [node for node in self.inputs if node not in moved]
+
+    @property
     def is_kernel(self) -> bool:
         """If it isn't, the driver does the work."""
         return self.root.op.kind != "control"

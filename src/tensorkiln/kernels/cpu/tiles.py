@@ -69,7 +69,11 @@ def _block_function(tiling: Tiling) -> Function:
     at_once = b.index(tiling.panels_at_once())
     for few in reversed(range(1, TILE_ROWS)):
         at_once = b.select(b.index(rows) <= few, tiling.panels_at_once(few), at_once)
-    group = b.let("group", at_once)
+    # If all the panels stay in L1, a tile goes through them in one call, which short sums notice.
+    are_small = (
+        b.index(panels * panel_stride * tiling.stored.itemsize) <= tiling.target.l1_bytes // 2
+    )
+    group = b.let("group", b.select(are_small, panels, at_once))
 
     # A pass takes several whole taps, or else a part of one. A lone tile has nothing to reuse.
     is_alone = b.index(tiles) <= 1
