@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
-from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators import static
+from tensorkiln.frontend.onnx.operators import dynamic
+from tensorkiln.frontend.onnx.operators.common import as_scalar
+from tensorkiln.frontend.onnx.operators.randomness import drop_at_random
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.frontend.onnx.values import Value
 from tensorkiln.graph import Node
@@ -27,9 +28,12 @@ def dropout_with_bool_mask(x: Node, *, ratio: float = 0.5) -> Sequence[Node]:
 
 @converts("Dropout", since=12)
 def dropout(
-    x: Node, ratio: Node | None = None, training: Node | None = None, *, seed: int = 0
+    x: Node, ratio: Node | None = None, training: Node | None = None, *, seed: int | None = None
 ) -> Sequence[Node]:
-    is_training = training is not None and static.scalar(training, "Dropout's training_mode")
-    if is_training and (ratio is None or static.scalar(ratio, "Dropout's ratio")):
-        raise UnsupportedError("Dropout in training mode")
-    return x, ops.full(x.shape, True, dtypes.bool_)
+    if training is None or ops.uniform_value(training) == 0:
+        return x, ops.full(x.shape, True, dtypes.bool_)
+    ratio = ops.constant(0.5, x.dtype) if ratio is None else as_scalar(ratio)
+    ratio = ops.where(as_scalar(training), ratio, 0)  # which keeps every element as it is
+    is_valid = ops.bit_and(ops.less_equal(0, ratio), ops.less(ratio, 1))
+    ratio = dynamic.checked(ratio, is_valid, "the ratio must be at least 0, and below 1")
+    return drop_at_random(x, ratio, seed)
