@@ -136,3 +136,13 @@ def test_layers_share_a_kernel_whatever_their_weights():
 )
 def test_kernels_may_differ_only_in_the_names_of_sizes(function, count):
     assert distinct_kernels(function, x=("n",), y=("m",)) == count
+
+
+def test_resampling_an_axis_keeps_the_channels_together():
+    def resampled(x):
+        positions = ops.constant([0, 0, 3, 7], int64)
+        return ops.gather(ops.gather(conv(x), [positions], 2), [ops.constant([1, 1, 2], int64)], 2)
+
+    fused = fuse(resampled, x=X)
+    [between] = [group.root for group in fused.groups if group.root.shape[2] == 4]
+    assert fused.layouts[between] == Layout.channels_last(3)
