@@ -56,7 +56,9 @@ class ModelFile:
         return Span(buffer, offset, length)
 
 
-def open_model(source: Source) -> ModelFile:
+def open_model(source: Source | ModelFile) -> ModelFile:
+    if isinstance(source, ModelFile):
+        return source
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         return _parse(_map_file(path), f"'{path}'", path.absolute().parent)

@@ -23,7 +23,7 @@ FIRST_IR_VERSION_WITH_DEFAULTS = 4  # before it, every weight had to be listed a
 
 
 def import_model(
-    source: Source,
+    source: Source | ModelFile,
     *,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[Size]] | None = None,
