@@ -63,6 +63,8 @@ class _Executor:
                 return [decode_outputs(interface, result) for result in results]
         except (KilnError, MemoryError) as error:
             return without_frames(error)
+        except Exception as error:
+            return error
         return results
 
     def _run(self, tasks: list[Task]) -> list[Outputs]:
