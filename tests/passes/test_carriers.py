@@ -69,10 +69,10 @@ def test_numbers_are_rounded_once(dtype, source):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
-def test_narrow_integers_keep_the_low_bits(dtype):
+def test_integers_wrap_and_floats_are_truncated(dtype):
     x = np.arange(-300, 300)
     assert_same(carried_cast(x, dtype), x.astype(dtype), x)
-    assert_same(carried_cast(x * 0.75, dtype), (x * 0.75).astype(int64).astype(dtype), x)
+    assert_same(carried_cast(x * 0.75, dtype), (x * 0.75).astype(dtype), x)
 
 
 @pytest.mark.parametrize("source", FLOATS + INTEGERS, ids=str)

@@ -143,12 +143,9 @@ def _infer_cast(x: Node, *, dtype: DType, implied: bool = False) -> Inferred:
 def _evaluate_cast(x: Array, *, dtype: DType, implied: bool = False) -> Array:
     """A float becomes the nearest integer toward zero that the dtype has, and NaN becomes 0.
 
-    A narrow integer is the low bits of that int32.
+    As in ml_dtypes, a float that a narrow integer has no room for becomes 0 too.
     """
     x = x.astype(dtypes.widened(x.dtype), copy=False)
-    if dtype in dtypes.NARROW_INTEGERS:
-        low_bits = _evaluate_cast(x, dtype=dtypes.int32) & ((1 << dtypes.bit_width(dtype)) - 1)
-        return np.asarray(low_bits, np.uint8).view(dtype)
     if not (dtypes.is_float(x.dtype) and dtypes.is_integer(dtype)):
         return x.astype(dtype, copy=False)
     limits = np.iinfo(dtype)

@@ -89,7 +89,11 @@ def encode(x: Node, dtype: DType) -> Node:
 
 
 def _encode_integer(x: Node, dtype: DType) -> Node:
+    """An integer that is out of range wraps, and a float becomes 0."""
     whole = ops.cast(x, int32)
+    if dtypes.is_float(x.dtype):
+        fits = ops.equal(ops.clip(whole, dtypes.lowest(dtype), dtypes.highest(dtype)), whole)
+        whole = ops.where(fits, whole, 0)
     return ops.bit_and(whole, (1 << dtypes.bit_width(dtype)) - 1)
 
 

@@ -12,6 +12,7 @@ from tensorkiln.frontend.onnx.operators import (  # noqa: F401
     control,
     determinants,
     einsum,
+    gguf,
     grid_sample,
     indexing,
     maps,

@@ -23,7 +23,7 @@ from tensorkiln.ops.rules import check
 from tensorkiln.symbolic import Dim, Shape
 
 
-def _split_heads(x: Node, heads: int) -> Node:
+def split_heads(x: Node, heads: int) -> Node:
     """To (batch, heads, length, head size), from that or from (batch, length, features)."""
     if x.rank == 4:
         return x
@@ -31,15 +31,20 @@ def _split_heads(x: Node, heads: int) -> Node:
     return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
 
 
-def _merge_heads(x: Node) -> Node:
+def merge_heads(x: Node) -> Node:
     batch, heads, length, size = x.shape
     return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, length, heads * size))
 
 
-def _share_heads(x: Node, heads: Dim) -> Node:
+def share_heads(x: Node, heads: Dim) -> Node:
     """Repeat each head of keys or values for its group of query heads."""
     check(x.shape[1] != 0, "there must be a head of keys and values")
     return ops.reshape(repeat(x, 1, heads // x.shape[1]), ops.with_size(x.shape, 1, heads))
+
+
+def scaled_products(queries: Node, keys: Node, scale: float | None) -> Node:
+    usual = 1 / ops.sqrt(ops.dims(queries.shape[3], queries.dtype))
+    return ops.matmul(queries, swap_last(keys)) * (usual if scale is None else scale)
 
 
 @converts("Attention")
@@ -65,24 +70,23 @@ def attention(
     check_float(queries)
     check((past_keys is None) == (past_values is None), "past keys and values must come together")
     is_merged, dtype = queries.rank == 3, queries.dtype
-    queries = _split_heads(queries, q_num_heads)
-    keys, values = _split_heads(keys, kv_num_heads), _split_heads(values, kv_num_heads)
-    _, heads, length, size = queries.shape
+    queries = split_heads(queries, q_num_heads)
+    keys, values = split_heads(keys, kv_num_heads), split_heads(values, kv_num_heads)
+    _, heads, length, _ = queries.shape
 
     first_position = ops.dims(0)  # of the queries, among the keys
     if key_counts is not None:
         key_counts = along(key_counts, 0, 4)
         first_position = key_counts - ops.dims(length)
     if past_keys is not None and past_values is not None:
-        first_position = ops.dims(_split_heads(past_keys, 0).shape[2])
+        first_position = ops.dims(split_heads(past_keys, 0).shape[2])
         keys, values = ops.concat([past_keys, keys], 2), ops.concat([past_values, values], 2)
 
-    products = ops.matmul(queries, swap_last(_share_heads(keys, heads)))
-    scaled = products * (1 / ops.sqrt(ops.dims(size, dtype)) if scale is None else scale)
+    scaled = scaled_products(queries, share_heads(keys, heads), scale)
     capped = softcap * ops.tanh(scaled / softcap) if softcap > 0 else scaled
     reach = (left_window_size, 0 if is_causal else right_window_size)
     bias = _bias(
-        scaled.shape, dtype, mask, _visible(scaled.shape, first_position, reach, key_counts)
+        scaled.shape, dtype, mask, visible(scaled.shape, first_position, reach, key_counts)
     )
     scores = capped if bias is None else capped + like(capped, bias)
 
@@ -93,12 +97,12 @@ def attention(
         sees_nothing = ops.equal(ops.reduce(bias, "maximum", [-1]), -math.inf)
         weights = ops.where(sees_nothing, 0, weights)
 
-    y = ops.matmul(ops.cast(weights, values.dtype), _share_heads(values, heads))
+    y = ops.matmul(ops.cast(weights, values.dtype), share_heads(values, heads))
     stage = (scaled, capped, scores, weights)[qk_matmul_output_mode]
-    return _merge_heads(y) if is_merged else y, keys, values, stage
+    return merge_heads(y) if is_merged else y, keys, values, stage
 
 
-def _visible(
+def visible(
     shape: Shape, first_position: Node, reach: tuple[int, int], key_counts: Node | None
 ) -> list[Node]:
     """What a key's position must satisfy. `reach` is how far back and ahead a query sees."""
@@ -140,9 +144,16 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Node:
-    heads = _split_heads(x, num_heads)
+    heads = split_heads(x, num_heads)
+    y = rotated(heads, cos, sin, positions, interleaved, rotary_embedding_dim or heads.shape[3])
+    return merge_heads(y) if x.rank == 3 else y
+
+
+def rotated(
+    heads: Node, cos: Node, sin: Node, positions: Node | None, interleaved: int, turned: Dim
+) -> Node:
+    """Each head, with its first `turned` features taken in pairs as points, and those turned."""
     outer, size = heads.shape[:3], heads.shape[3]
-    turned = rotary_embedding_dim or size
     if positions is not None:
         cos, sin = ops.gather(cos, [positions]), ops.gather(sin, [positions])
     check(cos.rank == sin.rank == 3, "it needs angles for each batch and position")
@@ -151,10 +162,8 @@ def rotary_embedding(
     pair_axis, pairs = (4, (turned // 2, 2)) if interleaved else (3, (2, turned // 2))
     points = ops.reshape(ops.narrow(heads, 3, 0, turned), outer + pairs)
     cos, sin = (ops.unsqueeze(ops.narrow(t, 2, 0, turned // 2), [1, pair_axis]) for t in (cos, sin))
-    signs = along(ops.constant([-1, 1], x.dtype), pair_axis, 5)
-    rotated = points * like(points, cos) + flip(points, pair_axis) * like(points, sin * signs)
+    signs = along(ops.constant([-1, 1], heads.dtype), pair_axis, 5)
+    moved = points * like(points, cos) + flip(points, pair_axis) * like(points, sin * signs)
 
-    y = ops.reshape(rotated, (*outer, turned))
-    if turned != size:
-        y = ops.concat([y, ops.narrow(heads, 3, turned, size - turned)], 3)
-    return _merge_heads(y) if x.rank == 3 else y
+    y = ops.reshape(moved, (*outer, turned))
+    return y if turned == size else ops.concat([y, ops.narrow(heads, 3, turned, size - turned)], 3)

@@ -49,7 +49,10 @@ def _power_of_two(x: Node, saturate: int, round_mode: RoundMode) -> Node:
     """The magnitude, rounded by carrying into its exponent and then clearing its fraction."""
     least, largest, one = 2.0**-127, 2.0**127, 1 << 52
     size = ops.absolute(ops.cast(x, dtypes.float64))
-    bits = ops.bitcast(size, dtypes.int64) + {"up": one - 1, "nearest": one // 2, "down": 0}[round_mode]
+    bits = (
+        ops.bitcast(size, dtypes.int64)
+        + {"up": one - 1, "nearest": one // 2, "down": 0}[round_mode]
+    )
     power = ops.bitcast(ops.bit_and(bits, -one), dtypes.float64)
     if saturate:
         return ops.where(ops.is_nan(size), math.nan, ops.clip(power, least, largest))

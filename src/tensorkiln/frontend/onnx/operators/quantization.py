@@ -1,44 +1,100 @@
 """Linear quantization, and the products of quantized tensors, which are exact in int32."""
 
+from collections.abc import Callable
+
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
-from tensorkiln.frontend.onnx.operators.common import along, as_float, as_scalar, like, repeat
+from tensorkiln.frontend.onnx.operators.casts import converted
+from tensorkiln.frontend.onnx.operators.common import along, as_scalar, like, repeat
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.frontend.onnx.operators.widening import narrowed
 from tensorkiln.frontend.onnx.operators.windows import AutoPad, add_bias, conv
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
 from tensorkiln.symbolic import ceil_div
 
+Formula = Callable[[Node, Node, Node | None], Node]  # of a tensor, its scale and its zero point
 
-def _spread(x: Node, parameter: Node, axis: int, block_size: int = 0) -> Node:
-    """A scale or zero point for the whole, an axis or each block, to broadcast against `x`."""
+
+def _spread(x: Node, parameter: Node, axis: int) -> Node:
+    """A scale or zero point for the whole or for an axis, to broadcast against `x`."""
     if parameter.size == 1:
         return as_scalar(parameter)
     axis = ops.normalize_axis(axis, x.rank)
+    return along(ops.reshape(parameter, [x.shape[axis]]), axis, x.rank)
+
+
+def _apply(
+    formula: Formula, x: Node, scale: Node, zero_point: Node | None, axis: int, block_size: int
+) -> Node:
+    """Give each element of `x` the scale and the zero point that are meant for it."""
+    check(block_size >= 0, f"the block size can't be {block_size}")
+    if block_size == 0 or scale.size == 1:
+        return formula(x, _spread(x, scale, axis), zero_point and _spread(x, zero_point, axis))
+    axis = ops.normalize_axis(axis, x.rank)
     size = x.shape[axis]
-    if block_size <= 0:
-        return along(ops.reshape(parameter, [size]), axis, x.rank)
-    blocks = ops.broadcast_to(parameter, ops.with_size(x.shape, axis, ceil_div(size, block_size)))
-    return ops.narrow(repeat(blocks, axis, block_size), axis, 0, size)
+    blocks = ops.with_size(x.shape, axis, ceil_div(size, block_size))
+
+    def using(values: Node, arrange: Callable[[Node], Node]) -> Node:
+        zero = zero_point and arrange(ops.broadcast_to(zero_point, blocks))
+        return formula(values, arrange(ops.broadcast_to(scale, blocks)), zero)
+
+    if not isinstance(size, int):
+        return using(x, lambda each: ops.narrow(repeat(each, axis, block_size), axis, 0, size))
+
+    def run_of_blocks(first: int, count: int, length: int) -> Node:
+        piece = ops.narrow(x, axis, first * block_size, count * length)
+        rows = ops.reshape(piece, (*x.shape[:axis], count, length, *x.shape[axis + 1 :]))
+        y = using(
+            rows, lambda each: ops.unsqueeze(ops.narrow(each, axis, first, count), [axis + 1])
+        )
+        return ops.reshape(y, piece.shape)
+
+    # Repeating the scales would make more elements than are stored, which folding never does.
+    whole, rest = divmod(size, block_size)
+    y = run_of_blocks(0, whole, block_size)
+    return ops.concat([y, run_of_blocks(whole, 1, rest)], axis) if rest else y
 
 
-def _centered(x: Node, zero_point: Node | None) -> Node:
-    check(dtypes.is_integer(x.dtype), f"quantized values can't be {x.dtype}")
+def _is_whole(dtype: DType) -> bool:
+    return dtypes.is_integer(dtype) or dtype in dtypes.NARROW_INTEGERS
+
+
+def centered(x: Node, zero_point: Node | None) -> Node:
+    """The form in which the operands of an integer product are recognised."""
+    check(_is_whole(x.dtype), f"quantized values can't be {x.dtype}")
     wide = ops.cast(x, dtypes.int32)
     return wide if zero_point is None else wide - like(x, ops.cast(zero_point, dtypes.int32))
 
 
-def _rounded(steps: Node, zero_point: Node | None, dtype: DType) -> Node:
-    """A cast from float saturates, so no clipping is needed."""
-    check(dtypes.is_integer(dtype), f"quantized values can't be {dtype}")
+def rounded(steps: Node, zero_point: Node | None, dtype: DType) -> Node:
+    """A cast from float to a native integer saturates by itself."""
+    check(_is_whole(dtype), f"quantized values can't be {dtype}")
     nearest = ops.rint(steps)
     if zero_point is not None:
         nearest += ops.cast(zero_point, steps.dtype)
+    if dtype in dtypes.NARROW_INTEGERS:
+        nearest = ops.clip(nearest, dtypes.lowest(dtype), dtypes.highest(dtype))
     return ops.cast(nearest, dtype)
 
 
+def unpacked(x: Node, bits: int) -> Node:
+    """A byte for each field of `bits` bits along the last axis, lowest first."""
+    check(x.dtype == dtypes.uint8 and x.rank > 0, f"packed values can't be {x.type}")
+    if bits == 8:
+        return x
+    column = ops.unsqueeze(x, [-1])
+    fields = [ops.bit_and(ops.shift_right(column, n), (1 << bits) - 1) for n in range(0, 8, bits)]
+    return ops.reshape(ops.concat(fields, -1), (*x.shape[:-1], x.shape[-1] * len(fields)))
+
+
+def _native(x: Node) -> Node:
+    return ops.cast(x, dtypes.widened(x.dtype))
+
+
 @converts("QuantizeLinear")
+@converts("com.microsoft.QuantizeLinear")
 def quantize(
     x: Node,
     scale: Node,
@@ -52,14 +108,36 @@ def quantize(
 ) -> Node:
     """`saturate` only concerns 8-bit floats."""
     dtype = dtype_of(output_dtype) if output_dtype else dtypes.uint8
-    if zero_point is not None:
-        dtype, zero_point = zero_point.dtype, _spread(x, zero_point, axis, block_size)
-    real = dtype_of(precision) if precision else as_float(scale).dtype
-    steps = ops.cast(x, real) / _spread(x, ops.cast(scale, real), axis, block_size)
-    return _rounded(steps, zero_point, dtype)
+    dtype = dtype if zero_point is None else zero_point.dtype
+    real = dtype_of(precision) if precision else scale.dtype  # in which to divide
+    if real not in (*dtypes.HALVES, dtypes.float32):
+        real = dtypes.float32 if real in dtypes.NARROW_FLOATS else dtypes.float64
+
+    def formula(x: Node, scale: Node, zero_point: Node | None) -> Node:
+        steps = _native(ops.cast(_native(ops.cast(x, real)) / _native(ops.cast(scale, real)), real))
+        if dtype not in dtypes.NARROW_FLOATS:
+            return rounded(steps, zero_point, dtype)
+        if zero_point is not None:
+            steps += ops.cast(zero_point, steps.dtype)
+        return converted(steps, dtype, saturate)
+
+    return _apply(formula, x, scale, zero_point, axis, block_size)
+
+
+def real_values(x: Node, scale: Node, zero_point: Node | None) -> Node:
+    """The numbers that `x` stands for, given parameters that broadcast to its shape."""
+    scale = _native(scale)
+    check(dtypes.is_float(scale.dtype), f"a scale can't be {scale.dtype}")
+    if x.dtype in dtypes.NARROW_FLOATS or (zero_point and dtypes.is_float(zero_point.dtype)):
+        steps = ops.cast(x, scale.dtype)
+        steps = steps if zero_point is None else steps - like(x, ops.cast(zero_point, scale.dtype))
+    else:
+        steps = ops.cast(centered(x, zero_point), scale.dtype)
+    return steps * like(x, scale)
 
 
 @converts("DequantizeLinear")
+@converts("com.microsoft.DequantizeLinear")
 def dequantize(
     x: Node,
     scale: Node,
@@ -69,9 +147,9 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
-    steps = _centered(x, zero_point and _spread(x, zero_point, axis, block_size))
-    y = ops.cast(steps, scale.dtype) * _spread(x, scale, axis, block_size)
-    return ops.cast(y, dtype_of(output_dtype)) if output_dtype else y
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    y = _apply(real_values, x, scale, zero_point, axis, block_size)
+    return ops.cast(narrowed(y, dtype), dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -80,8 +158,8 @@ def dynamic_quantize(x: Node) -> tuple[Node, Node, Node]:
     low = ops.minimum(ops.reduce(x, "minimum", range(x.rank), keepdims=False), 0)
     high = ops.maximum(ops.reduce(x, "maximum", range(x.rank), keepdims=False), 0)
     scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
-    zero_point = _rounded(-low / scale, None, dtypes.uint8)
-    return _rounded(x / scale, zero_point, dtypes.uint8), scale, zero_point
+    zero_point = rounded(-low / scale, None, dtypes.uint8)
+    return rounded(x / scale, zero_point, dtypes.uint8), scale, zero_point
 
 
 def _per_row(parameter: Node) -> Node:
@@ -94,7 +172,7 @@ def _per_row(parameter: Node) -> Node:
 def matmul_integer(
     a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
 ) -> Node:
-    return ops.matmul(_centered(a, a_zero and _per_row(a_zero)), _centered(b, b_zero))
+    return ops.matmul(centered(a, a_zero and _per_row(a_zero)), centered(b, b_zero))
 
 
 @converts("QLinearMatMul")
@@ -110,7 +188,7 @@ def quantized_matmul(
 ) -> Node:
     sums = ops.cast(matmul_integer(a, b, a_zero, b_zero), y_scale.dtype)
     steps = sums * like(sums, _per_row(a_scale) * b_scale / _per_row(y_scale))
-    return _rounded(steps, _per_row(y_zero), y_zero.dtype)
+    return rounded(steps, _per_row(y_zero), y_zero.dtype)
 
 
 @converts("ConvInteger")
@@ -128,8 +206,8 @@ def conv_integer(
     strides: Ints = (),
 ) -> Node:
     return conv(
-        _centered(x, x_zero and as_scalar(x_zero)),
-        _centered(w, w_zero and _spread(w, w_zero, 0)),
+        centered(x, x_zero and as_scalar(x_zero)),
+        centered(w, w_zero and _spread(w, w_zero, 0)),
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -172,4 +250,4 @@ def quantized_conv(
     )
     factor = as_scalar(x_scale) * _spread(sums, w_scale, 1) / as_scalar(y_scale)
     steps = ops.cast(add_bias(sums, bias), factor.dtype) * factor
-    return _rounded(steps, as_scalar(y_zero), y_zero.dtype)
+    return rounded(steps, as_scalar(y_zero), y_zero.dtype)

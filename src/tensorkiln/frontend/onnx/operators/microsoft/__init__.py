@@ -1,0 +1,13 @@
+"""The com.microsoft domain: what ONNX Runtime's optimizers and quantizers write into a model.
+
+Where its schemas are silent, an operator means what ONNX Runtime's CPU provider does.
+"""
+
+from tensorkiln.frontend.onnx.operators.microsoft import (  # noqa: F401
+    attention,
+    blocks,
+    fused,
+    grouped_attention,
+    norms,
+    quantized,
+)

@@ -1,0 +1,150 @@
+"""Standard operators that an optimizer has joined. They are spelled apart, and fuse again later."""
+
+from collections.abc import Callable
+
+from tensorkiln import ops
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontend.onnx.operators import activations, products, windows
+from tensorkiln.frontend.onnx.operators.common import check_rank, like, swap_last
+from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
+from tensorkiln.graph import Node
+from tensorkiln.ops.rules import check
+
+# Each function, and the names under which it takes its parameters.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[str, ...]]] = {
+    "": (lambda x: x, ()),
+    "Clip": (ops.clip, ("low", "high")),
+    "Elu": (activations.elu, ("alpha",)),
+    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (activations.hard_swish, ()),
+    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
+    "Relu": (activations.relu, ()),
+    "Selu": (activations.selu, ("alpha", "gamma")),
+    "Sigmoid": (ops.sigmoid, ()),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "Tanh": (ops.tanh, ()),
+    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
+}
+
+
+def _activation(name: str) -> tuple[Callable[..., Node], tuple[str, ...]]:
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"the fused activation {name}")
+    return _ACTIVATIONS[name]
+
+
+def biased(x: Node, bias: Node | None) -> Node:
+    return x if bias is None else x + like(x, bias)
+
+
+@converts("com.microsoft.Gelu")
+def gelu(x: Node) -> Node:
+    return ops.gelu(x)
+
+
+@converts("com.microsoft.BiasGelu")
+def bias_gelu(x: Node, bias: Node) -> Node:
+    return ops.gelu(biased(x, bias))
+
+
+@converts("com.microsoft.FastGelu")
+def fast_gelu(x: Node, bias: Node | None = None) -> Node:
+    return ops.gelu(biased(x, bias), approximate=True)
+
+
+@converts("com.microsoft.QuickGelu")
+def quick_gelu(x: Node, *, alpha: float = 1.702) -> Node:
+    return activations.swish(x, alpha=alpha)
+
+
+@converts("com.microsoft.BiasSplitGelu")
+def bias_split_gelu(x: Node, bias: Node) -> Node:
+    """The second half of the features gates the first."""
+    check_rank(x, at_least=1)
+    shape = (*x.shape[:-1], x.shape[-1] // 2)
+    halves = ops.reshape(biased(x, bias), (*shape[:-1], 2, shape[-1]))
+    return ops.reshape(ops.narrow(halves, -2, 0, 1) * ops.gelu(ops.narrow(halves, -2, 1, 1)), shape)
+
+
+@converts("com.microsoft.BiasAdd")
+def bias_add(x: Node, bias: Node, skip: Node) -> Node:
+    return biased(biased(x, bias), skip)
+
+
+@converts("com.microsoft.FusedConv")
+def fused_conv(
+    x: Node,
+    weights: Node,
+    bias: Node | None = None,
+    skip: Node | None = None,
+    *,
+    activation: str = "",
+    activation_params: Floats = (),
+    auto_pad: windows.AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Node:
+    function, names = _activation(activation)
+    check(len(activation_params) >= len(names), f"{activation} needs {len(names)} parameters")
+    y = windows.conv(
+        x,
+        weights,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return function(biased(y, skip), **dict(zip(names, activation_params, strict=False)))
+
+
+@converts("com.microsoft.FusedGemm")
+def fused_gemm(
+    a: Node,
+    b: Node,
+    c: Node | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Node:
+    check(activation != "Clip", "it has no attributes for the bounds of a Clip")
+    function, names = _activation(activation)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    y = products.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return function(y, **{name: given[name] for name in names if given[name] is not None})
+
+
+@converts("com.microsoft.FusedMatMul")
+@converts("com.microsoft.TransposeMatMul")
+def fused_matmul(
+    a: Node,
+    b: Node,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Node:
+    y = ops.matmul(_arranged(a, transBatchA, transA), _arranged(b, transBatchB, transB))
+    return y if alpha == 1 else y * alpha
+
+
+def _arranged(x: Node, rows_come_first: int, is_transposed: int) -> Node:
+    if x.rank < 2:
+        return x
+    if rows_come_first:
+        x = ops.transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1))
+    return swap_last(x) if is_transposed else x
