@@ -1,7 +1,9 @@
 """Finishes the nodes that converters make: names their origin, and folds what can be folded."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+
+import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
@@ -13,7 +15,7 @@ from tensorkiln.symbolic import Condition, Expr, hint
 # A chain of nodes that each double a constant, or the formula for a size, would let a tiny file
 # exhaust memory. Folding gets an allowance, and what doesn't fit in it is left for run time.
 FOLDING_ALLOWANCE = 1 << 27  # bytes
-ALLOWANCE_PER_STORED_BYTE = 32  # dequantizing takes an int8 weight through four 4-byte steps
+ALLOWANCE_PER_STORED_BYTE = 32  # a byte can hold four weights, and each becomes a float32
 ALWAYS_FOLDED = 1024  # bytes, enough for any shape
 LONGEST_FORMULA = 20_000  # characters
 
@@ -26,7 +28,9 @@ class Finisher:
         self._sources: dict[Node, frozenset[str]] = {}
         self._demanding: list[Node] = []
         self._allowance = FOLDING_ALLOWANCE
-        self._large_folds: dict[Hashable, Node] = {}
+        # Each way to make a large constant gets a number, and these have the result at hand.
+        self._recipes: dict[Hashable, int] = {}
+        self._large_folds: dict[int, Node] = {}
         self._depth = 0
 
     @property
@@ -60,6 +64,7 @@ class Finisher:
     def finish(self, results: Sequence[Node], origin: str) -> list[Node]:
         """The results, with each new node behind them folded."""
         folded: dict[Node, Node] = {}
+        steps: dict[Node, int] = {}  # the large constants that this call makes, and their recipes
         definitions = definitions_behind(results, outside=self._sources)
         for made in topological([*definitions, *results], self._sources):
             # A symbol leads to the very node that sets it, so that node must stay.
@@ -70,14 +75,25 @@ class Finisher:
             _check_formulas(node)
             if node.requires:
                 self._demanding.append(node)
-            result = folded[made] = self._fold(node)
+            result = folded[made] = self._fold(node, steps)
             if result not in self._sources:
                 result.origin = node.origin
                 self._sources[result] = self._sources_of(result)
             # A node that had to stay still has this one as its operand.
             made.origin = node.origin
             self._sources.setdefault(made, self._sources[result])
-        return [folded.get(result, result) for result in results]
+        finished = [folded.get(result, result) for result in results]
+        self._release(steps, {*finished, *(x for node in folded.values() for x in node.inputs)})
+        return finished
+
+    def _release(self, steps: Mapping[Node, int], needed: Container[Node]) -> None:
+        """Let go of the steps that led to a constant: they can be several times its size."""
+        kept = [step.attrs["value"] for step in steps if step in needed]
+        for step, recipe in steps.items():
+            if step not in needed:
+                del self._large_folds[recipe], self._sources[step]
+                if not any(np.may_share_memory(step.attrs["value"], array) for array in kept):
+                    self._allowance += _bytes(step)
 
     def _name(self, node: Node, origin: str) -> None:
         if node.op is ops.GATHER:
@@ -89,14 +105,16 @@ class Finisher:
             for inner in body.all_nodes():
                 inner.origin = inner.origin or origin
 
-    def _fold(self, node: Node) -> Node:
+    def _fold(self, node: Node, steps: dict[Node, int]) -> Node:
         if node.op is ops.CONSTANT:
             self._allowance += ALLOWANCE_PER_STORED_BYTE * _bytes(node)
         if not node.inputs or any(self._sources[operand] for operand in node.inputs):
             return node
         is_large = _bytes(node) > ALWAYS_FOLDED
         # Both sides of a branch may transpose one weight, and a loop's body is converted again.
-        key = _meaning(node) if is_large else None
+        key = (
+            self._recipes.setdefault(_meaning(node, steps), len(self._recipes)) if is_large else -1
+        )
         if key in self._large_folds:
             return self._large_folds[key]
         if is_large and _bytes(node) > self._allowance:
@@ -105,7 +123,7 @@ class Finisher:
         if folded is not node:
             self._allowance -= _bytes(node)
             if is_large and folded.op is ops.CONSTANT:
-                self._large_folds[key] = folded
+                self._large_folds[key], steps[folded] = folded, key
         return folded
 
     def _sources_of(self, node: Node) -> frozenset[str]:
@@ -122,8 +140,15 @@ class Finisher:
         return f"{origin}, indexed by " + " and ".join(f"'{name}'" for name in names)
 
 
-def _meaning(node: Node) -> Hashable:
-    operands = (attribute_key(x.attrs) if x.op is ops.CONSTANT else x for x in node.inputs)
+def _meaning(node: Node, steps: Mapping[Node, int]) -> Hashable:
+    """A step is known by its recipe, since its array may be let go."""
+    if node in steps:
+        return steps[node]
+    if node.op is ops.CONSTANT:
+        return attribute_key(node.attrs)
+    operands = (
+        _meaning(x, steps) if x.op in (ops.CONSTANT, ops.BROADCAST) else x for x in node.inputs
+    )
     return node.op, attribute_key(node.attrs), *operands
 
 
