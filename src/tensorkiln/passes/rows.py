@@ -271,8 +271,7 @@ def _sizes_in(attrs: Mapping[str, object]) -> list[Dim]:
 
 def _quotient(a: Dim, b: Dim) -> Dim | None:
     """`a / b`, if that is sure to be whole."""
-    quotient = a // b
-    return quotient if b != 0 and quotient * b == a else None
+    return a // b if b != 0 and a // b * b == a else None
 
 
 def _name(node: Node) -> str:
