@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
-from frontend.calls import Call
+from frontend.calls import Call, normal
 from frontend.models import model, node
+from harness import graph_of
 from onnx import TensorProto
 
 import tensorkiln as kiln
+from tensorkiln import ops
+from tensorkiln.frontend.onnx.operators.randomness import drop_at_random
 
 COUNT = 100_000
 
@@ -52,6 +55,14 @@ def test_multinomial_draws_from_the_softmax():
     shares = np.array([np.bincount(row, minlength=5) / COUNT for row in x])
     assert x.dtype == np.int32 and not shares[chances == 0].any()
     assert np.abs(shares - chances).max() < 0.01
+
+
+def test_dropout_scales_what_it_keeps():
+    graph = graph_of(lambda x, ratio: drop_at_random(x, ratio, 5), x=(COUNT,), ratio=())
+    x = normal(COUNT)
+    y, is_kept = ops.interpret(graph, {"x": x, "ratio": np.array(0.75, np.float32)}).values()
+    np.testing.assert_array_equal(y, 4 * x * is_kept)
+    assert abs(is_kept.mean() - 0.25) < 0.009
 
 
 def test_only_floats_can_be_drawn():

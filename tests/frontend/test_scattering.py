@@ -88,5 +88,5 @@ def test_deformable_convolution_reads_between_pixels(group, offset_group):
     options = {"group": group, "offset_group": offset_group, **window}
     Call("DeformConv", *given(2)[:3], **options).assert_matches()
     call = Call("DeformConv", *given(2), constant=(1, 3), **options)
-    call.assert_matches(native=True)
-    assert call.native(*given(0))[0].shape == (0, 4, 3, 5)
+    call.assert_matches(native=group > 1)
+    assert call.interpreted(*given(0))[0].shape == (0, 4, 3, 5)

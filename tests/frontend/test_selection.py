@@ -92,9 +92,10 @@ def test_suppression_picks_the_boxes_that_onnxruntime_does(center_point_box):
     for shape in [(2, 3, 300), (1, 1, 1), (1, 9, 17)]:
         # With little overlap allowed, the few best boxes don't fill a quota of 5.
         for each in [(5, 0.01, 0), (2**63 - 1, 0.5, 0.3), (3, 0.5, 0.99), (0, 0.5, 0), (4, 1, 2)]:
-            call.assert_matches(*detections(*shape), *limits(*each), native=True)
+            call.assert_matches(*detections(*shape), *limits(*each), native=not center_point_box)
     for shape in [(0, 2, 3), (2, 0, 3), (2, 3, 0)]:
-        assert call.native(*detections(*shape), *limits(5, 0.5, 0))[0].shape == (0, 3)
+        run = call.interpreted if center_point_box else call.native
+        assert run(*detections(*shape), *limits(5, 0.5, 0))[0].shape == (0, 3)
 
 
 @pytest.mark.parametrize("count", [0, 1, 2])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from frontend.calls import Call, assert_all_close, normal
+from numpy.lib.stride_tricks import sliding_window_view
 
 import tensorkiln as kiln
 
@@ -43,7 +44,7 @@ def test_a_run_may_choose_the_axis():
 def test_stft_transforms_each_frame(window, length, parts, onesided):
     signal = normal(2, 50, parts)
     z = signal[..., 0] + 1j * signal[..., 1:].sum(-1)
-    frames = np.lib.stride_tricks.sliding_window_view(z, length or len(window), 1)[:, ::5]
+    frames = sliding_window_view(z, length or len(window), 1)[:, ::5]
     spectra = np.fft.fft(frames * (1 if window is None else window))
     expected = spectra[..., : frames.shape[-1] // 2 + 1] if onesided else spectra
     call = Call("STFT", signal, 5, window, length, onesided=onesided)
@@ -54,11 +55,9 @@ def test_stft_serves_signals_of_any_length():
     window = np.hanning(100).astype(np.float32)
     call = Call("STFT", normal(1, 100, 1), 40, window, constant=(1, 2))
     for shape in [(1, 100, 1), (2, 333, 1)]:
-        (result,), (expected,) = (
-            f(normal(*shape), 40, window) for f in (call.native, call.expected)
-        )
-        assert result.shape == expected.shape
-        assert np.linalg.norm(result - expected) < 1e-4 * np.linalg.norm(expected)
+        signal = normal(*shape)
+        frames = sliding_window_view(signal[..., 0], 100, 1)[:, ::40]
+        assert_all_close(call.native(signal, 40, window), [as_pairs(np.fft.rfft(frames * window))])
     with pytest.raises(kiln.InputError, match="a frame must fit"):
         call.native(normal(1, 99, 1), 40, window)
 

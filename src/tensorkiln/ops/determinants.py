@@ -14,6 +14,8 @@ from tensorkiln.symbolic import Symbol, product
 def determinant(x: Node) -> Node:
     """Of each square matrix in the last two axes."""
     count, n = product(x.shape[:-2]), x.shape[-1]
+    if n == 0:
+        return full(x.shape[:-2], 1, x.dtype)
     # Elimination loses digits, and the running product may overflow although the result doesn't.
     wide = ew.cast(x, dtypes.float64)
     start = [reshape(wide, (count, n, n)), full((count, 1, 1), 1, wide.dtype)]

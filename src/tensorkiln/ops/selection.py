@@ -78,6 +78,8 @@ def _placed(values: Node, permutation: Node) -> Node:
 def _dictionary_order(rows: Node) -> Node:
     """Stable sorts by each column, from the last to the first."""
     length, width = rows.shape
+    if width == 0:
+        return iota(length)
     if width == 1:
         return argsort(reshape(rows, [length]), 0)
 

@@ -174,7 +174,10 @@ def _run(
             new = [ops.where(is_live, a, b) for a, b in zip(new, state, strict=True)]
         return [*new, new[0]]
 
-    *last, history = ops.loop(step, initial, limit=steps)
+    if steps == 0:  # there is no row from which to build a step
+        last, history = initial, ops.full((0, *initial[0].shape), 0, projected.dtype)
+    else:
+        *last, history = ops.loop(step, initial, limit=steps)
     history = flip(history, 0) if is_reversed else history
     if lengths is None:
         return [history, *last]

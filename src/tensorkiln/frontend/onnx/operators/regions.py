@@ -29,7 +29,9 @@ def _for_each_region(
     """`corners` has a row (left, top, right, bottom) for each region."""
     check_float(x)
     check(x.rank == 4, "the image must be (batch, channels, height, width)")
-    pixels = ops.transpose(x, (0, 2, 3, 1))
+    pixels, count = ops.transpose(x, (0, 2, 3, 1)), corners.shape[0]
+    if count == 0:  # the loop's body needs a region to be built from, though it never runs
+        images, corners = ops.dims([0]), ops.full((1, 4), 0, corners.dtype)
 
     def trip(number: Symbol, _: list[Node]) -> list[Node]:
         image, own = as_scalar(ops.narrow(images, 0, number, 1)), ops.narrow(corners, 0, number, 1)
@@ -37,7 +39,7 @@ def _for_each_region(
         spans = [(top, bottom), (left, right)]
         return [pool(lambda rows, columns: ops.gather(pixels, [image, rows, columns]), spans)]
 
-    (pooled,) = ops.loop(trip, [], limit=corners.shape[0])
+    (pooled,) = ops.loop(trip, [], limit=count)
     return ops.transpose(pooled, (0, 3, 1, 2))
 
 

@@ -1,7 +1,8 @@
 """NonMaxSuppression: of boxes that overlap, only the one with the best score stays.
 
-Whether a box stays depends only on better ones. So each class looks at just its few best, and at
-more only if those don't fill its quota. Classes with no score above the threshold cost no more.
+Boxes and classes with no score above the threshold are dropped first. Whether a box stays depends
+only on better ones, so each class then looks at its few best, and at more only if those don't fill
+its quota.
 """
 
 import math
@@ -13,7 +14,7 @@ from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
-from tensorkiln.symbolic import Dim, Symbol, minimum
+from tensorkiln.symbolic import Dim, Symbol
 
 # How many times its quota of boxes a class looks at first, and how many times more on each retry.
 WIDENING = 4
@@ -33,36 +34,35 @@ def non_max_suppression(
     check(scores.rank == 3, "the scores must be (batch, classes, boxes)")
     batch, classes, length = scores.shape
     boxes = shaped(boxes, (batch, length, 4), "the boxes")
+    if scores.size == 0:
+        return ops.full((0, 3), 0, dtypes.int64)
     most_overlap = _scalar_or(iou_threshold, ops.constant(0, boxes.dtype))
 
-    scores = ops.reshape(scores, (batch * classes, length))
-    passes = ops.full(scores.shape, True, dtypes.bool_)
+    scores = ops.reshape(scores, (batch * classes, length))  # a row for each class of each image
     if score_threshold is not None and score_threshold.size != 0:
-        passes = ops.less(as_scalar(score_threshold), scores)
-    passing = ops.reduce(ops.cast(passes, dtypes.int64), "add", [1], keepdims=False)
-    asked = _scalar_or(most_per_class, ops.dims(0))
-    longest = ops.reduce(passing, "maximum", [0])
-    (quota,) = ops.measure(ops.maximum(ops.minimum(asked, longest), 0), low=0)
+        scores, passing, columns = _above(scores, as_scalar(score_threshold))
+    else:
+        passing, columns = ops.broadcast_to(ops.dims(length), scores.shape[:1]), ops.iota(length)
+    asked = ops.minimum(
+        _scalar_or(most_per_class, ops.dims(0)), ops.reduce(passing, "maximum", [0])
+    )
+    (quota,) = ops.measure(ops.maximum(asked, 0), low=0)
     busy = ops.flat_nonzero(ops.minimum(passing, ops.dims(quota)))
 
     def select(trip: Symbol, _: list[Node]) -> list[Node]:
+        """The boxes that one row keeps, and then -1 up to the quota."""
         row = ops.gather(busy, [ops.dims(trip)])
-        row_index, candidates = ops.measure(
-            ops.concat([ops.unsqueeze(x, [0]) for x in (row, ops.gather(passing, [row]))], 0), low=0
-        )
-        own_scores = ops.reshape(ops.narrow(scores, 0, row_index, 1), [length])
-        if score_threshold is not None:  # NaN would sort first, but it passes no threshold
-            own_scores = ops.where(ops.is_nan(own_scores), -math.inf, own_scores)
+        candidates = ops.gather(passing, [row])
 
         def attempt(_: Symbol, state: list[Node]) -> list[Node]:
-            count = minimum(ops.measure(state[1], low=0)[0], candidates)
-            best = ops.argsort(own_scores, 0, count=count, descending=True)
+            (count,) = ops.measure(ops.minimum(state[1], candidates), low=0)
+            order = ops.argsort(ops.gather(scores, [row]), 0, count=count, descending=True)
+            best = ops.gather(columns, [order])
             corners = _corners(ops.gather(boxes, [row / ops.dims(classes), best]), center_point_box)
             kept = ops.gather(best, [_survivors(corners, most_overlap, quota)])
             is_short = ops.less(ops.dims(kept.size), ops.dims(quota))
-            again = ops.bit_and(is_short, ops.less(ops.dims(count), ops.dims(candidates)))
-            padded = ops.reshape(ops.pad(kept, [(0, quota - kept.size)], -1), [quota])
-            return [again, state[1] * WIDENING, padded]
+            again = ops.bit_and(is_short, ops.less(state[1], candidates))
+            return [again, state[1] * WIDENING, ops.pad(kept, [(0, quota - kept.size)], -1)]
 
         start = [ops.constant(True), ops.dims(quota * WIDENING), ops.iota(quota)]
         return ops.loop(attempt, start, conditional=True)[2:]
@@ -71,8 +71,21 @@ def non_max_suppression(
     which, place = ops.nonzero(chosen + 1)
     row = ops.gather(busy, [which])
     image, label = row / ops.dims(classes), ops.rem(row, ops.dims(classes))
-    columns = image, label, ops.gather(chosen, [which, place])
-    return ops.concat([ops.unsqueeze(column, [1]) for column in columns], 1)
+    fields = image, label, ops.gather(chosen, [which, place])
+    return ops.concat([ops.unsqueeze(field, [1]) for field in fields], 1)
+
+
+def _above(scores: Node, threshold: Node) -> tuple[Node, Node, Node]:
+    """The columns in which some score passes, how many pass in each row, and where they were."""
+
+    def passed(x: Node) -> Node:
+        return ops.where(ops.less(threshold, x), x, -math.inf)  # NaN would sort first
+
+    peaks = ops.reduce(passed(scores), "maximum", [0], keepdims=False)
+    columns = ops.flat_nonzero(ops.less(threshold, peaks))
+    scores = passed(ops.gather(scores, [columns], 1))
+    passes = ops.cast(ops.less(threshold, scores), dtypes.int64)
+    return scores, ops.reduce(passes, "add", [1], keepdims=False), columns
 
 
 def _scalar_or(operand: Node | None, default: Node) -> Node:
