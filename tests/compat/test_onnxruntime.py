@@ -180,7 +180,7 @@ assert importlib.util.find_spec("onnxruntime") and InvalidArgument is tensorkiln
 onnxruntime.disable_telemetry_events()
 options = SessionOptions()
 options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
-(scores,) = InferenceSession("digits.onnx", options).run(None, dict(images=numpy.load("images.npy")))
+(scores,) = InferenceSession("digits.onnx", options).run(None, {"images": numpy.load("images.npy")})
 print((scores.argmax(1) == numpy.load("labels.npy")).mean())
 """
     assert float(subprocess.check_output([sys.executable, "-c", script], cwd=DIGITS)) > 0.9

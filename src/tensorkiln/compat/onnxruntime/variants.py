@@ -70,6 +70,6 @@ class Variants:
 
 def _shape_of(value: Any) -> tuple[int, ...]:
     try:
-        return np.shape(value)
+        return tuple(np.shape(value))
     except ValueError:  # a ragged list, which the run itself will explain
         return ()

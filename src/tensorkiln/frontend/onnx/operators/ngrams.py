@@ -50,8 +50,10 @@ def tf_idf_vectorizer(
     if mode == "IDF":
         counts = ops.minimum(counts, 1)
     if mode != "TF" and weights:
-        check(len(weights) == counts.shape[1], "it needs one weight for each column")
-        counts *= ops.constant(weights, dtypes.float32)
+        check(len(weights) == len(ngram_indexes), "it needs one weight for each n-gram")
+        by_column = np.zeros(max(ngram_indexes) + 1, np.float32)
+        by_column[list(ngram_indexes)] = weights
+        counts *= ops.constant(by_column)
     return ops.reshape(counts, (*x.shape[:-1], counts.shape[1]))
 
 

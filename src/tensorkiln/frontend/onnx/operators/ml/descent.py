@@ -5,6 +5,7 @@ children, so a step is `place = first_child[place] + test`. A leaf is its own fi
 test always fails, so a row that arrives early stays where it is.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,10 +18,11 @@ from tensorkiln.frontend.onnx.operators.ml.forest import Forest, Weights
 from tensorkiln.graph import Node
 from tensorkiln.ops.reductions import UFUNCS, Combiner
 from tensorkiln.ops.rules import check
-from tensorkiln.symbolic import Symbol
+from tensorkiln.symbolic import Symbol, ceil_div, maximum, prove_below
 
 Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 
+MOST_PLACES_AT_ONCE = 1 << 17  # rows times trees: they stay in cache, and memory stays bounded
 MOST_UNROLLED_LEVELS = 12
 LEVELS_IN_A_TRIP = 4
 MOST_LEAF_VALUES = 1 << 30
@@ -53,8 +55,30 @@ class _Tables:
 
 def evaluate(rows: Node, forest: Forest, weights: Weights, targets: int, how: Aggregate) -> Node:
     """Each row's value for each target, in float64. A target that no leaf names is 0."""
-    check(((weights.targets >= 0) & (weights.targets < targets)).all(), "a target is out of range")
+    is_known = (weights.targets >= 0) & (weights.targets < targets)
+    check(bool(is_known.all()), "a target is out of range")
     check(targets > 0, "it needs at least one target")
+    most = max(MOST_PLACES_AT_ONCE // len(forest.roots), 1)
+    return _in_blocks(rows, most, lambda block: _totals(block, forest, weights, targets, how))
+
+
+def _in_blocks(rows: Node, most: int, function: Callable[[Node], Node]) -> Node:
+    """`function(rows)`, with at most `most` at a time. The last row fills up the last block."""
+    count = rows.shape[0]
+    if prove_below(count, most + 1):
+        return function(rows)
+    blocks = ceil_div(count, most)
+    size = ceil_div(count, maximum(blocks, 1))
+
+    def block(number: Symbol, _: list[Node]) -> list[Node]:
+        picked = ops.minimum(ops.dims(number * size) + ops.iota(size), ops.dims(count - 1))
+        return [function(ops.gather(rows, [picked]))]
+
+    (stack,) = ops.loop(block, [], limit=blocks)
+    return ops.narrow(ops.reshape(stack, (blocks * size, stack.shape[2])), 0, 0, count)
+
+
+def _totals(rows: Node, forest: Forest, weights: Weights, targets: int, how: Aggregate) -> Node:
     inner = np.concatenate([np.zeros(0, np.int64), *forest.levels])
     nodes = np.append(forest.roots, forest.children[inner])  # at each place
     place = _descend(_tables(rows, forest, inner, nodes), len(forest.roots), len(forest.levels))

@@ -64,11 +64,11 @@ def tree_ensemble(
         nodes_missing_value_tracks_true or [0] * nodes_modes.size,
         *(nodes_truenodeids, nodes_trueleafs, nodes_falsenodeids, nodes_falseleafs),
     )
-    check(np.isin(modes, range(Mode.LEAF)).all(), "a node's mode is unknown")
+    check(set(modes.tolist()) <= set(range(Mode.LEAF)), "a node's mode is unknown")
 
     def numbered(ids: Array, is_leaf: Array) -> Array:
         fits = (ids >= 0) & (ids < np.where(is_leaf, len(targets), len(modes)))
-        check(fits.all(), "it refers to a node that doesn't exist")
+        check(bool(fits.all()), "it refers to a node that doesn't exist")
         return np.where(is_leaf, len(modes) + ids, ids)
 
     def with_leaves(column: Array, value: int = 0) -> Array:
@@ -231,7 +231,7 @@ def _classify_by_one_score(
     """
     weights = weights._replace(targets=np.zeros_like(weights.targets))
     score = _plus_base(evaluate(_rows(x), forest, weights, 1, "SUM"), base[-1:])
-    is_probability = kind != "LOGISTIC" and bool((weights.values >= 0).all())
+    is_probability = bool((weights.values >= 0).all())
     label = scores.binary_label(score, 0.5 if is_probability else 0, labels)
     return label, scores.both_classes(score, kind, is_probability=is_probability)
 
