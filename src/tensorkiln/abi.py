@@ -1,6 +1,7 @@
 """What generated code and the runtime agree on. Every field is an int64, named by its position."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import IntEnum
 
 from tensorkiln.signature import Port
@@ -14,9 +15,27 @@ MOST_THREADS = 1024
 RUN, WORKER = "run", "worker"  # the exported functions
 
 
-def symbols_in_frame(inputs: Iterable[Port]) -> list[Symbol]:
+@dataclass(frozen=True)
+class Append:
+    """An output that is an input with more added along an axis.
+
+    If it `is_native`, generated code can take the two as views of one buffer.
+    """
+
+    input: str
+    output: str
+    axis: int
+    is_native: bool
+
+    @property
+    def room(self) -> Symbol:
+        """The length of that buffer along the axis, or 0 in a run that has none."""
+        return Symbol(f"\0room for {self.output}")
+
+
+def symbols_in_frame(inputs: Iterable[Port], appends: Iterable[Append]) -> list[Symbol]:
     sizes = (size for port in inputs for size in port.shape if isinstance(size, Symbol))
-    return [THREADS, *dict.fromkeys(sizes)]
+    return [THREADS, *dict.fromkeys(sizes), *(append.room for append in appends)]
 
 
 class Frame(IntEnum):

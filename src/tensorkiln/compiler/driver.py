@@ -32,7 +32,7 @@ class Driver:
         self.plan, self._launches = plan, launches
         self._numbers = {group: number for number, group in enumerate(launches)}
         self._frame = b.parameter("frame", WORDS)
-        self._symbols = symbols_in_frame(model.graph.inputs)
+        self._symbols = symbols_in_frame(model.graph.inputs, model.appends)
         for number, symbol in enumerate(self._symbols, len(Frame)):
             b.bind(symbol, b.load(self._frame, number))
         self._workspace = b.load(self._frame, Frame.WORKSPACE)

@@ -30,7 +30,9 @@ PORTABLE_PASSES: tuple[Callable[[Graph], Graph], ...] = (
 )
 
 
-def fused_graph(program: Graph, target: Target, *, verify: bool = False) -> FusedGraph:
+def fused_graph(
+    program: Graph, target: Target, *, verify: bool = False, is_body: bool = False
+) -> FusedGraph:
     """The bodies of branches and loops go through the same stages, each on its own."""
     outer = program.free_symbols
     for run_pass in PORTABLE_PASSES:
@@ -38,7 +40,9 @@ def fused_graph(program: Graph, target: Target, *, verify: bool = False) -> Fuse
         if verify:
             graph.verify(program, outer)
     program = passes.choose_algorithms(program.with_own_requirements(), target)
-    fused = narrow_weights(passes.fuse(passes.choose_layouts(program, target)), target)
+    laid_out = passes.choose_layouts(program, target)
+    laid_out, appends = (laid_out, ()) if is_body else passes.leave_room(laid_out)
+    fused = narrow_weights(passes.fuse(laid_out), target)
     if verify:
         graph.verify(fused.graph, outer)
         graph.verify_fused(fused)
@@ -46,7 +50,8 @@ def fused_graph(program: Graph, target: Target, *, verify: bool = False) -> Fuse
     return replace(
         fused,
         graph=fused.graph.with_own_requirements(),
-        bodies={body: fused_graph(body, target, verify=verify) for body in bodies},
+        appends=appends,
+        bodies={body: fused_graph(body, target, verify=verify, is_body=True) for body in bodies},
     )
 
 
@@ -99,6 +104,7 @@ def compile_graph(
         growable_count=driver.plan.growable_count,
         steps=tuple(map(steps.describe, launches.values())),
         requests=tuple(driver.services.requests),
+        appends=fused.appends,
         interface=program.interface,
         row_mixing=passes.find_row_mixing(passes.unify_sizes(program)),
     )

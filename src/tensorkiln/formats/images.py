@@ -14,6 +14,7 @@ import msgspec
 import xxhash
 
 from tensorkiln import signature
+from tensorkiln.abi import Append
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats import values
 from tensorkiln.formats.arrays import WEIGHTS
@@ -26,7 +27,7 @@ from tensorkiln.symbolic import Atom, Call, Condition
 from tensorkiln.targets import Target
 
 _CLASSES: tuple[Any, ...] = (
-    *(Target, Condition, signature.Port, signature.Slot, signature.Interface),
+    *(Append, Target, Condition, signature.Port, signature.Slot, signature.Interface),
     *(images.Step, images.Unmet, images.TooLarge, images.Delivery, images.HostCall),
 )
 RECORDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _CLASSES}

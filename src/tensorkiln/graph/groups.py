@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from tensorkiln.abi import Append
 from tensorkiln.graph.layout import Layout
 from tensorkiln.graph.node import Node
 from tensorkiln.graph.program import Graph
@@ -49,6 +50,7 @@ class FusedGraph:
     groups: tuple[Group, ...]
     layouts: Mapping[Node, Layout]
     outputs: Mapping[str, Node]
+    appends: tuple[Append, ...] = ()
     bodies: Mapping[Graph, "FusedGraph"] = field(default_factory=dict)
 
     def buffer_of(self, node: Node) -> Node:

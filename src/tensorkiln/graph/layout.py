@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln.dtypes import DType
-from tensorkiln.symbolic import Dim, Shape, ceil_div, product
+from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, product
 
 
 class Panels(NamedTuple):
@@ -13,6 +13,14 @@ class Panels(NamedTuple):
 
     axis: int
     width: int
+
+
+class Room(NamedTuple):
+    """An axis may have space for `length` elements, of which `filled` are there already."""
+
+    axis: int
+    length: Dim
+    filled: Dim
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class Layout:
     order: tuple[int, ...]
     panels: Panels | None = None
     dtype: DType | None = None
+    room: Room | None = None
 
     @staticmethod
     def row_major(rank: int) -> "Layout":
@@ -36,6 +45,9 @@ class Layout:
         return Layout((0, *range(2, rank), 1))
 
     def stored_shape(self, shape: Shape) -> Shape:
+        if self.room:
+            axis, length, _ = self.room
+            shape = (*shape[:axis], maximum(shape[axis], length), *shape[axis + 1 :])
         if self.panels is None:
             return tuple(shape[axis] for axis in self.order)
         cut, width = self.panels

@@ -15,9 +15,9 @@ from tensorkiln.symbolic import Dim, Symbol, cancel_remainders, round_up, symbol
 from tensorkiln.targets import CACHE_LINE, Target
 
 
-def symbols_of_group(group: Group) -> tuple[Symbol, ...]:
+def symbols_of_group(group: Group, layouts: Mapping[Node, Layout]) -> tuple[Symbol, ...]:
     """In an order that groups of the same structure share."""
-    described = [node.shape for node in group.inputs]
+    described = [(node.shape, layouts[node].room) for node in (*group.inputs, group.root)]
     return THREADS, *symbols_in((*described, *((x.shape, x.attrs) for x in group.nodes)))
 
 
@@ -32,7 +32,7 @@ class Context:
         self._scratch = b.parameter("scratch", pointer_to(dtypes.uint8))
         self._scratch_bytes: Dim = 0
         self._checks: list[Node] = []
-        self._symbols = symbols_of_group(group)
+        self._symbols = symbols_of_group(group, layouts)
         stored = (*group.inputs, group.root)
         self._fault, *words = (
             b.load(arguments, n) for n in range(1 + len(stored) + len(self._symbols))

@@ -1,7 +1,7 @@
 """Makes each group's kernel. Groups of one structure share a kernel, whatever their weights."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkiln import ops
 from tensorkiln.graph import Group, Layout, Node, attribute_key, map_dims
@@ -73,7 +73,7 @@ class Lowering:
         self._kernels: dict[Hashable, Kernel] = {}
 
     def launch(self, group: Group, layouts: Mapping[Node, Layout]) -> Launch:
-        symbols = symbols_of_group(group)
+        symbols = symbols_of_group(group, layouts)
         key = _structure(group, layouts, symbols)
         if key not in self._kernels:
             template = template_for(group)
@@ -93,8 +93,14 @@ def _structure(
     def plain(value: object) -> Hashable:
         return attribute_key(map_dims(value, lambda size: substitute(size, numbered)))
 
+    def stored(node: Node) -> Hashable:
+        return (
+            node.dtype,
+            plain((node.shape, layouts[node].room)),
+            replace(layouts[node], room=None),
+        )
+
     return (
-        layouts[group.root],
-        *((x.dtype, plain(x.shape), layouts[x]) for x in group.inputs),
+        *map(stored, (group.root, *group.inputs)),
         *((x.op, plain(x.attrs), *map(numbers.get, x.inputs)) for x in group.nodes),
     )

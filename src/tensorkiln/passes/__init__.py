@@ -1,6 +1,7 @@
 """Rewrites of the graph. Those up to `recognize` suit every target; the rest are for one."""
 
 from tensorkiln.passes.algorithms import choose_algorithms, keep_four_bit_weights
+from tensorkiln.passes.appending import leave_room
 from tensorkiln.passes.attention import recognize_attention
 from tensorkiln.passes.carriers import use_carriers
 from tensorkiln.passes.composites import decompose, recognize_softmax
@@ -17,6 +18,7 @@ __all__ = [
     "find_row_mixing",
     "fuse",
     "keep_four_bit_weights",
+    "leave_room",
     "recognize_attention",
     "recognize_softmax",
     "simplify",

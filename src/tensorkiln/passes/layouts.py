@@ -21,11 +21,15 @@ FEW_CHANNELS = 8
 
 @dataclass(frozen=True)
 class LaidOut:
-    """`pinned` nodes must be stored, each in its layout. `outputs` says which holds each output."""
+    """`pinned` nodes must be stored, each in its layout. `outputs` says which holds each output.
+
+    Those that are `addressed` were pinned for another node's sake, and not only as outputs.
+    """
 
     graph: Graph
     pinned: dict[Node, Layout]
     outputs: dict[str, Node]
+    addressed: frozenset[Node]
 
 
 def choose_layouts(graph: Graph, target: Target) -> LaidOut:
@@ -33,6 +37,7 @@ def choose_layouts(graph: Graph, target: Target) -> LaidOut:
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         new[node] = _with_stored_operands(node, [new[x] for x in node.inputs], pins, target)
+    addressed = frozenset(pins.layouts)
     outputs: dict[str, Node] = {}
     buffers: dict[str, Node] = {}
     for name, node in graph.outputs.items():
@@ -43,7 +48,9 @@ def choose_layouts(graph: Graph, target: Target) -> LaidOut:
         if buffer.op in (ops.INPUT, ops.CONSTANT, ops.RESULT) or buffer in buffers.values():
             output = buffer = pins.copy(output, layout)
         outputs[name], buffers[name] = output, buffer
-    return LaidOut(replace(graph.with_nodes(new), outputs=outputs), pins.layouts, buffers)
+    return LaidOut(
+        replace(graph.with_nodes(new), outputs=outputs), pins.layouts, buffers, addressed
+    )
 
 
 class _Pins:

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,13 @@ from tensorkiln.errors import InputError, OutOfMemoryError
 from tensorkiln.signature import Port, TensorSpec
 
 
-def input_arrays(ports: Sequence[Port], given: Mapping[str, Any]) -> list[Array]:
-    """A contiguous array of the right dtype for each port. Shapes are checked later."""
+def input_arrays(
+    ports: Sequence[Port], given: Mapping[str, Any], in_place: Container[str] = ()
+) -> list[Array]:
+    """An array of the right dtype for each port, which is contiguous unless it is used `in_place`.
+
+    Shapes are checked later.
+    """
     try:
         values = [given[port.name] for port in ports]
         are_all_there = len(given) == len(ports)
@@ -26,10 +31,20 @@ def input_arrays(ports: Sequence[Port], given: Mapping[str, Any]) -> list[Array]
         value
         if type(value) is np.ndarray
         and value.dtype is port.dtype is not dtypes.string
-        and value.flags.c_contiguous
+        and (value.flags.c_contiguous or port.name in in_place)
         else converted(port, value)
         for port, value in zip(ports, values, strict=True)
     ]
+
+
+def callers_arrays(
+    ports: Sequence[Port], given: Mapping[str, Any], arrays: Sequence[Array]
+) -> dict[str, Array]:
+    """The memory that the caller's inputs are in, even where `input_arrays` made a copy."""
+    pairs = (
+        (port.name, given[port.name], array) for port, array in zip(ports, arrays, strict=True)
+    )
+    return {name: x if isinstance(x, np.ndarray) else array for name, x, array in pairs}
 
 
 def wrong_names(specs: Sequence[TensorSpec], required: Sequence[str], given: object) -> InputError:
@@ -138,9 +153,8 @@ def output_arrays(
     ports: Sequence[Port],
     shapes: Sequence[tuple[int, ...] | None],
     given: Mapping[str, Any],
-    inputs: Mapping[str, Array],
 ) -> dict[str, Array]:
-    """The caller's buffers as arrays, once it is sure that all of them can be written."""
+    """The caller's buffers as arrays, once it is sure that each can be written."""
     if not isinstance(given, Mapping):
         raise InputError(
             f"`out` must be a dict from names to arrays, not a {type(given).__name__}."
@@ -160,9 +174,6 @@ def output_arrays(
             check_output_shape(name, array, shape)
         if not array.flags.writeable:
             raise InputError(f"out['{name}'] is read-only.")
-        for other, taken in (*inputs.items(), *arrays.items()):
-            if np.may_share_memory(array, taken) and np.shares_memory(array, taken):
-                raise InputError(f"out['{name}'] overlaps '{other}'.")
         arrays[name] = array
     return arrays
 

@@ -13,21 +13,23 @@ from tensorkiln.abi import RUN, THREADS, Frame, Tally, symbols_in_frame
 from tensorkiln.binding import bind_sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import system
-from tensorkiln.runtime.arguments import check_output_shape, input_arrays, output_arrays
+from tensorkiln.runtime.arguments import (
+    callers_arrays,
+    check_output_shape,
+    input_arrays,
+    output_arrays,
+)
 from tensorkiln.runtime.image import Image, Step
 from tensorkiln.runtime.linker import Library
 from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.runtime.pool import POOL, ThreadPool
 from tensorkiln.runtime.recycling import OutputMemory
+from tensorkiln.runtime.sharing import DATA_OFFSET, extends, refuse_overlaps, room_in
 from tensorkiln.runtime.workspace import Workspace
 from tensorkiln.strings import StringTable
 from tensorkiln.symbolic import Atom, Dim, evaluate, symbols_of
 
 MOST_PLANS = 256
-
-# An array's handle is its `id`. NumPy's ABI puts the data's address right after the object header,
-# and reading it there saves a microsecond for each input and output.
-DATA_OFFSET = object.__basicsize__
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -56,11 +58,12 @@ class Engine:
         self.image, self.threads, self._pool = image, threads, POOL
         self._library = Library(image.code, [RUN])
         self._driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library.address(RUN))
-        self._symbols = symbols_in_frame(image.inputs)
+        self._symbols = symbols_in_frame(image.inputs, image.appends)
         words = len(Frame) + len(self._symbols) + len(image.inputs) + len(image.outputs)
         self._pack_frame = struct.Struct(f"{words}q").pack
         self._weights = system.address_of(image.weights)
         self._positions = {port.name: number for number, port in enumerate(image.outputs)}
+        self._input_dtypes = {port.name: port.dtype for port in image.inputs}
         self._makers = [
             OutputMemory(x.name, dtypes.stored(x.dtype)).new_array for x in image.outputs
         ]
@@ -81,27 +84,37 @@ class Engine:
     def run(
         self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, tallies: int = 0
     ) -> Outputs:
+        if out is not None:
+            return self._run_into(given, out)
         inputs = input_arrays(self.image.inputs, given)
         shapes = tuple([array.shape for array in inputs])
         plan = self._plans.get(shapes) or self._plan(shapes)
-        if out is not None:
-            return self._run_into(plan, inputs, out)
         outputs = [
             make(shape) for make, shape in zip(self._makers, plan.output_shapes, strict=True)
         ]
         return Outputs(self._call(plan, inputs, outputs, tallies), self._positions)
 
-    def _run_into(self, plan: Plan, inputs: list[Array], out: Mapping[str, Any]) -> Outputs:
-        ports = self.image.outputs
-        named = {port.name: array for port, array in zip(self.image.inputs, inputs, strict=True)}
-        shapes = [
-            None if x.name in self._late else s
-            for x, s in zip(ports, plan.output_shapes, strict=True)
-        ]
-        theirs = output_arrays(ports, shapes, out, named)
-        direct = {
-            name for name, array in theirs.items() if _is_writable_natively(array)
-        } - self._late
+    def _run_into(self, given: Mapping[str, Any], out: Mapping[str, Any]) -> Outputs:
+        ports, appends = self.image.outputs, self.image.appends
+        rooms = self._rooms(given, out)
+        updated = [append for append, room in zip(appends, rooms, strict=True) if room]
+        inputs = input_arrays(self.image.inputs, given, in_place={x.input for x in updated})
+        shapes = tuple([array.shape for array in inputs])
+        plan = self._plans.get(shapes) or self._plan(shapes)
+        if updated:
+            plan = plan._replace(frame_words=(*plan.frame_words[: -len(rooms)], *rooms))
+        known = zip(ports, plan.output_shapes, strict=True)
+        theirs = output_arrays(ports, [None if x.name in self._late else s for x, s in known], out)
+        refuse_overlaps(theirs, callers_arrays(self.image.inputs, given, inputs), appends)
+        direct = {name for name, array in theirs.items() if _is_writable_natively(array)}
+        # Any other cache update is made elsewhere and copied, since it may overlap its input.
+        others = (
+            x for x, room in zip(appends, rooms, strict=True) if not room and x.output in direct
+        )
+        direct -= self._late | {
+            x.output for x in others if extends(theirs[x.output], given[x.input], x.axis)
+        }
+        direct |= {append.output for append in updated}
         outputs = [
             theirs[port.name] if port.name in direct else make(shape)
             for port, make, shape in zip(ports, self._makers, plan.output_shapes, strict=True)
@@ -113,6 +126,18 @@ class Engine:
             theirs[name][...] = outputs[self._positions[name]]
             outputs[self._positions[name]] = theirs[name]
         return Outputs(outputs, self._positions)
+
+    def _rooms(self, given: Mapping[str, Any], out: Mapping[str, Any]) -> list[int]:
+        """For each output that appends to an input, the length of the buffer they share, or 0."""
+        if not (isinstance(given, Mapping) and isinstance(out, Mapping)):
+            return [0] * len(self.image.appends)
+        rooms = []
+        for append in self.image.appends:
+            start, whole = given.get(append.input), out.get(append.output)
+            is_plain = type(start) is np.ndarray and start.dtype is self._input_dtypes[append.input]
+            is_shared = append.is_native and is_plain and extends(whole, start, append.axis)
+            rooms.append(room_in(out[append.output], append.axis) if is_shared else 0)
+        return rooms
 
     def _call(
         self, plan: Plan, inputs: list[Array], outputs: list[Array], tallies: int
@@ -144,7 +169,12 @@ class Engine:
     def _plan(self, shapes: Shapes) -> Plan:
         sizes = self._sizes(shapes)
         plan = Plan(
-            (self._weights, self._pool.address, DATA_OFFSET, *(sizes[s] for s in self._symbols)),
+            (
+                self._weights,
+                self._pool.address,
+                DATA_OFFSET,
+                *(sizes.get(s, 0) for s in self._symbols),
+            ),
             tuple(
                 () if port.name in self._late else tuple([evaluate(n, sizes) for n in port.shape])
                 for port in self.image.outputs

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tensorkiln.abi import Append
 from tensorkiln.dtypes import DType
 from tensorkiln.signature import Interface, Port
 from tensorkiln.symbolic import Condition, Dim, Shape
@@ -84,5 +85,6 @@ class Image:
     growable_count: int
     steps: tuple[Step, ...]
     requests: tuple[Request, ...]
+    appends: tuple[Append, ...]
     interface: Interface | None = None
     row_mixing: str | None = "its rows haven't been shown to be independent"  # None if they are

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tensorkiln import ops
 from tensorkiln.graph import unflatten
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.tasks import GRAIN, count_tasks, nest, rows_of_task
 from tensorkiln.kernels.cpu.vectors import sweep
 from tensorkiln.kernels.indexing import Index
 from tensorkiln.kernels.kernel import Schedule
-from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, minimum, product, prove_below
+from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product, prove_below
 
 
 @dataclass(frozen=True)
@@ -63,22 +64,26 @@ def as_index(rank: int, positions: dict[int, Dim]) -> Index:
 
 
 def elementwise(k: Context) -> Schedule:
-    root = k.group.root
     walk, inner = _choose_walk(k)
     _emit(k, walk, inner)
-    return Schedule(walk.tasks, cost=root.size * (len(k.group.nodes) + 2) // walk.lanes)
+    return Schedule(walk.tasks, cost=product(walk.shape) * (len(k.group.nodes) + 2) // walk.lanes)
 
 
 def _emit(k: Context, walk: Walk, inner: Sequence[int]) -> None:
     for positions in walk.steps(k):
         with nest(k.b, walk.sizes(inner)) as rest:
-            k.store(as_index(len(walk.shape), positions | dict(zip(inner, rest, strict=True))), {})
+            index = as_index(len(walk.shape), positions | dict(zip(inner, rest, strict=True)))
+            if room := k.output.layout.room:
+                index = ops.with_size(index, room.axis, index[room.axis] + room.filled)
+            k.store(index, {})
 
 
 def _choose_walk(k: Context) -> tuple[Walk, list[int]]:
     """Vectors run along the axis that is innermost in memory, unless it is too short for them."""
     root, layout = k.group.root, k.output.layout
     shape, lanes = root.shape, k.target.lanes(root.dtype)
+    if room := layout.room:
+        shape = ops.with_size(shape, room.axis, maximum(shape[room.axis] - room.filled, 0))
     axes = [axis for axis in layout.order if shape[axis] != 1]
     if layout.panels:
         axes.sort(key=layout.panels.axis.__eq__)

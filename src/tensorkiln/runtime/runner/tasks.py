@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from tensorkiln.binding import bind_sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import KilnError
-from tensorkiln.runtime.arguments import input_arrays, output_arrays
+from tensorkiln.runtime.arguments import callers_arrays, input_arrays, output_arrays
 from tensorkiln.runtime.engine import MOST_PLANS
 from tensorkiln.runtime.image import Image
 from tensorkiln.runtime.interface import check_out, encode_inputs
 from tensorkiln.runtime.runner.batching import Batching, Shapes
 from tensorkiln.runtime.runner.queue import Request
+from tensorkiln.runtime.sharing import refuse_overlaps
 from tensorkiln.symbolic import evaluate, symbols_of
 
 
@@ -56,9 +57,12 @@ class Admission:
         form = self._form(tuple([array.shape for array in inputs]))
         if out is None:
             return Task(inputs, {}, form)
-        named = {port.name: array for port, array in zip(self._image.inputs, inputs, strict=True)}
         shapes = [None if None in shape else shape for shape in form.output_shapes]
-        return Task(inputs, output_arrays(self._ports.outputs, shapes, out, named), form)
+        buffers = output_arrays(self._ports.outputs, shapes, out)
+        refuse_overlaps(
+            buffers, callers_arrays(self._image.inputs, given, inputs), self._image.appends
+        )
+        return Task(inputs, buffers, form)
 
 
 def _form(image: Image, batching: Batching | None, shapes: Shapes) -> Form:
