@@ -12,7 +12,7 @@ MODELS := core suite
 export KILN_ZOO
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint format wheel models test-models bench clean
+.PHONY: demo test conformance lint format wheel models test-models bench clean
 
 demo: $(VENV)/.base
 	$(BIN)/kiln run examples/digits/digits.onnx --input images=examples/digits/images.npy
@@ -20,6 +20,9 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(TEST_FLAGS)
+
+conformance: $(VENV)/.dev
+	$(BIN)/python tools/conformance.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
