@@ -13,7 +13,9 @@ from cli.samples import DIGITS
 
 import tensorkiln as kiln
 from tensorkiln.api import hub
+from tensorkiln.cli import main
 from tensorkiln.cli.peers import onnxruntime_session
+from tensorkiln.formats import images
 
 COMMIT = "c0ffee00" * 5
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
@@ -159,3 +161,12 @@ def test_minilm_from_the_hub_matches_onnxruntime():
         feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * mask}
         (ours,), (theirs,) = executable.run(feeds), session.run(None, feeds)
         assert np.abs(ours - theirs).max() <= 1e-4 * np.abs(theirs).max()
+
+
+def test_a_downloaded_executable_is_always_recompiled(local_hub, monkeypatch):
+    original, name = kiln.compile(DIGITS / "digits.onnx"), "hf://owner/repo/digits.kiln"
+    kiln.save(original, local_hub.folder / "digits.kiln")
+    monkeypatch.setattr(images, "decode_image", lambda _: pytest.fail("its code was read"))
+    assert kiln.load(name).outputs == original.outputs
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", name])

@@ -2,7 +2,6 @@ import pytest
 from harness import HOST, SCHEDULES, assert_matches_at, build
 
 from tensorkiln import codegen
-from tensorkiln.compiler import cache
 
 
 @pytest.fixture
@@ -54,7 +53,11 @@ def test_a_cache_that_cannot_be_written_is_no_error(folder):
 
 def test_the_cache_is_trimmed_to_its_limit(folder, monkeypatch):
     compile_and_check()
-    limit = sum(map(len, entries(folder).values())) + 100
-    monkeypatch.setattr(cache, "MOST_BYTES", limit)
     compile_and_check(2)
+    limit = sum(map(len, entries(folder).values())) + 100
+    monkeypatch.setenv("KILN_CACHE_BYTES", str(limit))
+    (folder / "my-model.kiln").write_bytes(bytes(limit))
+    for addend in (3, 4):
+        compile_and_check(addend)
+    (folder / "my-model.kiln").unlink()  # it wasn't taken for an entry
     assert 0 < sum(map(len, entries(folder).values())) <= limit
