@@ -117,6 +117,13 @@ class Interface:
     outputs: tuple[Slot, ...]
 
 
+def input_slots(ports: Sequence[Port], interface: Interface | None) -> tuple[Slot, ...]:
+    """Every input that can be given, for code that treats all models alike."""
+    if interface is not None:
+        return interface.inputs
+    return tuple(Slot(port.name, "tensor", (port.name,), port.dtype) for port in ports)
+
+
 def input_specs(ports: Sequence[Port], interface: Interface | None) -> list[TensorSpec]:
     """The inputs that have no default."""
     if interface is None:

@@ -1,17 +1,20 @@
 """However a model is damaged, importing it gives a sound graph or one of our own errors."""
 
 import random
+import re
 import warnings
 
 import numpy as np
 import onnx
 import pytest
+from frontend.flows import parse
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import import_model
 from tensorkiln.frontend.onnx.operators.registry import CONVERTERS
+from tensorkiln.frontend.onnx.ordering import subgraphs
 from tensorkiln.graph import verify
 
 ROUNDS = 4000
@@ -32,6 +35,10 @@ def seeds():
                 proto.graph.initializer.append(
                     numpy_helper.from_array(np.asarray(value), port.name)
                 )
+        held = {tensor.name for tensor in proto.graph.initializer}
+        for position in reversed(range(len(proto.graph.input))):
+            if proto.graph.input[position].name in held:  # or else it is only a default
+                del proto.graph.input[position]
         if proto.ByteSize() < 6000 and len(proto.graph.node) < 20:
             models.append(proto.SerializeToString())
     return models
@@ -56,7 +63,7 @@ def damage_meaning(serialized, rng):
 def damage_node(graph, rng):
     node = rng.choice(graph.node)
     if rng.random() < 0.5:
-        node.op_type = rng.choice(sorted(CONVERTERS))
+        node.domain, _, node.op_type = rng.choice(sorted(CONVERTERS)).rpartition(".")
         del node.attribute[:]
     else:
         node.input[:] = rng.choices([*node.input, ""], k=len(node.input) + rng.randint(0, 1))
@@ -64,7 +71,8 @@ def damage_node(graph, rng):
 
 def damage_attribute(graph, rng):
     node = rng.choice(graph.node)
-    names = sorted(onnx.defs.get_schema(node.op_type).attributes) if not node.domain else []
+    has_schema = not node.domain and onnx.defs.has(node.op_type)
+    names = sorted(onnx.defs.get_schema(node.op_type).attributes) if has_schema else []
     numbers = rng.choices(NUMBERS, k=rng.randint(1, 4))
     value = rng.choice([numbers[0], numbers[0], numbers, float(numbers[0]), np.nan, "text"])
     node.attribute.append(helper.make_attribute(rng.choice(names or ["axis"]), value))
@@ -90,10 +98,64 @@ def damage_weights(graph, rng):
         tensor.CopyFrom(numpy_helper.from_array(values.astype(dtype), tensor.name))
 
 
+def damage_ports(graph, rng):
+    ports = rng.choice([graph.input, graph.output])
+    if ports and rng.random() < 0.4:
+        del ports[rng.randrange(len(ports))]
+    elif ports:
+        names = [value.name for value in graph.input] + [node.output[0] for node in graph.node]
+        rng.choice([ports.add, lambda: rng.choice(ports)])().name = rng.choice(names)
+
+
+def damage_wiring(graph, rng):
+    names = [value.name for value in graph.input] + [node.output[0] for node in graph.node]
+    if inputs := rng.choice(graph.node).input:
+        inputs[rng.randrange(len(inputs))] = rng.choice(names)
+
+
+def damage_any_subgraph(serialized, rng):
+    proto = onnx.ModelProto.FromString(serialized)
+    graphs = [proto.graph]
+    for graph in graphs:
+        graphs += [inner for node in graph.node for inner in subgraphs(node)]
+    damages = [damage_node, damage_attribute, damage_input, damage_ports, damage_wiring]
+    for _ in range(rng.randint(1, 2)):
+        rng.choice(damages)(rng.choice(graphs), rng)
+    return proto
+
+
+TANGLED = """(int64 n, bool c, float[k, m] x, seq(float[?]) s, optional(float[2]) o)
+        => (float[] y, seq(float[]) t, float[] z) <int64[1] one = {1}> {
+    h, t, stack = Loop(n, c, x, s) <body = b (int64 i, bool go, float[] p, seq(float[]) q)
+            => (bool on, float[] wider, seq(float[]) longer, float total) {
+        on = OptionalHasElement(o)
+        wider = Concat<axis = 0>(p, x)
+        total = ReduceSum<keepdims = 0>(wider)
+        longer = SequenceInsert(q, total)
+    }>
+    either = If(c) <then_branch = t () => (float[] a) { a = Squeeze(h, one) },
+                    else_branch = e () => (float[] d) { d = Identity(h) }>
+    y = Relu(either)
+    pieces = SplitToSequence(x, n)
+    z = ConcatFromSequence<axis = 0>(pieces)
+}"""
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("damage", [damage_bytes, damage_meaning])
 def test_damage_gives_only_our_errors(seeds, damage):
-    for seed in range(ROUNDS):
+    assert_sound_or_refused(seeds, damage, ROUNDS)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_damage_to_control_flow_gives_only_our_errors(seeds):
+    flows = [model for model in seeds if re.search(b"body|branch|Sequence|Optional", model)]
+    flows += [parse(TANGLED).SerializeToString()] * 10
+    assert_sound_or_refused(flows, damage_any_subgraph, ROUNDS // 10)
+
+
+def assert_sound_or_refused(seeds, damage, rounds):
+    for seed in range(rounds):
         rng = random.Random(seed)
         try:
             graph = import_model(damage(rng.choice(seeds), rng))

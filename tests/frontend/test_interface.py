@@ -73,9 +73,10 @@ def test_declared_output_shapes_are_ignored():
     assert import_model(proto).outputs["y"].shape == (2,)
 
 
-def test_an_initializer_that_is_also_an_input_is_a_constant():
+def test_old_models_list_their_constants_among_the_inputs():
     inputs = [typed("x", [2]), typed("w", [2])]
     proto = model([node("Add", ["x", "w"], ["y"])], inputs, w=random(2))
+    proto.ir_version = 3
     assert [port.name for port in import_model(proto).inputs] == ["x"]
 
 

@@ -118,10 +118,10 @@ def test_one_report_lists_everything_unsupported():
         node("Relu", ["c"], ["d"], leak=1),
         node("Gelu", ["d"], ["e"], approximate="guess"),
         node("If", ["e"], ["f"], then_branch=branch, else_branch=branch),
-        node("Cast", ["x"], ["g"], to=TensorProto.BFLOAT16),
+        node("Cast", ["x"], ["g"], to=TensorProto.COMPLEX64),
         node("Reshape", ["x", "shape"], ["y"]),
     ]
-    inputs = [*X, typed("shape", [1], TensorProto.INT64), typed("s", [1], TensorProto.STRING)]
+    inputs = [*X, typed("shape", ["n"], TensorProto.INT64), typed("s", [1], TensorProto.COMPLEX128)]
     with pytest.raises(UnsupportedError) as raised:
         import_model(model(nodes, inputs))
     for lack in (
@@ -130,8 +130,8 @@ def test_one_report_lists_everything_unsupported():
         "the operator Hidden",
         "Relu with the attribute 'leak'",
         "Gelu with approximate='guess'",
-        "tensors of bfloat16",
-        "tensors of string: once, at input 's'",
+        "tensors of complex64",
+        "tensors of complex128: once, at input 's'",
         "Reshape's shape",
     ):
         assert lack in str(raised.value)

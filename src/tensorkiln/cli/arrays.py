@@ -1,39 +1,67 @@
 """Reads inputs from NumPy's files, and writes results to them."""
 
 import os
+import re
 import tokenize
 import uuid
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError, KilnError
+from tensorkiln.signature import Slot
 
 _MAGIC = (b"\x93NUMPY", b"PK")
 _DAMAGE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
-def read_inputs(arguments: Iterable[str], names: Collection[str]) -> dict[str, Array]:
-    """The arrays that `--input` gives to a model whose inputs have these `names`."""
-    given: dict[str, Array] = {}
+def read_inputs(arguments: Iterable[str], slots: Sequence[Slot]) -> dict[str, Any]:
+    """The values that `--input` gives. They are named as `tensors_in` names their parts."""
+    by_name = {slot.name: slot for slot in slots}
+    required = [slot.name for slot in slots if slot.default is None]
+    arrays: dict[str, Array] = {}
     for argument in arguments:
-        for name, array in _read_argument(argument, names).items():
-            if name not in names:
-                known = ", ".join(f"'{other}'" for other in names) or "none"
+        for name, array in _read_argument(argument, by_name, required).items():
+            slot = by_name.get(name) or by_name.get(re.sub(r"\[\w+\]$", "", name))
+            if slot is None:
+                known = ", ".join(f"'{other}'" for other in by_name) or "none"
                 raise InputError(f"There is no input '{name}'. The model takes: {known}.")
-            if name in given:
+            if name in arrays:
                 raise InputError(f"The input '{name}' is given twice.")
-            given[name] = _native(array)
+            arrays[name] = _native(array, slot.dtype)
+    given = {slot.name: value for slot in slots if (value := _take(arrays, slot)) is not None}
+    for name in arrays:
+        raise InputError(
+            f"'{name}' is no whole input or part of one. Give a sequence as NAME[0], NAME[1] and "
+            "so on, and a map as NAME[keys] and NAME[values], of one length."
+        )
     return given
 
 
-def _read_argument(argument: str, names: Collection[str]) -> dict[str, Array]:
+def _take(arrays: dict[str, Array], slot: Slot) -> Any:
+    """Remove the slot's parts from the arrays, and put them together. None if there are none."""
+    if slot.encoding == "packed":
+        items: list[Array] = []
+        while (part := f"{slot.name}[{len(items)}]") in arrays:
+            items.append(arrays.pop(part))
+        return items or None
+    if slot.encoding != "map":
+        return arrays.pop(slot.name, None)
+    parts = [f"{slot.name}[keys]", f"{slot.name}[values]"]
+    if not all(part in arrays for part in parts) or arrays[parts[0]].size != arrays[parts[1]].size:
+        return None
+    return dict(zip(*(arrays.pop(part).ravel().tolist() for part in parts), strict=True))
+
+
+def _read_argument(
+    argument: str, names: Collection[str], required: Sequence[str]
+) -> dict[str, Array]:
     """It is `NAME=FILE`, or a bare `FILE` where that leaves no doubt. Either may hold an `=`."""
     name = max((n for n in names if argument.startswith(f"{n}=")), key=len, default=None)
     if name is None and "=" in argument and not os.path.exists(argument):
@@ -41,9 +69,9 @@ def _read_argument(argument: str, names: Collection[str]) -> dict[str, Array]:
     file = argument if name is None else argument[len(name) + 1 :]
     content = _load(file)
     if not isinstance(content, dict):
-        if name is None and len(names) != 1:
+        if name is None and len(required) != 1:
             raise InputError(f"Say which input '{file}' is for: --input NAME={file}")
-        return {next(iter(names)) if name is None else name: content}
+        return {required[0] if name is None else name: content}
     if name is not None and name not in content:
         raise InputError(f"'{file}' has no array '{name}', only: {', '.join(content)}.")
     return content if name is None else {name: content[name]}
@@ -64,21 +92,36 @@ def _load(file: str) -> Array | dict[str, Array]:
         raise InputError(f"'{file}' can't be read: {_cause(error)}") from None
 
 
-def _native(array: Array) -> Array:
+def _native(array: Array, wanted: DType) -> Array:
     """As every engine takes it: contiguous, in this machine's byte order, strings as objects."""
+    if array.dtype == f"V{wanted.itemsize}":  # NumPy's files don't name dtypes such as bfloat16
+        array = array.view(wanted)
     dtype = object if array.dtype.kind == "U" else array.dtype.newbyteorder("=")
     return np.asarray(array, dtype, order="C")
 
 
 def tensors_in(values: Iterable[tuple[str, Any]]) -> dict[str, Array]:
-    """The items of a sequence `x` become `x[0]`, `x[1]`, and an empty optional is left out."""
+    """The items of a sequence `x` become `x[0]`, `x[1]`, and an empty optional is left out.
+
+    A map becomes `x[keys]` and `x[values]`. So does a sequence of maps, with a row for each.
+    """
     tensors: dict[str, Array] = {}
     for name, value in values:
-        if isinstance(value, list):
+        if isinstance(value, dict):
+            tensors |= _map_parts(name, value, [value[key] for key in sorted(value)])
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            rows = [[row[key] for key in sorted(row)] for row in value]
+            tensors |= _map_parts(name, value[0], rows)
+        elif isinstance(value, list):
             tensors |= tensors_in((f"{name}[{index}]", item) for index, item in enumerate(value))
         elif value is not None:
             tensors[name] = np.asarray(value)
     return tensors
+
+
+def _map_parts(name: str, keys: Iterable[Any], values: list[Any]) -> dict[str, Array]:
+    parts = {f"{name}[keys]": np.array(sorted(keys)), f"{name}[values]": np.array(values)}
+    return {part: _native(array, array.dtype) for part, array in parts.items()}
 
 
 def write_npz(path: Path, arrays: dict[str, Array]) -> None:

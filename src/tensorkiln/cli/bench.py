@@ -79,11 +79,11 @@ def _latency(timings: Timings) -> dict[str, float]:
 
 def _profile(job: Job, runs: int) -> list[dict[str, Any]]:
     """The slowest first. Launches of one kernel at one shape, as in a stack of layers, add up."""
-    engine = job.executable._loaded()
+    engine, feeds = job.executable._loaded(), job.feeds_by_port(job.program)
     samples = defaultdict(list)
     for _ in range(runs):
         launches = defaultdict(list)
-        for timing in engine.profile(job.feeds):
+        for timing in engine.profile(feeds):
             launches[timing.step.kernel, timing.shape].append(timing)
         for key, alike in launches.items():
             samples[key].append(sum(timing.seconds for timing in alike))
@@ -94,7 +94,7 @@ def _profile(job: Job, runs: int) -> list[dict[str, Any]]:
         kernels.append(
             {
                 "kernel": kernel,
-                "shape": shape,
+                "shape": tuple(n if isinstance(n, int) else str(n) for n in shape),
                 "launches": len(alike),
                 "seconds": seconds,
                 "gflops": flops / seconds / 1e9 if flops and seconds else None,

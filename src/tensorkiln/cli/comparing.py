@@ -22,7 +22,7 @@ class Difference:
 
 
 def difference(ours: Any, reference: Any) -> Difference:
-    """Each may be a tensor, a sequence or an empty optional."""
+    """Each may be a tensor, a sequence, a map or an empty optional."""
     mine, theirs = tensors_in([("", ours)]), tensors_in([("", reference)])
     if mine.keys() != theirs.keys():
         return Difference(math.inf, f"{len(mine)} tensors instead of {len(theirs)}")

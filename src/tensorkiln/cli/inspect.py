@@ -11,8 +11,10 @@ import tensorkiln as kiln
 from tensorkiln.cli import options
 from tensorkiln.cli.printing import counted, format_bytes, print_json, print_table, say
 from tensorkiln.formats.files import is_saved_file
-from tensorkiln.signature import TensorSpec
+from tensorkiln.signature import TensorSpec, input_slots, specs_of
 from tensorkiln.symbolic import format_shape
+
+_SIDES = {"inputs": "input", "defaults": "input with a default", "outputs": "output"}
 
 
 class Stage(StrEnum):
@@ -70,7 +72,14 @@ def _summary(path: Path, program: kiln.Program) -> dict[str, Any]:
     from tensorkiln.frontend.onnx.files import open_model
     from tensorkiln.frontend.onnx.protos import text
 
-    constants = [node for node in program._graph.nodes if node.op is ops.CONSTANT]
+    graph = program._graph
+    nodes = list(graph.all_nodes())
+    # Bodies that use one weight each have a node for it.
+    weights = {id(x.attrs["value"]): x.attrs["value"] for x in nodes if x.op is ops.CONSTANT}
+    slots = input_slots(graph.inputs, graph.interface)
+    with_defaults = [slot for slot in slots if slot.default is not None]
+    constants = [*weights.values(), *(slot.default for slot in with_defaults)]
+    calls = (node for node in nodes if node.op is ops.HOST_CALL)
     if is_saved_file(path):
         nodes = program._graph.all_nodes()
         operators = Counter(node.op.name for node in nodes if node.op.kind != "source")
@@ -78,22 +87,25 @@ def _summary(path: Path, program: kiln.Program) -> dict[str, Any]:
         operators = Counter(text(node.op_type) for node in open_model(path).model.graph.node)
     return {
         "inputs": list(map(_describe, program.inputs)),
+        "defaults": list(map(_describe, specs_of(with_defaults, graph.inputs))),
         "outputs": list(map(_describe, program.outputs)),
-        "weights": sum(node.size for node in constants),
-        "weight_bytes": sum(node.size * node.dtype.itemsize for node in constants),
+        "host_calls": [{"function": x.attrs["function"], "origin": x.origin} for x in calls],
+        "weights": sum(array.size for array in constants),
+        "weight_bytes": sum(array.nbytes for array in constants),
         "operators": dict(operators.most_common()),
         "metadata": program.metadata,
     }
 
 
 def _describe(spec: TensorSpec) -> dict[str, Any]:
-    return {"name": spec.name, "dtype": str(spec.dtype), "shape": spec.shape}
+    return {"name": spec.name, "dtype": spec.type, "shape": spec.shape}
 
 
 def _print_summary(summary: dict[str, Any]) -> None:
-    for side in ("input", "output"):
-        rows = ((x["name"], x["dtype"], format_shape(x["shape"])) for x in summary[f"{side}s"])
-        print_table((side, "dtype", "shape"), rows)
+    for side, heading in _SIDES.items():
+        rows = ((x["name"], x["dtype"], format_shape(x["shape"])) for x in summary[side])
+        print_table((heading, "dtype", "shape"), rows)
+    print_table(("call into Python", "made by"), (call.values() for call in summary["host_calls"]))
     print_table(("metadata", "value"), summary["metadata"].items())
     operators = summary["operators"]
     kinds = ", ".join(f"{count} {name}" for name, count in operators.items())

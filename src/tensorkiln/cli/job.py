@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import tensorkiln as kiln
-from tensorkiln.cli.arrays import read_inputs
+from tensorkiln.cli.arrays import read_inputs, tensors_in
 from tensorkiln.cli.feeds import complete_feeds
 from tensorkiln.cli.options import ModelChoice
 from tensorkiln.cli.printing import counted, format_seconds, print_table, say
 from tensorkiln.dtypes import Array
+from tensorkiln.runtime.arguments import input_arrays
+from tensorkiln.runtime.interface import encode_inputs
+from tensorkiln.signature import input_slots
 
 MOST_INPUTS_SHOWN = 8
 
@@ -19,9 +22,15 @@ class Job:
     model: ModelChoice
     program: kiln.Program
     executable: kiln.Executable
-    feeds: dict[str, Array]
-    given: frozenset[str]
+    feeds: dict[str, Any]
+    given: frozenset[str]  # the names of tensors, as `tensors_in` has them
     compile_seconds: float
+
+    def feeds_by_port(self, program: kiln.Program) -> dict[str, Array]:
+        """The inputs as the program's graph takes them."""
+        ports = program._graph.inputs
+        arrays = input_arrays(ports, encode_inputs(program._graph.interface, ports, self.feeds))
+        return {port.name: array for port, array in zip(ports, arrays, strict=True)}
 
     def report(self) -> dict[str, Any]:
         """The part of a JSON report that says what was run."""
@@ -31,7 +40,7 @@ class Job:
             "compile_seconds": self.compile_seconds,
             "inputs": [
                 {"name": name, "dtype": str(x.dtype), "shape": x.shape, "given": name in self.given}
-                for name, x in self.feeds.items()
+                for name, x in tensors_in(self.feeds.items()).items()
             ],
         }
 
@@ -41,7 +50,7 @@ class Job:
         say(f"Compiled for {self.executable.target} in {took}. Running on {threads}.\n")
         rows: list[tuple[object, ...]] = [
             (name, x.dtype, x.shape, "given" if name in self.given else "made up")
-            for name, x in self.feeds.items()
+            for name, x in tensors_in(self.feeds.items()).items()
         ]
         if len(rows) > MOST_INPUTS_SHOWN + 1:
             rows[MOST_INPUTS_SHOWN:] = [(f"and {len(rows) - MOST_INPUTS_SHOWN} more",)]
@@ -53,10 +62,11 @@ def prepare(model: ModelChoice, inputs: list[str] | None, target: str, threads: 
     program = model.parse()
     seconds = time.perf_counter() - start
     # Before compiling, so that a misspelt file is reported at once.
-    given = read_inputs(inputs or (), [spec.name for spec in program.inputs])
+    slots = input_slots(program._graph.inputs, program._graph.interface)
+    given = read_inputs(inputs or (), slots)
     start = time.perf_counter()
     executable = model.compile(program, target, threads)
     seconds += time.perf_counter() - start
     feeds = complete_feeds(program, executable, given)
-    in_order = {spec.name: feeds[spec.name] for spec in program.inputs}
-    return Job(model, program, executable, in_order, frozenset(given), seconds)
+    in_order = {slot.name: feeds[slot.name] for slot in slots if slot.name in feeds}
+    return Job(model, program, executable, in_order, frozenset(tensors_in(given.items())), seconds)

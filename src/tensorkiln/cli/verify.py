@@ -13,6 +13,7 @@ from tensorkiln.cli.blaming import Culprit, first_difference
 from tensorkiln.cli.comparing import Difference, difference
 from tensorkiln.cli.job import Job, prepare
 from tensorkiln.cli.printing import print_json, print_table, say
+from tensorkiln.runtime.interface import decode_outputs
 
 RESULTS_DIFFER = 1
 
@@ -91,7 +92,11 @@ class _Check:
 
         job = self.job
         if self.against is Reference.INTERPRETER:
-            return ops.interpret(program._graph, job.feeds)
+            interface = program._graph.interface
+            results = ops.interpret(program._graph, job.feeds_by_port(program))
+            return (
+                results if interface is None else dict(decode_outputs(interface, results).items())
+            )
         names = [spec.name for spec in program.outputs]
         extra = () if program is job.program else names
         session = peers.onnxruntime_session(job.model.path, job.executable.threads, extra)

@@ -1,15 +1,24 @@
 """`ops.branch` and `ops.loop`, for values of every kind."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.forms import Form, flatten, rebuild
-from tensorkiln.frontend.onnx.packing import as_ranked, column, settled
+from tensorkiln.frontend.onnx.packing import as_ranked, column, joined, pack, settled, slices
 from tensorkiln.frontend.onnx.report import BlockedError
-from tensorkiln.frontend.onnx.values import Maybe, Tensor, Unranked, Value, describe_type
+from tensorkiln.frontend.onnx.values import (
+    Listed,
+    Maybe,
+    Tensor,
+    Tensors,
+    Unranked,
+    Value,
+    describe_type,
+)
 from tensorkiln.graph import Node, next_serial
 from tensorkiln.ops.rules import check
 from tensorkiln.signature import MOST_PACKED_AXES, RANK
@@ -54,13 +63,16 @@ def _outcome(side: Side) -> Sequence[Value] | Exception:
 def unwrap(optional: Maybe) -> Value:
     """A run that needs the content fails if there is none."""
 
+    def read() -> list[Value]:
+        content = optional.content
+        return [settled(content) if isinstance(content, Unranked) else content]
+
     def fail() -> NoReturn:
         raise ModelError("an optional that is read must not be empty")
 
     if (is_present := known_flag(optional.present)) is None:
-        return choose(optional.present, lambda: [optional.content], fail)[0]
-    content = optional.content if is_present else fail()
-    return settled(content) if isinstance(content, Unranked) else content
+        return choose(optional.present, read, fail)[0]
+    return read()[0] if is_present else fail()
 
 
 def for_each_rank(x: Tensor, use: Callable[[Node], Sequence[Value]]) -> Sequence[Value]:
@@ -88,10 +100,66 @@ class _OutgrownError(Exception):
     """A trip gives something that the forms of its state can't hold."""
 
 
+class _RaggedError(Exception):
+    """What a loop appends to a sequence may change its shape from trip to trip."""
+
+
 def repeat(
-    body: Body, initial: Sequence[Value], *, limit: Dim | None, conditional: bool = False
+    body: Body,
+    initial: Sequence[Value],
+    *,
+    limit: Dim | None,
+    conditional: bool = False,
+    appended: Iterable[int] = (),
 ) -> list[Value]:
-    """As `ops.loop`. Whenever the state outgrows its forms, it starts again with wider ones."""
+    """As `ops.loop`. `appended` numbers the sequences that a trip only adds one tensor to."""
+    growing = {n: x for n in appended if n < len(initial) and isinstance(x := initial[n], Tensors)}
+    if growing:
+        with suppress(_RaggedError):
+            return _repeat_stacking(body, initial, growing, limit, conditional)
+    return _repeat(body, initial, limit, conditional)
+
+
+def _repeat_stacking(
+    body: Body,
+    initial: Sequence[Value],
+    growing: dict[int, Tensors],
+    limit: Dim | None,
+    conditional: bool,
+) -> list[Value]:
+    """Each trip copies all of the state, so it is better to stack the new tensors and add them."""
+    start = next_serial()
+    kept = [n for n in range(len(initial)) if n not in growing]
+
+    def in_order(state: Sequence[Value], sequences: Iterable[Value]) -> list[Value]:
+        by_number = dict(zip([*kept, *growing], [*state, *sequences], strict=True))
+        return [by_number[n] for n in range(len(initial))]
+
+    def step(trip: Symbol, state: list[Value]) -> list[Value]:
+        results = body(trip, in_order(state, (Listed(x.dtype, ()) for x in growing.values())))
+        check(len(results) >= len(initial), "its body must give all of the state back")
+        added = (_added_tensor(results[n], start) for n in growing)
+        return [*(results[n] for n in kept), *results[len(initial) :], *added]
+
+    results = _repeat(step, [initial[n] for n in kept], limit, conditional)
+    stacks = map(_stackable, results[-len(growing) :])
+    grown = (joined(pack(x), slices(y)) for x, y in zip(growing.values(), stacks, strict=True))
+    return in_order(results[: len(kept)], grown) + results[len(kept) : -len(growing)]
+
+
+def _added_tensor(sequence: Value, start: int) -> Node:
+    if not isinstance(sequence, Listed):
+        raise _RaggedError
+    [item] = sequence.items
+    if Form.of(item, start).outlines != (item.shape,):
+        raise _RaggedError
+    return item
+
+
+def _repeat(
+    body: Body, initial: Sequence[Value], limit: Dim | None, conditional: bool
+) -> list[Value]:
+    """Whenever the state outgrows its forms, this starts again with wider ones."""
     start = next_serial()
     forms = [Form.of(value, start) for value in initial]
 

@@ -11,7 +11,7 @@ from tensorkiln.frontend.onnx.files import ModelFile
 from tensorkiln.frontend.onnx.finisher import Finisher
 from tensorkiln.frontend.onnx.functions import StandardFunction, body_without, is_unchanged
 from tensorkiln.frontend.onnx.operators import OLDEST_OPSET, Converter, Subgraph, find_converter
-from tensorkiln.frontend.onnx.ordering import in_order, reads, subgraphs, weights_of
+from tensorkiln.frontend.onnx.ordering import appends, in_order, reads, subgraphs, weights_of
 from tensorkiln.frontend.onnx.ports import Ports, empty_optional
 from tensorkiln.frontend.onnx.protos import (
     AttributeProto,
@@ -250,7 +250,7 @@ class Importer:
 
         ranks = tuple(len(value.type.tensor_type.shape.dim) for value in graph.input)
         types = tuple(value.type.tensor_type.elem_type for value in graph.output)
-        return Subgraph(inline, trace, ranks, types)
+        return Subgraph(inline, trace, ranks, types, appends(graph))
 
     def _attributes(self, node: NodeProto, scope: Scope) -> dict[str, Any]:
         attributes = scope.attributes_of(node)

@@ -1,5 +1,6 @@
 """Puts a graph's nodes in an order that can run, and finds the faults in how they are wired."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from tensorkiln.errors import ModelError
@@ -85,6 +86,25 @@ def _producers(nodes: Sequence[NodeProto]) -> dict[str, int]:
                 raise ModelError(f"{describe(node)} defines '{text(name)}', and so does {other}")
             producers[name] = index
     return producers
+
+
+def appends(graph: GraphProto) -> dict[int, int]:
+    """The positions of inputs that only one SequenceInsert reads, and of the outputs it makes."""
+    inputs = {value.name: n for n, value in enumerate(graph.input)}
+    outputs = {value.name: n for n, value in enumerate(graph.output)}
+    inserts = [
+        (node.input[0], node.output[0])
+        for node in graph.node
+        if (node.op_type, node.domain) == ("SequenceInsert", "")
+        and (len(node.input), len(node.output)) == (2, 1)
+    ]
+    uses = Counter(value.name for value in graph.output)
+    uses.update(name for node in graph.node if inserts for name in reads(node))
+    return {
+        inputs[before]: outputs[after]
+        for before, after in inserts
+        if before in inputs and after in outputs and uses[before] == uses[after] == 1
+    }
 
 
 def reads(node: NodeProto) -> Iterator[str]:

@@ -43,6 +43,14 @@ def pack(value: Tensor | Tensors) -> Packed:
     return Packed(elements, ops.dims(np.array(rows, object)), outlines_of(value))
 
 
+def slices(stack: Node) -> Packed:
+    """The tensors along the first axis."""
+    count, shape = stack.shape[0], stack.shape[1:]
+    starts = ops.iota(count) * ops.dims(product(shape))
+    table = with_column(ops.dims(table_row(0, shape)), START, starts)
+    return Packed(ops.reshape(stack, [stack.size]), table, (shape,))
+
+
 def table_row(start: Dim, shape: Shape) -> Shape:
     if len(shape) > MOST_PACKED_AXES:
         raise UnsupportedError(

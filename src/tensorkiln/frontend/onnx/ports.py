@@ -63,7 +63,10 @@ class Ports:
         else:
             value = self._port(name, _element_type(declared), shape)
         ports = [node.attrs["name"] for node in nodes_in([value])]
-        self._input_slots.append(replace(_slot(name, value, ports), default=default))
+        slot = replace(_slot(name, value, ports), default=default)
+        if slot.encoding == "packed" and shape is not None:
+            slot = replace(slot, shape=_shown((shape,)))  # with the names that the model gives
+        self._input_slots.append(slot)
         return value
 
     def _map_input(self, name: str, declared: TypeProto) -> Map:

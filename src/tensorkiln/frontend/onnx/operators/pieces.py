@@ -45,9 +45,7 @@ def _slices(x: Node, axis: int, *, keepdims: bool) -> Tensors:
         slices = (ops.reshape(ops.narrow(x, axis, n, 1), shape) for n in range(count))
         return Listed(x.dtype, tuple(slices))
     in_order = ops.transpose(x, (axis, *range(axis), *range(axis + 1, x.rank)))
-    starts = ops.iota(count) * ops.dims(product(shape))
-    table = packing.with_column(ops.dims(packing.table_row(0, shape)), START, starts)
-    return Packed(ops.reshape(in_order, [x.size]), table, (shape,))
+    return packing.slices(ops.reshape(in_order, (count, *shape)))
 
 
 def _listed_pieces(x: Node, axis: int, lengths: Sequence[Dim]) -> Listed:
@@ -86,10 +84,10 @@ def concat(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Sequence[Value
 
 def _stack(sequence: Packed, first: Node, axis: int) -> Node:
     axis = ops.normalize_axis(axis, first.rank + 1)
-    count = sequence.length
+    elements = sequence.elements
     if packing.common_shape(sequence) is None:
-        count = _if_alike(ops.dims(count), sequence.table, first, free_column=START)
-    stacked = ops.reshape(sequence.elements, (count, *first.shape))
+        elements = _if_alike(sequence, first, free_column=START)
+    stacked = ops.reshape(elements, (sequence.length, *first.shape))
     return ops.transpose(stacked, (*range(1, axis + 1), 0, *range(axis + 1, stacked.rank)))
 
 
@@ -99,20 +97,20 @@ def _concat(sequence: Packed, first: Node, axis: int) -> Node:
     if packing.common_shape(sequence) is not None:
         size = sequence.length * first.shape[axis]
         return ops.reshape(_stack(sequence, first, axis), ops.with_size(first.shape, axis, size))
-    size = _if_alike(ops.reduce(lengths, "add", [0]), sequence.table, first, SIZES + axis)
+    elements = _if_alike(sequence, first, free_column=SIZES + axis)
+    [size] = ops.measure(ops.reduce(lengths, "add", [0]), low=0)
     outer, _, inner = _around(first.shape, axis)
-    rows = ops.reshape(sequence.elements, (outer * size, inner))
+    rows = ops.reshape(elements, (outer * size, inner))
     if outer != 1:
         rows = ops.gather(rows, [_packed_places(lengths, outer, size)])
     return ops.reshape(rows, ops.with_size(first.shape, axis, size))
 
 
-def _if_alike(size: Node, table: Node, first: Node, free_column: int) -> Dim:
-    """The size. Measuring it fails unless all tensors have the first's shape, but for a column."""
+def _if_alike(sequence: Packed, first: Node, free_column: int) -> Node:
+    """Its elements. A run fails unless all tensors have the first's shape, but for one column."""
     is_free = ops.constant([number in (START, free_column) for number in range(ROW_LENGTH)])
-    matches = ops.equal(table, ops.dims(packing.table_row(0, first.shape)))
-    size = checked(size, ops.bit_or(matches, is_free), "joined tensors must fit together")
-    return ops.measure(size, low=0)[0]
+    matches = ops.equal(sequence.table, ops.dims(packing.table_row(0, first.shape)))
+    return checked(sequence.elements, ops.bit_or(matches, is_free), "joined tensors must fit")
 
 
 def _packed_places(lengths: Node, outer: Dim, size: Dim) -> Node:

@@ -125,7 +125,9 @@ def sequence_map(first: Tensors, *others: Tensor | Tensors, body: Subgraph) -> S
         return [insert(sequence, x) for sequence, x in grown if isinstance(sequence, Tensors)]
 
     nothing: list[Value] = [packing.empty(dtype_of(code)) for code in body.output_types]
-    return nothing if count == 0 else flow.repeat(step, nothing, limit=count)
+    if count == 0:
+        return nothing
+    return flow.repeat(step, nothing, limit=count, appended=range(len(nothing)))
 
 
 def _with_length(sequence: Tensors, count: Dim) -> Tensors:

@@ -64,13 +64,15 @@ def loop(
         go_on, results = step(trip, state[1:])
         return [as_scalar(go_on), *results]
 
+    # Before the state, the body takes two values and gives one.
+    appended = [n for n in range(len(initial)) if body.appends.get(n + 2) == n + 1]
     if limit is not None and flow.known_flag(go):
         try:
-            return flow.repeat(counted_step, initial, limit=limit)
+            return flow.repeat(counted_step, initial, limit=limit, appended=appended)
         except _MayStopError:
             pass
-    state = [as_scalar(go), *initial]
-    return flow.repeat(conditional_step, state, limit=limit, conditional=True)[1:]
+    state, shifted = [as_scalar(go), *initial], [n + 1 for n in appended]
+    return flow.repeat(conditional_step, state, limit=limit, conditional=True, appended=shifted)[1:]
 
 
 def _trip_limit(count: Node) -> Dim | None:
