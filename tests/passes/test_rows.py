@@ -29,6 +29,11 @@ def largest_at(x):
     )
 
 
+def from_flattened(x, shift):
+    places = ops.positions((rows(x), 1), 0) * 24 + (ops.iota(3) + shift)
+    return ops.gather(ops.reshape(x, (rows(x) * 24,)), [places])
+
+
 def flag():
     return ops.less(weight(), 9.0)
 
@@ -55,6 +60,10 @@ INDEPENDENT = {
     "a class token": lambda x: ops.concat([ops.broadcast_to(weight(1, 6), (rows(x), 1, 6)), x], 1),
     "own row's element": lambda x: ops.gather(x, [ops.iota(rows(x)), largest_at(x)]),
     "own row's update": lambda x: ops.scatter(x, [ops.iota(rows(x)), largest_at(x)], weight(6)),
+    "own row's, flattened": lambda x: from_flattened(x, 21),
+    "a promise": lambda x: ops.rowwise(
+        ops.loop(lambda n, _: [ops.squeeze(ops.narrow(x, 0, n, 1), [0])], [], limit=rows(x))[0], x
+    ),
     "a table": lambda x: ops.gather(weight(4, 3), [largest_at(x)]),
     "sorting": lambda x: ops.argsort(ops.scan(x, "add", 1), 2),
     "a branch": lambda x: ops.branch(flag(), lambda: [x * 2], lambda: [x * 0])[0],
@@ -82,6 +91,10 @@ MIXING = {
     "the row's number": lambda x: x + ops.cast(ops.positions(x.shape, 0), float32),
     "another's row": lambda x: ops.gather(x, [ops.iota(rows(x)) - 1]),
     "a row that data picks": lambda x: ops.gather(x, [ops.minimum(largest_at(x), 0)]),
+    "the last row's, flattened": lambda x: from_flattened(x, -1),
+    "a promise about mixed rows": lambda x: ops.rowwise(
+        x * 2 + ops.softmax(x, 0), ops.softmax(x, 0)
+    ),
     "a table by row": lambda x: ops.gather(weight(9, 3), [ops.iota(rows(x))]),
     "a shared tally": lambda x: ops.gather(
         ops.scatter(weight(4), [largest_at(x) * 0], weight(), combine="add"), [largest_at(x) * 0]

@@ -146,7 +146,7 @@ class Schema:
                 raise ModelError(f"{self.op_type} has no attribute '{name}'{guess}.")
             kind = int(known[name].type)
         try:
-            attribute = helper.make_attribute(name, _coerced(value, kind), attr_type=kind)  # type: ignore[arg-type]
+            attribute = helper.make_attribute(name, _coerced(value, kind), attr_type=kind)
         except (TypeError, ValueError, OverflowError):
             wanted = f" It takes {AttributeProto.AttributeType.Name(kind).lower()}." if kind else ""
             raise ModelError(f"{self.op_type}'s {name} can't be {value!r:.80}.{wanted}") from None

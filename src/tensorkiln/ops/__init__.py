@@ -90,7 +90,7 @@ from tensorkiln.ops.ordering import ARGSORT, argsort
 from tensorkiln.ops.products import ATTENTION, MATMUL, matmul
 from tensorkiln.ops.randomness import random_classes, random_key, random_normal, random_uniform
 from tensorkiln.ops.reductions import REDUCE, SCAN, identity_of, reduce, scan
-from tensorkiln.ops.requiring import REQUIRE, requiring
+from tensorkiln.ops.requiring import REQUIRE, ROWWISE, requiring, rowwise
 from tensorkiln.ops.rules import normalize_axis
 from tensorkiln.ops.selection import distinct_rows, flat_nonzero, nonzero
 from tensorkiln.ops.sources import (
@@ -133,6 +133,7 @@ __all__ = [
     "REQUIRE",
     "RESHAPE",
     "RESULT",
+    "ROWWISE",
     "SCALAR_OPS",
     "SCAN",
     "SCATTER",
@@ -218,6 +219,7 @@ __all__ = [
     "requiring",
     "reshape",
     "rint",
+    "rowwise",
     "scan",
     "scatter",
     "shift_left",

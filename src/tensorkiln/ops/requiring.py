@@ -1,4 +1,4 @@
-"""Requirements that no operator's own type rule implies."""
+"""Requirements and promises that no operator's own type rule implies."""
 
 from collections.abc import Iterable
 
@@ -26,3 +26,12 @@ def requiring(x: Node, conditions: Iterable[Condition]) -> Node:
     """`x`, in a graph whose runs fail unless the conditions hold."""
     needs = tuple((each.left, each.relation, each.right, each.reason) for each in conditions)
     return REQUIRE(x, needs=needs) if needs else x
+
+
+ROWWISE = Op("rowwise", "other", lambda x, _: (x.type, ()), lambda x, _: x, lambda x, _: x)
+"""Is its first operand, and vouches that each row of it comes from that row of the second alone."""
+
+
+def rowwise(result: Node, rows: Node) -> Node:
+    """For work that is arranged across the rows only for speed. It lets requests be batched."""
+    return ROWWISE(result, rows)

@@ -7,7 +7,7 @@ the axes that it keeps. An operator that isn't known here carries nothing, which
 
 from collections.abc import Callable, Iterable, Sequence
 
-from tensorkiln import ops
+from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
 from tensorkiln.symbolic import Dim, Shape
 
@@ -16,13 +16,15 @@ AxisMap = dict[int, int]  # from an operand's axis to the result's
 
 def carried_axes(
     node: Node, shape_of: Callable[[Node], Shape], counts_along: Callable[[Node], int | None]
-) -> list[AxisMap | None]:
-    """A map for each operand, or None for an index that only says "the same position".
+) -> Sequence[AxisMap | None]:
+    """A map for each operand, or None for one that adds nothing to what the others' maps say.
 
     `counts_along(x)` is the axis, if any, along which `x` holds 0, 1, 2 and so on.
     """
     op, attrs, axes = node.op, node.attrs, range(node.rank)
-    if op.kind == "elementwise":
+    if op is ops.ROWWISE:
+        return [None, _same([0])]
+    if op.kind == "elementwise" or op is ops.REQUIRE:
         return [_same(axes)] * len(node.inputs)
     if op is ops.TRANSPOSE:
         return [{old: new for new, old in enumerate(attrs["order"])}]
@@ -71,6 +73,30 @@ def leading(shape: Shape) -> list[Dim]:
     for size in shape[:-1]:
         products.append(products[-1] * size)
     return products[: len(shape)]
+
+
+def formula(
+    node: Node, index: Shape, shape_of: Callable[[Node], Shape], depth: int = 12
+) -> Dim | None:
+    """The element at an index, if the tensor is sums and products of positions and sizes."""
+    if node.dtype != dtypes.int64 or depth == 0:
+        return None
+    if node.op is ops.IOTA:
+        return index[0]
+    if node.size == 1 and (value := ops.known(node)) is not None:
+        number: Dim = value.item()
+        return number
+    if node.op in (ops.BROADCAST, ops.RESHAPE):
+        [axes] = carried_axes(node, shape_of, lambda _: None)
+        sizes = shape_of(node.inputs[0])
+        if axes is not None and all(size == 1 or n in axes for n, size in enumerate(sizes)):
+            inner = tuple(index[axes[n]] if n in axes else 0 for n in range(len(sizes)))
+            return formula(node.inputs[0], inner, shape_of, depth - 1)
+    if node.op.name in ("add", "mul"):
+        a, b = (formula(x, index, shape_of, depth - 1) for x in node.inputs)
+        if a is not None and b is not None:
+            return a + b if node.op.name == "add" else a * b
+    return None
 
 
 def _indexing(

@@ -12,8 +12,18 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Graph, Node, map_dims
-from tensorkiln.passes.axes import carried_axes, leading
-from tensorkiln.symbolic import Atom, Dim, Shape, Symbol, substitute, symbols_of
+from tensorkiln.graph.program import symbols_used_by
+from tensorkiln.passes.axes import carried_axes, formula, leading
+from tensorkiln.symbolic import (
+    Atom,
+    Dim,
+    Shape,
+    Symbol,
+    prove_at_most,
+    prove_below,
+    substitute,
+    symbols_of,
+)
 
 # With a fixed batch, folding spells out what is broadcast along it, in constants up to this size.
 MOST_INSPECTED_ELEMENTS = 1 << 16
@@ -75,18 +85,23 @@ class _Analysis:
         self._fits = cache(self._holds_rows)
         self._states: dict[Node, State] = {}
         self._results: dict[Node, list[State]] = {}  # of each branch and loop
+        self._mixed_sizes: dict[Symbol, Mixed] = {}
 
     def shape_of(self, node: Node) -> Shape:
         return self._renamed(node.shape)
 
     def run(self, graph: Graph, inputs: Mapping[str, State]) -> list[State]:
-        """The state of each output. A size that comes from mixed rows may reach any of them."""
+        """The state of each output."""
         for node in graph.nodes:
-            state = inputs[node.attrs["name"]] if node.op is ops.INPUT else self._visit(node)
+            state: State
+            if self._mixed_sizes and (used := symbols_used_by(node) & self._mixed_sizes.keys()):
+                state = self._mixed_sizes[min(used, key=str)]
+            else:
+                state = inputs[node.attrs["name"]] if node.op is ops.INPUT else self._visit(node)
             if isinstance(state, Rows) and not self._fits(self.shape_of(node), state):
                 state = Mixed(f"{_name(node)} has a shape that doesn't keep the rows apart")
-            if node.defines and isinstance(state, Mixed):
-                return [state] * len(graph.outputs)
+            if isinstance(state, Mixed):
+                self._mixed_sizes.update(dict.fromkeys(node.defines, state))
             self._states[node] = state
         return [self._states[node] for node in graph.outputs.values()]
 
@@ -109,6 +124,8 @@ class _Analysis:
         if piece := _sliced_piece(node):
             return self._states[piece]
         states = [self._states[operand] for operand in node.inputs]
+        if node.op is ops.ROWWISE:
+            states[0] = Common()
         for state in states:
             if isinstance(state, Mixed):
                 return state
@@ -116,13 +133,30 @@ class _Analysis:
             return self._results[node.inputs[0]][int(node.attrs["position"])]
         if node.op in (ops.IF, ops.LOOP):
             return self._control(node, states)
-        if node.op.kind != "elementwise":
+        if node.op.kind != "elementwise" and node.op is not ops.REQUIRE:
             numbers = {name: value for name, value in node.attrs.items() if name != "shape"}
             if self._has_batch(*_sizes_in(numbers)):
                 return _uses_batch_size(node)
         if node.op is ops.RESHAPE:
             return self._reshape(node, states[0])
+        if node.op is ops.GATHER and (rows := self._within_own_rows(node, states)):
+            return rows
         return self._carry(node, states)
+
+    def _within_own_rows(self, gather: Node, states: Sequence[State]) -> Rows | None:
+        """Exporters write `x[row, j]` as `x.flatten()[row * length + j]`."""
+        data, index, *others = gather.inputs
+        if others or states[0] != Rows(first := gather.attrs["axis"]):
+            return None
+        shape, length = self.shape_of(index), self.shape_of(data)[first] // self._batch
+        position = tuple(Symbol(f"\0axis {n}", limit=size) for n, size in enumerate(shape))
+        if self._batch not in shape or (at := formula(index, position, self.shape_of)) is None:
+            return None
+        row = position[axis := shape.index(self._batch)]
+        [within] = self._renamed((at - row * length,))
+        is_alike = row not in symbols_of(within) and not self._has_batch(within)
+        is_inside = prove_at_most(0, within) and prove_below(within, length)
+        return Rows(first + axis) if is_alike and is_inside else None
 
     def _constant(self, node: Node) -> Common:
         value = node.attrs["value"]

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, SupportsIndex, TypeAlias
 
 from tensorkiln.abi import MOST_THREADS
 from tensorkiln.errors import DeviceError, InputError
@@ -47,7 +47,7 @@ class Placement(NamedTuple):
 def place_replicas(replicas: int | Iterable[Place], threads: int) -> list[Placement]:
     """Replicas that aren't given cores divide the machine, and take at most `threads` each."""
     if isinstance(replicas, str) or not isinstance(replicas, Iterable):
-        if not hasattr(replicas, "__index__"):
+        if not isinstance(replicas, SupportsIndex):
             raise InputError(f"replicas must be a count or a list of places, not {replicas!r}.")
         count = operator.index(replicas)
         sets: list[tuple[int, ...]] = [()] * min(count, MOST_REPLICAS)

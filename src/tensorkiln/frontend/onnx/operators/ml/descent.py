@@ -59,7 +59,8 @@ def evaluate(rows: Node, forest: Forest, weights: Weights, targets: int, how: Ag
     check(bool(is_known.all()), "a target is out of range")
     check(targets > 0, "it needs at least one target")
     most = max(MOST_PLACES_AT_ONCE // len(forest.roots), 1)
-    return _in_blocks(rows, most, lambda block: _totals(block, forest, weights, targets, how))
+    totals = _in_blocks(rows, most, lambda block: _totals(block, forest, weights, targets, how))
+    return ops.rowwise(totals, rows)
 
 
 def _in_blocks(rows: Node, most: int, function: Callable[[Node], Node]) -> Node:

@@ -98,7 +98,8 @@ def svm_classifier(
         slope, offset = (ops.constant(each, dtypes.float32) for each in (prob_a, prob_b))
         odds = ops.sigmoid(-(margins * slope + offset))
         odds = ops.clip(odds, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
-        margins = swap_last(_couple(_standings(odds, classes), classes))
+        # A row that has settled stays as it is, however long the others take.
+        margins = ops.rowwise(swap_last(_couple(_standings(odds, classes), classes)), odds)
     elif classes == 2:
         is_probability = post_transform != "NONE"
         return label, scores.both_classes(margins, post_transform, is_probability=is_probability)
