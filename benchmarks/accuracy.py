@@ -48,7 +48,8 @@ def as_table(output):
 def errors_of(model: str) -> Iterator[tuple[str, float]]:
     """One executable serves all of a model's cases."""
     executable = kiln.compile(zoo.path_of(model))
-    session = onnxruntime_session(zoo.path_of(model), executable.threads)
+    # With more threads, the order of its sums decides between classes that a forest's votes tie.
+    session = onnxruntime_session(zoo.path_of(model), threads=1)
     cases = CASES.get(model, BATCHES)
     made = ((case, zoo.make_feeds(executable, **sizes)) for case, sizes in cases.items())
     for case, feeds in suite.cases_of(model) if model in suite.MODELS else made:

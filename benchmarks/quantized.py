@@ -19,6 +19,7 @@ from PIL import Image
 import tensorkiln as kiln
 from benchmarks import zoo
 from benchmarks.zoo import Feeds
+from examples.generate.generate import load_tokenizer
 from tensorkiln.cli.peers import import_onnxruntime, onnxruntime_session
 from tensorkiln.cli.timing import race
 from tensorkiln.runtime.system import usable_cores
@@ -29,7 +30,6 @@ TIMED = {
     "resnet50": (("int8-weights", "int8"), {}),
 }
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parent.parent / "LICENSE"
 PASSAGES, PASSAGE_TOKENS = 4, 256
 
@@ -41,9 +41,7 @@ IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def passages(program: kiln.Program) -> list[Feeds]:
-    from tokenizers import Tokenizer
-
-    ids = Tokenizer.from_pretrained(SMOLLM2).encode(" ".join(TEXT.read_text().split())).ids
+    ids = load_tokenizer().encode(" ".join(TEXT.read_text().split())).ids
     rows = np.reshape(ids[: PASSAGES * PASSAGE_TOKENS], (PASSAGES, 1, PASSAGE_TOKENS))
     return [zoo.make_feeds(program, tokens=PASSAGE_TOKENS) | {"input_ids": row} for row in rows]
 

@@ -43,6 +43,12 @@ def test_splitting(options):
     assert_agrees(*call("StringSplit", SENTENCES, outputs=2, **options), native=not options)
 
 
+def test_splitting_an_input_whose_size_is_fixed_at_zero():
+    model, feeds = call("StringSplit", np.empty(0, object), outputs=2)
+    pieces, counts = kiln.compile(model, shapes={"x0": [0]}).run(feeds)
+    assert (pieces.shape, counts.shape) == ((0, 0), (0,))
+
+
 @pytest.mark.parametrize(
     "options",
     [

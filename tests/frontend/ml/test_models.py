@@ -31,7 +31,7 @@ def test_linear_models(post_transform, scores):
 ESTIMATORS = {
     "logistic": (linear_model.LogisticRegression(), FOUR),
     "ridge": (linear_model.Ridge(), SIGNAL),
-    "linear svc": (svm.LinearSVC(), TWO),
+    "logistic of two": (linear_model.LogisticRegression(), TWO),
     "rbf": (svm.SVC(), FOUR),
     "polynomial": (svm.SVC(kernel="poly", coef0=1), TWO),
     "sigmoid": (svm.NuSVC(kernel="sigmoid"), TWO),
@@ -53,8 +53,7 @@ ESTIMATORS = {
 def test_a_fitted_pipeline(name):
     estimator, y = ESTIMATORS[name]
     pipeline = make_pipeline(StandardScaler(), estimator).fit(X, y)
-    has_map = hasattr(estimator, "classes_") and name != "linear svc"
-    options = {type(estimator): {"zipmap": False}} if has_map else None
+    options = {type(estimator): {"zipmap": False}} if hasattr(estimator, "classes_") else None
     model = to_onnx(pipeline, X[:1], options=options, target_opset={"": 18, "ai.onnx.ml": 3})
     assert_agrees(model, {"X": random(37, 4, seed=1)}, native=name == "four probabilities")
 

@@ -77,5 +77,8 @@ def completed(output: NodeArg, inferred: TensorSpec, names: Collection[Size]) ->
         return output
     found = [size if isinstance(size, int) or size in names else None for size in inferred.shape]
     given = output.shape if len(output.shape) == len(found) else found
-    shape = [ours if theirs is None else theirs for theirs, ours in zip(given, found, strict=True)]
+    shape = [
+        ours if theirs is None or isinstance(ours, int) else theirs
+        for theirs, ours in zip(given, found, strict=True)
+    ]
     return NodeArg(output.name, tensor_type(CODES[inferred.dtype]), shape)
