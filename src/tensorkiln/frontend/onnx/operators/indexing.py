@@ -25,7 +25,7 @@ def gather_elements(data: Node, indices: Node, *, axis: int = 0) -> Node:
 @converts("GatherND")
 def gather_nd(data: Node, indices: Node, *, batch_dims: int = 0) -> Node:
     check(0 <= batch_dims < min(data.rank, indices.rank), f"batch_dims can't be {batch_dims}")
-    depth = static.integer(ops.dims(indices.shape[-1]), "the length of GatherND's indices")
+    [depth] = static.fixed(indices.shape[-1:], "the length of GatherND's indices")
     check(0 < depth <= data.rank - batch_dims, f"{depth} indices don't fit the data")
     coordinates = [ops.positions(indices.shape[:-1], axis) for axis in range(batch_dims)]
     coordinates += [ops.squeeze(ops.narrow(indices, -1, k, 1), [-1]) for k in range(depth)]

@@ -32,12 +32,14 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    spatial: Literal[1] = 1,
+    spatial: int = 1,
     training_mode: int = 0,
 ) -> Sequence[Node]:
+    """Without `spatial`, which only opset 7 has, every position has statistics of its own."""
     check_rank(x, at_least=2)
+    operands = (ops.cast(values, x.dtype) for values in (scale, bias, mean, variance))
     gain, shift, center, spread = (
-        _per_channel(x, ops.cast(values, x.dtype)) for values in (scale, bias, mean, variance)
+        _per_channel(x, each) if spatial else ops.reshape(each, x.shape[1:]) for each in operands
     )
     if not training_mode:
         # With constant statistics both terms fold, and then merge into a convolution's weights.

@@ -27,6 +27,8 @@ def constant(
     value_floats: Floats | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
+    value_string: str | None = None,
+    value_strings: tuple[str, ...] | None = None,
 ) -> Node:
     forms = [
         (value, None),
@@ -35,6 +37,8 @@ def constant(
         (value_floats, dtypes.float32),
         (value_int, dtypes.int64),
         (value_ints, dtypes.int64),
+        (value_string, dtypes.string),
+        (value_strings, dtypes.string),
     ]
     given = [ops.constant(each, dtype) for each, dtype in forms if each is not None]
     check(len(given) == 1, f"it must have one value, not {len(given)}")

@@ -12,7 +12,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators.dynamic import length_of
-from tensorkiln.frontend.onnx.operators.registry import Floats, Ints
+from tensorkiln.frontend.onnx.operators.registry import Ints
 from tensorkiln.graph import Node, symbols_in
 from tensorkiln.ops.folding import MOST_SYMBOLIC_ELEMENTS
 from tensorkiln.ops.rules import check
@@ -22,37 +22,6 @@ LONGEST_OPERAND = 1 << 16
 DEEPEST_SEARCH = 12  # nodes, in looking for the known elements of a list
 
 
-def elements(node: Node, what: str, *, symbolic: bool = False) -> tuple[Any, ...]:
-    """For an operand that must be known in full."""
-    value = ops.known(node)
-    if value is not None:
-        check(value.size <= LONGEST_OPERAND, f"{what} can't have {value.size} elements")
-        flat = tuple(value.ravel().tolist())
-        if symbolic or not any(isinstance(element, Expr) for element in flat):
-            return flat
-    raise UnsupportedError(f"{what} not being known until the model runs")
-
-
-def integers(node: Node, what: str) -> Ints:
-    _check_integers(node, what)
-    return elements(node, what)
-
-
-def floats(node: Node, what: str) -> Floats:
-    return tuple(map(float, elements(node, what)))
-
-
-def scalar(node: Node, what: str, *, symbolic: bool = False) -> Any:
-    values = elements(node, what, symbolic=symbolic)
-    check(len(values) == 1, f"{what} must be one number, not {len(values)}")
-    return values[0]
-
-
-def integer(node: Node, what: str) -> int:
-    check(dtypes.is_integer(node.dtype), f"{what} must be an integer, not {node.dtype}")
-    return int(scalar(node, what))
-
-
 def integers_if_fixed(node: Node, what: str) -> Ints | None:
     """None if any of them depends on the inputs' data or sizes."""
     _check_integers(node, what)
@@ -60,6 +29,14 @@ def integers_if_fixed(node: Node, what: str) -> Ints | None:
         return None
     values = partly_known(node, what)
     return values if all(isinstance(value, int) for value in values) else None
+
+
+def fixed(shape: Shape, what: str) -> Ints:
+    """Sizes that decide a rank or a kernel, and so can't be symbolic."""
+    numbers = tuple(size for size in shape if isinstance(size, int))
+    if numbers != shape:
+        raise UnsupportedError(f"{what} not being known until the model runs")
+    return numbers
 
 
 def sizes(node: Node, what: str, *, low: float = -math.inf) -> Shape:
@@ -84,11 +61,10 @@ def partly_known(node: Node, what: str) -> tuple[Any, ...]:
     Exporters join one size from data with others that are fixed, such as a count of channels.
     Those must stay fixed, since kernels are chosen by them.
     """
-    if ops.known(node) is not None:
-        return elements(node, what, symbolic=True)
     length = length_of(node, what)
     check(length <= LONGEST_OPERAND, f"{what} can't have {length} elements")
-    found = _search(node, DEEPEST_SEARCH, {})
+    found = ops.known(node)
+    found = _search(node, DEEPEST_SEARCH, {}) if found is None else found
     return (None,) * length if found is None else tuple(found.ravel().tolist())
 
 

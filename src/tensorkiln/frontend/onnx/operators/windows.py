@@ -64,7 +64,7 @@ def with_kernel(weights: Node, kernel_shape: Ints) -> Node:
 
 
 def kernel_of(weights: Node, kernel_shape: Ints) -> Ints:
-    sizes = static.integers(ops.dims(weights.shape[2:]), "a convolution's kernel size")
+    sizes = static.fixed(weights.shape[2:], "a convolution's kernel size")
     check(kernel_shape in ((), sizes), f"kernel_shape {list(kernel_shape)} isn't the weights'")
     return sizes
 

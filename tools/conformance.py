@@ -1,0 +1,160 @@
+"""Runs ONNX's node tests through `onnx.backend.test`, at their own tolerances, and counts them.
+
+    python tools/conformance.py [PATTERN] [--workers N] [--interpret]
+
+A test may fail only if `conformance_failures.toml` lists it, and in the way that it says.
+Tests run in worker processes, so one that crashes or hangs is reported and the rest go on.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import re
+import signal
+import sys
+import tomllib
+import unittest
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import onnx.backend.test
+
+from tensorkiln import KilnError, ops, parse_onnx
+from tensorkiln.compat import onnx_backend
+from tensorkiln.graph import verify
+from tensorkiln.runtime.interface import decode_outputs, encode_inputs
+
+FAILURES = Path(__file__).with_name("conformance_failures.toml")
+LONGEST_TEST = 300  # seconds
+
+Tests = dict[str, Callable[[], None]]
+
+
+class Outcome(NamedTuple):
+    kind: Literal["passes", "refused", "differs", "crashes"]
+    detail: str = ""
+
+
+class Interpreted(onnx_backend.Backend):
+    """Stands the interpreter in for generated code, which tests the importer alone, and quickly."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        program = parse_onnx(model)
+        self._graph, self._names = program._graph, [spec.name for spec in program.inputs]
+        verify(self._graph)
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **_: Any) -> Any:
+        return cls(model)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        graph, interface = self._graph, self._graph.interface
+        given = encode_inputs(interface, graph.inputs, dict(zip(self._names, inputs, strict=True)))
+        feeds = {port.name: np.asarray(given[port.name], port.dtype) for port in graph.inputs}
+        results = ops.interpret(graph, feeds)
+        return list(decode_outputs(interface, results) if interface else results.values())
+
+
+def node_tests(backend: Any) -> Tests:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # some expected values overflow on purpose
+        suite = onnx.backend.test.BackendTest(backend).test_cases["OnnxBackendNodeModelTest"]
+    names = unittest.defaultTestLoader.getTestCaseNames(suite)
+    return {n.removesuffix("_cpu"): getattr(suite(n), n) for n in names if n.endswith("_cpu")}
+
+
+@functools.cache
+def listed_failures() -> dict[str, str]:
+    """How each test that is known to fail does so."""
+    groups = tomllib.loads(FAILURES.read_text())["failure"]
+    return {name: group["outcome"] for group in groups for name in group["tests"]}
+
+
+def is_surprise(name: str, outcome: Outcome) -> bool:
+    """A test whose expected values are an unseeded draw may pass by luck."""
+    listed = listed_failures().get(name, "passes")
+    return outcome.kind not in (("differs", "passes") if listed == "random" else (listed,))
+
+
+def outcome_of(test: Callable[[], None]) -> Outcome:
+    try:
+        test()
+    except Exception as error:
+        detail = " ".join(str(error).split())[:300]
+        if isinstance(error, KilnError):
+            return Outcome("refused", detail)
+        if detail.startswith(("Not equal", "Arrays are not", "Items are not", "Unable to compare")):
+            return Outcome("differs", detail)
+        return Outcome("crashes", f"{type(error).__name__}: {detail}")
+    return Outcome("passes")
+
+
+def _serve(tests: Tests, connection: Connection) -> None:
+    while True:
+        name = connection.recv()
+        signal.alarm(LONGEST_TEST)
+        connection.send(outcome_of(tests[name]))
+        signal.alarm(0)
+
+
+def run_in_workers(tests: Tests, workers: int) -> Iterator[tuple[str, Outcome]]:
+    context = multiprocessing.get_context("fork")  # so that the tests are only generated once
+    waiting = deque(tests)
+    busy: dict[Any, tuple[Any, str]] = {}
+
+    def hand_out(connection: Connection, process: Any) -> None:
+        busy[connection] = process, waiting.popleft()
+        connection.send(busy[connection][1])
+
+    while waiting or busy:
+        while waiting and len(busy) < workers:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(tests, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            hand_out(ours, process)
+        for connection in wait(list(busy)):
+            process, name = busy.pop(connection)
+            try:
+                yield name, connection.recv()
+            except EOFError:
+                process.join()
+                yield name, Outcome("crashes", f"its process ended with {process.exitcode}")
+            else:
+                if waiting:
+                    hand_out(connection, process)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("pattern", nargs="?", default="", help="run the tests whose names match")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--interpret", action="store_true", help="compile nothing")
+    options = parser.parse_args()
+
+    tests = node_tests(Interpreted if options.interpret else onnx_backend)
+    tests = {name: test for name, test in tests.items() if re.search(options.pattern, name)}
+    if not tests:
+        parser.error(f"no test matches {options.pattern!r}")
+    counts, surprises = Counter[str](), 0
+    for name, outcome in run_in_workers(tests, max(options.workers, 1)):
+        counts[outcome.kind] += 1
+        if is_surprise(name, outcome):
+            surprises += 1
+            print(f"{name} {outcome.kind}: {outcome.detail or 'take it off the list'}", flush=True)
+    passed = counts["passes"]
+    print(
+        f"{passed} of {len(tests)} pass ({passed / len(tests):.1%}). Refused: {counts['refused']}."
+        f" Different: {counts['differs']}. Crashed: {counts['crashes']}."
+        f" Not as {FAILURES.name} says: {surprises}."
+    )
+    return int(surprises > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

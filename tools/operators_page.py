@@ -1,0 +1,200 @@
+"""Writes docs/operators.md from the table of converters and ONNX's schemas.
+
+python tools/operators_page.py
+"""
+
+import inspect
+import textwrap
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from onnx import defs
+
+from tensorkiln.frontend.onnx import element_types, finisher, importer, scope, tensors, wire
+from tensorkiln.frontend.onnx.functions import StandardFunction
+from tensorkiln.frontend.onnx.operators import gguf, grid_sample, windows
+from tensorkiln.frontend.onnx.operators.registry import (
+    CONVERTERS,
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    Converter,
+    find_converter,
+)
+from tensorkiln.ops import folding
+from tensorkiln.signature import MOST_PACKED_AXES
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+FAILURES = Path(__file__).with_name("conformance_failures.toml")
+
+_FIXED_KERNEL = "The kernel's size must be fixed, by the weights or by `kernel_shape`"
+_FEW_AXES = f"At most {grid_sample.MOST_SPATIAL_AXES} spatial axes"
+_PACKED_FORMATS = ", ".join(f"`{name.removeprefix('gguf:')}`" for name in gguf._FORMATS)
+
+# What converters refuse that their signatures don't show.
+NOTES = {
+    "Conv": _FIXED_KERNEL,
+    "ConvTranspose": _FIXED_KERNEL,
+    "DeformConv": _FEW_AXES,
+    "DequantizePacked": f"Only these GGUF formats: {_PACKED_FORMATS}",
+    "GatherND": "The last size of the indices must be fixed",
+    "GridSample": _FEW_AXES,
+    "MaxPool": f"Indices only for windows of up to {windows.MOST_INDEXED_TAPS} elements",
+    "Resize": "A scale given at run time must be below 65536",
+    "Squeeze": "Without `axes`, a run fails if a symbolic size is 1",
+    "com.microsoft.GroupQueryAttention": "No quantized cache, and no normalized heads",
+    "com.microsoft.MultiHeadAttention": "No `cache_indirection`",
+}
+
+INTRODUCTION = """\
+# Operators
+
+<!-- Written by tools/operators_page.py. -->
+
+tensorkiln reads opsets {oldest} to {newest}, and gives each operator the meaning that it had at the
+model's opset. An older opset works for the operators that haven't changed since. A newer one loads
+with a warning. A model with anything else is refused when it is read, with an `UnsupportedError`
+that lists every cause.
+
+The types of elements are {types}. Complex numbers are not supported.
+
+## Operands given at run time
+
+Shapes, axes, bounds, steps, pads, repeats, lengths, scales and sizes may be inputs, or be computed
+from data. A value that makes no sense, such as a step of 0 or a repeated axis, fails that run with
+an `InputError`. Constants give faster code.
+
+The *length* of a list that decides a rank must be fixed: the shape given to Reshape, Expand or
+ConstantOfShape, and the axes given to Squeeze, Unsqueeze or a reduction without `keepdims`.
+
+A size that is cast to float, scaled by a simple fraction, rounded and cast back stays symbolic. A
+run fails if it grows too large for the float to hold exactly, which for float32 is past 2^24.
+
+## Limits
+
+These keep a small file from exhausting memory or time as it is read.
+
+| What | Limit |
+| --- | --- |
+| Nesting of subgraphs and functions | {nesting} deep |
+| Nesting of protobuf messages | {messages} deep |
+| Nodes made from functions and loop bodies | {inlined:,} |
+| Axes of a stored tensor | {axes} |
+| Axes of a tensor whose rank varies, or in a sequence whose length does | {packed_axes} |
+| Copies of nodes for ranks that vary | {copies} |
+| The formula for a symbolic size | {formula:,} characters |
+| Constant folding, in all | {allowance} MiB, and {per_byte} bytes for each byte of weights |
+| Constant folding, one node | {one_fold:,} elements, or its operands' (a pad: {pad} times that) |
+
+What is too large to fold is computed when the model runs.
+"""
+
+
+def introduction() -> str:
+    return INTRODUCTION.format(
+        oldest=OLDEST_OPSET,
+        newest=NEWEST_OPSET,
+        types=", ".join("string" if x.kind in "OT" else x.name for x in element_types.CODES),
+        nesting=scope.DEEPEST_NESTING,
+        messages=wire.DEEPEST_MESSAGE,
+        inlined=importer.MOST_INLINED_NODES,
+        axes=tensors.MOST_AXES,
+        packed_axes=MOST_PACKED_AXES,
+        copies=importer.MOST_COPIES_FOR_RANKS,
+        formula=finisher.LONGEST_FORMULA,
+        allowance=finisher.FOLDING_ALLOWANCE >> 20,
+        per_byte=finisher.ALLOWANCE_PER_STORED_BYTE,
+        one_fold=folding.MOST_NEW_ELEMENTS,
+        pad=folding.MOST_GROWTH_BY_PADDING,
+    )
+
+
+def schemas_by_name() -> dict[str, list[Any]]:
+    """Every version of each operator that a supported opset can mean, oldest first."""
+    history = defaultdict(list)
+    for schema in sorted(defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
+        name = f"{schema.domain}.{schema.name}".lstrip(".")
+        if not schema.domain and schema.since_version <= OLDEST_OPSET:
+            history[name].clear()
+        history[name].append(schema)
+    return history
+
+
+def gaps(converter: Converter, schema: Any) -> Iterable[str]:
+    """What one version of an operator has that its converter doesn't take."""
+    parameters = inspect.signature(converter.function).parameters.values()
+    keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    yield from (f"No attribute `{name}`" for name in sorted(schema.attributes.keys() - keywords))
+    if all(each.kind is not each.VAR_POSITIONAL for each in parameters):
+        missing = schema.inputs[len(parameters) - len(keywords) :]
+        yield from (f"No input `{operand.name}`" for operand in missing)
+
+
+def choices(converters: Sequence[Converter]) -> Iterable[str]:
+    """The values of those attributes that take only a few."""
+    values: dict[str, dict[str, None]] = defaultdict(dict)
+    for converter in converters:
+        for name, parameter in inspect.signature(converter.function).parameters.items():
+            if get_origin(parameter.annotation) is Literal:
+                values[name] |= dict.fromkeys(map(str, get_args(parameter.annotation)))
+    return (f"`{name}`: {', '.join(filter(None, each))}" for name, each in values.items())
+
+
+def section(domain: str, names: Sequence[str], history: dict[str, list[Any]]) -> str:
+    whole, by_body, missing, rows = [], [], [], []
+    for name in names:
+        short, schemas = name.rpartition(".")[2], history.get(name, [])
+        if name not in CONVERTERS:
+            has_body = StandardFunction.find(short, schemas[-1].since_version, domain)
+            (by_body if has_body else missing).append(short)
+            continue
+        pairs = [(find_converter(name, s.since_version), s) for s in schemas if not s.deprecated]
+        lacks = [gap for converter, schema in pairs if converter for gap in gaps(converter, schema)]
+        limits = ". ".join(filter(None, [NOTES.get(name), *dict.fromkeys(lacks)]))
+        values = "; ".join(choices(CONVERTERS[name]))
+        whole += [] if limits or values else [short]
+        rows += [f"| {short} | {limits} | {values} |"] if limits or values else []
+    table = ["| Operator | Limits | The values that attributes may have |", "| --- | --- | --- |"]
+    lists = {"Supported": whole, "Supported through their function bodies": by_body}
+    parts = [f"## {f'`{domain}`' if domain else 'The default domain'}"]
+    parts += [f"**{title}:** {', '.join(each)}." for title, each in lists.items() if each]
+    parts += ["**Supported as follows:**", "\n".join(table + rows)] if rows else []
+    parts += [f"**Not supported:** {', '.join(missing)}."] if missing else []
+    if not any(name in history for name in names):
+        parts.append("No other operator of this domain is supported.")
+    return "\n\n".join(parts)
+
+
+def conformance() -> str:
+    rows = ["| Tests | Count | Why they don't pass |", "| --- | --- | --- |"]
+    for group in tomllib.loads(FAILURES.read_text())["failure"]:
+        first, *others = group["tests"]
+        names = f"`{first}`" + (" and its like" if others else "")
+        rows.append(f"| {names} | {len(group['tests'])} | {' '.join(group['reason'].split())} |")
+    return (
+        "## Conformance\n\n`make conformance` compiles and runs all of ONNX's node tests through "
+        "`onnx.backend.test`, at their own tolerances. `python tools/conformance.py resize` runs "
+        "those whose names match. All pass but these, which "
+        f"[a file](../tools/{FAILURES.name}) lists by name.\n\n" + "\n".join(rows)
+    )
+
+
+def _wrapped(paragraph: str) -> str:
+    if paragraph.startswith("|"):
+        return paragraph
+    return textwrap.fill(paragraph, 100, break_long_words=False, break_on_hyphens=False)
+
+
+def page() -> str:
+    history, domains = schemas_by_name(), defaultdict(list)
+    for name in sorted(history.keys() | CONVERTERS.keys()):
+        domains[name.rpartition(".")[0]].append(name)
+    sections = [section(domain, names, history) for domain, names in sorted(domains.items())]
+    text = "\n\n".join([introduction().strip(), *sections, conformance()])
+    return "\n\n".join(map(_wrapped, text.split("\n\n"))) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
