@@ -97,3 +97,17 @@ def test_arguments_are_generated_filled_and_created():
     assert migraphx.fill_argument(s, 7) == migraphx.create_argument(s, [7] * 4)
     with pytest.raises(kiln.InputError, match="takes 4 values"):
         migraphx.create_argument(s, [1])
+
+
+@pytest.mark.parametrize("mode", ["fp16", "bf16", "int8"])
+def test_a_program_is_quantized_in_place(mode):
+    b = kiln.Builder()
+    weights = b.constant(np.random.default_rng(0).standard_normal((128, 128), np.float32))
+    model = b.to_onnx({"y": b.op.MatMul(b.input("x", "float32", ("n", 128)), weights)})
+    original = migraphx.parse_onnx_buffer(model.SerializeToString())
+    p, params = original.clone(), {"x": migraphx.generate_argument(migraphx.shape(lens=[1, 128]))}
+    extras = (migraphx.get_target("ref"), [params]) if mode == "int8" else ()
+    getattr(migraphx, f"quantize_{mode}")(p, *extras)
+    assert len(migraphx.save_buffer(p)) < 0.6 * len(migraphx.save_buffer(original))
+    error = np.abs(p.run(params)[0] - original.run(params)[0]).max()
+    assert 0 < error < 0.02 * np.abs(original.run(params)[0]).max()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,12 +65,15 @@ class program:
         """Takes arguments or any buffers. A program that isn't compiled yet is compiled first."""
         if not isinstance(self._model, kiln.Executable):
             self._model = kiln.compile(self._model)
-        scalars = {spec.name for spec in self._model.inputs if not spec.shape}
+        return list(map(argument, self._model.run(self._inputs(params))))
+
+    def _inputs(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """MIGraphX gives a scalar the lengths `[1]`."""
         inputs = {name: np.asarray(argument(value)) for name, value in params.items()}
-        inputs |= {
-            name: x.reshape(()) for name, x in inputs.items() if name in scalars and x.size == 1
-        }
-        return list(map(argument, self._model.run(inputs)))
+        for spec in self._model.inputs:
+            if not spec.shape and spec.name in inputs and inputs[spec.name].size == 1:
+                inputs[spec.name] = inputs[spec.name].reshape(())
+        return inputs
 
     def sort(self) -> program:
         if isinstance(self._model, kiln.Program):
@@ -90,6 +93,24 @@ class program:
 
     def __repr__(self) -> str:
         return str(self._portable())
+
+
+def quantize_fp16(prog: program, ins_names: Sequence[str] = ()) -> None:
+    prog._model = kiln.quantize(prog._portable(), "float16")
+
+
+def quantize_bf16(prog: program, ins_names: Sequence[str] = ()) -> None:
+    prog._model = kiln.quantize(prog._portable(), "bfloat16")
+
+
+def quantize_int8(
+    prog: program,
+    t: target,
+    calibration: Sequence[Mapping[str, Any]] = (),
+    ins_names: Sequence[str] = (),
+) -> None:
+    batches = list(map(prog._inputs, calibration)) or None
+    prog._model = kiln.quantize(prog._portable(), "int8", calibration=batches)
 
 
 def save(p: program, filename: str | os.PathLike[str], format: str = "msgpack") -> None:
