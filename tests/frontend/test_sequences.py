@@ -61,6 +61,11 @@ def test_the_last_piece_may_be_shorter():
     assert_agrees(proto, *({"x": random(2, 7), "each": np.array(n)} for n in (1, 3, 7, 9)))
 
 
+def test_pytorchs_unbind_drops_the_axis():
+    text = "(float[a, 2] x) => (seq(float[]) s) { s = SplitToSequence<keepdims = 0>(x, one) }"
+    assert_agrees(parse(text, one=1), {"x": random(3, 2)})
+
+
 @pytest.mark.parametrize(("keepdims", "new_axis"), [(0, 1), (1, 0)])
 def test_slices_along_an_axis_that_varies(keepdims, new_axis):
     proto = parse(f"""(float[a, b, 2] x) => (seq(float[]) s, float[] y) {{

@@ -31,6 +31,8 @@ def split(x: Node, lengths: Node | None = None, *, axis: int = 0, keepdims: int 
         return _packed_pieces(x, axis, ops.cast(lengths, dtypes.int64))
     size, [each] = x.shape[axis], ops.measure(lengths, low=1)
     check(not isinstance(each, int) or each > 0, f"pieces can't have the length {each}")
+    if each == 1:  # unlike the standard, ONNX Runtime heeds keepdims here, and PyTorch relies on it
+        return _slices(x, axis, keepdims=bool(keepdims))
     count = ceil_div(size, each)
     if isinstance(count, int) and count <= LONGEST_LIST:
         return _listed_pieces(x, axis, [minimum(each, size - n * each) for n in range(count)])
