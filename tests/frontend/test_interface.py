@@ -30,6 +30,11 @@ def test_dims_pins_a_name_everywhere():
     assert input_shapes(adder(["n", "m"], ["n", 1]), dims={"n": 4}) == [(4, "m"), (4, 1)]
 
 
+def test_a_name_need_not_be_shared():
+    shapes = input_shapes(adder(["n", "m"], ["n", "m"]), dims={"m": 4}, share_dim_names=False)
+    assert shapes == [("a[0]", 4), ("b[0]", 4)]
+
+
 def test_shapes_pins_and_names_sizes():
     proto = adder(["n", None, None], ["n", 1, 1])
     assert input_shapes(proto, shapes={"a": (2, 3, "width")}) == [(2, 3, "width"), (2, 1, 1)]

@@ -78,10 +78,9 @@ def _summary(path: Path, program: kiln.Program) -> dict[str, Any]:
     weights = {id(x.attrs["value"]): x.attrs["value"] for x in nodes if x.op is ops.CONSTANT}
     slots = input_slots(graph.inputs, graph.interface)
     with_defaults = [slot for slot in slots if slot.default is not None]
-    constants = [*weights.values(), *(slot.default for slot in with_defaults)]
+    constants = [*weights.values(), *(slot.default for slot in slots if slot.default is not None)]
     calls = (node for node in nodes if node.op is ops.HOST_CALL)
     if is_saved_file(path):
-        nodes = program._graph.all_nodes()
         operators = Counter(node.op.name for node in nodes if node.op.kind != "source")
     else:
         operators = Counter(text(node.op_type) for node in open_model(path).model.graph.node)
