@@ -13,7 +13,7 @@ def build(function, target=None):
     for reached in loops.reachable([function]):
         loops.verify(reached)
     code = codegen.object_code(codegen.llvm_module([function], target), target)
-    library = Library(code, [function.name])
+    library = Library([code])
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(function.parameters))
 
     def call(*arguments):

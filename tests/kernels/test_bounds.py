@@ -51,7 +51,7 @@ def test_every_template_stays_in_bounds(schedule):
     launches = [lowering.launch(group, fused.layouts) for group in fused.groups]
     functions = {launch.kernel.function.name: launch.kernel.function for launch in launches}
     module = codegen.llvm_module(list(functions.values()), target)
-    library = Library(codegen.object_code(module, target), list(functions))
+    library = Library([codegen.object_code(module, target)])
 
     cases = [(0, 5, 3), (1, 0, 0), (1, 1, 1), (2, 100, 17), (3, 250, 131), (1, 9001, 1103)]
     for number, case in enumerate(cases * 2):

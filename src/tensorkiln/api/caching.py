@@ -70,7 +70,7 @@ class CachedModel:
     def keep(self, image: Image) -> None:
         if isinstance(image.program, str):
             return
-        size = sum(map(len, image.program.blobs)) + len(image.code) + len(image.zipped_llvm)
+        size = sum(map(len, (*image.program.blobs, *image.code, image.zipped_llvm)))
         if not self._entry.make_room(size):
             return
         if size <= MOST_BYTES_WRITTEN_AT_ONCE:

@@ -1,6 +1,6 @@
 """Turns functions of the loop IR into the text of an LLVM module."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tensorkiln.codegen import accesses, processors  # noqa: F401 (they register emitters)
 from tensorkiln.codegen.instructions import EMITTERS
@@ -9,30 +9,56 @@ from tensorkiln.loops import Block, For, Function, If, Repeat, Value, reachable
 from tensorkiln.targets import Target
 
 
-def llvm_module(exports: Sequence[Function], target: Target) -> str:
+def llvm_module(entries: Sequence[Function], target: Target) -> str:
     """A module with these functions, and those that they call."""
-    declarations: dict[str, None] = {}
-    definitions = [
-        _FunctionWriter(target, declarations).define(function, exported=function in exports)
-        for function in reachable(exports)
-    ]
-    # Without these widths, LLVM would split AVX-512 vectors in two. Without "no-builtins", it could
-    # call the C library, which the code isn't linked with.
-    bits = 8 * target.vector_bytes
-    attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{bits}"'
-    header = f'target triple = "{target.triple}"\nattributes #0 = {{ {attributes} }}'
-    return "\n\n".join([header, *definitions, "\n".join(declarations)]) + "\n"
+    module = Module(target)
+    module.define(reachable(entries))
+    return module.text()
+
+
+class Module:
+    """Functions in LLVM's text. Any of them can be taken out as a module of their own."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._definitions: dict[Function, str] = {}
+        self._intrinsics: dict[Function, dict[str, None]] = {}
+
+    def __contains__(self, function: Function) -> bool:
+        return function in self._definitions
+
+    def define(self, functions: Iterable[Function]) -> None:
+        for function in functions:
+            if function not in self:
+                writer = _FunctionWriter(self.target, self._intrinsics.setdefault(function, {}))
+                self._definitions[function] = writer.define(function)
+
+    def lines_of(self, function: Function) -> int:
+        return self._definitions[function].count("\n")
+
+    def text(self, functions: Sequence[Function] | None = None) -> str:
+        functions = list(self._definitions) if functions is None else functions
+        declarations = {line: None for function in functions for line in self._intrinsics[function]}
+        for callee in (x for function in functions for x in function.callees if x not in functions):
+            types = ", ".join(type_name(parameter.type) for parameter in callee.parameters)
+            declarations[f"declare i64 @{callee.name}({types})"] = None
+        # Without this width, LLVM would split AVX-512 vectors in two. Without "no-builtins", it
+        # could turn loops into calls of the C library.
+        bits = 8 * self.target.vector_bytes
+        attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{bits}"'
+        header = f'target triple = "{self.target.triple}"\nattributes #0 = {{ {attributes} }}'
+        definitions = (self._definitions[function] for function in functions)
+        return "\n\n".join([header, *definitions, "\n".join(declarations)]) + "\n"
 
 
 class _FunctionWriter(Writer):
-    def define(self, function: Function, *, exported: bool) -> str:
+    def define(self, function: Function) -> str:
         for parameter in function.parameters:
             self.names[parameter] = "%" + self.fresh(parameter.detail + ".")
         self.exits: list[str] = []
         self.block(function.body)
         parameters = ", ".join(f"{type_name(p.type)} {self.names[p]}" for p in function.parameters)
-        linkage = "" if exported else "internal "
-        opening = f"define {linkage}i64 @{function.name}({parameters}) #0 {{"
+        opening = f"define dso_local i64 @{function.name}({parameters}) #0 {{"
         return "\n".join([opening, *self.entry, *self.lines, "  ret i64 0", "}"])
 
     def block(self, block: Block) -> None:

@@ -9,6 +9,7 @@ from tensorkiln.compiler import cache, steps
 from tensorkiln.compiler.driver import Driver
 from tensorkiln.compiler.memory import plan_memory
 from tensorkiln.compiler.narrowing import narrow_weights
+from tensorkiln.compiler.objects import Objects
 from tensorkiln.compiler.threading import worker_function
 from tensorkiln.compiler.weights import pack_weights
 from tensorkiln.graph import FusedGraph, Graph, Group, bodies_of
@@ -55,10 +56,16 @@ def fused_graph(
     )
 
 
-def _lower(fused: FusedGraph, target: Target) -> tuple[dict[Group, Launch], Driver]:
-    lowering = Lowering(target)
-    groups = ((group, part.layouts) for part in fused.walk() for group in part.groups)
-    launches = {group: lowering.launch(group, at) for group, at in groups if group.is_kernel}
+def _lower(
+    fused: FusedGraph,
+    target: Target,
+    each_kernel: Callable[[loops.Function], None] = lambda _: None,
+) -> tuple[dict[Group, Launch], Driver]:
+    lowering, launches = Lowering(target), {}
+    for part in fused.walk():
+        for group in (group for group in part.groups if group.is_kernel):
+            launches[group] = lowering.launch(group, part.layouts)
+            each_kernel(launches[group].kernel.function)
     return launches, Driver(fused, launches, plan_memory(fused, launches))
 
 
@@ -74,19 +81,20 @@ def compile_graph(
     progress("Optimizing the graph", 0.0)
     fused = fused_graph(program, target, verify=verify)
 
-    progress("Writing kernels", 0.2)
-    launches, driver = _lower(fused, target)
-    if verify:
-        for function in loops.reachable([driver.function]):
-            loops.verify(function)
-    module = codegen.llvm_module([driver.function], target)
+    with Objects(target) as objects:
+        progress("Writing kernels", 0.3)
+        launches, driver = _lower(fused, target, objects.add)
+        if verify:
+            for function in loops.reachable([driver.function]):
+                loops.verify(function)
+        objects.add_driver(driver.function)
 
-    progress("Generating machine code", 0.4)
-    code = cache.object_code(module, target)
-    worker_code = cache.object_code(codegen.llvm_module([worker_function()], target), target)
+        progress("Packing weights", 0.6)
+        weights, portable = pack_weights(driver.plan, program)
+        row_mixing = passes.find_row_mixing(passes.unify_sizes(program))
 
-    progress("Packing weights", 0.8)
-    weights, portable = pack_weights(driver.plan, program)
+        progress("Generating machine code", 0.9)
+        code = objects.code()
     declared = zip(fused.graph.output_ports, program.outputs.values(), strict=True)
     return Image(
         target=target,
@@ -95,8 +103,8 @@ def compile_graph(
         requirements=fused.graph.input_requirements,
         metadata=program.metadata,
         code=code,
-        worker_code=worker_code,
-        zipped_llvm=zlib.compress(module.encode(), level=1),
+        worker_code=cache.object_code(codegen.llvm_module([worker_function()], target), target),
+        zipped_llvm=zlib.compress(objects.module.text().encode(), level=1),
         weights=weights,
         program=portable,
         strings=tuple(dict.fromkeys(_texts(program))),
@@ -106,7 +114,7 @@ def compile_graph(
         requests=tuple(driver.services.requests),
         appends=fused.appends,
         interface=program.interface,
-        row_mixing=passes.find_row_mixing(passes.unify_sizes(program)),
+        row_mixing=row_mixing,
     )
 
 

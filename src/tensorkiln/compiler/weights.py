@@ -27,13 +27,21 @@ def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded 
             _parts(value, layout, np.ndarray(shape, layout.dtype or node.dtype, memory, offset))
         )
         for part, stored in parts:
-            stored[...] = part
+            _copy(part, stored)
         packed.append(Packed(value, parts))
         forget_source(value)
     try:
         return memory, encode_graph(program, ArrayWriter(memory, packed, forget_source))
     except UnsupportedError as error:  # it can still be run
         return memory, str(error)
+
+
+def _copy(source: Array, destination: Array) -> None:
+    if (source.dtype.name, destination.dtype.name) == ("float32", "bfloat16"):
+        # Rounding each element would take several times as long, and none needs it.
+        destination.view(np.uint16)[...] = source.view([("low", "<u2"), ("high", "<u2")])["high"]
+    else:
+        destination[...] = source
 
 
 def _parts(value: Array, layout: Layout, packed: Array) -> Iterator[tuple[Array, Array]]:

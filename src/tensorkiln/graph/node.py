@@ -192,8 +192,8 @@ def map_dims(value: Any, function: Callable[[Expr], Any]) -> Any:
     if isinstance(value, Expr):
         return function(value)
     if isinstance(value, tuple):
-        return tuple(map_dims(item, function) for item in value)
-    if isinstance(value, Mapping):
+        return tuple([item if type(item) is int else map_dims(item, function) for item in value])
+    if isinstance(value, dict):
         return {name: map_dims(item, function) for name, item in value.items()}
     return value
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import DType
@@ -156,14 +157,18 @@ class Function:
                 pending += reversed(statement.otherwise)
             pending += reversed(statement.body)
 
+    @cached_property
+    def callees(self) -> list[Function]:
+        """The functions that it mentions. It must be finished before this is asked."""
+        details = (instruction.detail for instruction in self.instructions())
+        return list(dict.fromkeys(detail for detail in details if isinstance(detail, Function)))
+
 
 def reachable(entries: Iterable[Function]) -> list[Function]:
-    """The entries, and every function that they mention."""
-    found = dict.fromkeys(entries)
-    pending = list(found)
-    while pending:
-        for instruction in pending.pop(0).instructions():
-            if isinstance(instruction.detail, Function) and instruction.detail not in found:
-                found[instruction.detail] = None
-                pending.append(instruction.detail)
-    return list(found)
+    """The entries, and then every function that they lead to."""
+    found = list(dict.fromkeys(entries))
+    seen = set(found)
+    for function in found:
+        found += (callee for callee in function.callees if callee not in seen)
+        seen.update(function.callees)
+    return found

@@ -5,6 +5,7 @@ Where a run is required to make two sizes equal, the compiler may use either for
 """
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError
@@ -40,10 +41,15 @@ def _differences(graph: Graph) -> Iterator[Dim]:
 
 def _renamed(graph: Graph, known: Mapping[Atom, Dim]) -> Graph:
     new: dict[Node, Node] = {}
+    rename = cache(lambda size: substitute(size, known))
     for node in graph.nodes:
-        attrs = node.attrs if node.defines else map_dims(node.attrs, lambda n: substitute(n, known))
-        new[node] = node.op(*(new[operand] for operand in node.inputs), **attrs)
-        new[node].origin = node.origin
+        operands, sizes = [new[operand] for operand in node.inputs], list[Expr]()
+        map_dims(node.attrs, sizes.append)
+        if node.defines or all(rename(size) == size for size in sizes):
+            new[node] = node.with_inputs(operands)
+        else:
+            new[node] = node.op(*operands, **map_dims(node.attrs, rename))
+            new[node].origin = node.origin
     return graph.with_nodes(new)
 
 

@@ -56,7 +56,7 @@ class Engine:
 
     def __init__(self, image: Image, threads: int) -> None:
         self.image, self.threads, self._pool = image, threads, POOL
-        self._library = Library(image.code, [RUN])
+        self._library = Library(image.code)
         self._driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library.address(RUN))
         self._symbols = symbols_in_frame(image.inputs, image.appends)
         words = len(Frame) + len(self._symbols) + len(image.inputs) + len(image.outputs)

@@ -75,7 +75,7 @@ class Image:
     outputs: tuple[Port, ...]
     requirements: tuple[Condition, ...]
     metadata: Mapping[str, str]
-    code: bytes
+    code: tuple[bytes, ...]
     worker_code: bytes  # apart, because workers outlive the executable that started them
     zipped_llvm: bytes
     weights: memoryview

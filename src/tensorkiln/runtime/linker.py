@@ -1,11 +1,11 @@
 """Loads our own object code into this process, so that running a model needs nothing of LLVM.
 
 The objects are ELF, position-independent and without variables, so one block of memory holds
-everything. A symbol from outside, such as `memcpy`, is reached through a stub at the block's end.
+all of one. A symbol from outside, such as `memcpy`, is reached through a stub at the block's end.
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from tensorkiln.errors import DeviceError
@@ -116,11 +116,19 @@ def _is_global(symbol: _Symbol) -> bool:
 class Library:
     """Loaded code. It is unloaded when this object goes, so callers must keep it."""
 
-    def __init__(self, code: bytes, exports: list[str]) -> None:
-        file = ObjectFile(code)
-        self._memory = system.load_code(file.size, lambda base: file.link(base, system.c_function))
-        base, offsets = system.address_of(self._memory), file.exports
-        self._addresses = {name: base + offsets[name] for name in exports}
+    def __init__(self, objects: Iterable[bytes]) -> None:
+        """Each object may refer to the ones before it."""
+        self._addresses: dict[str, int] = {}
+        self._pages = [self._load(ObjectFile(code)) for code in objects]
+
+    def _load(self, file: ObjectFile) -> object:
+        def find(name: str) -> int:
+            return self._addresses.get(name) or system.c_function(name)
+
+        memory = system.load_code(file.size, lambda base: file.link(base, find))
+        base = system.address_of(memory)
+        self._addresses |= {name: base + offset for name, offset in file.exports.items()}
+        return memory
 
     def address(self, name: str) -> int:
         return self._addresses[name]

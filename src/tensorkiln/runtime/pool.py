@@ -43,7 +43,7 @@ class ThreadPool:
     def grow(self, seats: int, worker_code: bytes) -> None:
         with self._lock:
             if self._code is None:
-                self._code = Library(worker_code, [WORKER])
+                self._code = Library([worker_code])
             while self.seats < seats:
                 seat = self._seat(self.seats)
                 seat[:] = 0

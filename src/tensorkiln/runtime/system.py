@@ -7,8 +7,7 @@ import mmap
 import os
 import platform
 import signal
-from collections.abc import Collection, Iterator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np

@@ -33,6 +33,8 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
             return NotImplemented
+        if other == 0:
+            return self
         total = dict(self.terms)
         for monomial, factor in terms_of(other).items():
             total[monomial] = total.get(monomial, 0) + factor
@@ -40,6 +42,8 @@ class Expr:
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, int):
+            if other == 1:
+                return self
             return from_terms({monomial: factor * other for monomial, factor in self.terms.items()})
         if not isinstance(other, Expr):
             return NotImplemented
@@ -209,6 +213,8 @@ def from_terms(terms: Terms) -> Dim:
 
 
 def symbols_of(*dims: Dim) -> frozenset[Symbol]:
+    if len(dims) == 1 and isinstance(dims[0], Atom):
+        return dims[0].symbols
     atoms = (atom for dim in dims if isinstance(dim, Expr) for term in dim.terms for atom in term)
     return frozenset().union(*(atom.symbols for atom in atoms))
 
@@ -217,6 +223,8 @@ def bounds(dim: Dim) -> Bounds:
     """An interval that holds every value of `dim`."""
     if isinstance(dim, int):
         return dim, dim
+    if isinstance(dim, Atom):
+        return dim.bounds
     low: float = 0
     high: float = 0
     for monomial, factor in dim.terms.items():

@@ -1,0 +1,55 @@
+"""Has LLVM make machine code on another core, while Python is still writing further kernels."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import TracebackType
+
+from tensorkiln.codegen import Module
+from tensorkiln.compiler import cache
+from tensorkiln.loops import Function, reachable
+from tensorkiln.targets import Target
+
+# Each object costs LLVM a few milliseconds to set up, and this many lines take it about fifty.
+LEAST_LINES = 1000
+
+
+class Objects:
+    """Each object refers only to itself and to earlier ones, so they can be loaded in order."""
+
+    def __init__(self, target: Target) -> None:
+        self.module = Module(target)
+        self._waiting: list[Function] = []
+        self._objects: list[Future[bytes]] = []
+        self._llvm = ThreadPoolExecutor(max_workers=1)
+
+    def add(self, function: Function) -> None:
+        """What it calls gets an object apart, which other models will find in the cache."""
+        if function not in self.module:
+            self._submit([x for x in reachable([function])[1:] if x not in self.module])
+            self.module.define([function])
+            self._waiting.append(function)
+            if sum(map(self.module.lines_of, self._waiting)) >= LEAST_LINES:
+                self._flush()
+
+    def add_driver(self, driver: Function) -> None:
+        self._flush()
+        self.add(driver)
+        self._flush()
+
+    def _flush(self) -> None:
+        self._submit(self._waiting)
+        self._waiting = []
+
+    def _submit(self, functions: list[Function]) -> None:
+        if functions:
+            self.module.define(functions)
+            text = self.module.text(functions)
+            self._objects.append(self._llvm.submit(cache.object_code, text, self.module.target))
+
+    def code(self) -> tuple[bytes, ...]:
+        return tuple(future.result() for future in self._objects)
+
+    def __enter__(self) -> "Objects":
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        self._llvm.shutdown(cancel_futures=True)
