@@ -112,8 +112,8 @@ def test_a_network_gives_the_right_results_on_two_threads(tmp_path):
     sizes = bind_sizes(image.inputs, [inputs["ids"].shape], ()) | {THREADS: 2}
 
     program = Program()
-    program.link(image.code)
-    program.link(image.worker_code)
+    for code in (*image.code, image.worker_code):
+        program.link(code)
     pool, seat = np.zeros(Pool.SEATS + 2 * Seat.SIZE, np.int64), Pool.SEATS + Seat.SIZE
     pool[[Pool.WAIT, Pool.POST, Pool.YIELD]] = program.symbols["yield"]
     pool[seat + Seat.POOL], pool[seat + Seat.NUMBER] = program.end, 1
@@ -123,7 +123,7 @@ def test_a_network_gives_the_right_results_on_two_threads(tmp_path):
         Frame.WORKSPACE: program.add(bytes(evaluate(image.workspace_bytes, sizes))),
     }
     tensors = [program.add(inputs["ids"]), program.add(bytes(expected.nbytes))]
-    words = [*frame.values(), *(sizes[symbol] for symbol in symbols_in_frame(image.inputs))]
+    words = [*frame.values(), *map(sizes.get, symbols_in_frame(image.inputs, ()))]
     start = START.format(
         triple=NEON.triple,
         flags=CLONE_A_THREAD,

@@ -29,7 +29,7 @@ define i64 @entry(i64 %which, i64 %x) {{
 
 def load(outside):
     code = codegen.object_code(MODULE.format(triple=HOST.triple, outside=outside), HOST)
-    return Library(code, ["entry"])
+    return Library([code])
 
 
 def test_code_reaches_its_own_functions_and_the_c_librarys_in_every_way():

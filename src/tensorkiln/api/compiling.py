@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln.abi import MOST_THREADS
@@ -37,7 +39,7 @@ def parse_onnx(
     from tensorkiln.passes import unify_sizes
 
     source = _on_disk(model)
-    with progress_bar("Reading the model"):
+    with progress_bar("Reading the model"), _without_collections():
         return Program(unify_sizes(import_model(source, dims=dims, shapes=shapes, outputs=outputs)))
 
 
@@ -88,8 +90,20 @@ def _compiled(program: Program, target: str) -> Image:
     from tensorkiln.compiler import compile_graph, find_target
 
     description = find_target(target)
-    with progress_bar("Compiling") as progress:
+    with progress_bar("Compiling") as progress, _without_collections():
         return compile_graph(program._graph, description, progress=progress)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Nearly all that a compile makes stays alive, so looking for garbage would only slow it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def thread_count(threads: int | None) -> int:
