@@ -63,7 +63,7 @@ def _origin(manifest_bytes: int, spans: list[tuple[int, int]]) -> int:
 
 def _with_checksums(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
     digests, hasher, room = [], xxhash.xxh3_128(), CHUNK_BYTES
-    for piece in map(memoryview, pieces):
+    for piece in (memoryview(whole) for whole in pieces):
         while piece:
             if not room:
                 digests.append(hasher.digest())

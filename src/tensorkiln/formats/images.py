@@ -90,7 +90,7 @@ def why_not_suited(document: Document) -> str | None:
 
 def decode_image(document: Document) -> Image:
     tree, blobs = msgspec.msgpack.decode(document.blobs[-1])
-    fields = _Reader(RECORDS, Encoded(tree, list(map(memoryview, blobs)))).decode()
+    fields = _Reader(RECORDS, Encoded(tree, [memoryview(blob) for blob in blobs])).decode()
     return Image(**fields, weights=document.blobs[WEIGHTS], program=decode_portable_part(document))
 
 
