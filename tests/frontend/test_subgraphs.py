@@ -233,3 +233,27 @@ def test_what_a_size_is_measured_from_has_an_origin():
         "input 'x'",
         "node 'y' (NonZero)",
     }
+
+
+def test_branches_and_loops_nest_and_see_every_level_around_them():
+    proto = parse(
+        """(int64 n, float[k, 4] x) => (float[?, 4] y) <int64 two = {2}> {
+        y = Loop(n, "", x) <body = b (int64 i, bool go, float[?, 4] s) => (bool on, float[?, 4] t) {
+            on = Identity(go)
+            rest = Mod(i, two)
+            odd = Cast<to = 9>(rest)
+            t = If(odd) <
+                then_branch = p () => (float[?, 4] u) { u = Concat<axis = 0>(s, x) },
+                else_branch = q () => (float[?, 4] v) {
+                    v = Loop(i, "", s) <body = c (int64 j, bool go2, float[?, 4] h)
+                            => (bool on2, float[?, 4] g) {
+                        on2 = Identity(go2)
+                        product = MatMul(h, w)
+                        g = Tanh(product)
+                    }>
+                }>
+        }>
+    }""",
+        w=random(4, 4) / 2,
+    )
+    assert_agrees(proto, *({"n": np.array(n), "x": random(2, 4)} for n in (0, 1, 5)))
