@@ -76,9 +76,8 @@ def listed_failures() -> dict[str, str]:
 
 
 def is_surprise(name: str, outcome: Outcome) -> bool:
-    """A test whose expected values are an unseeded draw may pass by luck."""
     listed = listed_failures().get(name, "passes")
-    return outcome.kind not in (("differs", "passes") if listed == "random" else (listed,))
+    return outcome.kind not in (("differs", "passes") if listed == "may differ" else (listed,))
 
 
 def outcome_of(test: Callable[[], None]) -> Outcome:

@@ -26,8 +26,9 @@ class WithSymbolicSizes(conformance.Interpreted):
         proto.CopyFrom(model)
         for port in proto.graph.input:
             tensor = port.type.tensor_type
-            may_decide_a_rank = tensor.elem_type == onnx.TensorProto.INT64
-            if not may_decide_a_rank or len(tensor.shape.dim) > 1:
+            sizes = [dim.dim_value for dim in tensor.shape.dim]
+            may_decide_a_rank = tensor.elem_type == onnx.TensorProto.INT64 and len(sizes) == 1
+            if not may_decide_a_rank and sizes != [1]:  # which often stands for a scalar
                 for axis, dim in enumerate(tensor.shape.dim):
                     dim.dim_param = f"{port.name}{axis}"
         super().__init__(proto)
