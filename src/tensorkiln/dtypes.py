@@ -1,8 +1,7 @@
 """The element types that tensors may have. They are NumPy's own dtype objects."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -22,21 +21,6 @@ float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 
 float16: DType = np.dtype("float16")
-bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
-float8e4m3fn: DType = np.dtype(ml_dtypes.float8_e4m3fn)
-float8e4m3fnuz: DType = np.dtype(ml_dtypes.float8_e4m3fnuz)
-float8e5m2: DType = np.dtype(ml_dtypes.float8_e5m2)
-float8e5m2fnuz: DType = np.dtype(ml_dtypes.float8_e5m2fnuz)
-float8e8m0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
-
-# In memory, each element of these has a byte to itself, and takes up its low bits.
-float6e2m3: DType = np.dtype(ml_dtypes.float6_e2m3fn)
-float6e3m2: DType = np.dtype(ml_dtypes.float6_e3m2fn)
-float4e2m1: DType = np.dtype(ml_dtypes.float4_e2m1fn)
-int4: DType = np.dtype(ml_dtypes.int4)
-uint4: DType = np.dtype(ml_dtypes.uint4)
-int2: DType = np.dtype(ml_dtypes.int2)
-uint2: DType = np.dtype(ml_dtypes.uint2)
 
 string: DType = np.dtype(object)  # its elements are `str`
 
@@ -45,25 +29,43 @@ NATIVE = frozenset(
 )
 """Machines compute with these. The others can only be moved and cast."""
 
-# The `kind` of these says nothing: most have "V". Ask the functions below instead.
-HALVES = frozenset({float16, bfloat16})
-FLOAT8S = frozenset({float8e4m3fn, float8e4m3fnuz, float8e5m2, float8e5m2fnuz})
-NARROW_FLOATS = HALVES | FLOAT8S | {float8e8m0, float6e2m3, float6e3m2, float4e2m1}
-NARROW_INTEGERS = frozenset({int4, uint4, int2, uint2})
-NARROW = NARROW_FLOATS | NARROW_INTEGERS
+_NUMPYS_OWN = NATIVE | {float16, string}
 
-SUPPORTED = NATIVE | NARROW | {string}
+if TYPE_CHECKING:
+    from tensorkiln.narrow_dtypes import *  # noqa: F403
 
-_SUB_BYTE = {float6e2m3: 6, float6e3m2: 6, float4e2m1: 4, int4: 4, uint4: 4, int2: 2, uint2: 2}
+    SUPPORTED: frozenset[DType]
+else:
+
+    def __getattr__(name: str) -> Any:
+        """`SUPPORTED`, and the names of `narrow_dtypes`. Each is looked up there only once."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        is_all = name == "SUPPORTED"
+        value = _NUMPYS_OWN | _narrow().NARROW if is_all else getattr(_narrow(), name)
+        return globals().setdefault(name, value)
+
+
+def _narrow() -> Any:
+    from tensorkiln import narrow_dtypes
+
+    return narrow_dtypes
+
+
+def _is_narrow_integer(dtype: DType) -> bool:
+    return dtype not in _NUMPYS_OWN and dtype in _narrow().NARROW_INTEGERS
 
 
 def bit_width(dtype: DType) -> int:
-    return _SUB_BYTE.get(dtype, 8 * dtype.itemsize)
+    whole = 8 * dtype.itemsize
+    return whole if dtype in _NUMPYS_OWN else int(_narrow().SUB_BYTE.get(dtype, whole))
 
 
 def widened(dtype: DType) -> DType:
     """A native dtype that has every value of a narrow one. Any other stays."""
-    return float32 if dtype in NARROW_FLOATS else int8 if dtype in NARROW_INTEGERS else dtype
+    if is_float(dtype) and dtype.itemsize < float32.itemsize:
+        return float32
+    return int8 if _is_narrow_integer(dtype) else dtype
 
 
 def carrier(dtype: DType) -> DType:
@@ -84,7 +86,7 @@ def blank(dtype: DType) -> Any:
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype in NARROW_FLOATS
+    return dtype.kind == "f" or (dtype not in _NUMPYS_OWN and dtype in _narrow().NARROW_FLOATS)
 
 
 def is_integer(dtype: DType) -> bool:
@@ -94,13 +96,17 @@ def is_integer(dtype: DType) -> bool:
 
 def lowest(dtype: DType) -> float:
     """The value that no other is below: where a maximum starts."""
-    if is_integer(dtype) or dtype in NARROW_INTEGERS:
-        return int(ml_dtypes.iinfo(dtype).min)
+    if _is_narrow_integer(dtype):
+        return int(_narrow().integer_range(dtype)[0])
+    if is_integer(dtype):
+        return int(np.iinfo(dtype).min)
     return -np.inf if is_float(dtype) else False
 
 
 def highest(dtype: DType) -> float:
     """The value that no other is above: where a minimum starts."""
-    if is_integer(dtype) or dtype in NARROW_INTEGERS:
-        return int(ml_dtypes.iinfo(dtype).max)
+    if _is_narrow_integer(dtype):
+        return int(_narrow().integer_range(dtype)[1])
+    if is_integer(dtype):
+        return int(np.iinfo(dtype).max)
     return np.inf if is_float(dtype) else True

@@ -101,7 +101,7 @@ def test_starting_a_saved_executable_needs_nothing_of_the_compiler(executable, t
     """
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     ours = {f"tensorkiln.{name}" for name in ("compiler", "graph", "ops", "frontend")}
-    assert not {"onnx", "llvmlite.binding", *ours} & set(modules.split())
+    assert not {"onnx", "llvmlite.binding", "ml_dtypes", *ours} & set(modules.split())
 
 
 def test_weights_are_the_files_own_shared_pages(executable, tmp_path):

@@ -22,23 +22,32 @@ WEIGHTS = 0  # in an executable, the number of the blob that its code reads
 # A smaller array takes less room than the recipe for it.
 LEAST_BYTES_TO_UNPACK = 512
 
-_DTYPES = {dtype.name: dtype for dtype in dtypes.SUPPORTED - {dtypes.string}}
-_DTYPES |= {name: np.dtype(name) for name in ("complex64", "complex128")}
-_DTYPES |= {"string": dtypes.string}
+_COMMON = (*dtypes.NATIVE, dtypes.float16, np.dtype("complex64"), np.dtype("complex128"))
+_DTYPES = {dtype.name: dtype for dtype in _COMMON} | {"string": dtypes.string}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _SPELLED_OUT = re.compile(r"[<|][SU][1-9]\d*|<[Mm]8(\[\w+\])?")  # fixed-width text, and times
 
 
 def dtype_name(dtype: DType) -> str:
-    if dtype not in _NAMES and not _SPELLED_OUT.fullmatch(dtype.str):
+    if dtype in _NAMES:
+        return _NAMES[dtype]
+    if _SPELLED_OUT.fullmatch(dtype.str):
+        return dtype.str
+    if dtype not in dtypes.NARROW:
         raise UnsupportedError(f"an array of {dtype} can't be saved")
-    return _NAMES.get(dtype, dtype.str)
+    return dtype.name
 
 
 def named_dtype(name: str) -> DType:
-    if name not in _DTYPES and not _SPELLED_OUT.fullmatch(name):
-        raise ValueError(f"there is no dtype {name!r}")
-    return _DTYPES[name] if name in _DTYPES else np.dtype(name)
+    """The narrow dtypes come last, since the first use of one is slow."""
+    if name in _DTYPES:
+        return _DTYPES[name]
+    if _SPELLED_OUT.fullmatch(name):
+        return np.dtype(name)
+    for dtype in dtypes.NARROW:
+        if dtype.name == name:
+            return dtype
+    raise ValueError(f"there is no dtype {name!r}")
 
 
 class Packed(NamedTuple):
