@@ -109,3 +109,10 @@ def test_a_short_gguf_payload_is_refused():
     proto, _ = one_node("DequantizePacked", [[quantized(35)]], **options)
     with pytest.raises(kiln.ModelError, match="must keep the size"):
         import_model(proto)
+
+
+def test_a_weight_that_is_dequantized_twice_is_stored_once():
+    nodes = [node("DequantizeLinear", ["w", "s"], [name], axis=0) for name in "yz"]
+    proto = model(nodes, outputs=("y", "z"), w=quantized(64, 64), s=floats(64))
+    y, z = import_model(proto).outputs.values()
+    assert y.attrs["value"] is z.attrs["value"]
