@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from frontend.comparing import as_arrays, assert_code_matches_onnxruntime, fed, run_code
-from frontend.models import model, node, random, typed
+from frontend.comparing import as_arrays, assert_code_matches_onnxruntime, declared, fed, run_code
+from frontend.models import graph, model, node, random, typed
 from onnx import TensorProto
 
 import tensorkiln as kiln
@@ -212,3 +212,16 @@ def test_a_size_stays_symbolic_while_its_float_is_exact():
     assert program.outputs[0].shape == ("2*n",)
     with pytest.raises(kiln.InputError, match="stay exact"):
         kiln.compile(program).run({"x": np.zeros(2**24 + 1, np.float32)})
+
+
+def test_a_bad_value_only_counts_in_a_branch_that_is_taken():
+    reshaping = [node("Reshape", ["x", "shape"], ["a"]), node("ReduceMax", ["a"], ["b"])]
+    branches = {
+        "then_branch": graph(reshaping, outputs=["b"]),
+        "else_branch": graph([node("ReduceMin", ["x"], ["c"])], outputs=["c"]),
+    }
+    feeds = as_arrays({"flag": False, "x": X, "shape": [-1, -1, 1]})
+    executable = kiln.compile(model([node("If", ["flag"], ["y"], **branches)], declared(feeds)))
+    assert executable.run(feeds)["y"].item() == X.min()
+    with pytest.raises(kiln.InputError, match="at most one -1"):
+        executable.run(feeds | {"flag": np.array(True)})
