@@ -69,13 +69,6 @@ def write_peer_blocks(source: Path, path: Path, bits: int) -> None:
     quantizer.model.save_model_to_file(str(path))
 
 
-def write_peer_dynamic(source: Path, path: Path) -> None:
-    """The weights of `int8-weights`, but with activations that are quantized as it runs."""
-    from onnxruntime.quantization import quantize_dynamic
-
-    quantize_dynamic(source, path, op_types_to_quantize=["MatMul"], per_channel=True)
-
-
 def write_peer_static(source: Path, path: Path, calibration: list[Feeds]) -> None:
     """Unsigned weights and activations, since with signed weights AVX2's sums can saturate."""
     from onnxruntime import quantization
@@ -141,7 +134,6 @@ def print_text_accuracy(threads: int) -> None:
     judge = Judge("smollm2", passages(kiln.parse_onnx(zoo.path_of("smollm2"))), threads)
     judge.ours("int8-weights")
     judge.peer("8-bit blocks of 32", partial(write_peer_blocks, bits=8))
-    judge.peer("dynamic int8, per channel", write_peer_dynamic)
     judge.ours("int4-weights")
     judge.peer("4-bit blocks of 32", partial(write_peer_blocks, bits=4))
 

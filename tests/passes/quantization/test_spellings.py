@@ -124,7 +124,9 @@ def test_a_weight_that_is_stored_as_halves_is_quantized_too():
     assert stored_dtypes(quantization.quantize(graph, "int4-weights", {})) == {"int4"}
 
 
-@pytest.mark.parametrize(("mode", "row_bytes"), [("float16", 64), ("int8-weights", 32 + 4)])
+@pytest.mark.parametrize(
+    ("mode", "row_bytes"), [("float16", 64), ("int8-weights", 32 + 4), ("int4-weights", 32 + 4)]
+)
 def test_a_table_that_is_also_a_products_weight_is_stored_once(mode, row_bytes):
     table = weight(512, 32)
     graph = graph_of(

@@ -40,9 +40,11 @@ class _Quantizer:
     def __init__(self, mode: str, peaks: Mapping[Node, float]) -> None:
         self._mode, self._peaks = mode, peaks
         self._rounded: dict[Hashable, Any] = {}
+        self._tables: set[Hashable] = set()
 
     def quantize(self, graph: Graph) -> Graph:
         weights = find_weights(graph)
+        self._tables |= {x.identity for node, x in weights.items() if node.op is ops.GATHER}
         new = with_new_bodies(graph, self.quantize) | self._integer_products(weights)
         for node, weight in weights.items():
             if node not in new and (narrowed := self._with_narrow_weight(node, weight)):
@@ -65,8 +67,7 @@ class _Quantizer:
             if halves is None:
                 return None
             return _look_up(node, halves) if node.op is ops.GATHER else _product(node, halves)
-        is_matrix = node.op is ops.MATMUL and weight.values.ndim == 2
-        if self._mode == "int4-weights" and is_matrix and len(weight.values) % BLOCK == 0:
+        if self._mode == "int4-weights" and self._suits_int4(weight):
             codes, scales = self._once(weight, to_int4)
             blocks = _widened(codes) * ops.constant(scales)
             return node.with_inputs([node.inputs[0], ops.reshape(blocks, weight.values.shape)])
@@ -74,6 +75,14 @@ class _Quantizer:
         if node.op is ops.GATHER:
             return _look_up(node, codes) * _look_up(node, scales)
         return _product(node, codes) * _by_channel(node, scales)
+
+    def _suits_int4(self, weight: Weight) -> bool:
+        """A language model's head that is tied to its table shares the table's int8 codes.
+
+        It is the most sensitive of the weights, and a copy in int4 would only add to the file.
+        """
+        has_blocks = weight.values.ndim == 2 and len(weight.values) % BLOCK == 0
+        return has_blocks and weight.identity not in self._tables
 
     def _integer_products(self, weights: Mapping[Node, Weight]) -> dict[Node, Node]:
         """An activation is rounded once, in a way that suits every product that takes it."""
