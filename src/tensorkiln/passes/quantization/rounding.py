@@ -26,7 +26,8 @@ class Scaled(NamedTuple):
 
 def to_half(values: Array, dtype: DType) -> Array | None:
     """None if the largest value would overflow, or is so small that all would lose bits."""
-    limits, peak = ml_dtypes.finfo(dtype), float(_peaks(values, None).item())
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    peak = _peaks(values, None).item()
     fits = peak == 0 or float(limits.smallest_normal) <= peak <= float(limits.max)
     return values.astype(dtype) if fits else None
 
