@@ -103,7 +103,7 @@ def total_memory() -> int:
 def allocate(size: int, purpose: str) -> mmap.mmap:
     """Zeroed pages, which go back to the system as soon as the result is dropped."""
     # Linux may promise more than it has, and kill the process when the pages are touched.
-    if size <= total_memory():
+    if size < HUGE_PAGE or size <= usable_memory():
         length = -(-size // HUGE_PAGE) * HUGE_PAGE if size >= HUGE_PAGE // 2 else max(size, 1)
         with contextlib.suppress(OSError, MemoryError):
             memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
