@@ -135,7 +135,15 @@ def fits() -> Iterator[str]:
             degree,
         )
     yield fit_ratio("TANH_32", "tanh(x) = x P(x^2) / Q(x^2) for |x| <= 9", mp.tanh, 9, 4, 4)
-    yield fit_ratio("ERF_32", "erf(x) = x P(x^2) / Q(x^2) for |x| <= 4", mp.erf, 4, 5, 5)
+    yield fit_ratio("ERF_32", "erf(x) = x P(x^2) for |x| <= 1", mp.erf, 1, 6)
+    yield fit(
+        "ERF_TAIL_32",
+        "erf(1 + x) = 1 - P(x)^8 for 0 <= x <= 3",
+        lambda x: mp.root(mp.erfc(1 + x), 8),
+        lambda x: 8 * mp.root(mp.erfc(1 + x), 8) ** 7 / mp.erf(1 + x),
+        (0, 3),
+        7,
+    )
     yield fit_ratio("ERF_64", "erf(x) = x P(x^2) for |x| <= 1", mp.erf, 1, 11)
     yield fit(
         "ERF_TAIL_64",

@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from onnx import defs
 
+from tensorkiln import dtypes
 from tensorkiln.frontend.onnx import element_types, finisher, importer, scope, tensors, wire
 from tensorkiln.frontend.onnx.functions import StandardFunction
 from tensorkiln.frontend.onnx.operators import gguf, grid_sample, windows
@@ -96,7 +97,10 @@ def introduction() -> str:
     return INTRODUCTION.format(
         oldest=OLDEST_OPSET,
         newest=NEWEST_OPSET,
-        types=", ".join("string" if x.kind in "OT" else x.name for x in element_types.CODES),
+        types=", ".join(
+            "string" if x.kind in "OT" else x.name
+            for x in sorted(dtypes.SUPPORTED, key=element_types.code_of)
+        ),
         nesting=scope.DEEPEST_NESTING,
         messages=wire.DEEPEST_MESSAGE,
         inlined=importer.MOST_INLINED_NODES,

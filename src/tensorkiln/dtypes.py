@@ -1,6 +1,7 @@
 """The element types that tensors may have. They are NumPy's own dtype objects."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Set
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -29,43 +30,65 @@ NATIVE = frozenset(
 )
 """Machines compute with these. The others can only be moved and cast."""
 
-_NUMPYS_OWN = NATIVE | {float16, string}
 
-if TYPE_CHECKING:
-    from tensorkiln.narrow_dtypes import *  # noqa: F403
+class Family(Set[DType]):
+    """Some dtypes, by name. ml_dtypes is slow to import, and only listing them needs it."""
 
-    SUPPORTED: frozenset[DType]
-else:
+    def __init__(self, *names: str) -> None:
+        self.names = names
 
-    def __getattr__(name: str) -> Any:
-        """`SUPPORTED`, and the names of `narrow_dtypes`. Each is looked up there only once."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        is_all = name == "SUPPORTED"
-        value = _NUMPYS_OWN | _narrow().NARROW if is_all else getattr(_narrow(), name)
-        return globals().setdefault(name, value)
+    def __contains__(self, dtype: object) -> bool:
+        return isinstance(dtype, np.dtype) and name_of(dtype) in self.names
 
+    def __iter__(self) -> Iterator[DType]:
+        return map(named, self.names)
 
-def _narrow() -> Any:
-    from tensorkiln import narrow_dtypes
+    def __len__(self) -> int:
+        return len(self.names)
 
-    return narrow_dtypes
+    @classmethod
+    def _from_iterable(cls, members: Iterable[Any]) -> frozenset[Any]:
+        return frozenset(members)
 
 
-def _is_narrow_integer(dtype: DType) -> bool:
-    return dtype not in _NUMPYS_OWN and dtype in _narrow().NARROW_INTEGERS
+def name_of(dtype: DType) -> str:
+    return _NAMES.get(dtype) or (dtype.name if dtype.isnative else dtype.str)
+
+
+def named(name: str) -> DType:
+    if name not in _NAMES.values():
+        import ml_dtypes  # noqa: F401 (it teaches NumPy the names)
+    return np.dtype(name)
+
+
+_NAMES = {dtype: dtype.name for dtype in (*NATIVE, float16, string)}
+
+# The `kind` of a narrow dtype says nothing: most have "V".
+HALVES = Family("float16", "bfloat16")
+FLOAT8S = Family("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_SUB_BYTE_FLOATS = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, "float4_e2m1fn": 4}
+_SUB_BYTE_INTEGERS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
+NARROW_FLOATS = Family(*HALVES.names, *FLOAT8S.names, "float8_e8m0fnu", *_SUB_BYTE_FLOATS)
+NARROW_INTEGERS = Family(*_SUB_BYTE_INTEGERS)
+NARROW = Family(*NARROW_FLOATS.names, *NARROW_INTEGERS.names)
+SUPPORTED = Family(*sorted(_NAMES[dtype] for dtype in (*NATIVE, string)), *NARROW.names)
+
+
+def float_info(dtype: DType) -> Any:
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def bit_width(dtype: DType) -> int:
-    whole = 8 * dtype.itemsize
-    return whole if dtype in _NUMPYS_OWN else int(_narrow().SUB_BYTE.get(dtype, whole))
+    return (_SUB_BYTE_FLOATS | _SUB_BYTE_INTEGERS).get(name_of(dtype), 8 * dtype.itemsize)
 
 
 def widened(dtype: DType) -> DType:
     """A native dtype that has every value of a narrow one. Any other stays."""
     if is_float(dtype) and dtype.itemsize < float32.itemsize:
         return float32
-    return int8 if _is_narrow_integer(dtype) else dtype
+    return int8 if dtype in NARROW_INTEGERS else dtype
 
 
 def carrier(dtype: DType) -> DType:
@@ -86,7 +109,7 @@ def blank(dtype: DType) -> Any:
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or (dtype not in _NUMPYS_OWN and dtype in _narrow().NARROW_FLOATS)
+    return dtype.kind == "f" or dtype in NARROW_FLOATS
 
 
 def is_integer(dtype: DType) -> bool:
@@ -96,8 +119,8 @@ def is_integer(dtype: DType) -> bool:
 
 def lowest(dtype: DType) -> float:
     """The value that no other is below: where a maximum starts."""
-    if _is_narrow_integer(dtype):
-        return int(_narrow().integer_range(dtype)[0])
+    if dtype in NARROW_INTEGERS:
+        return 0 if dtype.name.startswith("u") else -(1 << bit_width(dtype) - 1)
     if is_integer(dtype):
         return int(np.iinfo(dtype).min)
     return -np.inf if is_float(dtype) else False
@@ -105,8 +128,8 @@ def lowest(dtype: DType) -> float:
 
 def highest(dtype: DType) -> float:
     """The value that no other is above: where a minimum starts."""
-    if _is_narrow_integer(dtype):
-        return int(_narrow().integer_range(dtype)[1])
+    if dtype in NARROW_INTEGERS:
+        return lowest(dtype) + (1 << bit_width(dtype)) - 1
     if is_integer(dtype):
         return int(np.iinfo(dtype).max)
     return np.inf if is_float(dtype) else True

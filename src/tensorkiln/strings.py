@@ -1,6 +1,7 @@
 """Native code holds a string as a 64-bit handle, which it can move and compare like any number.
 
-A handle is a hash of the text, so constants can be given theirs at compile time.
+A handle is a hash of the text, so constants can be given theirs at compile time. Saved programs
+hold tables of handles, so the hash is part of the file format.
 """
 
 import hashlib

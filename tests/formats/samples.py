@@ -31,7 +31,7 @@ def everything():
         (trips,) = ops.measure(count, low=0, origin="the count")
         total, stack = ops.loop(lambda _, state: [state[0] + 1, state[0]], [y], limit=trips)
         (either,) = ops.branch(ops.less(count, 2), lambda: [-x], lambda: [ops.concat([x, x], 0)])
-        halves = ops.constant(np.array([0.5, -2, 3], dtypes.bfloat16))
+        halves = ops.constant(np.array([0.5, -2, 3], dtypes.named("bfloat16")))
         return {
             "total": total,
             "stack": stack,

@@ -34,7 +34,7 @@ def convolve(x):
 
 
 def narrow_table(x):
-    table = ops.constant(MATRIX.astype(dtypes.bfloat16))
+    table = ops.constant(MATRIX.astype(dtypes.named("bfloat16")))
     return ops.gather(table, [ops.cast(x, dtypes.int64)])
 
 
@@ -74,8 +74,8 @@ def test_a_weight_that_cannot_be_unpacked_is_kept(function):
 
 
 def test_a_weight_may_be_packed_in_a_narrower_dtype():
-    value = MATRIX.astype(dtypes.bfloat16).astype(np.float32)
-    stored = value.T.astype(dtypes.bfloat16, order="C")
+    value = MATRIX.astype(dtypes.named("bfloat16")).astype(np.float32)
+    stored = value.T.astype(dtypes.named("bfloat16"), order="C")
     weights = stored.reshape(-1).view(np.uint8).data
     writer = ArrayWriter(weights, [Packed(value, [(value.T, stored)])])
     fields = writer.write(value)

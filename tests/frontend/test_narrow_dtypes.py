@@ -11,7 +11,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.compiler.pipeline import fused_graph
 from tensorkiln.dtypes import float16, float32
 from tensorkiln.frontend.onnx import import_model
-from tensorkiln.frontend.onnx.element_types import CODES
+from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.runtime.host import host_target
 
 HALF = TensorProto.FLOAT16
@@ -28,7 +28,7 @@ def test_stored_tensors_are_unpacked(dtype, count):
         dtypes.carrier(dtype)
     )
     array = array.view(dtype)
-    listed = helper.make_tensor("t", CODES[dtype], [count], array)
+    listed = helper.make_tensor("t", code_of(dtype), [count], array)
     for tensor in (numpy_helper.from_array(array), listed):
         y = run(holding(tensor))["y"]
         assert (y.dtype, y.tobytes()) == (dtype, array.tobytes())
@@ -68,7 +68,7 @@ def test_casts_to_powers_of_two(round_mode, saturate, expected):
 
 
 def test_bit_cast_needs_equal_widths():
-    x = np.array([-1, 3], dtypes.int4)
+    x = np.array([-1, 3], dtypes.named("int4"))
     assert result_of("BitCast", x, to=TensorProto.UINT4)[0].tolist() == [15, 3]
     with pytest.raises(kiln.ModelError, match="int4 can't be read as uint8"):
         result_of("BitCast", x, to=TensorProto.UINT8)
@@ -117,7 +117,9 @@ def encoder(dtype):
         node("Relu", ["mixed"], ["y"]),
     ]
     generator = np.random.default_rng(0)
-    table, w = (generator.normal(size=(rows, 16)).astype(dtypes.bfloat16) / 4 for rows in (50, 16))
+    table, w = (
+        generator.normal(size=(rows, 16)).astype(dtypes.named("bfloat16")) / 4 for rows in (50, 16)
+    )
     inputs = [typed("ids", ["n"], TensorProto.INT64), typed("mask", ["n"], TensorProto.BOOL)]
     weights = {"table": table, "w": w, "low": np.array(-1024)}
     return model(nodes, inputs, split=[0, 2, 8], **{k: v.astype(dtype) for k, v in weights.items()})

@@ -14,7 +14,7 @@ from tensorkiln.frontend.onnx import import_model
 from tensorkiln.frontend.onnx.operators.gguf import _FORMATS
 
 STORAGE = [
-    *(dtypes.uint8, dtypes.int8, dtypes.uint16, dtypes.int16, dtypes.float4e2m1),
+    *(dtypes.uint8, dtypes.int8, dtypes.uint16, dtypes.int16, dtypes.named("float4_e2m1fn")),
     *sorted(dtypes.NARROW_INTEGERS | dtypes.FLOAT8S, key=str),
 ]
 

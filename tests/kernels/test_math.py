@@ -31,7 +31,7 @@ UNARY = {
     "cos": (np.cos, 2, 3),
     "atan": (np.arctan, 2.5, 2),
     "tanh": (np.tanh, 7, 3),
-    "erf": (erf, 8, 3),
+    "erf": (erf, 4, 3),
 }
 BINARY = {"power": np.power, "fmod": np.fmod}
 
@@ -240,7 +240,7 @@ def test_nothing_calls_the_c_library(target, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "budget"), [("exp", 17), ("exp_of_negative", 12), ("tanh", 14), ("erf", 16)]
+    ("name", "budget"), [("exp", 17), ("exp_of_negative", 12), ("tanh", 14), ("erf", 27)]
 )
 def test_the_hot_functions_stay_short(name, budget):
     def count(function):

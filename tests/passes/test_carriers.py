@@ -5,7 +5,9 @@ import pytest
 from harness import build, graph_of
 
 from tensorkiln import dtypes, ops, passes
-from tensorkiln.dtypes import bfloat16, float16, float32, float64, int64
+from tensorkiln.dtypes import float16, float32, float64, int64
+
+bfloat16 = dtypes.named("bfloat16")
 
 FLOATS = sorted(dtypes.NARROW_FLOATS, key=str)
 INTEGERS = sorted(dtypes.NARROW_INTEGERS, key=str)
@@ -102,7 +104,9 @@ def test_generated_code_gives_the_same_bits(dtype):
         assert_same(y, x.astype(y.dtype), x)
 
 
-@pytest.mark.parametrize("dtype", [bfloat16, dtypes.int4, dtypes.float8e5m2], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [bfloat16, dtypes.named("int4"), dtypes.named("float8_e5m2")], ids=str
+)
 def test_narrow_tensors_are_moved_with_their_constants(dtype):
     def moved(x, index):
         table = ops.concat([ops.pad(x, [(1, 0)], -2), ops.constant([3, -1], dtype)], 0)

@@ -76,6 +76,18 @@ def test_attention_is_found_however_the_scores_are_treated(name):
     assert operators_after(passes.recognize_attention, ATTENTION[name], **HEADS) == ["attention"]
 
 
+def test_attention_is_found_around_a_softmax_of_flattened_rows():
+    def function(q, k, v):
+        scores = ops.matmul(q, k)
+        rows = ops.reshape(scores, (scores.size // scores.shape[-1], scores.shape[-1]))
+        return ops.matmul(ops.reshape(ops.softmax(rows, 1), scores.shape), v)
+
+    def recognize(graph):
+        return passes.recognize_attention(passes.recognize_softmax(graph))
+
+    assert operators_after(recognize, function, **HEADS) == ["attention"]
+
+
 def with_weights(q, k, v, use):
     scores = ops.matmul(q, k)
     weights = ops.softmax(scores, -1)

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from tensorkiln.graph import Graph, Layout
 from tensorkiln.runtime import system
 from tensorkiln.runtime.image import Encoded
 from tensorkiln.symbolic import hint
+
+PIECE_BYTES = 16 << 20
 
 
 def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded | str]:
@@ -29,7 +32,6 @@ def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded 
         for part, stored in parts:
             _copy(part, stored)
         packed.append(Packed(value, parts))
-        forget_source(value)
     try:
         return memory, encode_graph(program, ArrayWriter(memory, packed, forget_source))
     except UnsupportedError as error:  # it can still be run
@@ -37,11 +39,27 @@ def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded 
 
 
 def _copy(source: Array, destination: Array) -> None:
-    if (source.dtype.name, destination.dtype.name) == ("float32", "bfloat16"):
-        # Rounding each element would take several times as long, and none needs it.
-        destination.view(np.uint16)[...] = source.view([("low", "<u2"), ("high", "<u2")])["high"]
+    """A piece at a time, so that a huge weight is never in memory twice."""
+    for piece in pieces_of(source):
+        if (source.dtype.name, destination.dtype.name) == ("float32", "bfloat16"):
+            # Rounding each element would take several times as long, and none needs it.
+            halves = source[piece].view([("low", "<u2"), ("high", "<u2")])
+            destination[piece].view(np.uint16)[...] = halves["high"]
+        else:
+            destination[piece] = source[piece]
+
+
+def pieces_of(value: Array) -> Iterator[Any]:
+    """Indices that go through an array in the order of its memory. Each piece is then let go."""
+    if value.nbytes <= PIECE_BYTES:
+        yield ...
     else:
-        destination[...] = source
+        axis = max(range(value.ndim), key=lambda a: abs(value.strides[a]) * (value.shape[a] > 1))
+        step = max(value.shape[axis] * PIECE_BYTES // value.nbytes, 1)
+        for start in range(0, value.shape[axis], step):
+            yield (piece := (np.s_[:],) * axis + (np.s_[start : start + step],))
+            forget_source(value[piece])
+    forget_source(value)
 
 
 def _parts(value: Array, layout: Layout, packed: Array) -> Iterator[tuple[Array, Array]]:

@@ -39,14 +39,12 @@ def dtype_name(dtype: DType) -> str:
 
 
 def named_dtype(name: str) -> DType:
-    """The narrow dtypes come last, since the first use of one is slow."""
     if name in _DTYPES:
         return _DTYPES[name]
     if _SPELLED_OUT.fullmatch(name):
         return np.dtype(name)
-    for dtype in dtypes.NARROW:
-        if dtype.name == name:
-            return dtype
+    if name in dtypes.NARROW.names:
+        return dtypes.named(name)
     raise ValueError(f"there is no dtype {name!r}")
 
 

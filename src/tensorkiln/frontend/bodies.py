@@ -8,7 +8,7 @@ from onnx import TypeProto, helper
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import packing, values
-from tensorkiln.frontend.onnx.element_types import CODES
+from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.graph import Measured, Node
 from tensorkiln.symbolic import Dim, Symbol
 
@@ -17,17 +17,17 @@ def type_proto(value: values.Value, *, with_sizes: bool = True) -> TypeProto:
     match value:
         case Node():
             sizes = [_declared(size) if with_sizes else None for size in value.shape]
-            return helper.make_tensor_type_proto(CODES[value.dtype], sizes)
+            return helper.make_tensor_type_proto(code_of(value.dtype), sizes)
         case values.Maybe():
             return helper.make_optional_type_proto(type_proto(value.content, with_sizes=False))
         case values.Rows():
             key = dtypes.string if isinstance(value.keys[0], str) else dtypes.int64
-            item = helper.make_tensor_type_proto(CODES[value.matrix.dtype], None)
-            return helper.make_sequence_type_proto(helper.make_map_type_proto(CODES[key], item))
+            item = helper.make_tensor_type_proto(code_of(value.matrix.dtype), None)
+            return helper.make_sequence_type_proto(helper.make_map_type_proto(code_of(key), item))
         case values.Map():
-            item = helper.make_tensor_type_proto(CODES[value.values.dtype], None)
-            return helper.make_map_type_proto(CODES[value.keys.dtype], item)
-    tensor = helper.make_tensor_type_proto(CODES[value.dtype], None)
+            item = helper.make_tensor_type_proto(code_of(value.values.dtype), None)
+            return helper.make_map_type_proto(code_of(value.keys.dtype), item)
+    tensor = helper.make_tensor_type_proto(code_of(value.dtype), None)
     return tensor if isinstance(value, values.Unranked) else helper.make_sequence_type_proto(tensor)
 
 

@@ -30,7 +30,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontend import bodies
 from tensorkiln.frontend.onnx import import_model, values
-from tensorkiln.frontend.onnx.element_types import CODES
+from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.files import ModelFile
 from tensorkiln.frontend.onnx.importer import Importer
 from tensorkiln.frontend.onnx.inputs import Size, input_shapes
@@ -143,7 +143,7 @@ class ModelBuilder:
         if isinstance(shape, str) or not isinstance(shape, Iterable):
             raise ModelError(f"The shape of '{name}' must be a tuple of sizes, not {shape!r}.")
         dtype = as_dtype(dtype)
-        declared = helper.make_tensor_value_info(name, CODES[dtype], None)
+        declared = helper.make_tensor_value_info(name, code_of(dtype), None)
         try:
             sizes = input_shapes([declared], {}, {name: shape})[name]
         except InputError as error:

@@ -10,12 +10,12 @@ from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.element_types import CODES
+from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.operators import find_converter
 
-_DTYPES_BY_NAME = {dtype.name: dtype for dtype in CODES} | {"string": dtypes.string}
+_DTYPES_BY_NAME = {dtype.name: dtype for dtype in dtypes.SUPPORTED} | {"string": dtypes.string}
 _DTYPES_BY_TYPE = {
-    f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for dtype, code in CODES.items()
+    f"tensor({TensorProto.DataType.Name(code_of(x)).lower()})": x for x in dtypes.SUPPORTED
 }
 _PLAIN_DTYPES = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float32}
 
@@ -33,7 +33,7 @@ def as_dtype(given: Any) -> DType:
     except TypeError:
         raise ModelError(f"{given!r} is not a dtype.") from None
     dtype = dtypes.string if dtype.kind in "OSUT" else dtype.newbyteorder("=")
-    if dtype not in CODES:
+    if dtype not in dtypes.SUPPORTED:
         raise UnsupportedError(f"Tensors of {dtype} are not supported.")
     return dtype
 
@@ -158,7 +158,7 @@ def _coerced(value: Any, kind: int | None) -> Any:
         case AttributeProto.TENSOR if not isinstance(value, TensorProto):
             return numpy_helper.from_array(as_array(value))
         case AttributeProto.INT if isinstance(value, str | type | np.dtype):  # as in `to="int8"`
-            return CODES[as_dtype(value)]
+            return code_of(as_dtype(value))
         case AttributeProto.FLOAT:
             return float(value)
         case AttributeProto.FLOATS:

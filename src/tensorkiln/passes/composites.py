@@ -4,6 +4,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.graph import Graph, Node
 from tensorkiln.ops import SCALAR_OPS
 from tensorkiln.passes.rewriting import Declined, Rules, rewrite
+from tensorkiln.passes.simplification import merge_repeated_views
 
 recognizes, decomposes = Rules(), Rules()
 
@@ -38,6 +39,21 @@ def spelled_out_softmax(node: Node) -> Node | Declined:
     if _reduction_of(peak, x, "maximum") != axes:
         return Declined("what is subtracted is not the maximum along that axis")
     return ops.softmax(x, axes[0])
+
+
+@recognizes(ops.SOFTMAX)
+def softmax_of_flattened_rows(node: Node) -> Node | Declined:
+    """Old opsets flatten all the other axes first, which would hide attention. Rows stay rows."""
+    (flat,) = node.inputs
+    if flat.op is not ops.RESHAPE or node.rank != 2 or node.attrs["axis"] != 1:
+        return Declined("it is not along the rows of a flattened matrix")
+    (x,) = flat.inputs
+    if x.rank <= 2 or x.shape[-1] != node.shape[-1]:
+        return Declined("the reshape changes the rows")
+    return ops.reshape(ops.softmax(x, -1), node.shape)
+
+
+recognizes(ops.RESHAPE)(merge_repeated_views)
 
 
 @decomposes()

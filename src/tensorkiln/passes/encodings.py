@@ -6,7 +6,6 @@ The bits are worked on as signed integers, which every vector unit can compare.
 import functools
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tensorkiln import dtypes, ops
@@ -36,7 +35,7 @@ class Format(NamedTuple):
 
 @functools.cache
 def _format_of(dtype: DType) -> Format:
-    info = ml_dtypes.finfo(dtype)
+    info = dtypes.float_info(dtype)
     specials = np.array([float(info.max), np.inf, np.nan]).astype(dtype)
     patterns = specials.view(f"uint{8 * dtype.itemsize}").tolist()
     return Format(info.nmant, info.minexp, info.bits - 1, *patterns)
@@ -48,9 +47,9 @@ def decode(bits: Node, dtype: DType) -> Node:
     if dtype in dtypes.NARROW_INTEGERS:
         count, lowest = 1 << dtypes.bit_width(dtype), int(dtypes.lowest(dtype))
         return ops.bit_and(code - lowest, count - 1) + lowest
-    if dtype == dtypes.bfloat16:
+    if dtype.name == "bfloat16":
         return ops.bitcast(ops.shift_left(code, 16), float32)
-    if dtype == dtypes.float8e8m0:
+    if dtype.name == "float8_e8m0fnu":
         power = ops.maximum(ops.shift_left(code, 23), 1 << 22)  # 2**-127 is subnormal
         return ops.where(ops.equal(code, 0xFF), np.nan, ops.bitcast(power, float32))
     return _decode_float(code, _format_of(dtype))
@@ -81,7 +80,7 @@ def encode(x: Node, dtype: DType) -> Node:
     """The carrier of `x` cast to a narrow dtype."""
     if dtype in dtypes.NARROW_INTEGERS:
         code = _encode_integer(x, dtype)
-    elif dtype == dtypes.float8e8m0:
+    elif dtype.name == "float8_e8m0fnu":
         code = _encode_power_of_two(ops.cast(_as_float(x), float64))
     else:
         code = _encode_float(_as_float(x), _format_of(dtype))

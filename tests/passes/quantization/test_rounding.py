@@ -47,8 +47,8 @@ def test_weights_that_were_int4_are_recovered(lowest):
         (-70000, dtypes.float16, False),
         (1e-6, dtypes.float16, False),
         (0, dtypes.float16, True),
-        (1e38, dtypes.bfloat16, True),
-        (np.finfo(np.float32).min, dtypes.bfloat16, False),
+        (1e38, dtypes.named("bfloat16"), True),
+        (np.finfo(np.float32).min, dtypes.named("bfloat16"), False),
     ],
 )
 def test_halves_are_only_used_within_their_range(peak, dtype, fits):

@@ -29,11 +29,11 @@ _DTYPES = {
     "int64_type": dtypes.int64,
     "uint32_type": dtypes.uint32,
     "uint64_type": dtypes.uint64,
-    "fp8e4m3fnuz_type": dtypes.float8e4m3fnuz,
-    "fp8e4m3fn_type": dtypes.float8e4m3fn,
-    "fp8e5m2_type": dtypes.float8e5m2,
-    "bf16_type": dtypes.bfloat16,
-    "fp8e5m2fnuz_type": dtypes.float8e5m2fnuz,
+    "fp8e4m3fnuz_type": dtypes.named("float8_e4m3fnuz"),
+    "fp8e4m3fn_type": dtypes.named("float8_e4m3fn"),
+    "fp8e5m2_type": dtypes.named("float8_e5m2"),
+    "bf16_type": dtypes.named("bfloat16"),
+    "fp8e5m2fnuz_type": dtypes.named("float8_e5m2fnuz"),
 }
 type_t: Any = IntEnum("type_t", list(_DTYPES), start=0, module=__name__)  # type: ignore[misc]
 

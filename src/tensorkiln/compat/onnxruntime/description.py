@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.compat.onnxruntime.options import SessionOptions
-from tensorkiln.frontend.onnx.element_types import CODES
+from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.inputs import Size
 from tensorkiln.frontend.onnx.protos import ModelProto, TensorProto, ValueInfoProto, text
 from tensorkiln.signature import ANY_RANK, TensorSpec
@@ -81,4 +81,4 @@ def completed(output: NodeArg, inferred: TensorSpec, names: Collection[Size]) ->
         ours if theirs is None or isinstance(ours, int) else theirs
         for theirs, ours in zip(given, found, strict=True)
     ]
-    return NodeArg(output.name, tensor_type(CODES[inferred.dtype]), shape)
+    return NodeArg(output.name, tensor_type(code_of(inferred.dtype)), shape)

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.compat.onnxruntime.description import tensor_type
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DeviceError, InputError
-from tensorkiln.frontend.onnx.element_types import CODES, dtype_of
+from tensorkiln.frontend.onnx.element_types import code_of, dtype_of
 
 
 def _check_device(device_type: str) -> None:
@@ -73,7 +73,7 @@ class OrtValue:
         return list(self.numpy().shape)
 
     def element_type(self) -> int:
-        return CODES[self.numpy().dtype]
+        return code_of(self.numpy().dtype)
 
     def data_type(self) -> str:
         return tensor_type(self.element_type())

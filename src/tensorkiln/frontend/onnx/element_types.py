@@ -4,42 +4,46 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError, UnsupportedError
 
-DTYPES: dict[int, DType] = {
-    1: dtypes.float32,
-    2: dtypes.uint8,
-    3: dtypes.int8,
-    4: dtypes.uint16,
-    5: dtypes.int16,
-    6: dtypes.int32,
-    7: dtypes.int64,
-    8: dtypes.string,
-    9: dtypes.bool_,
-    10: dtypes.float16,
-    11: dtypes.float64,
-    12: dtypes.uint32,
-    13: dtypes.uint64,
-    16: dtypes.bfloat16,
-    17: dtypes.float8e4m3fn,
-    18: dtypes.float8e4m3fnuz,
-    19: dtypes.float8e5m2,
-    20: dtypes.float8e5m2fnuz,
-    21: dtypes.uint4,
-    22: dtypes.int4,
-    23: dtypes.float4e2m1,
-    24: dtypes.float8e8m0,
-    25: dtypes.uint2,
-    26: dtypes.int2,
-    27: dtypes.float6e2m3,
-    28: dtypes.float6e3m2,
+_NAMES = {
+    1: "float32",
+    2: "uint8",
+    3: "int8",
+    4: "uint16",
+    5: "int16",
+    6: "int32",
+    7: "int64",
+    8: "object",
+    9: "bool",
+    10: "float16",
+    11: "float64",
+    12: "uint32",
+    13: "uint64",
+    16: "bfloat16",
+    17: "float8_e4m3fn",
+    18: "float8_e4m3fnuz",
+    19: "float8_e5m2",
+    20: "float8_e5m2fnuz",
+    21: "uint4",
+    22: "int4",
+    23: "float4_e2m1fn",
+    24: "float8_e8m0fnu",
+    25: "uint2",
+    26: "int2",
+    27: "float6_e2m3fn",
+    28: "float6_e3m2fn",
 }
-CODES = {dtype: code for code, dtype in DTYPES.items()}
+_CODES = {name: code for code, name in _NAMES.items()}
 
 _UNSUPPORTED = {14: "complex64", 15: "complex128"}
 
 
 def dtype_of(code: int) -> DType:
-    if code in DTYPES:
-        return DTYPES[code]
+    if code in _NAMES:
+        return dtypes.named(_NAMES[code])
     if code <= 0:
         raise ModelError(f"{code} is not a type of element")
     raise UnsupportedError(f"tensors of {_UNSUPPORTED.get(code, f'element type {code}')}")
+
+
+def code_of(dtype: DType) -> int:
+    return _CODES[dtypes.name_of(dtype)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.element_types import CODES
+from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.ordering import subgraphs
 from tensorkiln.frontend.onnx.protos import AttributeProto, FunctionProto, NodeProto
 from tensorkiln.graph import Node, symbols_in
@@ -112,4 +112,4 @@ def _serialized_type(x: Node | None) -> bytes:
     if x is None:
         return b""
     sizes = [size if isinstance(size, int) else None for size in x.shape]
-    return bytes(helper.make_tensor_type_proto(CODES[x.dtype], sizes).SerializeToString())
+    return bytes(helper.make_tensor_type_proto(code_of(x.dtype), sizes).SerializeToString())

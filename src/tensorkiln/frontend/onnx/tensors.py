@@ -45,7 +45,8 @@ def _unpacked(packed: Array, width: int) -> Array:
     """A byte for each `width` bits of a stream that starts at the lowest bit."""
     if 8 % width == 0:
         fields = packed[:, None] >> np.arange(0, 8, width, dtype=np.uint8)
-        return np.bitwise_and(fields, (1 << width) - 1, out=fields).ravel()
+        fields &= (1 << width) - 1
+        return fields.ravel()
     bits = np.unpackbits(packed, count=packed.size * 8 // width * width, bitorder="little")
     return np.packbits(bits.reshape(-1, width), axis=1, bitorder="little").ravel()
 

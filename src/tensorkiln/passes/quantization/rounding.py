@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tensorkiln import dtypes
@@ -26,8 +25,7 @@ class Scaled(NamedTuple):
 
 def to_half(values: Array, dtype: DType) -> Array | None:
     """None if the largest value would overflow, or is so small that all would lose bits."""
-    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    peak = _peaks(values, None).item()
+    limits, peak = dtypes.float_info(dtype), _peaks(values, None).item()
     fits = peak == 0 or float(limits.smallest_normal) <= peak <= float(limits.max)
     return values.astype(dtype) if fits else None
 
@@ -51,7 +49,7 @@ def to_int4(matrix: Array) -> Scaled:
     """Codes of shape (K / 32, 32, N), with a scale for each block of 32 rows of a column."""
     blocks = matrix.reshape(-1, BLOCK, matrix.shape[1])
     rows, _, columns = blocks.shape
-    codes = np.empty(blocks.shape, dtypes.int4)
+    codes = np.empty(blocks.shape, dtypes.named("int4"))
     scales = np.empty((rows, 1, columns), dtypes.float32)
     height = max(BLOCKS_AT_ONCE // columns, 1)
     for row in range(0, rows, height):

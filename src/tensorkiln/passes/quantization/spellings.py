@@ -26,8 +26,6 @@ from tensorkiln.passes.rewriting import rewrite
 
 T = TypeVar("T")
 
-HALVES = {"float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
-
 
 def quantize(graph: Graph, mode: str, peaks: Mapping[Node, float]) -> Graph:
     """`peaks` has the largest magnitude of each activation that is to become an integer."""
@@ -62,8 +60,8 @@ class _Quantizer:
         return self._once(weight, to_int8, weight.axes)
 
     def _with_narrow_weight(self, node: Node, weight: Weight) -> Node | None:
-        if self._mode in HALVES:
-            halves = self._once(weight, to_half, HALVES[self._mode])
+        if self._mode in dtypes.HALVES.names:
+            halves = self._once(weight, to_half, dtypes.named(self._mode))
             if halves is None:
                 return None
             return _look_up(node, halves) if node.op is ops.GATHER else _product(node, halves)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
-from tensorkiln.frontend.onnx.element_types import CODES
+from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.operators.common import (
     along,
     check_float,
@@ -91,7 +91,7 @@ def attention(
     scores = capped if bias is None else capped + like(capped, bias)
 
     # The precision that is asked for is a minimum.
-    precision = dtypes.float64 if softmax_precision == CODES[dtypes.float64] else dtype
+    precision = dtypes.float64 if softmax_precision == code_of(dtypes.float64) else dtype
     weights = ops.cast(ops.softmax(ops.cast(scores, precision), -1), dtype)
     if bias is not None and (mask or key_counts or left_window_size >= 0):
         sees_nothing = ops.equal(ops.reduce(bias, "maximum", [-1]), -math.inf)

@@ -3,8 +3,6 @@
 import math
 from typing import Literal
 
-import ml_dtypes
-
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
@@ -37,10 +35,10 @@ def converted(x: Node, dtype: DType, saturate: int = 1, round_mode: RoundMode = 
         x = cast_string(x, dtypes.float64 if dtype in dtypes.NARROW else dtype)
     if sizes := truncated_sizes(x, dtype):
         return sizes
-    if dtype == dtypes.float8e8m0:
+    if dtype.name == "float8_e8m0fnu":
         x = _power_of_two(x, saturate, round_mode)
     elif dtype in dtypes.FLOAT8S and saturate:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(dtypes.float_info(dtype).max)
         x = ops.clip(as_float(ops.cast(x, dtypes.widened(x.dtype))), -largest, largest)
     return ops.cast(x, dtype)
 

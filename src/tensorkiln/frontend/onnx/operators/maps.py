@@ -3,7 +3,7 @@
 from typing import Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.element_types import CODES
+from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.operators.registry import (
     NEWEST_OPSET,
     Ints,
@@ -45,7 +45,7 @@ def cast_map(
     check(x.keys.dtype == dtypes.int64, f"its keys can't be {x.keys.dtype}")
     cast = find_converter("Cast", NEWEST_OPSET)
     assert cast is not None
-    [values] = cast([x.values], {"to": CODES[_CAST_TO[cast_to]]})
+    [values] = cast([x.values], {"to": code_of(_CAST_TO[cast_to])})
     if map_form == "SPARSE":
         return ops.unsqueeze(_look_up(Map(x.keys, values), ops.iota(max_map)), [0])
     return ops.unsqueeze(ops.gather(values, [ops.argsort(x.keys, 0)]), [0])

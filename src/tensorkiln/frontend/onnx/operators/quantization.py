@@ -110,7 +110,7 @@ def quantize(
     dtype = dtype_of(output_dtype) if output_dtype else dtypes.uint8
     dtype = dtype if zero_point is None else zero_point.dtype
     real = dtype_of(precision) if precision else scale.dtype  # in which to divide
-    if real not in (*dtypes.HALVES, dtypes.float32):
+    if real != dtypes.float32 and real not in dtypes.HALVES:
         real = dtypes.float32 if real in dtypes.NARROW_FLOATS else dtypes.float64
 
     def formula(x: Node, scale: Node, zero_point: Node | None) -> Node:

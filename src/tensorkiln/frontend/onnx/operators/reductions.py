@@ -79,7 +79,7 @@ def _register_reduction(op_type: str, reduction: Reduction) -> None:
         elif (listed := static.integers_if_fixed(axes, f"{op_type}'s axes")) is None:
             return _over_axes_from_data(reduction, x, axes, keepdims, noop_with_empty_axes)
         if listed or noop_with_empty_axes:
-            return over(x, listed, keepdims)
+            return over(x, listed or (), keepdims)
         return by_attribute(x, keepdims=keepdims)
 
 

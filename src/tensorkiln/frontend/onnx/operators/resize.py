@@ -196,7 +196,7 @@ def _common_scale(wanted: Sequence[Dim], old: Sequence[Dim], policy: Policy) -> 
     ratios = ops.dims(wanted, dtypes.float64) / ops.dims(old, dtypes.float64)
     chosen = ops.arg_extreme(ratios, "minimum" if policy == "not_larger" else "maximum", 0)
     chosen = dynamic.checked(chosen, ops.less(0, ops.dims(old)), rule)
-    return ops.measure(ops.gather(ops.dims(pairs), [chosen]), low=0)
+    return ops.measure(ops.gather(ops.dims(np.array(pairs, object)), [chosen]), low=0)
 
 
 def _resize_axes(x: Node, stretches: list[_Stretch], method: _Method) -> Node:
