@@ -1,5 +1,6 @@
 """Has LLVM make machine code on another core, while Python is still writing further kernels."""
 
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 
@@ -10,6 +11,8 @@ from tensorkiln.targets import Target
 
 # Each object costs LLVM a few milliseconds to set up, and this many lines take it about fifty.
 LEAST_LINES = 1000
+# LLVM's thread needs the GIL between its dozens of calls, and would wait 5 ms for it each time.
+SWITCH_SECONDS = 2**-12
 
 
 class Objects:
@@ -49,7 +52,11 @@ class Objects:
         return tuple(future.result() for future in self._objects)
 
     def __enter__(self) -> "Objects":
+        self._interval = sys.getswitchinterval()
+        sys.setswitchinterval(min(self._interval, SWITCH_SECONDS))
         return self
 
     def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
         self._llvm.shutdown(cancel_futures=True)
+        if self._interval > SWITCH_SECONDS:  # or else another compile will put it back
+            sys.setswitchinterval(self._interval)

@@ -18,9 +18,6 @@ LEAST_WINOGRAD_CHANNELS = 24
 LARGEST_IMAGE_FOR_SMALL_TILES = 8
 WINOGRAD_CHUNK = 64  # output channels that are multiplied together; whole panels on every target
 
-# The lowest int16 is left out, since two of its squares add up to more than an int32 holds.
-LARGEST_PAIRED = np.iinfo(np.int16).max
-
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules = Rules()
@@ -77,7 +74,8 @@ def pair_small_integers(node: Node) -> Node | Declined:
     x, weights = node.inputs
     if node.dtype != dtypes.int32 or weights.op is not ops.CONSTANT:
         return Declined("it is not an int32 product with constant weights")
-    if max(map(abs, (*_range_of(x), *_range_of(weights)))) > LARGEST_PAIRED:
+    ends = (*_range_of(x), *_range_of(weights))
+    if min(ends) < dtypes.lowest(dtypes.int16) or max(ends) > dtypes.highest(dtypes.int16):
         return Declined("an operand may not fit in int16")
     is_conv = node.op is ops.CONV
     summed, weights_summed = (1, 2) if is_conv else (x.rank - 1, weights.rank - 2)

@@ -20,7 +20,7 @@ from tensorkiln.targets import CACHE_LINE
 
 UNROLL = 4
 # A lone tile is bound by memory. It fetches this many bytes ahead in the panels that it is reading.
-STREAMING_LEAD = 1024
+STREAMING_LEAD = 512
 
 
 class Left(NamedTuple):
