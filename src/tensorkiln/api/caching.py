@@ -20,11 +20,11 @@ from tensorkiln.formats.hashing import buffer_digest, file_digest
 from tensorkiln.runtime import processor, system
 from tensorkiln.runtime.image import Image
 
-# Writing this much takes a few milliseconds. A larger entry is left to a thread, which first lets
-# the caller get its first results.
+# Writing this much takes a few milliseconds. A larger entry is left to a thread, which waits for
+# the process to be idle for a while, so that it takes no core from the first runs.
 MOST_BYTES_WRITTEN_AT_ONCE = 8 << 20
-DELAY_SECONDS = 1.0
 POLL_SECONDS = 0.02
+IDLE_POLLS, MOST_POLLS = 25, 3000
 
 _writers: dict[Path, _Writer] = {}
 os.register_at_fork(after_in_child=_writers.clear)
@@ -108,8 +108,13 @@ class _Writer(threading.Thread):
         self.join()
 
     def run(self) -> None:
-        for _ in range(round(DELAY_SECONDS / POLL_SECONDS)):
+        idle_polls = 0
+        for _ in range(MOST_POLLS):
+            used = time.process_time()
             if self._is_wanted.wait(POLL_SECONDS) or not threading.main_thread().is_alive():
+                break
+            idle_polls = idle_polls + 1 if time.process_time() - used < POLL_SECONDS / 4 else 0
+            if idle_polls == IDLE_POLLS:
                 break
         model, image = self._work.pop()  # a finished thread mustn't keep the weights
         model.write(image)
