@@ -12,7 +12,7 @@ from tensorkiln.abi import THREADS
 from tensorkiln.graph import Op, unflatten
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.padding import filled_run, padded_axes, tap_address
-from tensorkiln.kernels.cpu.tasks import share, split
+from tensorkiln.kernels.cpu.tasks import evened, share, split
 from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
 from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Packing, Tiling
 from tensorkiln.kernels.cpu.vectors import sweep
@@ -24,6 +24,8 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, pr
 MOST_BLOCK_COLUMNS = 128
 # With several tasks each, threads that fall behind can be helped out by the others.
 TASKS_PER_THREAD = 4
+# Roughly, in multiply-adds: bringing a weight in from afar, and finishing a sum.
+FETCH_COST, FINISH_COST = 3, 8
 
 PACKINGS: dict[Op, Packing] = {PAIRED_MATMUL: "pairs", PAIRED_CONV: "pairs", BLOCK_MATMUL: "blocks"}
 
@@ -103,10 +105,9 @@ def _multiply(k: Context, p: Product) -> Schedule:
 
     row_blocks = ceil_div(p.rows, most_rows)
     others = maximum(product(p.batch) * row_blocks, 1)
-    wanted = maximum(
-        ceil_div(units, most_units), ceil_div(TASKS_PER_THREAD * (THREADS - 1), others)
-    )
-    column_blocks = minimum(units, _evened(wanted, others))
+    for_threads = ceil_div(TASKS_PER_THREAD * (THREADS - 1), others)
+    wanted = maximum(ceil_div(units, most_units), for_threads)
+    column_blocks = minimum(units, evened(wanted, others))
 
     grid = (*p.batch, row_blocks, column_blocks)
     *batch, row_block, column_block = split(b, k.task, grid)
@@ -133,21 +134,10 @@ def _multiply(k: Context, p: Product) -> Schedule:
             total = b.load(sums, row * row_stride + step.position - start)
             k.finish(p.index(item, whole_row, step.position), total)
 
-    results = product(p.batch) * p.rows * p.columns
-    steps = results * p.taps * p.depth
-    return Schedule(
-        product(grid),
-        (steps + 8 * results) // tiling.lanes,
-        2 * steps * (1 + (tiling.packing == "pairs")),
-    )
-
-
-def _evened(column_blocks: Dim, others: Dim) -> Dim:
-    """Where tasks are few, their number had better be a multiple of the number of threads."""
-    are_many = minimum(others * column_blocks // (4 * TASKS_PER_THREAD * THREADS), 1)
-    return column_blocks + (1 - are_many) * minimum(others % THREADS, 1) * (
-        -column_blocks % THREADS
-    )
+    columns, length = product(p.batch) * p.columns, p.taps * p.depth
+    cost = columns * (p.rows + FETCH_COST) * (length + FINISH_COST) // tiling.lanes
+    flops = columns * p.rows * length * (4 if tiling.packing == "pairs" else 2)
+    return Schedule(product(grid), cost, flops)
 
 
 def _most_rows(tiling: Tiling, p: Product, columns: int) -> int:
@@ -156,5 +146,6 @@ def _most_rows(tiling: Tiling, p: Product, columns: int) -> int:
     depth = max(hint(p.depth), 1)
     distinct = depth * (p.taps if tiling.packing == "blocks" else min(p.taps, 3))  # windows overlap
     left_fits = target.l2_bytes // 2 // (size * min(distinct, tiling.pass_depth))
+    # The longer the sums, the less it costs to fetch them back from L2.
     sum_bytes = min(max(256 * depth * p.taps, target.l1_bytes // 2), target.l2_bytes // 8)
     return max(min(left_fits, sum_bytes // (size * max(columns, 1))) // TILE_ROWS, 1) * TILE_ROWS

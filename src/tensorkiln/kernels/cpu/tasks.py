@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from tensorkiln.abi import THREADS
 from tensorkiln.graph import unflatten
 from tensorkiln.loops import Builder
 from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
 
 # Elements in a task of simple work: a microsecond or two, beside which claiming it costs little.
 GRAIN = 8192
+# With this many, it hardly matters that one thread gets a task more than another.
+MANY_TASKS_PER_THREAD = 8
 
 
 def split(b: Builder, position: Dim, shape: Sequence[Dim]) -> Shape:
@@ -62,3 +65,10 @@ def nest(b: Builder, shape: Sequence[Dim]) -> Iterator[Shape]:
         return
     with b.range(shape[0]) as first, nest(b, shape[1:]) as rest:
         yield (first, *rest)
+
+
+def evened(parts: Dim, others: Dim) -> Dim:
+    """At least `parts`, so that `parts * others` tasks divide among the threads if they are few."""
+    are_few = 1 - minimum(parts * others // (MANY_TASKS_PER_THREAD * THREADS), 1)
+    are_uneven = minimum(others % THREADS, 1)
+    return parts + are_few * are_uneven * (-parts % THREADS)

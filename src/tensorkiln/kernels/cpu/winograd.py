@@ -7,129 +7,138 @@ point, and transforms the products back into tiles of the output, all within its
 from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes
-from tensorkiln.abi import THREADS
 from tensorkiln.dtypes import Array
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.padding import filled_run, tap_address
-from tensorkiln.kernels.cpu.tasks import share, split
+from tensorkiln.kernels.cpu.tasks import evened, share, split
 from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
 from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Tiling
-from tensorkiln.kernels.cpu.vectors import sweep
+from tensorkiln.kernels.cpu.vectors import Step, sweep
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Builder, Value
 from tensorkiln.ops.specialized import winograd_transforms, winograd_window
-from tensorkiln.symbolic import Dim, ceil_div, hint, minimum, product, round_up
+from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, minimum, product, round_up
 
 # Each weight is used once for every tile of a block. Fewer than this would wait on the weights.
 LEAST_BLOCK_TILES = 3 * TILE_ROWS
 
 
 def winograd(k: Context) -> Schedule:
-    b, node = k.b, k.anchor
-    x, weights = node.inputs
-    tile, window = node.attrs["tile"], winograd_window(node.attrs["pads"])
-    into, _, back = winograd_transforms(tile)
-    span, tiling = len(into), Tiling(node.dtype, k.target, node.dtype)
-    chunks, points, inputs, chunk = map(hint, weights.shape)
-    images, outputs, height, width = node.shape
-    grid = (images, ceil_div(height, tile), ceil_div(width, tile))
-
-    tile_bytes = points * (inputs + chunk) * node.dtype.itemsize
-    most = max(k.target.l2_bytes // 2 // tile_bytes // TILE_ROWS * TILE_ROWS, LEAST_BLOCK_TILES)
-    blocks = ceil_div(product(grid), most)
+    b, block = k.b, _Block(k)
+    chunks = k.anchor.inputs[1].shape[0]
+    blocks = ceil_div(product(block.grid), block.most_tiles)
     # Sharing out the channels repeats the input's transform, so is only done to even out threads.
-    parts = minimum(
-        chunks,
-        1
-        + (THREADS - 1) * minimum(blocks % THREADS, 1) * (1 - minimum(blocks // (4 * THREADS), 1)),
-    )
-    part, block = split(b, k.task, (parts, blocks))
-    first, count = share(b, product(grid), blocks, block)
+    parts = minimum(chunks, evened(1, blocks))
+    part, number = split(b, k.task, (parts, blocks))
+    first, count = share(b, product(block.grid), blocks, number)
     first_chunk, chunk_count = share(b, chunks, parts, part)
 
-    # A panel's worth of slack keeps the points from competing for the same cache sets.
-    input_stride, product_stride = (
-        round_up(most * n, tiling.width) + tiling.width for n in (inputs, chunk)
-    )
-    transformed = k.scratch(node.dtype, points * input_stride)
-    products = k.scratch(node.dtype, points * product_stride)
-    table = k.scratch(dtypes.int64, max(points, most))
-    halfway = k.scratch(node.dtype, points * tiling.width)
-    zeros = filled_run(k, inputs, 0)
-
     with b.range(count, name="tile") as row:
-        image, top, left = split(b, first + row, grid)
-        with b.range(span, name="y") as i, b.range(span, name="x") as j:
-            source = window.source((top * tile, left * tile), (i, j))
-            b.store(
-                table, i * span + j, tap_address(k, x, (image, 0, *source), (True, True), zeros)
-            )
-        for step in sweep(b, inputs, tiling.lanes):
-
-            def pixel(i: int, j: Dim, channel: Dim = step.position) -> Value:
-                return b.load(b.pointer(b.load(table, i * span + j), node.dtype), channel)
-
-            def keep(i: Dim, j: int, value: Value, channel: Dim = step.position) -> None:
-                b.store(transformed, (i * span + j) * input_stride + row * inputs + channel, value)
-
-            _both_ways(b, into, halfway, step.lanes, pixel, keep)
-
-    with b.range(chunk_count, name="chunk") as number:
-        start = (first_chunk + number) * chunk
-        with b.range(points, name="point") as point:
-            with b.range(count, name="tile") as row:
-                b.store(
-                    table,
-                    row,
-                    b.address(b.offset(transformed, point * input_stride + row * inputs)),
-                )
-            panels = k.locate(weights, (first_chunk + number, point, 0, 0))
-            right = Right(panels, inputs * tiling.width, chunk // tiling.width)
-            sums = Sums(b.offset(products, point * product_stride), chunk)
-            multiply(b, tiling, Left(table, count, 1, inputs), right, sums)
-
+        block.transform_input(row, split(b, first + row, block.grid))
+    with b.range(first_chunk + chunk_count, start=first_chunk, name="chunk") as chunk:
+        block.multiply(count, chunk)
         with b.range(count, name="tile") as row:
-            image, top, left = split(b, first + row, grid)
-            for step in sweep(
-                b, outputs, tiling.lanes, part=(start, minimum(start + chunk, outputs))
-            ):
+            block.transform_output(row, split(b, first + row, block.grid), chunk)
 
-                def point_at(i: int, j: Dim, channel: Dim = step.position) -> Value:
-                    place = (i * span + j) * product_stride + row * chunk + channel - start
-                    return b.load(products, place)
+    steps = product(block.grid) * k.anchor.inputs[1].size
+    direct_flops = 2 * 9 * block.inputs * k.anchor.size
+    return Schedule(parts * blocks, steps // block.tiling.lanes, direct_flops)
 
-                def finish(i: Dim, j: int, value: Value, channel: Dim = step.position) -> None:
-                    y, x = top * tile + i, left * tile + j
-                    with b.when(b.below(y, height) & b.below(x, width)):
-                        k.finish((image, channel, y, x), value)
 
-                _both_ways(b, back, halfway, step.lanes, point_at, finish)
+class _Block:
+    """A task's scratch. For each point it has two matrices, with a row for each of its tiles."""
 
-    steps = product(grid) * points * inputs * outputs
-    return Schedule(parts * blocks, cost=steps // tiling.lanes, flops=2 * 9 * inputs * node.size)
+    def __init__(self, k: Context) -> None:
+        node = k.anchor
+        self.k, self.b, self.tile = k, k.b, node.attrs["tile"]
+        self.tiling = tiling = Tiling(node.dtype, k.target, node.dtype)
+        self.transforms = winograd_transforms(self.tile)
+        self.span = len(self.transforms.inputs)
+        _, points, self.inputs, self.chunk = map(hint, node.inputs[1].shape)
+        self.grid = (node.shape[0], *(ceil_div(size, self.tile) for size in node.shape[2:]))
+
+        tile_bytes = points * (self.inputs + self.chunk) * node.dtype.itemsize
+        fitting = k.target.l2_bytes // 2 // tile_bytes
+        self.most_tiles = max(fitting // TILE_ROWS * TILE_ROWS, LEAST_BLOCK_TILES)
+        self._transformed, self._products = map(self._matrices, (self.inputs, self.chunk))
+        self._table = k.scratch(dtypes.int64, max(points, self.most_tiles))
+        self._halfway = k.scratch(node.dtype, points * tiling.width)
+        self._zeros = filled_run(k, self.inputs, 0)
+
+    def _matrices(self, columns: int) -> Callable[[Dim, Dim], Value]:
+        """Gives a pointer to a row of a point's matrix."""
+        # A panel's worth of slack keeps the points from competing for the same cache sets.
+        stride = round_up(self.most_tiles * columns, self.tiling.width) + self.tiling.width
+        memory = self.k.scratch(self.tiling.dtype, self.span**2 * stride)
+        return lambda point, row: self.b.offset(memory, point * stride + row * columns)
+
+    def transform_input(self, row: Dim, place: Shape) -> None:
+        b, node, span = self.b, self.k.anchor, self.span
+        image, *corner = place
+        window = winograd_window(node.attrs["pads"])
+        with b.range(span, name="y") as i, b.range(span, name="x") as j:
+            index = (image, 0, *window.source([n * self.tile for n in corner], (i, j)))
+            address = tap_address(self.k, node.inputs[0], index, (True, True), self._zeros)
+            b.store(self._table, i * span + j, address)
+
+        def read(channel: Dim, i: Dim, j: Dim) -> Value:
+            return b.load(b.pointer(b.load(self._table, i * span + j), node.dtype), channel)
+
+        def write(channel: Dim, i: Dim, j: Dim, value: Value) -> None:
+            b.store(self._transformed(i * span + j, row), channel, value)
+
+        for step in sweep(b, self.inputs, self.tiling.lanes):
+            _both_ways(b, self.transforms.inputs, self._halfway, step, read, write)
+
+    def multiply(self, rows: Dim, chunk: Dim) -> None:
+        b, width = self.b, self.tiling.width
+        with b.range(self.span**2, name="point") as point:
+            with b.range(rows, name="tile") as row:
+                b.store(self._table, row, b.address(self._transformed(point, row)))
+            weights = self.k.locate(self.k.anchor.inputs[1], (chunk, point, 0, 0))
+            left = Left(self._table, rows, 1, self.inputs)
+            right = Right(weights, self.inputs * width, self.chunk // width)
+            multiply(b, self.tiling, left, right, Sums(self._products(point, 0), self.chunk))
+
+    def transform_output(self, row: Dim, place: Shape, chunk: Dim) -> None:
+        b, start = self.b, chunk * self.chunk
+        _, outputs, height, width = self.k.anchor.shape
+        image, top, left = place
+
+        def read(channel: Dim, i: Dim, j: Dim) -> Value:
+            return b.load(self._products(i * self.span + j, row), channel - start)
+
+        def write(channel: Dim, i: Dim, j: Dim, value: Value) -> None:
+            y, x = top * self.tile + i, left * self.tile + j
+            with b.when(b.below(y, height) & b.below(x, width)):
+                self.k.finish((image, channel, y, x), value)
+
+        channels = start, minimum(start + self.chunk, outputs)
+        for step in sweep(b, outputs, self.tiling.lanes, part=channels):
+            _both_ways(b, self.transforms.outputs, self._halfway, step, read, write)
 
 
 def _both_ways(
     b: Builder,
     matrix: Array,
     halfway: Value,
-    lanes: int,
-    read: Callable[[int, Dim], Value],
-    write: Callable[[Dim, int, Value], None],
+    step: Step,
+    read: Callable[[Dim, Dim, Dim], Value],
+    write: Callable[[Dim, Dim, Dim, Value], None],
 ) -> None:
     """`matrix @ square @ matrix.T`, for a square of vectors: a column at a time, then a row."""
-    rows, span = matrix.shape
+    (rows, span), (channel, lanes, _) = matrix.shape, step
 
     def place(i: Dim, j: Dim) -> Dim:
         return b.lanes((i * span + j) * lanes, lanes)
 
     with b.range(span, name="column") as j:
-        for i, value in enumerate(_times(b, matrix, [read(i, j) for i in range(span)])):
+        for i, value in enumerate(_times(b, matrix, [read(channel, i, j) for i in range(span)])):
             b.store(halfway, place(i, j), value)
     with b.range(rows, name="row") as row:
         line = [b.load(halfway, place(row, column)) for column in range(span)]
         for column, value in enumerate(_times(b, matrix, line)):
-            write(row, column, value)
+            write(channel, row, column, value)
 
 
 def _times(b: Builder, matrix: Array, vector: Sequence[Value]) -> list[Value]:
@@ -139,8 +148,6 @@ def _times(b: Builder, matrix: Array, vector: Sequence[Value]) -> list[Value]:
         (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
         total = total if factor == 1 else total * factor
         for factor, x in rest:
-            total = (
-                total + x if factor == 1 else total - x if factor == -1 else b.fma(x, factor, total)
-            )
+            total = total + x if factor == 1 else b.fma(x, factor, total)
         results.append(total)
     return results
