@@ -127,3 +127,15 @@ def test_a_bad_index_is_found_in_any_lane(dtype, bad):
         ids[lane] = bad
         with pytest.raises(InputError, match="out of range"):
             model.run(table=random(10), ids=ids)
+
+
+@pytest.mark.parametrize("schedule", ["sse", "avx512"])
+@pytest.mark.parametrize(("dtype", "times"), [(float32, 2), (float32, 3), (bool_, 4)])
+def test_each_element_may_be_repeated(schedule, dtype, times):
+    def repeated(x):
+        rows, n = x.shape
+        stretched = ops.broadcast_to(ops.unsqueeze(x, [2]), (rows, n, times))
+        return ops.reshape(stretched, (rows, n * times))
+
+    model = build(repeated, SCHEDULES[schedule], x=(dtype, 3, "n"))
+    assert_matches_at(model, n=[*EDGE_SIZES, 32, 64])

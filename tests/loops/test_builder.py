@@ -108,3 +108,11 @@ def test_reachable_follows_calls_and_addresses(b):
     b.call(middle.function)
     b.call(middle.function)
     assert [function.name for function in reachable([b.function])] == ["f", "middle", "leaf"]
+
+
+def test_lanes_that_repeat_neighbours_are_loaded_together(b):
+    x, i = b.parameter("x", pointer_to(dtypes.float32)), b.size_parameter("i")
+    doubled = b.load(x, b.lanes(8 * i, 8) // 2)
+    assert (doubled.op, doubled.detail) == ("shuffle", (0, 0, 1, 1, 2, 2, 3, 3))
+    assert doubled.operands[0].lanes == 4
+    assert b.load(x, b.lanes(i, 8) // 2).op == "gather"  # the pattern depends on `i`

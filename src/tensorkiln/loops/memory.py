@@ -22,6 +22,7 @@ from tensorkiln.symbolic import (
     bounds,
     cancel_remainders,
     coefficient,
+    evaluate,
     substitute,
     symbols_of,
 )
@@ -111,10 +112,30 @@ class Memory(Arithmetic):
         if stride is not None:
             return Run(index + stride * (start - symbol), stride, lanes)
         # `i // 64` is the same in all of 8 lanes, which shows once `i` is spelled `8*t + lane`.
-        lane = Symbol("\0lane", limit=lanes)
-        index = substitute(index, {symbol: start + lane})
+        index, lane = self._by_lane(index, symbol)
         stride = coefficient(index, lane)
         return None if stride is None else Run(index - stride * lane, stride, lanes)
+
+    def _by_lane(self, index: Dim, vector: Symbol) -> tuple[Dim, Symbol]:
+        """The index in terms of a lane's number, and the symbol for that."""
+        lane = Symbol("\0lane", limit=self._atoms[vector].lanes)
+        return substitute(index, {vector: self._lane_starts[vector] + lane}), lane
+
+    def _load_repeating(self, pointer: Value, index: Dim) -> Value | None:
+        """Lanes that repeat a few neighbours, as in `i // 2`, take one load and a shuffle."""
+        vector, *others = self._vector_symbols(index)
+        if others or vector not in self._lane_starts or self._mask is not None:
+            return None
+        index, lane = self._by_lane(index, vector)
+        first = substitute(index, {lane: 0})
+        if symbols_of(index - first) != {lane}:
+            return None
+        order = [evaluate(index - first, {lane: n}) for n in range(self._atoms[vector].lanes)]
+        count = len(set(order))
+        if count == 1 or set(order) != set(range(count)):
+            return None
+        few = self._effect("load", (self.offset(pointer, first),), ValueType(pointer.dtype, count))
+        return self.shuffle(few, few, order)
 
     def offset(self, pointer: Value, index: Dim) -> Value:
         if index != 0:
@@ -142,6 +163,8 @@ class Memory(Arithmetic):
             return self._effect(
                 "load", (self.offset(pointer, run.first),), ValueType(pointer.dtype)
             )
+        if run is None and (repeating := self._load_repeating(pointer, index)) is not None:
+            return repeating
         op, operands, lanes = self._vector_access(pointer, index, run, ("load", "gather"))
         return self._effect(op, operands, ValueType(pointer.dtype, lanes))
 
