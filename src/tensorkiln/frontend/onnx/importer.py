@@ -250,7 +250,11 @@ class Importer:
 
         ranks = tuple(len(value.type.tensor_type.shape.dim) for value in graph.input)
         types = tuple(value.type.tensor_type.elem_type for value in graph.output)
-        return Subgraph(inline, trace, ranks, types, appends(graph))
+        shapes = tuple(
+            tuple(max(size.dim_value, 0) for size in value.type.tensor_type.shape.dim)
+            for value in graph.output
+        )
+        return Subgraph(inline, trace, ranks, types, shapes, appends(graph))
 
     def _attributes(self, node: NodeProto, scope: Scope) -> dict[str, Any]:
         attributes = scope.attributes_of(node)

@@ -39,6 +39,7 @@ class Subgraph:
     trace: Callable[[Sequence[Value]], list[Value]]  # as a body, which may never run
     input_ranks: tuple[int, ...]  # as they are declared
     output_types: tuple[int, ...]
+    output_shapes: tuple[tuple[int, ...], ...]  # with 0 for each size that is left open
     appends: Mapping[int, int]  # each input that is only appended to, and the output that results
 
 

@@ -1,10 +1,14 @@
 """If, Loop and Scan."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
 
 from tensorkiln import dtypes, ops
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import flow
+from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.common import as_scalar, check_rank, flip
 from tensorkiln.frontend.onnx.operators.registry import Ints, Subgraph, converts
 from tensorkiln.frontend.onnx.values import Value, describe_type
@@ -66,13 +70,26 @@ def loop(
 
     # Before the state, the body takes two values and gives one.
     appended = [n for n in range(len(initial)) if body.appends.get(n + 2) == n + 1]
-    if limit is not None and flow.known_flag(go):
-        try:
-            return flow.repeat(counted_step, initial, limit=limit, appended=appended)
-        except _MayStopError:
-            pass
-    state, shifted = [as_scalar(go), *initial], [n + 1 for n in appended]
-    return flow.repeat(conditional_step, state, limit=limit, conditional=True, appended=shifted)[1:]
+    try:
+        if limit is not None and flow.known_flag(go):
+            with suppress(_MayStopError):
+                return flow.repeat(counted_step, initial, limit=limit, appended=appended)
+        state, shifted = [as_scalar(go), *initial], [n + 1 for n in appended]
+        _, *results = flow.repeat(
+            conditional_step, state, limit=limit, conditional=True, appended=shifted
+        )
+    except ModelError:
+        if flow.known_flag(go) is not False and not (isinstance(limit, int) and limit <= 0):
+            raise
+        return _without_trips(initial, body)
+    return results
+
+
+def _without_trips(initial: Sequence[Value], body: Subgraph) -> list[Value]:
+    """A body that never runs may be invalid, as one that reads the rows of an empty tensor is."""
+    stacked = list(zip(body.output_types, body.output_shapes, strict=True))[1 + len(initial) :]
+    empty = (np.empty((0, *shape), dtype_of(code)) for code, shape in stacked)
+    return [*initial, *map(ops.constant, empty)]
 
 
 def _trip_limit(count: Node) -> Dim | None:
