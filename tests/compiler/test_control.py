@@ -1,5 +1,6 @@
 """Sizes that come from data, branches, loops and host calls, in native code."""
 
+import math
 import signal
 
 import numpy as np
@@ -38,6 +39,17 @@ def test_a_shape_that_does_not_fit_fails_only_its_run(reshaper, shape):
     with pytest.raises(kiln.KilnError):
         reshaper.run(x=random(12 * (shape[0] != 1 << 32)), shape=np.array(shape))
     assert reshaper.run(x=random(12), shape=np.array([2, 6]))[0].shape == (2, 6)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x, n: ops.narrow(x, 0, n, 1) * 2, lambda _, n: ops.iota(n // 3)]
+)
+def test_a_product_of_sizes_may_not_wrap_around(use):
+    model = build(lambda x, k: use(x, math.prod(ops.measure(k, low=0))), x=(4,), k=(int64, 2))
+    for sizes in [(1 << 32, 1 << 32), (1 << 32, (1 << 31) + 5)]:
+        with pytest.raises(kiln.KilnError, match="would have shape"):
+            model.run(x=random(4), k=np.array(sizes))
+    assert_matches_interpreter(model, x=random(4), k=np.array([1, 3]))
 
 
 def test_a_size_that_memory_cannot_hold_is_an_error():

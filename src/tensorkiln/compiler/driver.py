@@ -6,6 +6,7 @@ from functools import cache
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import HEAD_BYTES, RUN, THREADS, Frame, Head, Pool, Tally, symbols_in_frame
 from tensorkiln.compiler import control
+from tensorkiln.compiler.counting import shapes_to_count
 from tensorkiln.compiler.memory import SCRATCH_GAP, MemoryPlan, bytes_of, overwritten_by
 from tensorkiln.compiler.services import Services
 from tensorkiln.compiler.threading import WORDS, launch_function
@@ -140,7 +141,7 @@ class GraphRun:
         self._placers = dict(zip(fused.outputs.values(), placers, strict=True))
         self._heirs = overwritten_by(fused)
         self._conditions = list(fused.graph.requirements)
-        self._shapes = {node.shape: node for node in reversed(fused.graph.nodes)}
+        self._shapes = shapes_to_count(fused.graph)
 
     def address(self, node: Node) -> Value:
         node = self.fused.buffer_of(node)
@@ -164,11 +165,10 @@ class GraphRun:
         conditions = [need for need in self._conditions if need.symbols <= self.symbols]
         self._conditions = [need for need in self._conditions if not need.symbols <= self.symbols]
         shapes = [shape for shape in self._shapes if symbols_of(*shape) <= self.symbols]
-        nodes = [self._shapes.pop(shape) for shape in shapes]
+        origins = {shape: self._shapes.pop(shape) for shape in shapes}
         if not already_checked:
-            for node in nodes:
-                if symbols_of(*node.shape):
-                    self.driver.services.require_countable(node.shape, node)
+            for shape, origin in origins.items():
+                self.driver.services.require_countable(shape, origin)
             for condition in conditions:
                 self.driver.services.require(condition)
 

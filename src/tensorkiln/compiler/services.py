@@ -6,7 +6,6 @@ from functools import cache
 from tensorkiln import dtypes
 from tensorkiln.abi import GROW, POLL, RAISED, Growable, Head, Message
 from tensorkiln.compiler.threading import WORDS
-from tensorkiln.graph import Node
 from tensorkiln.loops import Builder, Function, Value
 from tensorkiln.runtime.image import Request, TooLarge, Unmet
 from tensorkiln.symbolic import Condition, Dim, Shape, maximum
@@ -51,13 +50,13 @@ class Services:
         with self.b.when(~(holds if unless is None else holds | unless)):
             self.ask(Unmet(condition.reason, condition.relation), (left, right))
 
-    def require_countable(self, shape: Shape, node: Node) -> None:
+    def require_countable(self, shape: Shape, origin: str) -> None:
         """The product is taken in floating point, which can't wrap around."""
         elements = self.b.constant(1, dtypes.float64)
         for size in shape:
             elements *= self.b.convert(self.b.index(maximum(size, 1)), dtypes.float64)
         with self.b.when(elements > MOST_ELEMENTS):
-            self.ask(TooLarge(node.origin or node.op.name, len(shape)), shape)
+            self.ask(TooLarge(origin, len(shape)), shape)
 
     def copy(self, destination: Value, source: Value, size: Dim) -> None:
         self.b.call(_copy_function(), destination, source, size)
