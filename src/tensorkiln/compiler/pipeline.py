@@ -21,6 +21,7 @@ Progress = Callable[[str, float], None]  # told each stage as it starts, and the
 
 PORTABLE_PASSES: tuple[Callable[[Graph], Graph], ...] = (
     passes.unify_sizes,
+    passes.restate_requirements,
     passes.keep_four_bit_weights,
     passes.simplify,
     passes.recognize_softmax,

@@ -4,15 +4,16 @@ A node is stored as its operator, operands and attributes. Its type is inferred 
 read, so a file can't claim a wrong one.
 """
 
+import operator
 from typing import Any
 
-from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats import values
 from tensorkiln.formats.arrays import ArrayWriter
 from tensorkiln.formats.document import decoding
+from tensorkiln.formats.soundness import check_soundness
 from tensorkiln.formats.vocabulary import ATTRIBUTES, FIELDS, OPERATORS, RECORDS
-from tensorkiln.graph import Graph, Measured, Node, bodies_of, topological, verify
+from tensorkiln.graph import Graph, Measured, Node, topological, verify
 from tensorkiln.runtime.image import Encoded
 from tensorkiln.signature import input_specs, output_specs
 from tensorkiln.symbolic import Atom
@@ -28,8 +29,7 @@ def decode_graph(encoded: Encoded, name: str) -> Graph:
         if not isinstance(graph, Graph):
             raise ValueError("it holds no graph")
         verify(graph)
-        for node in graph.all_nodes():
-            _check_fit(node)
+        check_soundness(graph)
         # These fail if the interface names a port that isn't there.
         input_specs(graph.inputs, graph.interface)
         output_specs(graph.output_ports, graph.interface)
@@ -77,7 +77,7 @@ class _Reader(values.Reader):
                 return self._node(body)
             case "measured":
                 name, low = self.read(body)
-                return Measured.named(str(name), low)
+                return Measured.named(str(name), operator.index(low))
         return super().read_other(tag, body)
 
     def _node(self, fields: dict[str, Any]) -> Node:
@@ -90,22 +90,3 @@ class _Reader(values.Reader):
         node = OPERATORS[name](*(self.shared(n, Node) for n in fields["inputs"]), **attrs)
         node.origin = str(self.read(fields["origin"]))
         return Measured.define(node) if node.defines else node
-
-
-def _check_fit(node: Node) -> None:
-    """What the functions that build nodes see to, so that the type rules don't."""
-    axes = [node.attrs["axis"]] if "axis" in node.attrs else node.attrs.get("axes", ())
-    fits = all(axis < node.inputs[0].rank for axis in axes)
-    if node.op is ops.DIMS:
-        fits = len(node.attrs["values"]) == node.size
-    elif node.op is ops.IOTA:
-        fits = node.rank == 1
-    elif node.op is ops.RESULT:
-        source, position = node.inputs[0], node.attrs["position"]
-        is_stacked = position >= source.attrs.get("carried", position + 1)
-        results = [body.output_ports[position] for body in bodies_of(source)]
-        fits = all((x.dtype, len(x.shape) + is_stacked) == (node.dtype, node.rank) for x in results)
-    elif node.op is ops.IF:
-        fits = node.attrs["then"].inputs == node.attrs["otherwise"].inputs
-    if not fits:
-        raise ValueError(f"the attributes of {node} don't fit its operands")

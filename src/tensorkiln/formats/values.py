@@ -146,7 +146,7 @@ class Reader:
                 return sum(self._term(*term) for term in body)
             case "symbol":
                 name, low, high, limit = self.read(body)
-                if not isinstance(name, str) or not low <= high:
+                if not isinstance(name, str) or not low <= high or limit is not None:
                     raise ValueError(f"no symbol can be {name!r}, from {low} to {high}")
                 return Symbol(name, low, high, limit)
             case "call":  # it is simplified afresh, so its bounds are never taken on trust

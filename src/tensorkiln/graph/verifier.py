@@ -22,6 +22,7 @@ def verify(graph: Graph, outer: Iterable[Symbol] = ()) -> None:
 
 
 def _verify_scope(graph: Graph, known: set[Symbol]) -> None:
+    _check(known.issuperset(graph.input_symbols), "a body's input has a size that nothing sets")
     ports = {port.name: port for port in graph.inputs}
     for node in graph.nodes:
         _check(known.isdisjoint(node.defines), f"{node} sets a symbol again")

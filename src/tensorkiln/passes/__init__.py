@@ -7,6 +7,7 @@ from tensorkiln.passes.carriers import use_carriers
 from tensorkiln.passes.composites import decompose, recognize_softmax
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.layouts import choose_layouts
+from tensorkiln.passes.requirements import restate_requirements
 from tensorkiln.passes.rows import find_row_mixing
 from tensorkiln.passes.simplification import simplify
 from tensorkiln.passes.sizes import unify_sizes
@@ -21,6 +22,7 @@ __all__ = [
     "leave_room",
     "recognize_attention",
     "recognize_softmax",
+    "restate_requirements",
     "simplify",
     "unify_sizes",
     "use_carriers",
