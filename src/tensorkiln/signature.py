@@ -150,3 +150,13 @@ def specs_of(slots: Sequence[Slot], ports: Sequence[Port]) -> list[TensorSpec]:
         )
         for slot in slots
     ]
+
+
+def with_rows(inputs: Sequence[Port]) -> list[Port]:
+    """The inputs that a batch lengthens. Its rows share the others, such as a scalar.
+
+    Beside a batch that is symbolic, so is any input whose shape is fixed.
+    """
+    varying = [port for port in inputs if not all(isinstance(n, int) for n in port.shape)]
+    is_symbolic = any(not isinstance(port.shape[0], int) for port in varying)
+    return varying if is_symbolic else [port for port in inputs if port.shape]

@@ -162,4 +162,12 @@ def test_the_batch_may_have_another_name_in_each_input():
 def test_the_rows_must_be_along_axis_0_and_no_other():
     assert "axis 0" in find_row_mixing(graph_of(swapped, x=("batch", 4, 6)))
     assert find_row_mixing(graph_of(lambda x: x * 2, x=("n", "n")))
-    assert find_row_mixing(graph_of(lambda x, scale: x * scale, x=("batch", 3), scale=()))
+    assert find_row_mixing(graph_of(lambda x: x + 1, x=()))
+
+
+def test_an_input_without_rows_is_shared_by_them():
+    def pick(x, table):
+        return x * ops.gather(table, [ops.unsqueeze(ops.iota(x.shape[0]), [1])])
+
+    assert not find_row_mixing(graph_of(lambda x, scale: x * scale, x=("batch", 3), scale=()))
+    assert find_row_mixing(graph_of(pick, x=("batch", 3), table=(9,)))

@@ -14,6 +14,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.graph import Graph, Node, map_dims
 from tensorkiln.graph.program import symbols_used_by
 from tensorkiln.passes.axes import carried_axes, formula, leading
+from tensorkiln.signature import with_rows
 from tensorkiln.symbolic import (
     Atom,
     Dim,
@@ -59,16 +60,19 @@ State = Rows | Common | Mixed
 
 def find_row_mixing(graph: Graph) -> str | None:
     """Why the rows of a batch may affect each other, or None if they can't."""
-    sizes = [port.shape[0] if port.shape else None for port in graph.inputs]
-    if not sizes or None in sizes:
-        return "not every input has an axis for the batch"
+    batched = with_rows(graph.inputs)
+    sizes = [port.shape[0] for port in batched]
+    if not sizes:
+        return "no input has an axis for the batch"
     if all(size == 1 for size in sizes):
         return None
     batch = sizes[0]
-    assert batch is not None
     # Exporters may name the batch anew for each input. Only requests that agree on it are joined.
     analysis = _Analysis(batch, {size: batch for size in sizes if isinstance(size, Symbol)})
-    states = analysis.run(graph, {port.name: Rows(0) for port in graph.inputs})
+    inputs: dict[str, State] = {
+        x.name: Common(frozenset(range(len(x.shape)))) for x in graph.inputs
+    }
+    states = analysis.run(graph, inputs | {port.name: Rows(0) for port in batched})
     for (name, node), state in zip(graph.outputs.items(), states, strict=True):
         if isinstance(state, Mixed):
             return state.reason

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from frontend.models import single
@@ -137,3 +139,65 @@ def test_inputs_that_disagree_on_the_rows_run_as_they_are():
 def test_bad_options_are_refused(embedder, options, message):
     with pytest.raises(kiln.InputError, match=message):
         kiln.Runner(embedder, **options)
+
+
+@pytest.mark.parametrize("batch", ["n", 4])
+def test_requests_are_joined_if_they_agree_on_a_scalar(batch, runs):
+    executable = build(lambda x, scale: x * scale, x=(batch, 3), scale=()).executable
+    requests = [
+        {"x": random(rows, 3, seed=seed), "scale": np.float32(scale)}
+        for seed, (rows, scale) in enumerate([(1, 2), (4, 5), (3, 2), (8, 7)])
+    ]
+    futures = served(executable, requests, max_batch=4)
+    assert runs.shapes == [(4, 3)] * 4
+    for request, future in zip(requests, futures, strict=True):
+        np.testing.assert_array_equal(future.result(0)["y"], request["x"] * request["scale"])
+
+
+def test_an_input_of_a_fixed_shape_is_shared_by_a_symbolic_batch(runs):
+    executable = build(lambda x, bias: x + bias, x=("n", 3), bias=(3,)).executable
+    requests = [{"x": random(1, 3, seed=seed), "bias": random(3)} for seed in range(3)]
+    futures = served(executable, requests, max_batch=3)
+    assert runs.shapes == [(3, 3)]
+    assert_own_answers(executable, requests, futures)
+
+
+@pytest.fixture(scope="module")
+def appender():
+    def append(past, new):
+        return ops.concat([past, new], 2)
+
+    return build(append, past=("n", 2, "length", 8), new=("n", 2, 1, 8)).executable
+
+
+@pytest.mark.parametrize("max_batch", [None, 2, 8])
+def test_caches_grow_in_their_callers_buffers(appender, max_batch):
+    wanted = random(2, 3, 2, 4, 8)
+    caches = np.zeros_like(wanted)
+    with kiln.Runner(appender, max_batch=max_batch) as runner:
+        for n in range(4):
+            futures = [
+                runner.submit(
+                    {"past": cache[:, :, :n], "new": rows[:, :, n : n + 1]},
+                    out={"y": cache[:, :, : n + 1]},
+                )
+                for cache, rows in zip(caches, wanted, strict=True)
+            ]
+            assert [future.exception(30) for future in futures] == [None, None]
+    np.testing.assert_array_equal(caches, wanted)
+
+
+def test_a_cache_that_is_updated_in_place_is_not_copied(appender):
+    cache = np.zeros((1, 2, 50_000, 8), np.float32)
+    inputs = {"past": cache[:, :, :40_000], "new": random(1, 2, 1, 8)}
+    with kiln.Runner(appender) as runner:
+        tracemalloc.start()
+        runner.submit(inputs, out={"y": cache[:, :, :40_001]}).result(30)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < cache.nbytes / 4
+
+
+def test_a_cache_cannot_be_padded(appender):
+    with pytest.raises(kiln.InputError, match="'y' appends to 'past'"):
+        kiln.Runner(appender, max_batch=2, pad={"past": 0})

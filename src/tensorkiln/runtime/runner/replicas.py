@@ -110,7 +110,7 @@ class _Executor:
         wholes: list[Any] = [task.out.get(name) for name in self._positions]
         for start in range(0, task.form.rows, batching.limit):
             rows = slice(start, min(start + batching.limit, task.form.rows))
-            parts = self._call(batching.join([[array[rows] for array in task.inputs]]))
+            parts = self._call(batching.join([batching.part(task.inputs, rows)]))
             for position, (name, part) in enumerate(parts.items()):
                 shape = (task.form.rows, *part.shape[1:])
                 if wholes[position] is None:

@@ -35,7 +35,7 @@ class Task(NamedTuple):
 
 class Admission:
     def __init__(self, image: Image, batching: Batching | None) -> None:
-        self._image = image
+        self._image, self._batching = image, batching
         self._ports: Image | Batching = batching or image
         self._form = lru_cache(MOST_PLANS)(lambda shapes: _form(image, batching, shapes))
 
@@ -47,13 +47,20 @@ class Admission:
             failed = Request(None)
             failed.set_exception(without_frames(error))
             return failed
-        return Request(task, task.form.rows, task.form.key)
+        key = task.form.key
+        if self._batching and key is not None:
+            key = key, self._batching.shared_values(task.inputs)
+        return Request(task, task.form.rows, key)
 
     def _task(self, given: Mapping[str, Any], out: Mapping[str, Any] | None) -> Task:
         if interface := self._image.interface:
             check_out(interface, out)
             given = encode_inputs(interface, self._image.inputs, given)
-        inputs = input_arrays(self._ports.inputs, given)
+        # A cache that is updated where it lies is a view with gaps, which mustn't be copied here.
+        caches = [
+            x.input for x in self._image.appends if isinstance(out, Mapping) and x.output in out
+        ]
+        inputs = input_arrays(self._ports.inputs, given, in_place=caches)
         form = self._form(tuple([array.shape for array in inputs]))
         if out is None:
             return Task(inputs, {}, form)
@@ -69,10 +76,10 @@ def _form(image: Image, batching: Batching | None, shapes: Shapes) -> Form:
     ports: Image | Batching = batching or image
     sizes = bind_sizes(ports.inputs, shapes, ())
     key = batching.key(shapes) if batching else None
-    rows = 1 if key is None else shapes[0][0]
-    # The requirements are for the shapes that the model is really run with.
+    rows = 1
     if batching and key is not None:
-        shapes = tuple((batching.fixed or min(rows, batching.limit), *x[1:]) for x in shapes)
+        # The requirements are for the shapes that the model is really run with.
+        rows, shapes = batching.rows(shapes), batching.as_run(shapes)
     bind_sizes(image.inputs, shapes, image.requirements)
     output_shapes = tuple(
         tuple(evaluate(n, sizes) if symbols_of(n) <= sizes.keys() else None for n in port.shape)
