@@ -111,3 +111,12 @@ def test_a_program_is_quantized_in_place(mode):
     assert len(migraphx.save_buffer(p)) < 0.6 * len(migraphx.save_buffer(original))
     error = np.abs(p.run(params)[0] - original.run(params)[0]).max()
     assert 0 < error < 0.02 * np.abs(original.run(params)[0]).max()
+
+
+@pytest.mark.parametrize("name", ["int64", "int64_t", "int64_type"])
+def test_a_type_has_several_spellings(name):
+    assert migraphx.shape(type=name).type_string() == "int64_type"
+
+
+def test_a_dynamic_dimension_is_fixed_at_zero_by_default():
+    assert migraphx.shape.dynamic_dimension() == migraphx.shape.dynamic_dimension(0, 0)

@@ -50,7 +50,7 @@ class dynamic_dimension:
     """The range is only reported back: compiled code takes every length."""
 
     min: int = 0
-    max: int = UNBOUNDED
+    max: int = 0
     optimals: Iterable[int] = frozenset()
 
     def __post_init__(self) -> None:
@@ -58,6 +58,9 @@ class dynamic_dimension:
 
     def is_fixed(self) -> bool:
         return self.min == self.max
+
+
+_ANY_LENGTH = dynamic_dimension(0, UNBOUNDED)
 
 
 def size_for(dimension: dynamic_dimension, name: str) -> int | str:
@@ -69,7 +72,7 @@ def _dimension_for(size: int | str) -> dynamic_dimension:
     if isinstance(size, int):
         return dynamic_dimension(size, size)
     found = re.fullmatch(r"[^\[]*\[(\d+)\.\.(\d+)\]", size)
-    return dynamic_dimension(int(found[1]), int(found[2])) if found else dynamic_dimension()
+    return dynamic_dimension(int(found[1]), int(found[2])) if found else _ANY_LENGTH
 
 
 class shape:
@@ -85,7 +88,12 @@ class shape:
         strides: Sequence[int] | None = None,
         dyn_dims: Sequence[Any] = (),
     ) -> None:
-        name = f"{type.removesuffix('_type')}_type" if isinstance(type, str) else type_t(type).name
+        # A type may go by its name in C++, as in "int64_t".
+        name = (
+            re.sub("(_t|_type)?$", "_type", type, count=1)
+            if isinstance(type, str)
+            else type_t(type).name
+        )
         if name not in _DTYPES:
             raise InputError(f"there is no type {type!r}. Use one of {', '.join(_DTYPES)}.")
         self._type, self._dyn_dims = name, tuple(dyn_dims)
