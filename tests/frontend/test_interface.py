@@ -40,6 +40,11 @@ def test_shapes_pins_and_names_sizes():
     assert input_shapes(proto, shapes={"a": (2, 3, "width")}) == [(2, 3, "width"), (2, 1, 1)]
 
 
+def test_a_name_frees_a_size_that_the_model_fixes():
+    proto, shapes = single("Relu", [1, 3, 224, 224]), {"x": ("n", 3, "h", "w")}
+    assert input_shapes(proto, shapes=shapes, dims={"h": 96}) == [("n", 3, 96, "w")]
+
+
 def test_an_unknown_rank_needs_shapes():
     with pytest.raises(ModelError, match=r"input 'x'.*shapes="):
         import_model(single("Relu", None))

@@ -94,7 +94,11 @@ def _resolve(size: int | str, meanings: Mapping[str, int | str]) -> int | str:
 def _refine(
     name: str, declared: Sizes | None, given: Sizes, meanings: dict[str, int | str]
 ) -> Sizes:
-    """What is given for a named dimension goes into `meanings`, so it holds for every input."""
+    """What is given for a named dimension goes into `meanings`, so it holds for every input.
+
+    A name in the place of a fixed size frees it, since exporters fix whatever they weren't told
+    about. Another number there is more likely a slip.
+    """
     if declared is None:
         return given
     shown = [format_shape("?" if n is None else n for n in sizes) for sizes in (given, declared)]
@@ -102,15 +106,17 @@ def _refine(
     if len(declared) != len(given):
         raise InputError(f"{clash}.")
     for old, new in zip(declared, given, strict=True):
-        if old is None or new is None:
+        if old is None or new is None or (isinstance(old, int) and isinstance(new, str)):
             continue
         was, now = _resolve(old, meanings), _resolve(new, meanings)
         if was == now:
             continue
         if isinstance(was, str):
             meanings[was] = now
-        elif isinstance(now, str) and isinstance(old, str):
+        elif isinstance(now, str):
             meanings[now] = was
+        elif isinstance(old, str):
+            raise InputError(f"{clash}, where {old} is {was}.")
         else:
-            raise InputError(f"{clash}, where {old} is {was}." if old != was else f"{clash}.")
+            raise InputError(f"{clash}.\n  To let a fixed size vary, give a name in its place.")
     return tuple(old if new is None else new for old, new in zip(declared, given, strict=True))
