@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ from cli.samples import make_model
 
 import tensorkiln as kiln
 from tensorkiln.api import caching, compiling
+from tensorkiln.cli import main
 from tensorkiln.formats import files, images
 
 X = {"x": np.ones((1, 300), np.float32)}
@@ -55,6 +57,12 @@ def test_a_second_compile_only_loads(model, compiles, folder):
     assert kiln.load(entry)._program() == kiln.parse_onnx(model)
 
 
+def test_a_saved_file_is_sent_to_load(model, tmp_path):
+    kiln.save(kiln.parse_onnx(model), tmp_path / "saved")
+    with pytest.raises(kiln.ModelError, match=r"kiln\.load"):
+        kiln.compile(tmp_path / "saved")
+
+
 def test_the_key_covers_the_bytes_the_options_and_the_release(model, compiles, monkeypatch):
     assert [result(model), result(save_model(model, 2))] == [2, 3]
     assert kiln.compile(model, dims={"n": np.int64(1)}).inputs[0].shape == (1, 300)
@@ -95,9 +103,26 @@ def test_nothing_too_large_is_kept(model, folder, monkeypatch):
 def test_a_large_entry_is_written_later_but_is_waited_for(model, compiles, folder, monkeypatch):
     monkeypatch.setattr(caching, "MOST_BYTES_WRITTEN_AT_ONCE", 0)
     monkeypatch.setattr(caching, "POLL_SECONDS", 600)
-    result(model)
+    first = kiln.compile(model)
     written_at_once = executables_in(folder)
     assert [result(model), len(compiles), written_at_once] == [2, 1, []]
+    assert first.run(X)[0].max() == 2
+
+
+def test_an_unwritten_entry_keeps_no_dropped_weights_alive(model, folder, monkeypatch):
+    monkeypatch.setattr(caching, "MOST_BYTES_WRITTEN_AT_ONCE", 0)
+    monkeypatch.setattr(caching, "POLL_SECONDS", 600)
+    executable = kiln.compile(model)
+    image = weakref.ref(executable._image)
+    del executable
+    assert image() is None and len(executables_in(folder)) == 1
+
+
+def test_the_command_shares_entries_with_python(model, compiles):
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="0"):
+            main(["run", str(model)])
+    assert [result(model), len(compiles)] == [2, 1]
 
 
 def test_processes_that_race_and_exit_at_once_leave_one_entry(model, folder):

@@ -7,6 +7,7 @@ import operator
 import os
 import threading
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class CachedModel:
         self._entry = Entry(msgspec.msgpack.encode(key, enc_hook=operator.index, order="sorted"))
 
     @staticmethod
-    def of(source: object, target: str, options: Any) -> CachedModel | None:
+    def of(source: object, target: str, *options: Any) -> CachedModel | None:
         """None if there is no key. If that is the caller's fault, the importer will say so."""
         with contextlib.suppress(OSError, TypeError, ValueError, OverflowError):
             if isinstance(source, bytes | bytearray):
@@ -67,7 +68,8 @@ class CachedModel:
                 return images.decode_image(document)
         return None
 
-    def keep(self, image: Image) -> None:
+    def keep(self, image: Image, owner: object) -> None:
+        """It is written by the time that `owner` is dropped, so its memory goes back then."""
         if isinstance(image.program, str):
             return
         size = sum(map(len, (*image.program.blobs, *image.code, image.zipped_llvm)))
@@ -79,6 +81,7 @@ class CachedModel:
             with contextlib.suppress(RuntimeError):  # no more threads can be started
                 (writer := _Writer(self, image)).start()
                 _writers[self._entry.path] = writer
+                weakref.finalize(owner, writer.finish)
 
     def write(self, image: Image) -> None:
         from tensorkiln.frontend.onnx import external_files
@@ -104,8 +107,10 @@ class _Writer(threading.Thread):
         self._is_wanted = threading.Event()
 
     def finish(self) -> None:
-        self._is_wanted.set()
-        self.join()
+        # A forked child has no such thread, and a collection may call this on the thread itself.
+        if self.is_alive() and self is not threading.current_thread():
+            self._is_wanted.set()
+            self.join()
 
     def run(self) -> None:
         idle_polls = 0

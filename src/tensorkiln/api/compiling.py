@@ -5,18 +5,23 @@ from __future__ import annotations
 import gc
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from tensorkiln.abi import MOST_THREADS
 from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
 from tensorkiln.api.progress import progress_bar
+from tensorkiln.errors import ModelError
 
 if TYPE_CHECKING:
     import onnx
 
+    from tensorkiln.api.caching import CachedModel
     from tensorkiln.runtime.image import Image
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
@@ -32,13 +37,14 @@ def parse_onnx(
 ) -> Program:
     """Read an ONNX model from a path, an `hf://` name, bytes or a `ModelProto`.
 
-    `dims` pins named dimensions, and `shapes` replaces the shapes of inputs. Sizes that are left
-    symbolic may differ from run to run. `outputs` keeps only those values, of any node.
+    `dims` pins named dimensions, and `shapes` gives inputs' shapes in numbers and names. Sizes that
+    are left symbolic may differ from run to run. `outputs` keeps only those values, of any node.
     """
     from tensorkiln.frontend.onnx import import_model
     from tensorkiln.passes import unify_sizes
 
     source = _on_disk(model)
+    _refuse_saved(source)
     with progress_bar("Reading the model"), _without_collections():
         return Program(unify_sizes(import_model(source, dims=dims, shapes=shapes, outputs=outputs)))
 
@@ -71,19 +77,35 @@ def compile(
 
         find_target(target)  # a slip should cost no download
     source = _on_disk(model)
-    cached = CachedModel.of(source, target, (dims, shapes, outputs))
+    cached = CachedModel.of(source, target, dims, shapes, outputs)
+    read = partial(parse_onnx, source, dims=dims, shapes=shapes, outputs=outputs)
+    return find_or_compile(cached, read, target, threads)
+
+
+def find_or_compile(
+    cached: CachedModel | None, read: Callable[[], Program], target: str, threads: int
+) -> Executable:
+    """`cached` must have been made before the model is read, in case the file changes."""
     if cached and (image := cached.find()):
         return Executable(image, threads)
-    image = _compiled(parse_onnx(source, dims=dims, shapes=shapes, outputs=outputs), target)
+    executable = Executable(_compiled(read(), target), threads)
     if cached:
-        cached.keep(image)
-    return Executable(image, threads)
+        cached.keep(executable._image, owner=executable)
+    return executable
 
 
 def _on_disk(model: Source) -> Source:
     from tensorkiln.api.hub import local_path
 
     return local_path(model) if isinstance(model, str) else model
+
+
+def _refuse_saved(source: Source) -> None:
+    """A saved file may hold code, and only `load` is known to run that."""
+    from tensorkiln.formats.files import is_saved_file
+
+    if isinstance(source, os.PathLike) and is_saved_file(Path(source)):
+        raise ModelError(f"'{source}' is not an ONNX model. Open a saved file with kiln.load")
 
 
 def _compiled(program: Program, target: str) -> Image:
@@ -97,13 +119,27 @@ def _compiled(program: Program, target: str) -> Image:
 @contextmanager
 def _without_collections() -> Iterator[None]:
     """Nearly all that a compile makes stays alive, so looking for garbage would only slow it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
+    if gc.isenabled():
+        _pausing.add(threading.get_ident())
+        gc.disable()
+        try:
+            yield
+        finally:
             gc.enable()
+            _pausing.discard(threading.get_ident())
+    else:
+        yield
+
+
+def _resume_collections() -> None:
+    """A forked child doesn't have the threads that would do so."""
+    if _pausing:
+        _pausing.clear()
+        gc.enable()
+
+
+_pausing: set[int] = set()
+os.register_at_fork(after_in_child=_resume_collections)
 
 
 def thread_count(threads: int | None) -> int:

@@ -57,15 +57,24 @@ class Job:
         print_table(("input", "dtype", "shape", "values"), rows)
 
 
-def prepare(model: ModelChoice, inputs: list[str] | None, target: str, threads: int | None) -> Job:
+def prepare(
+    model: ModelChoice,
+    inputs: list[str] | None,
+    target: str,
+    threads: int | None,
+    *,
+    use_cache: bool = False,
+) -> Job:
+    """Without `use_cache`, there is a fresh compile, which `bench` times and `verify` checks."""
     start = time.perf_counter()
+    cached = model.cached(target) if use_cache else None
     program = model.parse()
     seconds = time.perf_counter() - start
     # Before compiling, so that a misspelt file is reported at once.
     slots = input_slots(program._graph.inputs, program._graph.interface)
     given = read_inputs(inputs or (), slots)
     start = time.perf_counter()
-    executable = model.compile(program, target, threads)
+    executable = model.compile(program, cached, target, threads)
     seconds += time.perf_counter() - start
     feeds = complete_feeds(program, executable, given)
     in_order = {slot.name: feeds[slot.name] for slot in slots if slot.name in feeds}

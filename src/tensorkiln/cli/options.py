@@ -9,6 +9,8 @@ import typer
 
 import tensorkiln as kiln
 from tensorkiln.abi import MOST_THREADS
+from tensorkiln.api.caching import CachedModel
+from tensorkiln.api.compiling import find_or_compile, thread_count
 from tensorkiln.api.hub import SCHEME, local_path
 from tensorkiln.api.saving import load_program
 from tensorkiln.formats.files import is_saved_file
@@ -65,13 +67,23 @@ class ModelChoice:
     is_saved: bool = False  # rather than ONNX
     is_downloaded: bool = False
 
-    def compile(self, program: kiln.Program, target: str, threads: int | None) -> kiln.Executable:
+    def cached(self, target: str) -> CachedModel | None:
+        """The entry that `kiln.compile` would use for the same file and sizes."""
+        if self.is_saved:
+            return None
+        return CachedModel.of(self.path, target, self.dims or None, self.shapes or None, None)
+
+    def compile(
+        self, program: kiln.Program, cached: CachedModel | None, target: str, threads: int | None
+    ) -> kiln.Executable:
         """A saved executable's own code is used, unless it was downloaded or a target is named."""
         if self.is_saved and not self.is_downloaded and target == "cpu":
             saved = kiln.load(self.path, threads=threads)
             if isinstance(saved, kiln.Executable):
                 return saved
-        return kiln.compile(program, target=target, threads=threads)
+        if cached is None:
+            return kiln.compile(program, target=target, threads=threads)
+        return find_or_compile(cached, lambda: program, target, thread_count(threads))
 
     def parse(self, outputs: list[str] | None = None) -> kiln.Program:
         if self.is_saved:

@@ -33,7 +33,9 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run a model. Inputs that aren't given are made up."""
-    job = prepare(options.choose_model(model, dims, shapes), inputs, target, threads)
+    job = prepare(
+        options.choose_model(model, dims, shapes), inputs, target, threads, use_cache=True
+    )
     start = time.perf_counter()
     outputs = job.executable.run(job.feeds)
     seconds = time.perf_counter() - start
