@@ -1,4 +1,6 @@
+import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import platform
@@ -13,7 +15,8 @@ import numpy as np
 import pytest
 from harness import HOST, assert_matches_at, build, graph_of, random, weight
 
-from tensorkiln import Executable, InputError, ops
+from tensorkiln import Executable, InputError, Program, compile, ops
+from tensorkiln.codegen import machine
 from tensorkiln.compiler import compile_graph
 from tensorkiln.dtypes import int64
 
@@ -110,6 +113,39 @@ def test_a_child_forked_during_a_run_gets_workers_and_the_same_bits(image, expec
                 assert process.exitcode == 0
         finally:
             done.set()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_compile_can_compile(monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_BYTES", "0")
+    in_llvm, forked, as_written = threading.Event(), threading.Event(), machine._as_written
+
+    @contextlib.contextmanager
+    def lingering():
+        with as_written():
+            if not in_llvm.is_set():
+                in_llvm.set()
+                forked.wait(0.3)
+            yield
+
+    def compile_and_check(width):
+        program = Program(graph_of(lambda x: -x, x=(width,)))
+        assert compile(program).run({"x": np.ones(width, np.float32)})[0].max() == -1
+
+    def child():
+        assert gc.isenabled()
+        compile_and_check(5)
+
+    monkeypatch.setattr(machine, "_as_written", lingering)
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    with ThreadPoolExecutor(1) as background:
+        compiling = background.submit(compile_and_check, 4321)
+        assert in_llvm.wait(60)
+        process.start()
+        forked.set()
+    compiling.result()
+    process.join(60)
+    assert process.exitcode == 0
 
 
 def test_idle_workers_go_to_sleep_and_wake_again(image, expected):

@@ -1,5 +1,6 @@
 """Has LLVM turn a module into machine code."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,13 @@ from tensorkiln.targets import Target
 SWITCHES = {"disable-lsr": True, "enable-misched": False, "x86-machine-combiner": False}
 
 _switching = threading.Lock()
+
+# A fork waits for LLVM to finish its call, or the child could never compile. The last lock here is
+# taken first.
+for _lock in (llvm.ffi.lib._lock._lock, _switching):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def llvm_version() -> str:

@@ -8,6 +8,7 @@ equal means equal for every value of the symbols, and unequal means only "not sh
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections.abc import Hashable, Iterable
 from operator import attrgetter
@@ -128,6 +129,9 @@ class Atom(Expr):
 
 _atoms: WeakValueDictionary[Hashable, Atom] = WeakValueDictionary()
 _interning = threading.RLock()
+os.register_at_fork(
+    before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+)
 
 
 def _intern(key: Hashable, atom: Atom) -> Atom:
