@@ -38,6 +38,10 @@ def test_a_bad_model_is_named_as_such(kiln, command, content, words):
     assert words in result.err and result.out == ""
 
 
+def test_a_web_address_is_not_taken_for_a_path(kiln):
+    assert "hf://OWNER" in kiln("run", "https://example.invalid/model.onnx", status=1).err
+
+
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
     [

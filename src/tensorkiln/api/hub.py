@@ -45,6 +45,11 @@ class HubFile:
 
 def local_path(name: str) -> Path:
     """Where the model is on disk. One on the hub is fetched first, with its external data."""
+    if name.startswith(("http://", "https://")):
+        raise ModelError(
+            f"'{name}' is a web address, not a file.\n"
+            "  Download it, or name a file on the hub as hf://OWNER/REPO[@REVISION]/PATH"
+        )
     if not name.startswith(SCHEME):
         return Path(name)
     from tensorkiln.formats.files import is_saved_file

@@ -42,6 +42,9 @@ class Outputs(Sequence[Array]):
         """The outputs' names. With this, `dict(outputs)` works."""
         return self._positions.keys()
 
+    def values(self) -> Iterable[Array]:
+        return list(self._arrays)
+
     def items(self) -> Iterable[tuple[str, Array]]:
         return list(zip(self._positions, self._arrays, strict=True))
 
