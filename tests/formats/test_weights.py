@@ -38,6 +38,14 @@ def narrow_table(x):
     return ops.gather(table, [ops.cast(x, dtypes.int64)])
 
 
+def widened(dtype, copies=1):
+    def multiply(x):
+        narrow = (random(41 * copies, 48) * 20).astype(dtypes.named(dtype))
+        return ops.matmul(x, ops.transpose(ops.cast(ops.constant(narrow), dtypes.float32), (1, 0)))
+
+    return multiply
+
+
 USES = {
     "panels": lambda x: ops.matmul(x, ops.constant(MATRIX)),
     "reversed": lambda x: ops.matmul(x, ops.constant(MATRIX[::-1, ::2])),
@@ -46,6 +54,8 @@ USES = {
     "split": columns((0, 20), (20, 21)),
     "conv": convolve,
     "narrow": narrow_table,
+    "widened": widened("float16"),
+    "widened and narrowed": widened("int8", copies=40),
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.compiler.memory import MemoryPlan
+from tensorkiln.compiler.originals import Originals
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.arrays import ArrayWriter, Packed
@@ -22,16 +23,19 @@ PIECE_BYTES = 16 << 20
 def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded | str]:
     """The weights, and the program as it is saved. It refers to them for whatever they hold."""
     memory = memoryview(system.allocate(plan.weight_bytes, "the weights"))[: plan.weight_bytes or 1]
-    packed = []
+    packed, originals = [], Originals(program)
     for node, layout, offset in plan.weights:
         value = node.attrs["value"]
         shape = tuple(map(hint, layout.stored_shape(node.shape)))
-        parts = list(
-            _parts(value, layout, np.ndarray(shape, layout.dtype or node.dtype, memory, offset))
-        )
+        destination = np.ndarray(shape, layout.dtype or node.dtype, memory, offset)
+        parts = list(_parts(value, layout, destination))
         for part, stored in parts:
             _copy(part, stored)
         packed.append(Packed(value, parts))
+        for original in originals.candidates(value):
+            parts = list(_parts(original, layout, destination))
+            if all(_gives_back(part, stored) for part, stored in parts):
+                packed.append(Packed(original, parts))
     try:
         return memory, encode_graph(program, ArrayWriter(memory, packed, forget_source))
     except UnsupportedError as error:  # it can still be run
@@ -47,6 +51,17 @@ def _copy(source: Array, destination: Array) -> None:
             destination[piece].view(np.uint16)[...] = halves["high"]
         else:
             destination[piece] = source[piece]
+
+
+def _gives_back(source: Array, stored: Array) -> bool:
+    bits = f"u{source.itemsize}"
+    with np.errstate(all="ignore"):
+        return all(
+            np.array_equal(
+                stored[n].astype(source.dtype, copy=False).view(bits), source[n].view(bits)
+            )
+            for n in pieces_of(source)
+        )
 
 
 def pieces_of(value: Array) -> Iterator[Any]:

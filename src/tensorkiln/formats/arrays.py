@@ -83,7 +83,7 @@ class ArrayWriter:
         distinct = array[(*(np.s_[:] if step else np.s_[:1] for step in array.strides), ...)]
         source = self._unpacking(distinct)
         if source is None:
-            distinct = distinct if _as_block(distinct) is not None else distinct.copy()
+            distinct = distinct if as_block(distinct) is not None else distinct.copy()
             source = self._blob(distinct)
             self._after_copying(array)
         return fields | source | _view(distinct, byte_bounds(distinct)[0])
@@ -91,7 +91,7 @@ class ArrayWriter:
     def _blob(self, array: Array) -> dict[str, int]:
         key = byte_bounds(array) if array.size else None
         if (source := self._sources.get(key)) is None:
-            block = _as_block(array)
+            block = as_block(array)
             assert block is not None
             source = self._sources[key] = {"blob": len(self.blobs)}
             self._keep_alive.append(array)
@@ -102,7 +102,7 @@ class ArrayWriter:
         if array.nbytes < LEAST_BYTES_TO_UNPACK or not self._packed:
             return None
         start, end = byte_bounds(array)
-        key = (start, end, array.dtype, _as_block(array) is None and (array.shape, array.strides))
+        key = (start, end, array.dtype, as_block(array) is None and (array.shape, array.strides))
         if key not in self._sources:
             self._sources[key] = None
             self._keep_alive.append(array)
@@ -120,7 +120,7 @@ class ArrayWriter:
         found: list[tuple[Array, Array]] = []
         for weight in self._packed[first:last]:
             if all(_is_part(part, stored, array) for part, stored in weight.parts):
-                if weight.value.nbytes == end - start and _as_block(weight.value) is not None:
+                if weight.value.nbytes == end - start and as_block(weight.value) is not None:
                     return list(weight.parts)
                 found += weight.parts
         if not found:
@@ -156,7 +156,7 @@ def _view(array: Array, origin: int) -> dict[str, Any]:
     return {"offset": _address(array) - origin, "strides": strides}
 
 
-def _as_block(array: Array) -> Array | None:
+def as_block(array: Array) -> Array | None:
     """The bytes of an array that fills a stretch of memory, with its axes in whatever order."""
     ordered = array.transpose(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
     return ordered.reshape(-1).view(np.uint8) if ordered.flags.c_contiguous else None
