@@ -29,6 +29,7 @@ DECODING = {
     "128 tokens, empty cache": {"tokens": 128},
     "1 token, 256 cached": {"tokens": 1, "cached": 256},
     "3 x 13 tokens, padded": {"batch": 3, "tokens": 13, "padded": True},
+    "3 x 7 tokens, 20 cached, padded": {"batch": 3, "tokens": 7, "cached": 20, "padded": True},
 }
 CASES = {"minilm": SENTENCES, "gpt2": DECODING, "smollm2": DECODING}
 
