@@ -108,3 +108,9 @@ def test_a_host_call_cannot_write_wider_elements_than_its_result_has():
     graph = Graph.of([], {"y": seed})
     with pytest.raises(kiln.FormatError, match="don't fit"):
         reloaded(with_attributes(graph, ops.HOST_CALL, lambda _: {"signature": (dtypes.int64,)}))
+
+
+def test_a_branch_itself_is_no_output():
+    graph = branching()
+    with pytest.raises(kiln.FormatError, match="an output is not a tensor"):
+        reloaded(replace(graph, outputs={"y": graph.outputs["y0"].inputs[0]}))

@@ -16,6 +16,9 @@ from tensorkiln.symbolic import Shape, Symbol, prove_at_most, symbols_of
 def check_soundness(graph: Graph) -> None:
     if any(isinstance(symbol, Measured) for symbol in graph.input_symbols):
         raise ValueError("an input's size is one that comes from data")
+    bodies = [body for node in graph.all_nodes() for body in bodies_of(node)]
+    if any(x.op in _TENSORLESS for each in (graph, *bodies) for x in each.outputs.values()):
+        raise ValueError("an output is not a tensor")
     for node in graph.all_nodes():
         if not (_fits_in_general(node) and _RULES.get(node.op, lambda _: True)(node)):
             raise ValueError(f"the attributes of {node} don't fit its operands")
