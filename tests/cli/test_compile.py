@@ -35,3 +35,9 @@ def test_mistakes_are_explained(kiln, model):
     assert "ONNX model" in kiln("verify", "a.kiln", "--against", "onnxruntime", status=1).err
     Path("cut.kiln").write_bytes(Path("a.kiln").read_bytes()[:500])
     assert "is truncated" in kiln("run", "cut.kiln", status=1).err
+
+
+def test_a_saved_executable_runs_without_its_graph_being_read(kiln, model, monkeypatch):
+    kiln("compile", model(NEGATE), "-o", "a.kiln")
+    monkeypatch.delattr("tensorkiln.formats.graphs.decode_graph")
+    assert "Ran in" in kiln("run", "a.kiln").out

@@ -79,7 +79,7 @@ def _latency(timings: Timings) -> dict[str, float]:
 
 def _profile(job: Job, runs: int) -> list[dict[str, Any]]:
     """The slowest first. Launches of one kernel at one shape, as in a stack of layers, add up."""
-    engine, feeds = job.executable._loaded(), job.feeds_by_port(job.program)
+    engine, feeds = job.executable._loaded(), job.feeds_by_port(job.executable._image)
     samples = defaultdict(list)
     for _ in range(runs):
         launches = defaultdict(list)

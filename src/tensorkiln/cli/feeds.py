@@ -19,19 +19,17 @@ INTEGER_LIMITS = (100, 10, 2, 1)
 WORDS = ("clay", "glaze", "fire", "ash")
 
 
-def complete_feeds(
-    program: kiln.Program, executable: kiln.Executable, given: dict[str, Any]
-) -> dict[str, Any]:
+def complete_feeds(executable: kiln.Executable, given: dict[str, Any]) -> dict[str, Any]:
     """A value for each required input, the same ones each time. They have been seen to run."""
-    graph = program._graph
-    slots = input_slots(graph.inputs, graph.interface)
+    image = executable._image
+    slots = input_slots(image.inputs, image.interface)
     missing = [slot for slot in slots if slot.name not in given and slot.default is None]
     if not missing:
         executable.run(given)
         return given
-    shapes = choose_shapes(graph.inputs, graph.input_requirements, _settled_shapes(slots, given))
+    shapes = choose_shapes(image.inputs, image.requirements, _settled_shapes(slots, given))
     for limit in INTEGER_LIMITS:
-        maker = _Maker(graph.inputs, shapes, limit, np.random.default_rng(0))
+        maker = _Maker(image.inputs, shapes, limit, np.random.default_rng(0))
         made = {slot.name: maker.value(slot) for slot in missing}
         try:
             executable.run(given | made)

@@ -1,8 +1,12 @@
 """What `run`, `bench` and `verify` all start with: a compiled model, and inputs for it."""
 
+from __future__ import annotations
+
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import tensorkiln as kiln
 from tensorkiln.cli.arrays import read_inputs, tensors_in
@@ -14,22 +18,30 @@ from tensorkiln.runtime.arguments import input_arrays
 from tensorkiln.runtime.interface import encode_inputs
 from tensorkiln.signature import input_slots
 
+if TYPE_CHECKING:
+    from tensorkiln.graph import Graph
+    from tensorkiln.runtime.image import Image
+
 MOST_INPUTS_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class Job:
     model: ModelChoice
-    program: kiln.Program
+    parse: Callable[[], kiln.Program]  # on demand, since a saved executable runs without its graph
     executable: kiln.Executable
     feeds: dict[str, Any]
     given: frozenset[str]  # the names of tensors, as `tensors_in` has them
     compile_seconds: float
 
-    def feeds_by_port(self, program: kiln.Program) -> dict[str, Array]:
-        """The inputs as the program's graph takes them."""
-        ports = program._graph.inputs
-        arrays = input_arrays(ports, encode_inputs(program._graph.interface, ports, self.feeds))
+    @property
+    def program(self) -> kiln.Program:
+        return self.parse()
+
+    def feeds_by_port(self, model: Graph | Image) -> dict[str, Array]:
+        """The inputs as the model's tensors."""
+        ports = model.inputs
+        arrays = input_arrays(ports, encode_inputs(model.interface, ports, self.feeds))
         return {port.name: array for port, array in zip(ports, arrays, strict=True)}
 
     def report(self) -> dict[str, Any]:
@@ -68,14 +80,15 @@ def prepare(
     """Without `use_cache`, there is a fresh compile, which `bench` times and `verify` checks."""
     start = time.perf_counter()
     cached = model.cached(target) if use_cache else None
-    program = model.parse()
+    parse, saved = cache(model.parse), model.saved_executable(target, threads)
+    declared = saved._image if saved else parse()._graph
     seconds = time.perf_counter() - start
     # Before compiling, so that a misspelt file is reported at once.
-    slots = input_slots(program._graph.inputs, program._graph.interface)
+    slots = input_slots(declared.inputs, declared.interface)
     given = read_inputs(inputs or (), slots)
     start = time.perf_counter()
-    executable = model.compile(program, cached, target, threads)
+    executable = saved or model.compile(parse(), cached, target, threads)
     seconds += time.perf_counter() - start
-    feeds = complete_feeds(program, executable, given)
+    feeds = complete_feeds(executable, given)
     in_order = {slot.name: feeds[slot.name] for slot in slots if slot.name in feeds}
-    return Job(model, program, executable, in_order, frozenset(tensors_in(given.items())), seconds)
+    return Job(model, parse, executable, in_order, frozenset(tensors_in(given.items())), seconds)

@@ -73,14 +73,16 @@ class ModelChoice:
             return None
         return CachedModel.of(self.path, target, self.dims or None, self.shapes or None, None)
 
+    def saved_executable(self, target: str, threads: int | None) -> kiln.Executable | None:
+        """A saved executable's own code is used, unless it was downloaded or a target is named."""
+        if not self.is_saved or self.is_downloaded or target != "cpu":
+            return None
+        saved = kiln.load(self.path, threads=threads)
+        return saved if isinstance(saved, kiln.Executable) else None
+
     def compile(
         self, program: kiln.Program, cached: CachedModel | None, target: str, threads: int | None
     ) -> kiln.Executable:
-        """A saved executable's own code is used, unless it was downloaded or a target is named."""
-        if self.is_saved and not self.is_downloaded and target == "cpu":
-            saved = kiln.load(self.path, threads=threads)
-            if isinstance(saved, kiln.Executable):
-                return saved
         if cached is None:
             return kiln.compile(program, target=target, threads=threads)
         return find_or_compile(cached, lambda: program, target, thread_count(threads))

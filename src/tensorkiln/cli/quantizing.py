@@ -78,7 +78,7 @@ def quantize(program: kiln.Program, mode: Mode, calibration: Path | None) -> Qua
         return Quantized(quantized, mode, str(calibration), report)
     quantized = kiln.quantize(program, mode)
     try:
-        feeds = complete_feeds(program, kiln.compile(program), {})
+        feeds = complete_feeds(kiln.compile(program), {})
     except kiln.InputError as error:
         return Quantized(quantized, mode, "nothing", str(error).splitlines()[0])
     report = kiln.quantization_report(program, quantized, [feeds])

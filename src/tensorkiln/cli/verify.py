@@ -93,7 +93,7 @@ class _Check:
         job = self.job
         if self.against is Reference.INTERPRETER:
             interface = program._graph.interface
-            results = ops.interpret(program._graph, job.feeds_by_port(program))
+            results = ops.interpret(program._graph, job.feeds_by_port(program._graph))
             return (
                 results if interface is None else dict(decode_outputs(interface, results).items())
             )
