@@ -120,3 +120,18 @@ def test_a_type_has_several_spellings(name):
 
 def test_a_dynamic_dimension_is_fixed_at_zero_by_default():
     assert migraphx.shape.dynamic_dimension() == migraphx.shape.dynamic_dimension(0, 0)
+
+
+def test_given_sizes_override_those_that_the_model_fixes():
+    data = make_model("(float[1, 3] x) => (float[1, 3] y) { y = Neg(x) }").SerializeToString()
+    p = migraphx.parse_onnx_buffer(data, map_input_dims={"x": [4, 3]})
+    assert p.get_output_shapes()[0].lens() == [4, 3]
+    (y,) = p.run({"x": np.ones((4, 3), np.float32), "unused": np.ones(1)})
+    assert y.tolist() == [-1] * 12
+
+
+def test_a_saved_argument_keeps_its_strides(tmp_path):
+    transposed = migraphx.argument(np.arange(6).reshape(2, 3).T)
+    migraphx.argument.save(transposed, tmp_path / "a.msgpack")
+    loaded = migraphx.argument.load(tmp_path / "a.msgpack")
+    assert loaded == transposed and loaded.get_shape() == transposed.get_shape()

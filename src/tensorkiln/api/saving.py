@@ -70,9 +70,10 @@ def load_buffer(
 
 
 def load_array(path: str | os.PathLike[str]) -> Array:
+    """Its axes keep the order in memory that they had."""
     from tensorkiln.formats import files
 
-    return _array_in(files.read_file(Path(path)), f"'{path}'")
+    return _array_in(files.read_file(Path(path)), f"'{path}'").copy("K")
 
 
 def load_program(path: Path) -> Program:
@@ -106,7 +107,7 @@ def _thing(document: Document, name: str, threads: int, recompile: bool) -> Save
     from tensorkiln.formats.document import decoding
 
     if document.kind == "array":
-        return _array_in(document, name)
+        return _array_in(document, name).copy("C")
     if document.kind != "executable":
         return _program_in(document, name)
     with decoding(name):
@@ -133,8 +134,10 @@ def _array_in(document: Document, name: str) -> Array:
     if document.kind != "array":
         raise FormatError(f"{name} holds no array: it is of the kind {document.kind!r}")
     with decoding(name):
-        array: Array = values.Reader({}, Encoded(document.content, document.blobs)).decode()
-        return array.copy("C")
+        array = values.Reader({}, Encoded(document.content, document.blobs)).decode()
+        if not isinstance(array, np.ndarray):
+            raise ValueError("it holds no array")
+        return array
 
 
 def _program_in(document: Document, name: str) -> Program:

@@ -38,8 +38,13 @@ def parse_onnx(
     }
     for name, dimensions in (map_dyn_input_dims or {}).items():
         shapes[name] = [size_for(x, f"{name}.{axis}") for axis, x in enumerate(dimensions)]
-    shapes |= {name: list(map(int, lens)) for name, lens in (map_input_dims or {}).items()}
-    return program(kiln.parse_onnx(source, shapes=shapes))
+    # These override even a size that the model fixes, which only a name may stand in for.
+    dims: dict[str, int] = {}
+    for name, lens in (map_input_dims or {}).items():
+        pinned = {f"{name}.{axis}": int(size) for axis, size in enumerate(lens)}
+        shapes[name] = list(pinned)
+        dims |= pinned
+    return program(kiln.parse_onnx(source, dims=dims, shapes=shapes))
 
 
 def parse_onnx_buffer(buffer: bytes, *arguments: Any, **options: Any) -> program:

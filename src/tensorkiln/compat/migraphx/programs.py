@@ -68,8 +68,9 @@ class program:
         return list(map(argument, self._model.run(self._inputs(params))))
 
     def _inputs(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """MIGraphX gives a scalar the lengths `[1]`."""
-        inputs = {name: np.asarray(argument(value)) for name, value in params.items()}
+        """MIGraphX ignores a name that is no parameter, and gives a scalar the lengths `[1]`."""
+        names = {*self.get_parameter_names()}
+        inputs = {name: np.asarray(argument(x)) for name, x in params.items() if name in names}
         for spec in self._model.inputs:
             if not spec.shape and spec.name in inputs and inputs[spec.name].size == 1:
                 inputs[spec.name] = inputs[spec.name].reshape(())
