@@ -162,3 +162,14 @@ def test_sequences_and_maps_can_be_outputs(b, x):
     with kiln.Runner(kiln.compile(b.finish(outputs))) as runner:
         actual = runner.submit({"x": X}).result(30)
     np.testing.assert_equal(list(actual), session.run(None, {"x": X}))
+
+
+def test_float_means_what_it_does_in_onnx(b):
+    assert b.op.Cast(b.input("i", "int8", (2,)), to="float").dtype == np.float32
+
+
+def test_operands_that_are_given_the_wrong_way_are_explained(b, x):
+    with pytest.raises(kiln.ModelError, match=r"by position, as in Clip\(input, min, max\)"):
+        b.op.Clip(x, min=0)
+    with pytest.raises(kiln.ModelError, match="Spread it"):
+        b.op.Concat([x, x], axis=0)

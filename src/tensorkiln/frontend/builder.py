@@ -213,6 +213,8 @@ class ModelBuilder:
         return [made.get(position) for position in range(len(operands))]
 
     def _value(self, given: Any) -> Value:
+        if isinstance(given, list | tuple) and any(isinstance(x, Value) for x in given):
+            raise ModelError("A list of values isn't an operand. Spread it, as in Concat(*values).")
         if not isinstance(given, Value):
             return self.constant(given)
         if given._owner is not self:

@@ -13,7 +13,8 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.operators import find_converter
 
-_DTYPES_BY_NAME = {dtype.name: dtype for dtype in dtypes.SUPPORTED} | {"string": dtypes.string}
+_DTYPES_BY_NAME = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
+_DTYPES_BY_NAME |= {"string": dtypes.string, "float": dtypes.float32}  # as ONNX has it, not NumPy
 _DTYPES_BY_TYPE = {
     f"tensor({TensorProto.DataType.Name(code_of(x)).lower()})": x for x in dtypes.SUPPORTED
 }
@@ -142,6 +143,11 @@ class Schema:
         kind = None
         if self._schema:
             if name not in (known := self._schema.attributes):
+                if name in (names := [x.name for x in self._schema.inputs]):
+                    raise ModelError(
+                        f"{self.op_type}'s {name} is an operand in opset {self.version}. "
+                        f"Give it by position, as in {self.op_type}({', '.join(names)})."
+                    )
                 guess = _guess(name, list(known))
                 raise ModelError(f"{self.op_type} has no attribute '{name}'{guess}.")
             kind = int(known[name].type)
