@@ -6,7 +6,8 @@ import pytest
 from harness import assert_close, build, random
 
 from tensorkiln import DeviceError, InputError, ops
-from tensorkiln.dtypes import int64, uint8
+from tensorkiln.dtypes import int64, named, uint8
+from tensorkiln.runtime import dlpack
 
 X, IDS = random(2, 3), np.array([4, -5])
 TABLE = random(5, 3, seed=1)
@@ -152,6 +153,25 @@ FORMS = {
     "ctypes characters": lambda x: ctypes.create_string_buffer(x.tobytes(), x.nbytes),
 }
 READ_ONLY_FORMS = {"bytes": np.ndarray.tobytes, "list": np.ndarray.tolist, "copy": Convertible}
+
+
+class BFloat16Tensor:
+    """Exports itself as PyTorch's do, which NumPy refuses."""
+
+    def __init__(self, array):
+        self._bits = array.view(np.uint16)
+
+    def __dlpack__(self, **options):
+        capsule = self._bits.__dlpack__(**options)
+        name = b"dltensor_versioned" if options.get("max_version") else b"dltensor"
+        dlpack.kind_code(capsule, name).value = dlpack.BFLOAT
+        return capsule
+
+
+def test_a_dlpack_tensor_may_hold_bfloat16():
+    x = X.astype(named("bfloat16"))
+    (y,) = build(lambda x: ops.cast(x, X.dtype), x=(x.dtype, 2, 3)).run(x=BFloat16Tensor(x))
+    assert y.tobytes() == x.astype(X.dtype).tobytes()
 
 
 @pytest.mark.parametrize("form", FORMS | READ_ONLY_FORMS)

@@ -10,6 +10,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, OutOfMemoryError
+from tensorkiln.runtime.dlpack import from_dlpack
 from tensorkiln.signature import Port, TensorSpec
 
 
@@ -117,7 +118,7 @@ def _as_array(
         if isinstance(value, list | tuple | int | float):
             return _from_python(port, value)
         if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
+            return from_dlpack(value)
         if hasattr(value, "__array__"):
             return np.asarray(value, copy=None if may_copy else False)
         array = np.asarray(memoryview(value))
