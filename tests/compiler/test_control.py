@@ -178,10 +178,11 @@ def test_a_signal_handler_can_stop_an_endless_loop():
     model = build(lambda flag: ops.loop(lambda _, s: s, [flag], conditional=True), flag=(bool_,))
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 2)  # again, if a finalizer swallows the first
         with pytest.raises(KeyboardInterrupt):
             model.run(flag=TRUE)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
     assert not model.run(flag=FALSE)[0]
 
