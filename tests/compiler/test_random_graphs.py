@@ -13,7 +13,15 @@ SEEDS = range(int(os.environ.get("KILN_TEST_GRAPHS", 32)))
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph_matches_the_interpreter(seed):
-    graph = random_graph(seed)
+    assert_runs_match(random_graph(seed), seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) * 3 // 8])  # these take longer to compile
+def test_an_intricate_graph_matches_the_interpreter(seed):
+    assert_runs_match(random_graph(seed, intricate=True), seed)
+
+
+def assert_runs_match(graph, seed):
     try:
         model = compiled(graph, list(SCHEDULES.values())[seed % len(SCHEDULES)])
     except ModelError:  # right only if the requirements contradict each other
