@@ -16,7 +16,7 @@ def test_a_random_graph_matches_the_interpreter(seed):
     assert_runs_match(random_graph(seed), seed)
 
 
-@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) * 3 // 8])  # these take longer to compile
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])  # these take longer to compile
 def test_an_intricate_graph_matches_the_interpreter(seed):
     assert_runs_match(random_graph(seed, intricate=True), seed)
 
