@@ -16,7 +16,9 @@ from tensorkiln.frontend.onnx.operators import find_converter
 _DTYPES_BY_NAME = {dtype.name: dtype for dtype in dtypes.SUPPORTED}
 _DTYPES_BY_NAME |= {"string": dtypes.string, "float": dtypes.float32}  # as ONNX has it, not NumPy
 _DTYPES_BY_TYPE = {
-    f"tensor({TensorProto.DataType.Name(code_of(x)).lower()})": x for x in dtypes.SUPPORTED
+    f"tensor({TensorProto.DataType.Name(code_of(x)).lower()})": x
+    for x in dtypes.SUPPORTED
+    if code_of(x) in TensorProto.DataType.values()  # an older onnx lacks the newest types
 }
 _PLAIN_DTYPES = {"b": dtypes.bool_, "i": dtypes.int64, "f": dtypes.float32}
 
