@@ -44,7 +44,7 @@ NOTES = {
     "GridSample": _FEW_AXES,
     "MaxPool": f"Indices only for windows of up to {windows.MOST_INDEXED_TAPS} elements",
     "Resize": "A scale given at run time must be below 65536",
-    "Squeeze": "Without `axes`, a run fails if a symbolic size is 1",
+    "Squeeze": "Without `axes`, a symbolic size makes the [rank vary](control-flow.md)",
     "com.microsoft.GroupQueryAttention": "No quantized cache, and no normalized heads",
     "com.microsoft.MultiHeadAttention": "No `cache_indirection`",
 }

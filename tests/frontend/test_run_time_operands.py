@@ -9,6 +9,7 @@ from frontend.models import graph, model, node, random, typed
 from onnx import TensorProto
 
 import tensorkiln as kiln
+from tensorkiln.frontend.onnx.importer import MOST_VARYING_RANKS
 
 MOST, LEAST = np.iinfo(np.int64).max, np.iinfo(np.int64).min
 X, IMAGE = random(2, 3, 4), random(1, 2, 6, 7)
@@ -153,11 +154,28 @@ def test_a_bad_value_fails_the_run(op_type, operands, fault):
         executable.run(as_arrays(feeds))
 
 
-def test_squeezing_whatever_is_one_refuses_a_run_that_would_change_the_rank():
-    executable = kiln.compile(model([node("Squeeze", ["x"], ["y"])], [typed("x", ["n", 1])]))
+def test_squeezing_whatever_is_one_gives_each_run_its_own_rank():
+    nodes = [node("Squeeze", ["x"], ["squeezed"]), node("Softmax", ["squeezed"], ["y"], axis=0)]
+    proto = model(nodes, [typed("x", ["n", 1, 3, "m"])], ["y", "squeezed"])
+    sizes = [(2, 4), (1, 4), (2, 1), (1, 1), (0, 1)]
+    assert_code_matches_onnxruntime(proto, *({"x": random(n, 1, 3, m)} for n, m in sizes))
+
+
+def test_squeezes_past_the_limit_refuse_a_run_that_would_change_the_rank():
+    names = [f"squeezed{k}" for k in range(MOST_VARYING_RANKS)] + ["y"]
+    nodes = [node("Squeeze", ["x"], [name]) for name in names]
+    executable = kiln.compile(model(nodes, [typed("x", ["n", 1])], names))
     assert [executable.run({"x": random(n, 1)})["y"].shape for n in (0, 3)] == [(0,), (3,)]
     with pytest.raises(kiln.InputError, match="would change the rank"):
         executable.run({"x": random(1, 1)})
+
+
+def test_the_number_of_sliced_axes_may_vary():
+    bounds = [typed(name, ["count"], TensorProto.INT64) for name in ("starts", "ends")]
+    proto = model([node("Slice", ["x", "starts", "ends"], ["y"])], [typed("x", [4, 5]), *bounds])
+    cases = [([1], [3]), ([1, -2], [9, 5])]
+    runs = [{"x": random(4, 5), "starts": starts, "ends": ends} for starts, ends in cases]
+    assert_code_matches_onnxruntime(proto, *runs)
 
 
 def test_the_fixed_part_of_a_shape_stays_fixed():

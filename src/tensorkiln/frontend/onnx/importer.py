@@ -33,6 +33,8 @@ from tensorkiln.symbolic import Shape
 MOST_INLINED_NODES = 200_000
 # What depends on a tensor whose rank varies is compiled once for each rank. Those copies multiply.
 MOST_COPIES_FOR_RANKS = 256
+# So past this many such tensors, an operator that can assume its usual rank does that instead.
+MOST_VARYING_RANKS = 3
 
 Operands = Sequence[Value | None]
 T = TypeVar("T")
@@ -51,7 +53,7 @@ class Importer:
             for function in file.model.functions
         }
         self._surveyed: set[int] = set()
-        self._inlined = self._copies = 0
+        self._inlined = self._copies = self._varying_ranks = 0
         self._placed: set[Exception] = set()  # each names the innermost node, and passes the others
 
     def add_inputs(
@@ -188,7 +190,9 @@ class Importer:
             meaning = meaning.body(node, scope.attributes_of(node), tensors)
         if not isinstance(meaning, Converter):
             return self._inline(meaning, node, operands, scope)
-        results = meaning(operands, self._attributes(node, scope), len(node.output))
+        rank_may_vary = scope.depth == 0 and self._varying_ranks < MOST_VARYING_RANKS
+        results = meaning(operands, self._attributes(node, scope), len(node.output), rank_may_vary)
+        self._varying_ranks += rank_may_vary and any(isinstance(x, Unranked) for x in results)
         return _named(node, results)
 
     def _meaning(

@@ -28,6 +28,9 @@ def split(x: Node, lengths: Node | None = None, *, axis: int = 0, keepdims: int 
     if lengths.rank == 1:
         if isinstance(lengths.size, int) and lengths.size <= LONGEST_LIST:
             return _listed_pieces(x, axis, ops.measure(lengths, low=0))
+        if ops.uniform_value(lengths) == 1:  # as in PyTorch's repeat_interleave
+            x = ops.reshape(x, ops.with_size(x.shape, axis, lengths.size))
+            return _slices(x, axis, keepdims=True)
         return _packed_pieces(x, axis, ops.cast(lengths, dtypes.int64))
     size, [each] = x.shape[axis], ops.measure(lengths, low=1)
     check(not isinstance(each, int) or each > 0, f"pieces can't have the length {each}")

@@ -4,7 +4,7 @@ Operands come by position, and one annotated `Node | None` may be omitted. A con
 other kinds of `Value` only if its annotations name them. Attributes come by keyword, and are
 checked against their annotations: a value outside a `Literal` is unsupported, as is an attribute
 that the signature lacks. A converter that asks for `output_count` is told how many results the
-caller takes.
+caller takes, and one that asks for `rank_may_vary` whether the caller can afford an `Unranked`.
 """
 
 import inspect
@@ -50,12 +50,16 @@ class Converter:
     function: Callable[..., Value | Sequence[Value]]
 
     def __call__(
-        self, operands: Sequence[Value | None], attributes: Mapping[str, Any], output_count: int = 1
+        self,
+        operands: Sequence[Value | None],
+        attributes: Mapping[str, Any],
+        output_count: int = 1,
+        rank_may_vary: bool = False,
     ) -> Sequence[Any]:
         """The results are nodes, unless the operator is one that gives other values."""
         self.check_attributes(attributes)
-        if "output_count" in self._keywords:
-            attributes = {**attributes, "output_count": output_count}
+        told = {"output_count": output_count, "rank_may_vary": rank_may_vary}
+        attributes = {**attributes, **{name: told[name] for name in told if name in self._keywords}}
         for name, keyword in self._keywords.items():
             if keyword.default is keyword.empty and name not in attributes:
                 raise ModelError(f"the attribute '{name}' is missing")
@@ -69,7 +73,7 @@ class Converter:
     def check_attributes(self, attributes: Mapping[str, Any]) -> None:
         unsupported = []
         for name, value in attributes.items():
-            if name not in self._keywords or name == "output_count":
+            if name not in self._keywords or name in ("output_count", "rank_may_vary"):
                 unsupported.append(f"the attribute '{name}'")
             elif not _fits(value, annotation := self._keywords[name].annotation):
                 if get_origin(annotation) is not Literal or not isinstance(value, int | str):

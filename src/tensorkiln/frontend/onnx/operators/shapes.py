@@ -1,20 +1,27 @@
 """Operators that rearrange and join tensors."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Literal
 
 from tensorkiln import dtypes, ops
+from tensorkiln.frontend.onnx import flow
 from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.frontend.onnx.values import Value
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
+from tensorkiln.signature import MOST_PACKED_AXES
 from tensorkiln.symbolic import (
+    Dim,
     Shape,
     clamp,
     product,
     require_broadcastable,
     require_equal,
 )
+
+MOST_DOUBTFUL_AXES = 4  # each doubles the branches of a Squeeze without axes
 
 
 @converts("Reshape")
@@ -62,15 +69,34 @@ def flatten(x: Node, *, axis: int = 1) -> Node:
 
 
 @converts("Squeeze")
-def squeeze_by_attribute(x: Node, *, axes: Ints | None = None) -> Node:
+def squeeze_by_attribute(x: Node, *, axes: Ints | None = None, rank_may_vary: bool) -> Value:
     if axes is None:
-        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
-        ones = sum(clamp(n, 0, 1) - clamp(n - 1, 0, 1) for n in x.shape if not isinstance(n, int))
+        x = ops.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
+        doubtful = [axis for axis, size in enumerate(x.shape) if _is_one(size) != 0]
+        if rank_may_vary and len(doubtful) <= MOST_DOUBTFUL_AXES and x.rank <= MOST_PACKED_AXES:
+            return _without_ones(x, doubtful)
         rule = "without axes, no size that varies may be 1, which would change the rank (pin it)"
-        x = ops.requiring(x, require_equal(ones, 0, rule))
+        return ops.requiring(x, require_equal(sum(map(_is_one, x.shape)), 0, rule))
     for axis in axes:
         x = _with_unit_axis(x, ops.normalize_axis(axis, x.rank))
     return ops.squeeze(x, axes)
+
+
+def _is_one(size: Dim) -> Dim:
+    return clamp(size, 0, 1) - clamp(size - 1, 0, 1)
+
+
+def _without_ones(x: Node, axes: Sequence[int]) -> Value:
+    """Branch on whether each of the axes has the size 1, and drop it if so."""
+    if not axes:
+        return x
+    *others, last = axes
+    [result] = flow.choose(
+        ops.equal(ops.dims(x.shape[last]), 1),
+        lambda: [_without_ones(ops.squeeze(_with_unit_axis(x, last), [last]), others)],
+        lambda: [_without_ones(x, others)],
+    )
+    return result
 
 
 def _with_unit_axis(x: Node, axis: int) -> Node:
@@ -80,10 +106,10 @@ def _with_unit_axis(x: Node, axis: int) -> Node:
 
 
 @converts("Squeeze", since=13)
-def squeeze(x: Node, axes: Node | None = None) -> Node:
+def squeeze(x: Node, axes: Node | None = None, *, rank_may_vary: bool) -> Value:
     listed = None if axes is None else static.integers_if_fixed(axes, "Squeeze's axes")
     if axes is None or listed is not None:
-        return squeeze_by_attribute(x, axes=listed)
+        return squeeze_by_attribute(x, axes=listed, rank_may_vary=rank_may_vary)
     count = dynamic.length_of(axes, "Squeeze's axes")
     check(count <= x.rank, f"{count} axes were given for {x.rank}")
     is_dropped = dynamic.listed(dynamic.axis_table(axes, x.rank, "the axes"))

@@ -60,11 +60,12 @@ def slice_by_attributes(x: Node, *, starts: Ints, ends: Ints, axes: Ints | None 
 def slice_(
     x: Node, starts: Node, ends: Node, axes: Node | None = None, steps: Node | None = None
 ) -> Node:
-    if axes is None:
-        listed: Ints | None = tuple(range(dynamic.length_of(starts, "Slice's starts")))
-    else:
-        listed = static.integers_if_fixed(axes, "Slice's axes")
     count = starts.size if axes is None else axes.size
+    if axes is None and isinstance(count, int):
+        listed: Ints | None = tuple(range(count))
+    else:
+        axes = ops.iota(count) if axes is None else axes
+        listed = static.integers_if_fixed(axes, "Slice's axes")
     lists = [starts, ends, ops.full((count,), 1, dtypes.int64) if steps is None else steps]
     lengths = {n for n in (count, *(each.size for each in lists)) if isinstance(n, int)}
     check(len(lengths) <= 1, "its lists differ in length")
