@@ -116,3 +116,11 @@ def test_a_weight_that_is_dequantized_twice_is_stored_once():
     proto = model(nodes, outputs=("y", "z"), w=quantized(64, 64), s=floats(64))
     y, z = import_model(proto).outputs.values()
     assert y.attrs["value"] is z.attrs["value"]
+
+
+def test_a_scale_and_zero_point_of_varying_length_may_have_one_element():
+    def operands(length):
+        scale = np.arange(1, length + 1, dtype=np.float32)
+        return [np.arange(6, dtype=np.uint8).reshape(2, 3), scale, scale.astype(np.uint8)]
+
+    check("DequantizeLinear", operands, sizes=[(3,), (1,)], domain="", version=21, native=True)

@@ -22,7 +22,8 @@ def _spread(x: Node, parameter: Node, axis: int) -> Node:
     if parameter.size == 1:
         return as_scalar(parameter)
     axis = ops.normalize_axis(axis, x.rank)
-    return along(ops.reshape(parameter, [x.shape[axis]]), axis, x.rank)
+    values = ops.reshape(parameter, [parameter.size])  # a length that varies may turn out to be 1
+    return along(ops.broadcast_to(values, [x.shape[axis]]), axis, x.rank)
 
 
 def _apply(
