@@ -9,7 +9,7 @@ between the calls are symbolic in the one model that must serve them all.
 from dataclasses import dataclass
 
 import numpy as np
-import onnxruntime
+from frontend.models import session_of
 from onnx import helper, numpy_helper
 
 import tensorkiln as kiln
@@ -68,13 +68,6 @@ def one_node(op_type, cases, outputs=1, domain="com.microsoft", version=21, **at
         for case in cases
     ]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
-
-
-def session_of(proto):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
 
 
 def check(op_type, operands, *, sizes=SIZES, native=False, steps=0, **options):

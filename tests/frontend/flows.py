@@ -1,10 +1,8 @@
 """Models with control flow, written as text, and their comparison with ONNX Runtime."""
 
-import os
-
 import numpy as np
 import onnx.parser
-import pytest
+from frontend.models import assert_same, session_of
 from onnx import numpy_helper
 
 import tensorkiln as kiln
@@ -12,8 +10,6 @@ from tensorkiln import ops
 from tensorkiln.graph import verify
 from tensorkiln.runtime.arguments import input_arrays
 from tensorkiln.runtime.interface import decode_outputs, encode_inputs
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def parse(text, *, opset=21, ir_version=10, **weights):
@@ -32,28 +28,9 @@ def interpret(program, feeds):
     return list(decode_outputs(graph.interface, results) if graph.interface else results.values())
 
 
-def assert_same(actual, expected):
-    if isinstance(expected, list):
-        assert isinstance(actual, list)
-        for pair in zip(actual, expected, strict=True):
-            assert_same(*pair)
-    elif isinstance(expected, dict):
-        assert actual == pytest.approx(expected)
-    elif expected is None:
-        assert actual is None
-    elif expected.dtype.kind == "f":
-        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
-    else:
-        np.testing.assert_array_equal(actual, expected, strict=True)
-
-
 def assert_agrees(proto, *feeds):
     """One import and one compile must serve all the feeds. Gives the executable."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    session = session_of(proto)
     program = kiln.parse_onnx(proto)
     executable = kiln.compile(program, threads=1)
     for feed in feeds:

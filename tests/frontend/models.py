@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tensorkiln import ops
@@ -16,6 +17,11 @@ node = helper.make_node
 
 def random(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
+
+
+def normal(*shape, seed=0):
+    """Unlike with `random`, arrays of different shapes don't start with the same values."""
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, dtype=np.float32)
 
 
 def typed(name, shape, element=TensorProto.FLOAT):
@@ -48,17 +54,35 @@ def run(source, **feeds):
     return ops.interpret(imported, feeds)
 
 
-def assert_matches_onnxruntime(proto, *shapes):
-    """One import must serve an input "x" of each of the shapes."""
+def session_of(proto):
+    """ONNX Runtime's own rewrites are off, since they are the very things that tests here doubt."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
-    imported = import_model(proto)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
+
+
+def assert_same(actual, expected):
+    if isinstance(expected, list | tuple):
+        assert isinstance(actual, list)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    elif isinstance(expected, dict):
+        assert actual == pytest.approx(expected)
+    elif expected is None:
+        assert actual is None
+    elif expected.dtype.kind == "f":
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
+    else:
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def assert_matches_onnxruntime(proto, *shapes):
+    """One import must serve an input "x" of each of the shapes."""
+    session, imported = session_of(proto), import_model(proto)
     verify(imported)
     for shape in shapes:
         feeds = {"x": random(*shape)}
-        results = ops.interpret(imported, feeds).values()
-        for result, expected in zip(results, session.run(None, feeds), strict=True):
-            np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-5, strict=True)
+        assert_same(list(ops.interpret(imported, feeds).values()), session.run(None, feeds))

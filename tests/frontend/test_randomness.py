@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from frontend.calls import Call, normal
-from frontend.models import model, node
+from frontend.comparing import Call
+from frontend.models import model, node, normal
 from harness import graph_of
 from onnx import TensorProto
 

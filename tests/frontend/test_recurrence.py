@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from frontend.calls import Call, assert_all_close, normal
+from frontend.comparing import Call
+from frontend.models import assert_same, normal
 
 import tensorkiln as kiln
 from tensorkiln import ops
@@ -75,7 +76,7 @@ def test_the_batch_may_come_first(op_type):
     history, *last = call(op_type, *given, direction="bidirectional").expected()
     swapped = [x.swapaxes(0, 1) if k in (0, 5, 6) else x for k, x in enumerate(given)]
     results = call(op_type, *swapped, direction="bidirectional", layout=1).interpreted()
-    assert_all_close(results, [history.transpose(2, 0, 1, 3), *(x.swapaxes(0, 1) for x in last)])
+    assert_same(results, [history.transpose(2, 0, 1, 3), *(x.swapaxes(0, 1) for x in last)])
 
 
 @pytest.mark.parametrize("op_type", GATES)
@@ -87,7 +88,7 @@ def test_one_executable_serves_every_length(op_type):
     for steps, batch in [(0, 2), (3, 0)]:
         history, *last = layer.native(*operands(op_type, "bidirectional", steps, batch))
         assert history.shape == (steps, 2, batch, HIDDEN)
-        assert_all_close(last, [np.zeros((2, batch, HIDDEN), np.float32)] * len(last))
+        assert_same(last, [np.zeros((2, batch, HIDDEN), np.float32)] * len(last))
     for wrong in (-1, 5):
         with pytest.raises(kiln.InputError, match="sequence_lens"):
             layer.native(*given[:4], np.array([1, wrong, 1], np.int32), *given[5:])

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from frontend.calls import Call, normal
+from frontend.comparing import Call
+from frontend.models import normal
 
 import tensorkiln as kiln
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from frontend.calls import Call, assert_all_close, normal
+from frontend.comparing import Call
+from frontend.models import assert_same, normal
 
 import tensorkiln as kiln
 
@@ -33,7 +34,7 @@ def test_scatter_nd_writes_slices(depth, reduction):
 
 def test_scatter_nd_takes_no_updates_and_refuses_wild_ones():
     call = Call("ScatterND", normal(3, 4), indices(3, 2, 1), normal(2, 4))
-    assert_all_close(call.native(normal(3, 4), indices(3, 0, 1), normal(0, 4)), [normal(3, 4)])
+    assert_same(call.native(normal(3, 4), indices(3, 0, 1), normal(0, 4)), [normal(3, 4)])
     with pytest.raises(kiln.InputError, match="out of range"):
         call.native(normal(3, 4), [[3]], normal(1, 4))
     with pytest.raises(kiln.InputError, match="the updates must have the shape"):

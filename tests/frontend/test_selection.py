@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from frontend.calls import Call, assert_all_close, normal
-from frontend.models import model, node, typed
+from frontend.comparing import Call
+from frontend.models import assert_same, model, node, normal, typed
 from onnx.numpy_helper import from_array
 
 import tensorkiln as kiln
@@ -32,7 +32,7 @@ def test_nonzero_gives_coordinates():
     call = Call("NonZero", few_values(1, 1, 1))
     odd = np.array([[[np.nan, -0.0, np.inf]]], np.float32)
     for x in (few_values(3, 17, 5), few_values(2, 0, 3), np.zeros((2, 2, 2), np.float32), odd):
-        assert_all_close(call.native(x), [np.array(np.nonzero(x))])
+        assert_same(call.native(x), [np.array(np.nonzero(x))])
 
 
 def test_nonzero_of_a_scalar_has_no_rows():
@@ -55,7 +55,7 @@ def test_compress_ignores_what_is_past_the_condition(axis):
     call = Call("Compress", normal(5, 6), [True], **axis)
     for condition in ([True, False, True, True], [False] * 5, np.zeros(0, bool)):
         expected = np.compress(condition, normal(5, 6), **axis)
-        assert_all_close(call.interpreted(normal(5, 6), condition), [expected])
+        assert_same(call.interpreted(normal(5, 6), condition), [expected])
 
 
 @pytest.mark.parametrize("is_sorted", [0, 1])
@@ -69,7 +69,7 @@ def test_unique_gives_all_four_outputs(axis, is_sorted):
 def test_unique_takes_nothing_nans_and_strings():
     call = Call("Unique", normal(1), outputs=4)
     for x in (normal(0), np.array([np.nan, 0, -0.0, np.nan, -1], np.float32)):
-        assert_all_close(call.native(x), np.unique(x, True, True, True))
+        assert_same(call.native(x), np.unique(x, True, True, True))
     words = np.array(["pear", "fig", "", "pear", "Ärt"], object)
     Call("Unique", words, outputs=4).assert_matches(native=True)
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from frontend.flows import assert_agrees, assert_same, interpret, parse
-from frontend.models import random
+from frontend.flows import assert_agrees, interpret, parse
+from frontend.models import assert_same, random
 from onnx import TensorProto, helper
 
 import tensorkiln as kiln
@@ -232,3 +232,29 @@ def test_sparse_weights_cannot_stray_or_exhaust_memory():
         kiln.parse_onnx(with_sparse_weights([1, 6], [2, 3]))
     with pytest.raises(kiln.UnsupportedError, match="too large to make dense"):
         kiln.parse_onnx(with_sparse_weights([1, 5], [2**20, 2**20]))
+
+
+def test_pieces_whose_lengths_are_all_one_can_be_sizes():
+    """This is how PyTorch writes repeat_interleave."""
+    proto = parse("""(float[n, 2] x, int64[n] repeats) => (float[?, 2] y) {
+        count = Shape(repeats)
+        ones = ConstantOfShape<value = int64[1] {1}>(count)
+        rows = SplitToSequence(x, ones)
+        counts = SplitToSequence(repeats, ones)
+        nothing = SequenceEmpty()
+        runs = Loop(count, "", nothing) <body = trip (int64 i, bool go, seq(float[?, 2]) before)
+                => (bool more, seq(float[?, 2]) after) {
+            row = SequenceAt(rows, i)
+            times = SequenceAt(counts, i)
+            width = Constant<value_ints = [2]>()
+            shape = Concat<axis = 0>(times, width)
+            copies = Expand(row, shape)
+            after = SequenceInsert(before, copies)
+            more = Identity(go)
+        }>
+        y = ConcatFromSequence<axis = 0>(runs)
+    }""")
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    assert_agrees(
+        proto, {"x": x, "repeats": np.array([2, 0, 3])}, {"x": x[:1], "repeats": np.array([1])}
+    )

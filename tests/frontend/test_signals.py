@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from frontend.calls import Call, assert_all_close, normal
+from frontend.comparing import Call
+from frontend.models import assert_same, normal
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tensorkiln as kiln
@@ -21,12 +22,12 @@ def test_dft_pads_or_cuts_to_its_length(axis, length):
     def dft(x, **attributes):
         return Call("DFT", x, length, axis=axis, opset=17, **attributes).interpreted()
 
-    assert_all_close(dft(x), [as_pairs(np.fft.fft(z, length, numpy_axis))])
-    assert_all_close(dft(x, inverse=1), [as_pairs(np.fft.ifft(z, length, numpy_axis))])
+    assert_same(dft(x), [as_pairs(np.fft.fft(z, length, numpy_axis))])
+    assert_same(dft(x, inverse=1), [as_pairs(np.fft.ifft(z, length, numpy_axis))])
     half = as_pairs(np.fft.rfft(z.real, length, numpy_axis))
-    assert_all_close(dft(x[..., :1], onesided=1), [half])
+    assert_same(dft(x[..., :1], onesided=1), [half])
     signal = np.fft.irfft(z, length, numpy_axis)[..., None]
-    assert_all_close(dft(x, inverse=1, onesided=1), [signal])
+    assert_same(dft(x, inverse=1, onesided=1), [signal])
 
 
 def test_a_run_may_choose_the_axis():
@@ -48,7 +49,7 @@ def test_stft_transforms_each_frame(window, length, parts, onesided):
     spectra = np.fft.fft(frames * (1 if window is None else window))
     expected = spectra[..., : frames.shape[-1] // 2 + 1] if onesided else spectra
     call = Call("STFT", signal, 5, window, length, onesided=onesided)
-    assert_all_close(call.interpreted(), [as_pairs(expected)])
+    assert_same(call.interpreted(), [as_pairs(expected)])
 
 
 def test_stft_serves_signals_of_any_length():
@@ -57,7 +58,7 @@ def test_stft_serves_signals_of_any_length():
     for shape in [(1, 100, 1), (2, 333, 1)]:
         signal = normal(*shape)
         frames = sliding_window_view(signal[..., 0], 100, 1)[:, ::40]
-        assert_all_close(call.native(signal, 40, window), [as_pairs(np.fft.rfft(frames * window))])
+        assert_same(call.native(signal, 40, window), [as_pairs(np.fft.rfft(frames * window))])
     with pytest.raises(kiln.InputError, match="a frame must fit"):
         call.native(normal(1, 99, 1), 40, window)
 

@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 import pytest
-from frontend.flows import assert_agrees, assert_same, parse
-from frontend.models import random
+from frontend.flows import assert_agrees, parse
+from frontend.models import assert_same, random
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
@@ -76,6 +76,19 @@ def test_carried_values_may_swap_and_be_stacked_as_they_are():
     assert_agrees(proto, *({"n": np.array(n), "a": random(2), "b": -random(2)} for n in (1, 2, 5)))
     [loop] = (node for node in kiln.parse_onnx(proto)._graph.nodes if node.op is ops.LOOP)
     assert not loop.attrs["conditional"]
+
+
+def test_a_loop_that_makes_no_trip_may_have_an_invalid_body():
+    proto = parse("""(float[0, 3] x, float[3] a) => (float[3] y, float[?, 3] rows) {
+        n = Shape<end = 1>(x)
+        y, rows = Loop(n, "", a) <body = b (int64 i, bool go, float[3] s)
+                => (bool on, float[3] t, float[3] row) {
+            on = Identity(go)
+            row = Gather(x, i)
+            t = Add(s, row)
+        }>
+    }""")
+    assert_agrees(proto, {"x": random(0, 3), "a": random(3)})
 
 
 def test_a_loop_may_change_the_rank_of_its_state():

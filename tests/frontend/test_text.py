@@ -3,7 +3,7 @@ import sys
 
 import numpy as np
 import pytest
-from frontend.peer import assert_agrees, call, results_of
+from frontend.comparing import assert_agrees, call, results_of
 from onnx import TensorProto
 from PIL import Image
 

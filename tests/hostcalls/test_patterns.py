@@ -1,5 +1,5 @@
 import pytest
-from frontend.peer import assert_agrees, call
+from frontend.comparing import assert_agrees, call
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.hostcalls.patterns import compile_pattern

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from frontend.peer import assert_agrees, call, results_of
+from frontend.comparing import assert_agrees, call, results_of
 
 import tensorkiln as kiln
 

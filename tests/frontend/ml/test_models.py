@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from frontend.comparing import assert_agrees, call
 from frontend.models import random
-from frontend.peer import assert_agrees, call
 from skl2onnx import to_onnx
 from sklearn import ensemble, linear_model, svm
 from sklearn.feature_extraction.text import TfidfVectorizer

@@ -2,7 +2,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from frontend.peer import assert_agrees, call, results_of
+from frontend.comparing import assert_agrees, call, results_of
 from onnx import numpy_helper
 
 import tensorkiln as kiln
