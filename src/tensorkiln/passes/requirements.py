@@ -37,8 +37,9 @@ def _assumptions(graph: Graph) -> Iterator[Condition]:
             name = node.attrs["name"]
             yield from _equalities(declared[name], node.shape, f"the uses of '{name}'")
         elif node.op is ops.RESULT:
+            origin = node.origin or "a branch or a loop"
             for size in node.shape:
-                yield from require_at_most(0, size, f"{node.origin}: no size may be negative")
+                yield from require_at_most(0, size, f"{origin}: no size may be negative")
 
 
 def _bounds_of(symbol: Symbol) -> Iterator[Condition]:
