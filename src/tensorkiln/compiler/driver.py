@@ -7,7 +7,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.abi import HEAD_BYTES, RUN, THREADS, Frame, Head, Pool, Tally, symbols_in_frame
 from tensorkiln.compiler import control
 from tensorkiln.compiler.counting import shapes_to_count
-from tensorkiln.compiler.memory import SCRATCH_GAP, MemoryPlan, bytes_of, overwritten_by
+from tensorkiln.compiler.memory import SCRATCH_GAP, MemoryPlan, bytes_of
 from tensorkiln.compiler.services import Services
 from tensorkiln.compiler.threading import WORDS, launch_function
 from tensorkiln.graph import FusedGraph, Group, Node
@@ -138,13 +138,12 @@ class GraphRun:
         self.results: dict[Node, list[Value]] = {}
         self._input_address = input_address
         self._input_numbers = {port.name: n for n, port in enumerate(fused.graph.inputs)}
-        self._placers = dict(zip(fused.outputs.values(), placers, strict=True))
-        self._heirs = overwritten_by(fused)
+        self._placers = dict(zip(map(fused.owner_of, fused.outputs.values()), placers, strict=True))
         self._conditions = list(fused.graph.requirements)
         self._shapes = shapes_to_count(fused.graph)
 
     def address(self, node: Node) -> Value:
-        node = self.fused.buffer_of(node)
+        node = self.fused.owner_of(self.fused.buffer_of(node))
         if node.op is ops.CONSTANT:
             return self.driver.weight_address(node)
         if node.op is ops.INPUT:
@@ -153,11 +152,10 @@ class GraphRun:
 
     def place(self, node: Node) -> None:
         """Find memory for a tensor that is about to be computed."""
-        if node.op is ops.SCATTER:
-            self.addresses[node] = self.addresses[node.inputs[0]]
+        if node in self.fused.takes_over:
             return
         size = bytes_of(node, self.fused.layouts[node])
-        placer = self._placers.get(self._heirs.get(node, node))
+        placer = self._placers.get(node)
         self.addresses[node] = placer(size) if placer else self.driver.slot_address(node, size)
 
     def check_sizes(self, *, already_checked: bool = False) -> None:

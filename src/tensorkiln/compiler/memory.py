@@ -66,12 +66,6 @@ def bytes_of(node: Node, layout: Layout) -> Dim:
     return product(layout.stored_shape(node.shape)) * (layout.dtype or node.dtype).itemsize
 
 
-def overwritten_by(fused: FusedGraph) -> dict[Node, Node]:
-    """Each scatter, by the copy that it updates in place. The two share a buffer."""
-    roots = (group.root for group in fused.groups)
-    return {root.inputs[0]: root for root in roots if root.op is ops.SCATTER}
-
-
 def plan_memory(fused: FusedGraph, launches: Mapping[Group, Launch]) -> MemoryPlan:
     plan = MemoryPlan()
     _place_weights(plan, fused)
@@ -111,14 +105,14 @@ class _Slots:
         self._free: list[Slot] = []
 
     def assign(self, fused: FusedGraph, *, is_body: bool) -> None:
-        last_reader = {node: group for group in fused.groups for node in group.inputs}
-        outputs, heirs = set(fused.outputs.values()), overwritten_by(fused)
-        slot_of = self._plan.slot_of
+        read = {group: dict.fromkeys(map(fused.owner_of, group.inputs)) for group in fused.groups}
+        last_reader = {node: group for group in fused.groups for node in read[group]}
+        outputs, slot_of = set(map(fused.owner_of, fused.outputs.values())), self._plan.slot_of
         for group in fused.groups:
             root, layout = group.root, fused.layouts[group.root]
-            dying = [x for x in group.inputs if last_reader[x] is group and x in slot_of]
+            dying = [x for x in read[group] if last_reader[x] is group and x in slot_of]
             is_written = group.is_kernel or root.op is ops.HOST_CALL
-            if is_written and heirs.get(root, root) not in outputs:
+            if is_written and root not in outputs and root not in fused.takes_over:
                 size = round_up(bytes_of(root, layout), CACHE_LINE)
                 if donor := _donor(fused, group, dying):
                     # A growable slot is already large enough, so it won't move.
@@ -161,8 +155,6 @@ class _Slots:
 def _donor(fused: FusedGraph, group: Group, dying: list[Node]) -> Node | None:
     """An input that the root can be written over, as a sum can over its residual. It is cached."""
     root = group.root
-    if root.op is ops.SCATTER:
-        return root.inputs[0]
     alike = (x for x in dying if (x.type, fused.layouts[x]) == (root.type, fused.layouts[root]))
     return next((x for x in alike if x in group.aligned_inputs), None)
 

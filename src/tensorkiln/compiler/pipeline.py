@@ -1,7 +1,7 @@
 """The whole compiler, as a list of stages."""
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from tensorkiln import codegen, dtypes, graph, loops, ops, passes
@@ -33,7 +33,12 @@ PORTABLE_PASSES: tuple[Callable[[Graph], Graph], ...] = (
 
 
 def fused_graph(
-    program: Graph, target: Target, *, verify: bool = False, is_body: bool = False
+    program: Graph,
+    target: Target,
+    *,
+    verify: bool = False,
+    is_body: bool = False,
+    overwrites: Mapping[str, str] = {},
 ) -> FusedGraph:
     """The bodies of branches and loops go through the same stages, each on its own."""
     outer = program.free_symbols
@@ -42,12 +47,13 @@ def fused_graph(
         if verify:
             graph.verify(program, outer)
     program = passes.choose_algorithms(program.with_own_requirements(), target)
-    laid_out = passes.choose_layouts(program, target)
-    laid_out, appends = (laid_out, ()) if is_body else passes.leave_room(laid_out)
+    laid_out = passes.choose_layouts(program, target, in_place=bool(overwrites))
+    laid_out, appends = (laid_out, ()) if is_body or overwrites else passes.leave_room(laid_out)
     fused = narrow_weights(passes.fuse(laid_out), target)
     if verify:
         graph.verify(fused.graph, outer)
         graph.verify_fused(fused)
+    fused = passes.write_in_place(fused, overwrites)
     bodies = (body for group in fused.groups for body in bodies_of(group.root))
     return replace(
         fused,
@@ -76,11 +82,20 @@ def loop_functions(fused: FusedGraph, target: Target) -> list[loops.Function]:
 
 
 def compile_graph(
-    program: Graph, target: Target, *, progress: Progress = lambda *_: None, verify: bool = False
+    program: Graph,
+    target: Target,
+    *,
+    progress: Progress = lambda *_: None,
+    verify: bool = False,
+    overwrites: Mapping[str, str] = {},
 ) -> Image:
-    """With `verify`, each stage's result is checked. That is for finding faults in the compiler."""
+    """With `verify`, each stage's result is checked. That is for finding faults in the compiler.
+
+    `overwrites` gives, for some outputs, an input of the same type. Each run writes the output into
+    the array that it was given for that input, which must be contiguous and overlap no other.
+    """
     progress("Optimizing the graph", 0.0)
-    fused = fused_graph(program, target, verify=verify)
+    fused = fused_graph(program, target, verify=verify, overwrites=overwrites)
 
     with Objects(target) as objects:
         progress("Writing kernels", 0.3)
@@ -116,6 +131,7 @@ def compile_graph(
         appends=fused.appends,
         interface=program.interface,
         row_mixing=row_mixing,
+        overwrites=tuple(overwrites.items()),
     )
 
 

@@ -7,6 +7,7 @@ from tensorkiln.passes.carriers import use_carriers
 from tensorkiln.passes.composites import decompose, recognize_softmax
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.layouts import choose_layouts
+from tensorkiln.passes.overwriting import write_in_place
 from tensorkiln.passes.requirements import restate_requirements
 from tensorkiln.passes.rows import find_row_mixing
 from tensorkiln.passes.simplification import simplify
@@ -26,4 +27,5 @@ __all__ = [
     "simplify",
     "unify_sizes",
     "use_carriers",
+    "write_in_place",
 ]

@@ -8,11 +8,11 @@ writes them in the right places. Only where two demands conflict is a copy made.
 from dataclasses import dataclass, replace
 
 from tensorkiln import ops
-from tensorkiln.graph import Graph, Layout, Node
+from tensorkiln.graph import Graph, Layout, Node, topological
 from tensorkiln.graph.layout import Panels
 from tensorkiln.ops.specialized import CONVS, MATMULS, WINOGRAD
-from tensorkiln.passes.orders import is_alias, order_before
-from tensorkiln.symbolic import prove_below
+from tensorkiln.passes.orders import ANCHORS, is_alias, order_before
+from tensorkiln.symbolic import Dim, prove_below
 from tensorkiln.targets import Target
 
 # With fewer channels than this, a window's taps are too short to multiply one at a time.
@@ -32,11 +32,15 @@ class LaidOut:
     addressed: frozenset[Node]
 
 
-def choose_layouts(graph: Graph, target: Target) -> LaidOut:
+def choose_layouts(graph: Graph, target: Target, *, in_place: bool = False) -> LaidOut:
+    """`in_place` prepares scatters to write over inputs."""
     pins = _Pins()
     new: dict[Node, Node] = {}
     for node in graph.nodes:
-        new[node] = _with_stored_operands(node, [new[x] for x in node.inputs], pins, target)
+        operands = [new[x] for x in node.inputs]
+        if in_place and node.op is ops.SCATTER:
+            operands = _settled_first(operands, node.attrs["axis"], pins)
+        new[node] = _with_stored_operands(node, operands, pins, target)
     addressed = frozenset(pins.layouts)
     outputs: dict[str, Node] = {}
     buffers: dict[str, Node] = {}
@@ -127,3 +131,24 @@ def _with_row_major_operands(node: Node, operands: list[Node], pins: _Pins) -> N
     result = node.with_inputs(operands)
     pins.layouts[result] = Layout.row_major(node.rank)
     return result
+
+
+def _settled_first(operands: list[Node], axis: int, pins: _Pins) -> list[Node]:
+    """A scatter's operands, such that it neither reads what it writes nor meets a bad index."""
+    data, updates, *indices = operands
+    source = data
+    while is_alias(source):
+        source = source.inputs[0]
+
+    def settled(node: Node, size: Dim | None = None) -> Node:
+        if node.op is ops.BROADCAST:
+            return node.with_inputs([settled(node.inputs[0], size)])
+        fused = topological([node], known=pins.layouts)
+        read = {node, *(x for each in fused if each.op not in ANCHORS for x in each.inputs)}
+        if size is not None and any(x.op is ops.INPUT or x in pins.layouts for x in read):
+            node = ops.GATHER(ops.iota(size), node, axis=0)
+        elif source not in read and not any(x.op is ops.GATHER for x in fused):
+            return node
+        return pins.copy(node, Layout.row_major(node.rank))
+
+    return [data, settled(updates), *map(settled, indices, data.shape[axis:])]

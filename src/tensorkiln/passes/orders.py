@@ -9,6 +9,8 @@ from tensorkiln.symbolic import Shape
 
 Order = tuple[int, ...]
 
+ANCHORS = (*MATMULS, *CONVS, WINOGRAD, ops.POOL, ops.ATTENTION, ops.SCAN, ops.ARGSORT, ops.SCATTER)
+
 
 def _reshaped(order: Order, old: Shape, new: Shape) -> Order | None:
     """The order under which the same memory has the new shape, if there is one."""

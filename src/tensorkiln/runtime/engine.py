@@ -69,6 +69,9 @@ class Engine:
         ]
         # These outputs' shapes depend on data, so the driver hands them over itself.
         self._late = {x.name for x in image.outputs if not symbols_of(*x.shape) <= {*self._symbols}}
+        self._unsized = self._late.union(output for output, _ in image.overwrites)
+        numbers = {port.name: number for number, port in enumerate(image.inputs)}
+        self._overwrites = [(self._positions[y], numbers[x]) for y, x in image.overwrites]
         self._strings = StringTable(image.strings)
         has_strings = any(port.dtype == dtypes.string for port in image.inputs + image.outputs)
         self._needs_host = has_strings or bool(image.requests)
@@ -92,6 +95,8 @@ class Engine:
         outputs = [
             make(shape) for make, shape in zip(self._makers, plan.output_shapes, strict=True)
         ]
+        for output, source in self._overwrites:
+            outputs[output] = inputs[source]
         return Outputs(self._call(plan, inputs, outputs, tallies), self._positions)
 
     def _run_into(self, given: Mapping[str, Any], out: Mapping[str, Any]) -> Outputs:
@@ -176,7 +181,9 @@ class Engine:
                 *(sizes.get(s, 0) for s in self._symbols),
             ),
             tuple(
-                () if port.name in self._late else tuple([evaluate(n, sizes) for n in port.shape])
+                ()
+                if port.name in self._unsized
+                else tuple([evaluate(n, sizes) for n in port.shape])
                 for port in self.image.outputs
             ),
             evaluate(self.image.workspace_bytes, sizes),

@@ -88,3 +88,4 @@ class Image:
     appends: tuple[Append, ...]
     interface: Interface | None = None
     row_mixing: str | None = "its rows haven't been shown to be independent"  # None if they are
+    overwrites: tuple[tuple[str, str], ...] = ()  # an output, and the input that it is written over
