@@ -70,6 +70,10 @@ RAISED = -1
 # Requests other than the image's own. `GROW` takes a slot, a size and the bytes to keep, and gives
 # the new address. `POLL` only lets Python handle signals.
 GROW, POLL = -1, -2
+# For a GPU. `READ` and `COPY` take a destination, a source on the device and a count of bytes.
+# The first waits for all that was launched, and writes host memory. `REFUSED` takes the number of
+# a launch, and the status that it gave.
+READ, COPY, REFUSED = -3, -4, -5
 
 
 class Message(IntEnum):
@@ -87,6 +91,24 @@ class Growable(IntEnum):
 class Tally(IntEnum):
     NANOSECONDS = 0
     FLOPS = 1
+
+
+class Gpu(IntEnum):
+    """What `Frame.POOL` points to in a run on a GPU. A handle for each of its kernels follows.
+
+    `THREADS` is 1. `Frame.WORKSPACE` has only its head, and is the one thing in host memory: the
+    weights, the tensors and the growable slots are all on the device. The driver returns without
+    waiting for its kernels, and never looks at their faults.
+    """
+
+    LAUNCH = 0  # the address of `cuLaunchKernel`, or of a function like it
+    STREAM = 1
+    WORKSPACE = 2
+    FAULTS = 3  # for each launch, `FAULT_BYTES` like the start of a head. They must start as 0
+    KERNELS = 4
+
+
+FAULT_BYTES = 24
 
 
 # Fields that different threads write are this far apart, because cores fetch cache lines in pairs.

@@ -14,6 +14,7 @@ class Target:
 
     The first four fields tell LLVM which instructions exist. The rest only shape the schedules,
     so any machine can run the schedules of any other: LLVM splits or joins the vectors.
+    A GPU has a `wave`: the number of threads that run in step, and can exchange values.
     """
 
     name: str
@@ -25,6 +26,12 @@ class Target:
     fused_multiply_add: bool = True
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
+    wave: int = 0
+
+    @property
+    def kind(self) -> str:
+        """One of cpu, cuda, amdgpu and sim."""
+        return self.name.partition(":")[0]
 
     @property
     def architecture(self) -> str:
@@ -47,4 +54,22 @@ AVX2 = Target("cpu:x86-64-v3", X86_64, "x86-64-v3", "", 32, 16)
 AVX512 = Target("cpu:x86-64-v4", X86_64, "x86-64-v4", "", 64, 32, l2_bytes=1024 * KIB)
 NEON = Target("cpu:aarch64", AARCH64, "generic", "+neon", 16, 32, l1_bytes=64 * KIB)
 
+
+def gpu(name: str, triple: str, processor: str, wave: int) -> Target:
+    return Target(name, triple, processor, "", vector_bytes=16, vector_registers=128, wave=wave)
+
+
+AMD_WAVES = {"gfx90a": 64, "gfx942": 64, "gfx1100": 32, "gfx1201": 32}
+NVIDIA_GENERATIONS = (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+GPUS = (
+    *(gpu(f"amdgpu:{x}", "amdgcn-amd-amdhsa", x, wave) for x, wave in AMD_WAVES.items()),
+    *(gpu(f"cuda:sm_{n}", "nvptx64-nvidia-cuda", f"sm_{n}", 32) for n in NVIDIA_GENERATIONS),
+)
+# What every one of them allows a group.
+MOST_GROUP_THREADS, MOST_SHARED_BYTES = 1024, 48 * KIB
+
+# These run a GPU's schedules on this machine, and take its instructions.
+SIMULATED_WAVES = {"sim": 32, "sim:32": 32, "sim:64": 64}
+
 TARGETS = {target.name: target for target in (SSE, AVX2, AVX512, NEON)}
+GPU_TARGETS = {target.name: target for target in GPUS}

@@ -1,13 +1,25 @@
 """Turns the name of a target into its description."""
 
+from dataclasses import replace
+
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.runtime.host import host_target
-from tensorkiln.targets import TARGETS, Target
+from tensorkiln.targets import GPU_TARGETS, NEON, SIMULATED_WAVES, SSE, TARGETS, Target
 
 
 def find_target(name: str) -> Target:
     if name == "cpu":
         return host_target()
-    if name not in TARGETS:
-        raise UnsupportedError(f"there is no target {name!r}. Use cpu, {', '.join(TARGETS)}.")
-    return TARGETS[name]
+    if name in SIMULATED_WAVES:
+        return replace(host_target(), name=name, wave=SIMULATED_WAVES[name])
+    if name not in (described := TARGETS | GPU_TARGETS):
+        names = ", ".join(["cpu", *described, *SIMULATED_WAVES])
+        raise UnsupportedError(f"there is no target {name!r}. Use {names}.")
+    return described[name]
+
+
+def driving_target(target: Target) -> Target:
+    """What runs the driver. For a GPU, that is any processor of this machine's architecture."""
+    if not target.wave:
+        return target
+    return NEON if host_target().architecture == NEON.architecture else SSE

@@ -29,6 +29,7 @@ from tensorkiln.targets import Target
 _CLASSES: tuple[Any, ...] = (
     *(Append, Target, Condition, signature.Port, signature.Slot, signature.Interface),
     *(images.Step, images.Unmet, images.TooLarge, images.Delivery, images.HostCall),
+    images.DeviceCode,
 )
 RECORDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _CLASSES}
 

@@ -8,14 +8,14 @@ from typing import Literal
 from tensorkiln import dtypes
 from tensorkiln.loops.arithmetic import INDEX, Scope
 from tensorkiln.loops.ir import Block, For, Function, If, Operand, Repeat, Value, ValueType
-from tensorkiln.loops.memory import Memory
+from tensorkiln.loops.threads import Threads
 from tensorkiln.symbolic import Dim, Symbol, ceil_div, prove_at_most, prove_below
 
 
-class Builder(Memory):
-    def __init__(self, name: str) -> None:
+class Builder(Threads):
+    def __init__(self, name: str, group: tuple[int, int, int] | None = None) -> None:
         super().__init__()
-        self.function = Function(name, [], self._scopes[0].block)
+        self.function = Function(name, [], self._scopes[0].block, group)
 
     def parameter(self, name: str, type: ValueType = INDEX) -> Value:
         value = Value("parameter", (), name, type, self, 0)

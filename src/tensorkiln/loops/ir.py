@@ -28,12 +28,14 @@ COMPARISONS = ("lt", "le", "eq", "ne")  # only `ne` is true of NaN
 PURE = frozenset(
     {*ARITHMETIC, *COMPARISONS, "select", "convert", "bitcast", "splat", "shuffle", "extract"}
     | {"dot_pairs", "any", "offset", "address", "pointer", "function"}
+    | {"local_id", "group_id", "group_count"}
 )
 # These stay where they are written.
 EFFECTS = frozenset(
     {"variable", "get", "set", "local", "load", "store", "gather", "scatter", "prefetch"}
     | {"atomic_load", "atomic_add", "atomic_swap", "compare_swap", "pause", "swap_float_mode"}
     | {"call", "call_address", "break", "return"}
+    | {"shared", "extent", "barrier", "exchange", "atomic_update", "atomic_replace"}
 )
 
 
@@ -66,6 +68,7 @@ class Value:
 
     `detail` is whatever isn't an operand, such as a constant's number or a shuffle's order.
     `depth` counts the blocks around it. Python's operators build further instructions.
+    An effect may know the `line` that it comes from, as "file:number".
     """
 
     op: str
@@ -74,6 +77,7 @@ class Value:
     type: ValueType
     builder: Builder
     depth: int
+    line: str | None = None
 
     __array_ufunc__ = None
 
@@ -140,11 +144,16 @@ Block: TypeAlias = list[Statement]
 
 @dataclass(eq=False)
 class Function:
-    """Every function returns an int64: 0, unless it says otherwise."""
+    """Every function returns an int64: 0, unless it says otherwise.
+
+    One with a `group` is a GPU kernel instead. It has that many threads in each group along three
+    axes, takes scalars and pointers to global memory, calls nothing, and returns nothing.
+    """
 
     name: str
     parameters: list[Value]
     body: Block
+    group: tuple[int, int, int] | None = None
 
     def instructions(self) -> Iterator[Value]:
         pending = list(reversed(self.body))

@@ -6,7 +6,7 @@ positions at once, the access is a vector one, and the expression shows which ki
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -42,11 +42,13 @@ class Memory(Arithmetic):
         self._lane_starts: dict[Atom, Dim] = {}
         self._mask: Value | None = None
         self._serials = itertools.count()
+        self.locate: Callable[[], str | None] = lambda: None  # tells each effect its line
 
     def _effect(
         self, op: str, operands: Sequence[Value], type: ValueType = INDEX, detail: Any = None
     ) -> Value:
         value = self._value(op, operands, detail, type, len(self._scopes) - 1)
+        value.line = self.locate()
         self._scopes[-1].block.append(value)
         return value
 

@@ -21,7 +21,7 @@ INFIX = {
     "eq": "==",
     "ne": "!=",
 }
-NO_RESULT = ("store", "scatter", "set", "prefetch", "pause", "break", "return")
+NO_RESULT = ("store", "scatter", "set", "prefetch", "pause", "break", "return", "barrier", "extent")
 LONGEST_INLINE = 60
 
 

@@ -71,6 +71,11 @@ def _is_well_typed(value: Value) -> bool:
             return _is_access(value.type, types)
         case "store" | "scatter":
             return _is_access(types[0], types[1:])
+        case "exchange":
+            return types == [value.type, INDEX] and value.lanes == 1
+        case "atomic_update" | "atomic_replace":
+            is_word = value.dtype.itemsize in (4, 8) and set(types[1:]) == {value.type}
+            return is_word and _is_access(value.type, types[:1])
         case "call":
             return types == [parameter.type for parameter in value.detail.parameters]
         case op:

@@ -69,6 +69,15 @@ class Encoded(NamedTuple):
 
 
 @dataclass(frozen=True)
+class DeviceCode:
+    """Kernels for a GPU: a code object, PTX, or the simulator's object code."""
+
+    binary: bytes
+    kernels: tuple[str, ...]  # in the order of their handles
+    host: Target  # what the driver, which launches them, is compiled for
+
+
+@dataclass(frozen=True)
 class Image:
     target: Target
     inputs: tuple[Port, ...]
@@ -89,3 +98,4 @@ class Image:
     interface: Interface | None = None
     row_mixing: str | None = "its rows haven't been shown to be independent"  # None if they are
     overwrites: tuple[tuple[str, str], ...] = ()  # an output, and the input that it is written over
+    device_code: DeviceCode | None = None
