@@ -1,4 +1,4 @@
-"""The requests that wait to start, and the choice of which start together.
+"""The requests that wait to start, for threads to share.
 
 Whoever takes a request out of the queue must resolve it. That one rule settles every race between
 starting, cancelling and expiring.
@@ -10,12 +10,12 @@ import contextlib
 import math
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any
 
 from tensorkiln.errors import ClosedError, QueueFullError
+from tensorkiln.runtime.runner.backlog import Backlog
 
 
 class Request(Future[Any]):
@@ -62,17 +62,11 @@ class Request(Future[Any]):
 
 
 class RequestQueue:
-    """First come, first served, except that a full batch needn't wait behind one that is filling.
-
-    A batch has at most `max_batch` rows, unless it is a single request.
-    """
-
     def __init__(self, max_batch: int | None, max_wait: float, capacity: int) -> None:
-        self._max_batch, self._max_wait, self._capacity = max_batch or 0, max_wait, capacity
+        self._capacity = capacity
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._waiting: OrderedDict[Request, None] = OrderedDict()
-        self._rows: dict[Hashable, int] = {}  # waiting, by key. It steers only when batches start.
+        self._waiting: Backlog[Request] = Backlog(max_batch, max_wait)
         self._started: dict[int, list[Request]] = {}  # by the thread that took them
         self.is_closed = False
 
@@ -80,9 +74,7 @@ class RequestQueue:
         return len(self._waiting)
 
     def put(self, request: Request) -> None:
-        if not self._max_batch:
-            request.key = None
-        key, request.queue = request.key, self
+        request.queue = self
         with self._lock:
             if self.is_closed:
                 raise ClosedError("The runner is closed.")
@@ -90,10 +82,8 @@ class RequestQueue:
                 raise QueueFullError(
                     f"{self._capacity} requests are waiting already. Retry, or raise max_queue."
                 )
-            rows = self._rows[key] = self._rows.get(key, 0) + request.rows
-            self._waiting[request] = None
             # A replica that waits for a batch to fill has no use for news of each row.
-            if len(self._waiting) == 1 or self._is_full(key, rows):
+            if self._waiting.add(request) or len(self._waiting) == 1:
                 self._changed.notify()
 
     def take(self) -> list[Request]:
@@ -116,52 +106,27 @@ class RequestQueue:
                 self._changed.wait()
                 continue
             now = time.monotonic()
-            oldest = next(iter(self._waiting))
-            patience = 0 if self.is_closed else oldest.arrival + self._max_wait - now
-            full = (key for key, rows in self._rows.items() if self._is_full(key, rows))
-            for key in [oldest.key] if patience <= 0 else full:
-                for request in self._first_with(key):
+            patience = 0 if self.is_closed else self._waiting.patience(now)
+            chosen = self._waiting.full_batch() if patience > 0 else self._waiting.oldest_batch()
+            if chosen:
+                for request in chosen:
                     (late if request.deadline <= now else batch).append(request)
                     self._start(request)
                 return True
-            del oldest  # it may be cancelled while this thread sleeps
             self._changed.wait(min(patience, threading.TIMEOUT_MAX))
         return False
 
-    def _is_full(self, key: Hashable, rows: int) -> bool:
-        return key is None or rows >= self._max_batch
-
-    def _first_with(self, key: Hashable) -> list[Request]:
-        chosen: list[Request] = []
-        rows = 0
-        for request in self._waiting:
-            if request.key == key:
-                if chosen and rows + request.rows > self._max_batch:
-                    break
-                chosen.append(request)
-                rows += request.rows
-                if self._is_full(key, rows) or rows >= self._rows.get(key, 0):
-                    break
-        if not chosen:  # an interrupted `put` counted rows that never came
-            self._rows.pop(key, None)
-        return chosen
-
     def _start(self, request: Request) -> None:
-        self._remove(request)
+        self._waiting.remove(request)
         if not request.done():  # a caller could have set a result of its own
             request.set_running_or_notify_cancel()
-
-    def _remove(self, request: Request) -> None:
-        del self._waiting[request]
-        if (rows := self._rows.pop(request.key, 0) - request.rows) > 0:
-            self._rows[request.key] = rows
 
     def withdraw(self, request: Request) -> bool:
         """Take a request out, if it is still waiting."""
         with self._lock:
             is_waiting = request in self._waiting
             if is_waiting:
-                self._remove(request)
+                self._waiting.remove(request)
             return is_waiting
 
     def expire(self) -> float:
@@ -189,7 +154,8 @@ class RequestQueue:
         orphans = [*self._waiting, *started]
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._waiting, self._rows, self._started = OrderedDict(), {}, {}
+        self._waiting.clear()
+        self._started = {}
         for request in orphans:
             request.fail_after_fork()
 
