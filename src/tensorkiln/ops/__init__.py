@@ -18,6 +18,7 @@ from tensorkiln.ops.composites import (
     standardize,
 )
 from tensorkiln.ops.control import IF, LOOP, RESULT, RanksDifferError, branch, loop
+from tensorkiln.ops.detaching import DETACH, detach
 from tensorkiln.ops.determinants import determinant
 from tensorkiln.ops.elementwise import (
     BITCAST,
@@ -78,10 +79,14 @@ from tensorkiln.ops.movement import (
     broadcast_shapes,
     broadcast_to,
     concat,
+    crop,
+    flip,
     narrow,
     pad,
+    pad_or_crop,
     reshape,
     squeeze,
+    swap_last,
     transpose,
     unsqueeze,
     with_size,
@@ -105,6 +110,7 @@ from tensorkiln.ops.sources import (
     iota,
     parameter,
 )
+from tensorkiln.ops.transposed import conv_transpose
 from tensorkiln.ops.windows import CONV, POOL, Window, conv, is_channelwise, pool, window_of
 
 __all__ = [
@@ -117,6 +123,7 @@ __all__ = [
     "CONSTANT",
     "CONV",
     "COPY",
+    "DETACH",
     "DIMS",
     "GATHER",
     "HOST_CALL",
@@ -163,7 +170,10 @@ __all__ = [
     "concat",
     "constant",
     "conv",
+    "conv_transpose",
     "cos",
+    "crop",
+    "detach",
     "determinant",
     "dims",
     "distinct_rows",
@@ -174,6 +184,7 @@ __all__ = [
     "expm1",
     "fft",
     "flat_nonzero",
+    "flip",
     "floor",
     "fold",
     "full",
@@ -206,6 +217,7 @@ __all__ = [
     "nonzero",
     "normalize_axis",
     "pad",
+    "pad_or_crop",
     "parameter",
     "pool",
     "positions",
@@ -231,6 +243,7 @@ __all__ = [
     "squeeze",
     "standardize",
     "sub",
+    "swap_last",
     "tanh",
     "trace",
     "transpose",

@@ -148,6 +148,30 @@ def pad(x: Node, pads: Iterable[tuple[Dim, Dim]], value: float = 0) -> Node:
     return x if pads == ((0, 0),) * x.rank else PAD(x, pads=pads, value=value)
 
 
+def swap_last(x: Node) -> Node:
+    return transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def flip(x: Node, axis: int) -> Node:
+    size = x.shape[axis]
+    return x if size == 1 else narrow(x, axis, size - 1, size, -1)
+
+
+def crop(x: Node, pads: Iterable[tuple[Dim, Dim]]) -> Node:
+    """Take off what the negative pads ask for."""
+    for axis, (before, after) in enumerate(pads):
+        start, end = symbolic.maximum(-before, 0), symbolic.maximum(-after, 0)
+        x = narrow(x, axis, start, x.shape[axis] - start - end)
+    return x
+
+
+def pad_or_crop(x: Node, pads: Sequence[tuple[Dim, Dim]], value: float = 0) -> Node:
+    """Pad with a constant, where a negative amount takes elements off instead."""
+    return crop(
+        pad(x, [(symbolic.maximum(a, 0), symbolic.maximum(b, 0)) for a, b in pads], value), pads
+    )
+
+
 def _infer_concat(*pieces: Node, axis: int) -> Inferred:
     check_same_dtype(*pieces)
     check(len({piece.rank for piece in pieces}) == 1, "joined tensors must have one rank")

@@ -24,7 +24,7 @@ def carried_axes(
     op, attrs, axes = node.op, node.attrs, range(node.rank)
     if op is ops.ROWWISE:
         return [None, _same([0])]
-    if op.kind == "elementwise" or op is ops.REQUIRE:
+    if op.kind == "elementwise" or op in (ops.REQUIRE, ops.DETACH):
         return [_same(axes)] * len(node.inputs)
     if op is ops.TRANSPOSE:
         return [{old: new for new, old in enumerate(attrs["order"])}]

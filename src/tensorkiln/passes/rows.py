@@ -137,7 +137,7 @@ class _Analysis:
             return self._results[node.inputs[0]][int(node.attrs["position"])]
         if node.op in (ops.IF, ops.LOOP):
             return self._control(node, states)
-        if node.op.kind != "elementwise" and node.op is not ops.REQUIRE:
+        if node.op.kind != "elementwise" and node.op not in (ops.REQUIRE, ops.DETACH):
             numbers = {name: value for name, value in node.attrs.items() if name != "shape"}
             if self._has_batch(*_sizes_in(numbers)):
                 return _uses_batch_size(node)

@@ -44,6 +44,12 @@ def _folding_rule(graph: Graph) -> Rule:
     return fold_constants
 
 
+@rewrites(ops.DETACH)
+def drop_detaching(node: Node) -> Node:
+    """It only steers gradients, and they are all in the graph by now."""
+    return node.inputs[0]
+
+
 @rewrites(ops.DIMS)
 def fold_fixed_sizes(node: Node) -> Node | Declined:
     values = ops.known(node)

@@ -8,15 +8,7 @@ from typing import Literal
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import code_of
-from tensorkiln.frontend.onnx.operators.common import (
-    along,
-    check_float,
-    check_rank,
-    flip,
-    like,
-    repeat,
-    swap_last,
-)
+from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank, like, repeat
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
@@ -44,7 +36,7 @@ def share_heads(x: Node, heads: Dim) -> Node:
 
 def scaled_products(queries: Node, keys: Node, scale: float | None) -> Node:
     usual = 1 / ops.sqrt(ops.dims(queries.shape[3], queries.dtype))
-    return ops.matmul(queries, swap_last(keys)) * (usual if scale is None else scale)
+    return ops.matmul(queries, ops.swap_last(keys)) * (usual if scale is None else scale)
 
 
 @converts("Attention")
@@ -163,7 +155,7 @@ def rotated(
     points = ops.reshape(ops.narrow(heads, 3, 0, turned), outer + pairs)
     cos, sin = (ops.unsqueeze(ops.narrow(t, 2, 0, turned // 2), [1, pair_axis]) for t in (cos, sin))
     signs = along(ops.constant([-1, 1], heads.dtype), pair_axis, 5)
-    moved = points * like(points, cos) + flip(points, pair_axis) * like(points, sin * signs)
+    moved = points * like(points, cos) + ops.flip(points, pair_axis) * like(points, sin * signs)
 
     y = ops.reshape(moved, (*outer, turned))
     return y if turned == size else ops.concat([y, ops.narrow(heads, 3, turned, size - turned)], 3)

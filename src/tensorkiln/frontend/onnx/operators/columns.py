@@ -5,7 +5,7 @@ import itertools
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators.common import check_float, check_rank, crop
+from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
 from tensorkiln.frontend.onnx.operators.expectations import counts, shaped
 from tensorkiln.frontend.onnx.operators.grid_sample import MOST_SPATIAL_AXES
 from tensorkiln.frontend.onnx.operators.interpolation import triangle
@@ -64,7 +64,7 @@ def columns_to_image(
     margins = ((0, 0), (0, 0), *window.pads)
     updates = ops.reshape(x, (batch, channels, *block, *places))
     summed = ops.scatter(ops.pad(blank, margins), sources, updates, 2, "add")
-    return crop(summed, [(-before, -after) for before, after in margins])
+    return ops.crop(summed, [(-before, -after) for before, after in margins])
 
 
 @converts("DeformConv")

@@ -1,12 +1,12 @@
 """Small steps that converters of several families share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.registry import Ints
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
-from tensorkiln.symbolic import Dim, maximum
+from tensorkiln.symbolic import Dim
 
 
 def check_float(x: Node) -> None:
@@ -41,15 +41,6 @@ def as_scalar(x: Node) -> Node:
     return ops.reshape(x, ())
 
 
-def swap_last(x: Node) -> Node:
-    return ops.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
-
-
-def flip(x: Node, axis: int) -> Node:
-    size = x.shape[axis]
-    return x if size == 1 else ops.narrow(x, axis, size - 1, size, -1)
-
-
 def repeat(x: Node, axis: int, copies: Dim) -> Node:
     """Each element along `axis`, `copies` times in a row."""
     if copies == 1:
@@ -57,16 +48,3 @@ def repeat(x: Node, axis: int, copies: Dim) -> Node:
     column = ops.unsqueeze(x, [axis + 1])
     repeated = ops.broadcast_to(column, ops.with_size(column.shape, axis + 1, copies))
     return ops.reshape(repeated, ops.with_size(x.shape, axis, x.shape[axis] * copies))
-
-
-def crop(x: Node, pads: Iterable[tuple[Dim, Dim]]) -> Node:
-    """Take off what the negative pads ask for."""
-    for axis, (before, after) in enumerate(pads):
-        start, end = maximum(-before, 0), maximum(-after, 0)
-        x = ops.narrow(x, axis, start, x.shape[axis] - start - end)
-    return x
-
-
-def pad_or_crop(x: Node, pads: Sequence[tuple[Dim, Dim]], value: float = 0) -> Node:
-    """Pad with a constant, where a negative amount takes elements off instead."""
-    return crop(ops.pad(x, [(maximum(a, 0), maximum(b, 0)) for a, b in pads], value), pads)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators import dynamic, static
-from tensorkiln.frontend.onnx.operators.common import as_scalar, crop, distinct_axes, pad_or_crop
+from tensorkiln.frontend.onnx.operators.common import as_scalar, distinct_axes
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check, check_same_dtype
@@ -18,7 +18,9 @@ Pairs = Sequence[tuple[Dim, Dim]]
 @converts("Pad")
 def pad_by_attributes(x: Node, *, mode: Mode = "constant", pads: Ints, value: float = 0.0) -> Node:
     pairs = _pairs(x, pads, range(x.rank))
-    return pad_or_crop(x, pairs, value) if mode == "constant" else _repeat_border(x, pairs, mode)
+    return (
+        ops.pad_or_crop(x, pairs, value) if mode == "constant" else _repeat_border(x, pairs, mode)
+    )
 
 
 @converts("Pad", since=11)
@@ -39,12 +41,12 @@ def pad(
     if mode != "constant":
         return _repeat_border(x, pairs, mode)
     if value is None or value.size == 0:
-        return pad_or_crop(x, pairs)
+        return ops.pad_or_crop(x, pairs)
     check_same_dtype(x, value)
     if (number := ops.uniform_value(value)) is not None:
-        return pad_or_crop(x, pairs, number)
-    is_inside = pad_or_crop(ops.full(x.shape, True, dtypes.bool_), pairs)
-    return ops.where(is_inside, pad_or_crop(x, pairs), as_scalar(value))
+        return ops.pad_or_crop(x, pairs, number)
+    is_inside = ops.pad_or_crop(ops.full(x.shape, True, dtypes.bool_), pairs)
+    return ops.where(is_inside, ops.pad_or_crop(x, pairs), as_scalar(value))
 
 
 def _for_every_axis(pads: Node, axes: Node, rank: int) -> Node:
@@ -64,7 +66,7 @@ def _pairs(x: Node, pads: Shape, axes: Sequence[int]) -> Pairs:
 
 
 def _repeat_border(x: Node, pairs: Pairs, mode: Mode) -> Node:
-    x = crop(x, pairs)
+    x = ops.crop(x, pairs)
     for axis, pair in enumerate(pairs):
         before, after = (maximum(amount, 0) for amount in pair)
         if (before, after) != (0, 0):

@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from tensorkiln import ops
-from tensorkiln.frontend.onnx.operators.common import as_float, like, swap_last
+from tensorkiln.frontend.onnx.operators.common import as_float, like
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
@@ -24,8 +24,8 @@ def gemm(
     transB: int = 0,
 ) -> Node:
     check(b.rank == 2, "its second input must be a matrix")
-    a = swap_last(a) if transA and a.rank > 1 else a
-    y = _scaled(ops.matmul(a, swap_last(b) if transB else b), alpha)
+    a = ops.swap_last(a) if transA and a.rank > 1 else a
+    y = _scaled(ops.matmul(a, ops.swap_last(b) if transB else b), alpha)
     return y if c is None or beta == 0 else y + like(y, _scaled(c, beta))
 
 

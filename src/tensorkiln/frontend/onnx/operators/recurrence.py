@@ -12,7 +12,7 @@ from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators import activations as functions
-from tensorkiln.frontend.onnx.operators.common import check_float, flip
+from tensorkiln.frontend.onnx.operators.common import check_float
 from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.registry import Floats, converts
 from tensorkiln.graph import Node
@@ -178,7 +178,7 @@ def _run(
         last, history = initial, ops.full((0, *initial[0].shape), 0, projected.dtype)
     else:
         *last, history = ops.loop(step, initial, limit=steps)
-    history = flip(history, 0) if is_reversed else history
+    history = ops.flip(history, 0) if is_reversed else history
     if lengths is None:
         return [history, *last]
     history = ops.where(ops.less(ops.positions(history.shape, 0), lengths), history, 0)

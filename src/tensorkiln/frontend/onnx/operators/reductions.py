@@ -6,7 +6,7 @@ from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators import dynamic, static
-from tensorkiln.frontend.onnx.operators.common import as_float, as_scalar, flip
+from tensorkiln.frontend.onnx.operators.common import as_float, as_scalar
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.reductions import Combiner
@@ -103,13 +103,13 @@ def _around_axis_from_data(x: Node, axis: Node) -> Node:
 
 def _register_running_total(op_type: str, combine: Combiner) -> None:
     def along(x: Node, axis: int, exclusive: int, reverse: int) -> Node:
-        x = flip(x, axis) if reverse else x
+        x = ops.flip(x, axis) if reverse else x
         if exclusive:
             pads = [(int(other == axis), 0) for other in range(x.rank)]
             delayed = ops.pad(x, pads, ops.identity_of(combine, x.dtype))
             x = ops.narrow(delayed, axis, 0, x.shape[axis])
         totals = ops.scan(x, combine, axis)
-        return flip(totals, axis) if reverse else totals
+        return ops.flip(totals, axis) if reverse else totals
 
     @converts(op_type)
     def running_total(x: Node, axis: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:

@@ -9,7 +9,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import flow
 from tensorkiln.frontend.onnx.element_types import dtype_of
-from tensorkiln.frontend.onnx.operators.common import as_scalar, check_rank, flip
+from tensorkiln.frontend.onnx.operators.common import as_scalar, check_rank
 from tensorkiln.frontend.onnx.operators.registry import Ints, Subgraph, converts
 from tensorkiln.frontend.onnx.values import Value, describe_type
 from tensorkiln.graph import Node
@@ -191,9 +191,9 @@ def _row(x: Node, number: Dim) -> Node:
 
 def _to_front(x: Node, axis: int, *, reverse: bool) -> Node:
     x = ops.transpose(x, (axis, *range(axis), *range(axis + 1, x.rank)))
-    return flip(x, 0) if reverse else x
+    return ops.flip(x, 0) if reverse else x
 
 
 def _from_front(x: Node, axis: int, *, reverse: bool) -> Node:
-    x = flip(x, 0) if reverse else x
+    x = ops.flip(x, 0) if reverse else x
     return ops.transpose(x, (*range(1, axis + 1), 0, *range(axis + 1, x.rank)))

@@ -5,7 +5,6 @@ from typing import Any, Literal
 from tensorkiln import dtypes, ops, symbolic
 from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.operators import lookup
-from tensorkiln.frontend.onnx.operators.common import flip
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
 from tensorkiln.hostcalls.images import import_pillow
@@ -130,4 +129,4 @@ def image_decoder(file: Node, *, pixel_format: Literal["RGB", "BGR", "Grayscale"
     size = ops.measure(ops.host_call("image_size", file, dtype=dtypes.int64, shape=(2,)), low=0)
     shape = (*size, len(mode))
     pixels = ops.host_call("decode_image", file, dtype=dtypes.uint8, shape=shape, mode=mode)
-    return flip(pixels, 2) if pixel_format == "BGR" else pixels
+    return ops.flip(pixels, 2) if pixel_format == "BGR" else pixels

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.operators.common import along, check_rank, swap_last
+from tensorkiln.frontend.onnx.operators.common import along, check_rank
 from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
 from tensorkiln.frontend.onnx.operators.quantization import dequantize, real_values, unpacked
 from tensorkiln.frontend.onnx.operators.registry import converts
@@ -49,7 +49,7 @@ def matmul_n_bits(
     else:
         index = [ops.narrow(block_of_row, 0, 0, K)]
         weights = real_values(rows, ops.gather(scales, index, 1), ops.gather(zero_points, index, 1))
-    return biased(ops.matmul(a, swap_last(weights)), bias)
+    return biased(ops.matmul(a, ops.swap_last(weights)), bias)
 
 
 @converts("com.microsoft.GatherBlockQuantized")

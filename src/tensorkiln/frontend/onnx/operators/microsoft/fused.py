@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators import activations, products, windows
-from tensorkiln.frontend.onnx.operators.common import check_rank, like, swap_last
+from tensorkiln.frontend.onnx.operators.common import check_rank, like
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
@@ -147,4 +147,4 @@ def _arranged(x: Node, rows_come_first: int, is_transposed: int) -> Node:
         return x
     if rows_come_first:
         x = ops.transpose(x, (*range(1, x.rank - 1), 0, x.rank - 1))
-    return swap_last(x) if is_transposed else x
+    return ops.swap_last(x) if is_transposed else x

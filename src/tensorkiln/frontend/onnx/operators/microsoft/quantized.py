@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators import activations, recurrence, windows
-from tensorkiln.frontend.onnx.operators.common import as_scalar, check_rank, like, swap_last
+from tensorkiln.frontend.onnx.operators.common import as_scalar, check_rank, like
 from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
 from tensorkiln.frontend.onnx.operators.microsoft.norms import channels_to_back, channels_to_front
 from tensorkiln.frontend.onnx.operators.quantization import (
@@ -170,7 +170,7 @@ def gemm(
     check_rank(a, at_least=2)
     check_rank(b, at_least=2)
     sums = matmul_integer(
-        swap_last(a) if transA else a, swap_last(b) if transB else b, a_zero, b_zero
+        ops.swap_last(a) if transA else a, ops.swap_last(b) if transB else b, a_zero, b_zero
     )
     factor = alpha * a_scale * b_scale
     if y_scale is None:
@@ -228,7 +228,7 @@ def lstm(
     def real(weights: Node, *parameters: Node) -> Node:
         check(weights.rank == 3, f"the weights must have 3 dimensions, not {weights.rank}")
         scale, zero = (ops.unsqueeze(p, [1, 2] if p.rank == 1 else [1]) for p in parameters)
-        return swap_last(real_values(weights, scale, zero))
+        return ops.swap_last(real_values(weights, scale, zero))
 
     return recurrence.lstm(
         x,

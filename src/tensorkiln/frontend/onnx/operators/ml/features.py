@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.frontend.onnx.operators import lookup
-from tensorkiln.frontend.onnx.operators.common import check_rank, like, pad_or_crop
+from tensorkiln.frontend.onnx.operators.common import check_rank, like
 from tensorkiln.frontend.onnx.operators.ml.scores import Strings, class_labels
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
@@ -76,7 +76,7 @@ def feature_vectorizer(*inputs: Node, inputdimensions: Ints) -> Node:
     for x, width in zip(inputs, inputdimensions, strict=True):
         shape = (x.shape[0], product(x.shape[1:])) if x.rank > 1 else (1, x.size)
         rows = ops.reshape(ops.cast(x, dtypes.float32), shape)
-        pieces.append(pad_or_crop(rows, [(0, 0), (0, width - shape[1])]))
+        pieces.append(ops.pad_or_crop(rows, [(0, 0), (0, width - shape[1])]))
     return ops.concat(pieces, 1)
 
 

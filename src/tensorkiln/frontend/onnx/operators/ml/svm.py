@@ -7,7 +7,6 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
-from tensorkiln.frontend.onnx.operators.common import swap_last
 from tensorkiln.frontend.onnx.operators.ml import scores
 from tensorkiln.frontend.onnx.operators.ml.linear import affine
 from tensorkiln.frontend.onnx.operators.ml.scores import Strings, Transform
@@ -91,7 +90,7 @@ def svm_classifier(
     margins += ops.constant(rho, dtypes.float32)
 
     first_wins = ops.cast(ops.less(0, margins), dtypes.float32)
-    votes = swap_last(ops.reduce(_standings(first_wins, classes), "add", [1], keepdims=False))
+    votes = ops.swap_last(ops.reduce(_standings(first_wins, classes), "add", [1], keepdims=False))
     label = scores.best_label(votes, labels)
     if prob_a or prob_b:
         check(len(prob_a) == len(prob_b) == len(rho), "prob_a and prob_b must be as long as rho")
@@ -99,7 +98,7 @@ def svm_classifier(
         odds = ops.sigmoid(-(margins * slope + offset))
         odds = ops.clip(odds, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
         # A row that has settled stays as it is, however long the others take.
-        margins = ops.rowwise(swap_last(_couple(_standings(odds, classes), classes)), odds)
+        margins = ops.rowwise(ops.swap_last(_couple(_standings(odds, classes), classes)), odds)
     elif classes == 2:
         is_probability = post_transform != "NONE"
         return label, scores.both_classes(margins, post_transform, is_probability=is_probability)
@@ -123,7 +122,7 @@ def _standings(first_wins: Node, classes: int) -> Node:
     above = np.triu_indices(classes, 1)
     contest = np.zeros((classes, classes), np.int64)
     contest[above] = contest.T[above] = np.arange(len(above[0]))
-    result = ops.gather(swap_last(first_wins), [ops.constant(contest)])
+    result = ops.gather(ops.swap_last(first_wins), [ops.constant(contest)])
     i, j = (ops.positions(result.shape, axis) for axis in (0, 1))
     return ops.where(ops.less(i, j), result, ops.where(ops.less(j, i), 1 - result, 0))
 

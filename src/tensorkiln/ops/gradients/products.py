@@ -1,0 +1,41 @@
+"""The gradients of matmul and attention, which are matmuls again."""
+
+from collections.abc import Sequence
+
+from tensorkiln import ops
+from tensorkiln.graph import Node, Region
+from tensorkiln.ops.gradients.reverse import differentiates, gradients
+from tensorkiln.symbolic import product
+
+
+@differentiates(ops.MATMUL)
+def matmul(node: Node, g: Node, position: int) -> Node:
+    a, b = node.inputs
+    if position == 0:
+        return ops.MATMUL(g, ops.swap_last(b))
+    if b.rank == 2:  # it served every row of the batch
+        a, g = (ops.reshape(x, (product(x.shape[:-1]), x.shape[-1])) for x in (a, g))
+    if b.op is ops.TRANSPOSE and b.attrs["order"][-1] != b.rank - 1:
+        # A layer's weights come transposed. This way their gradient is made as they lie in memory.
+        return ops.swap_last(ops.MATMUL(ops.swap_last(g), a))
+    return ops.MATMUL(ops.swap_last(a), g)
+
+
+@differentiates(ops.ATTENTION)
+def attention(node: Node, g: Node, position: int) -> Node:
+    """The scores are computed again. Simplifying merges what the operands' gradients share."""
+    queries, keys, values, *extras = operands = [ops.detach(x) for x in node.inputs]
+    scores = _apply(node.attrs["score"], [ops.MATMUL(queries, keys), *extras])
+    weights = _apply(node.attrs["weight"], [ops.softmax(scores, -1), *extras])
+    (result,) = gradients([ops.MATMUL(weights, values)], [g], [operands[position]])
+    return result or ops.full(operands[position].shape, 0, g.dtype)
+
+
+def _apply(region: Region, arguments: Sequence[Node]) -> Node:
+    """A scalar function, spelled out for tensors of one shape."""
+    new = dict(zip(region.parameters, arguments, strict=True))
+    for node in region.nodes:
+        if node not in new:
+            result = node.op(*(new[operand] for operand in node.inputs), **node.attrs)
+            new[node] = ops.broadcast_to(result, arguments[0].shape)
+    return new[region.result]
