@@ -1,0 +1,203 @@
+"""A loaded Python model: its queue, and the choice of which instance takes which requests."""
+
+import asyncio
+import json
+import logging
+import math
+import time
+from collections.abc import Hashable, Iterator
+from typing import Self
+
+from google.protobuf.json_format import ParseError
+
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.runtime.runner.backlog import Backlog
+from tensorkiln.serve.backend import Host, Request, Respond, ServeError, Source, Status
+from tensorkiln.serve.config import ModelConfig, config_as_json, config_from_json
+from tensorkiln.serve.python.instance import Instance, Placement
+from tensorkiln.serve.python.messages import Placed
+from tensorkiln.serve.python.metrics import ModelMetrics
+from tensorkiln.serve.python.tickets import Ticket
+
+log = logging.getLogger(__name__)
+
+# A lone worker is sent some batches ahead if they are so quick, in nanoseconds, that it would
+# otherwise spend much of its time waiting to be woken.
+QUICK, MOST_AHEAD = 1_000_000, 16
+
+
+class PythonModel:
+    def __init__(self, source: Source, host: Host) -> None:
+        self.source, self.host, self.config = source, host, source.config
+        self.metrics = ModelMetrics(host.metrics)
+        self.instances: list[Instance] = []
+        self._backlog: Backlog[Ticket] = Backlog(None, 0)
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_time = math.inf
+        self._problem = "It is loading."
+
+    @classmethod
+    async def load(cls, source: Source, host: Host) -> Self:
+        if "EXECUTION_ENV_PATH" in source.config.parameters:
+            raise UnsupportedError(
+                "The parameter EXECUTION_ENV_PATH isn't supported.\n"
+                "  Remove it, and install the model's packages beside the server."
+            )
+        model = cls(source, host)
+        try:
+            await model._start()
+        except BaseException:
+            await model.close()
+            raise
+        return model
+
+    async def _start(self) -> None:
+        self.instances.extend(Instance(self, x) for x in _placements(self.config))
+        await asyncio.gather(*(instance.import_model() for instance in self.instances))
+        given = json.dumps(config_as_json(self.config))
+        if completed := await self.instances[0].ask("complete_config", given):
+            try:
+                self.config.CopyFrom(config_from_json(completed))
+            except ParseError as error:
+                raise ModelError(f"auto_complete_config gave an invalid config: {error}") from None
+        self._configure(self.config)
+        await asyncio.gather(*(instance.initialize() for instance in self.instances))
+
+    def _configure(self, config: ModelConfig) -> None:
+        batching = config.dynamic_batching
+        self._is_batched = config.HasField("dynamic_batching") and config.max_batch_size > 0
+        if self._is_batched:
+            max_wait = batching.max_queue_delay_microseconds / 1e6
+            self._backlog = Backlog(config.max_batch_size, max_wait)
+        policy = batching.default_queue_policy
+        self._capacity = policy.max_queue_size or self.host.settings.max_queue
+        self._ragged = {port.name for port in config.input if port.allow_ragged_batch}
+        self._types = {port.name: port.data_type for port in config.output}
+        self.is_decoupled: bool = config.model_transaction_policy.decoupled
+
+    @property
+    def is_ready(self) -> bool:
+        return any(instance.is_ready for instance in self.instances)
+
+    def submit(self, request: Request, respond: Respond) -> None:
+        if request.is_cancelled:
+            raise ServeError("The request was cancelled.", Status.CANCELLED)
+        held, is_serving = 0, False
+        for instance in self.instances:
+            # What a worker has beyond one batch is waiting too, or is a stream that it has to feed.
+            held += len(instance) - (len(instance.batches[0]) if instance.batches else 0)
+            is_serving = is_serving or instance.is_serving
+        if not is_serving:
+            raise ServeError(
+                f"'{self.config.name}' is restarting. {self._problem}", Status.UNAVAILABLE
+            )
+        if len(self._backlog) + held >= self._capacity:
+            raise ServeError(
+                f"{self._capacity} requests are waiting for '{self.config.name}' already.",
+                Status.UNAVAILABLE,
+            )
+        key = self._key(request) if self._is_batched else None
+        ticket = Ticket(request, respond, key, self._withdraw)
+        self._backlog.add(ticket)
+        self.dispatch()
+        if ticket.deadline < self._alarm_time:
+            self._set_alarm(ticket.deadline)
+
+    def _key(self, request: Request) -> Hashable:
+        """Models join the requests of a batch, trusting that only their rows differ."""
+        return frozenset(
+            (name, None if name in self._ragged else array.shape[1:])
+            for name, array in request.inputs.items()
+        )
+
+    def dispatch(self) -> None:
+        backlog = self._backlog
+        while backlog and (instance := self._freest()) is not None:
+            now = time.monotonic()
+            patience = backlog.patience(now)
+            is_early = patience > 0 or instance.batches
+            batch = backlog.full_batch() if is_early else backlog.oldest_batch()
+            # Once a request is with a worker, its time can't run out.
+            if not batch or (instance.batches and any(x.deadline < math.inf for x in batch)):
+                if patience > 0 and now + patience < self._alarm_time:
+                    self._set_alarm(now + patience)
+                return
+            for ticket in batch:
+                backlog.remove(ticket)
+            instance.execute(batch)
+
+    def _freest(self) -> Instance | None:
+        if len(self.instances) == 1:
+            # With several, a request that was sent ahead might wait while another is idle.
+            (only,) = self.instances
+            room = MOST_AHEAD if only.last_duration < QUICK else 1
+            return only if only.is_serving and len(only.batches) < room else None
+        idle = [x for x in self.instances if x.is_serving and not x.batches]
+        return min(idle, key=len, default=None)
+
+    def _set_alarm(self, when: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm_time = when
+        self._alarm = asyncio.get_running_loop().call_later(when - time.monotonic(), self._wake)
+
+    def _wake(self) -> None:
+        self._alarm_time, now = math.inf, time.monotonic()
+        for ticket in [ticket for ticket in self._backlog if ticket.deadline <= now]:
+            message = f"The request didn't start within {ticket.request.timeout:.3g} s."
+            self._drop(ticket, message, Status.UNAVAILABLE)
+        self.dispatch()
+        if (
+            deadline := min((x.deadline for x in self._backlog), default=math.inf)
+        ) < self._alarm_time:
+            self._set_alarm(deadline)
+
+    def _withdraw(self, ticket: Ticket) -> None:
+        self._drop(ticket, "The request was cancelled.", Status.CANCELLED)
+
+    def _drop(self, ticket: Ticket, message: str, status: Status) -> None:
+        if ticket in self._backlog:  # failing one request may cancel another
+            self._backlog.remove(ticket)
+            ticket.fail(message, status)
+
+    def report_failure(self, problem: str) -> None:
+        """Requests wait for another instance, but not for a restart, which may never succeed."""
+        self._problem = problem
+        if not any(instance.is_serving for instance in self.instances):
+            self._drop_all(problem)
+
+    def _drop_all(self, message: str) -> None:
+        for ticket in list(self._backlog):
+            self._drop(ticket, message, Status.UNAVAILABLE)
+
+    def check_dtypes(self, outputs: list[Placed] | None) -> None:
+        """An output passes as it is, as in Triton, whose own examples rely on that."""
+        for name, number, _, _, _ in outputs or ():
+            if self._types.get(name, number) != number:
+                names = self.config.output[0].DESCRIPTOR.fields_by_name["data_type"].enum_type
+                given, declared = (
+                    names.values_by_number[n].name for n in (number, self._types.pop(name))
+                )
+                message = "'%s' gives '%s' as %s, but its config says %s."
+                log.warning(message, self.config.name, name, given, declared)
+
+    async def close(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._drop_all("The model was unloaded.")
+        try:
+            await asyncio.gather(*(instance.close() for instance in self.instances))
+        finally:
+            self.metrics.close()
+
+
+def _placements(config: ModelConfig) -> Iterator[Placement]:
+    """A model is only told its device, and does with that what it likes."""
+    if not config.instance_group:
+        yield Placement(f"{config.name}_0", "CPU", 0)
+    for position, group in enumerate(config.instance_group):
+        kind = {group.KIND_GPU: "GPU", group.KIND_MODEL: "MODEL"}.get(group.kind, "CPU")
+        devices = (group.gpus or [0]) if kind == "GPU" else [0]
+        name = group.name or f"{config.name}_{position}"
+        for number, device in enumerate([*devices] * max(group.count, 1)):
+            yield Placement(f"{name}_{number}", kind, device)

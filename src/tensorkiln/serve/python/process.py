@@ -1,0 +1,186 @@
+"""A worker's process, as the server sees it: started, spoken to, and buried."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tensorkiln.errors import ModelError
+from tensorkiln.serve.python.channel import READ_SIZE, Block, Channel, Parcel
+from tensorkiln.serve.python.messages import Answer, Ask, Message, ToServer
+from tensorkiln.serve.python.system import shared_file
+
+log = logging.getLogger(__name__)
+
+# The most seconds that a dead worker's requests wait to learn how it died.
+INQUEST = 0.2
+
+
+class Pipe:
+    """The end that the server writes to. It never blocks, however far behind the worker is."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_blocking(descriptor, False)
+        self._descriptor, self._unsent = descriptor, bytearray()
+        self._loop = asyncio.get_running_loop()
+
+    def write(self, words: bytes) -> None:
+        if not self._unsent:
+            words = words[self._write_some(words) :]
+            if not words:
+                return
+            self._loop.add_writer(self._descriptor, self._resume)
+        self._unsent += words
+
+    def _resume(self) -> None:
+        del self._unsent[: self._write_some(self._unsent)]
+        if not self._unsent:
+            self._loop.remove_writer(self._descriptor)
+
+    def _write_some(self, words: bytes | bytearray) -> int:
+        try:
+            return os.write(self._descriptor, words)
+        except BlockingIOError:
+            return 0
+        except BrokenPipeError:  # the pipe in the other direction brings the news
+            return len(words)
+
+
+class Process:
+    """`receive` takes each message but answers. `ended` gets a phrase: "exited with status 1".
+
+    The worker's main thread reads the pipe for `work`. Another reads `notices`, so that they
+    arrive while the model is busy.
+    """
+
+    def __init__(self, name: str, receive: Callable[[Any, Block], None]) -> None:
+        self._receive, self._loop = receive, asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        self._questions: dict[int, asyncio.Future[Any]] = {}
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+
+            def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
+                ends = os.pipe()
+                return _closing(reader, ends[0]), _closing(writer, ends[1])
+
+            work, notices, lifeline = (pipe(theirs, ours) for _ in range(3))
+            self._incoming, outgoing = pipe(ours, theirs)
+            pools = [_closing(ours, shared_file(f"kiln-pool-{way}")) for way in ("in", "out")]
+            self._channel = Channel(pools[0], pools[1], ToServer, self._remind)
+            passed = [work[0], notices[0], lifeline[0], outgoing, *pools]
+            command = [sys.executable, "-P", "-m", f"{__package__}.worker", name]
+            # In a session of its own, it isn't interrupted by the Ctrl-C that drains the server.
+            self._child = subprocess.Popen(
+                [*command, *map(str, passed)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=passed,
+                start_new_session=True,
+            )
+            for descriptor in (work[1], notices[1]):
+                ours.callback(self._loop.remove_writer, descriptor)
+            self._descriptors = ours.pop_all()
+        self._work, self._notices = Pipe(work[1]), Pipe(notices[1])
+        os.set_blocking(self._incoming, False)
+        self._loop.add_reader(self._incoming, self._read)
+        self.name, self.pid, self.is_alive = name, self._child.pid, True
+        self.ended: asyncio.Future[str] = self._loop.create_future()
+
+    def send(self, message: Message, parcel: Parcel | None = None) -> None:
+        if self.is_alive:
+            self._work.write(self._channel.pack(message, parcel))
+
+    def notify(self, message: Message, parcel: Parcel | None = None) -> None:
+        if self.is_alive:
+            self._notices.write(self._channel.pack(message, parcel))
+
+    async def ask(self, method: str, *arguments: Any) -> Any:
+        number = next(self._numbers)
+        answer = self._questions[number] = self._loop.create_future()
+        self.send(Ask(number, method, list(arguments)))
+        try:
+            await asyncio.wait([answer, self.ended], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            del self._questions[number]
+        if not answer.done():
+            raise ModelError(f"The worker {self.ended.result()}.")
+        if (error := answer.result().error) is not None:
+            raise ModelError(error)
+        return answer.result().value
+
+    def check(self) -> None:
+        """A child that native code forked would keep the pipe open after the worker's death."""
+        if self.is_alive:
+            self._send_receipts()
+            with contextlib.suppress(ChildProcessError):
+                if os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    self._read()
+                    self.kill()
+
+    def kill(self, reason: str | None = None) -> None:
+        """End the worker and its children. Without a reason, its exit status gives one."""
+        if not self.is_alive:
+            return
+        self.is_alive = False
+        # It hasn't been waited for, so its number can't have passed to another process.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._loop.remove_reader(self._incoming)
+        self._descriptors.close()
+        self._channel.close()
+        self._burial = self._loop.create_task(self._bury(reason))
+
+    async def wait(self) -> None:
+        """Until the system has no trace of a worker that was killed."""
+        await asyncio.shield(self._burial)
+
+    async def _bury(self, reason: str | None) -> None:
+        start, pause = self._loop.time(), 0.001
+        while self._child.poll() is None:
+            if self._loop.time() > start + INQUEST and not self.ended.done():
+                self.ended.set_result(reason or "died")
+            await asyncio.sleep(pause := min(2 * pause, INQUEST / 4))
+        if not self.ended.done():
+            self.ended.set_result(reason or _cause(self._child.returncode))
+
+    def _read(self) -> None:
+        try:
+            if not (words := os.read(self._incoming, READ_SIZE)):
+                self.kill()
+            for message, block in self._channel.unpack(words):
+                if type(message) is not Answer:
+                    self._receive(message, block)
+                elif answer := self._questions.get(message.number):
+                    answer.set_result(message)
+                if not self.is_alive:
+                    break
+        except BlockingIOError:
+            pass
+        except Exception:
+            log.exception("A worker's message can't be understood.")
+            self.kill("sent a damaged message")
+
+    def _remind(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            self._loop.call_soon_threadsafe(self._send_receipts)
+
+    def _send_receipts(self) -> None:
+        if self.is_alive and (words := self._channel.receipts()):
+            self._notices.write(words)
+
+
+def _closing(stack: contextlib.ExitStack, descriptor: int) -> int:
+    stack.callback(os.close, descriptor)
+    return descriptor
+
+
+def _cause(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"

@@ -1,0 +1,118 @@
+"""A worker's connection to the server. Any thread may send."""
+
+import itertools
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from tensorkiln.serve.python.channel import READ_SIZE, Block, Channel, Parcel
+from tensorkiln.serve.python.messages import Answer, Ask, Cancel, Message, ToWorker
+from tensorkiln.serve.python.worker.errors import TritonModelException
+
+MOST_CANCELLATIONS = 1 << 14
+
+_link: "Link | None" = None
+
+
+def current() -> "Link":
+    if _link is None:
+        raise TritonModelException("Only a model's own process can reach the server.")
+    return _link
+
+
+class Link:
+    def __init__(self, work: int, notices: int, outgoing: int, theirs: int, own: int) -> None:
+        global _link
+        _link = self
+        self._work, self._notices, self._outgoing = work, notices, outgoing
+        # The garbage collector may interrupt any code that holds a lock, so it leaves work here.
+        self.chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._channel = Channel(own, theirs, ToWorker, lambda: self.chores.put(self._send_receipts))
+        self._numbers = itertools.count(1)
+        self._listeners: dict[int, Callable[[Any, Block], None]] = {}
+        self._cancelled: dict[int, None] = {}
+        self.model_file, self.log_level = Path(), 0
+        for task in (self._listen, self._do_chores):
+            threading.Thread(target=task, name="kiln-link", daemon=True).start()
+        os.register_at_fork(after_in_child=self._abandon)
+
+    def work(self) -> Iterator[tuple[Any, Block]]:
+        """Wait for some messages."""
+        return self._read(self._work)
+
+    def send(self, message: Message, parcel: Parcel | None = None) -> None:
+        if _link is not self:
+            current()
+        os.write(self._outgoing, self._channel.pack(message, parcel))
+
+    def expect(self, listener: Callable[[Any, Block], None]) -> int:
+        """A number for a question or a call. What comes back is passed to `listener`."""
+        self._listeners[number := next(self._numbers)] = listener
+        return number
+
+    def forget(self, number: int) -> None:
+        self._listeners.pop(number, None)
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        self.send(Ask(0, method, list(arguments)))
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        answers: SimpleQueue[Answer] = SimpleQueue()
+        number = self.expect(lambda answer, _: answers.put(answer))
+        try:
+            self.send(Ask(number, method, list(arguments)))
+            answer = answers.get()
+        finally:
+            self.forget(number)
+        if answer.error is not None:
+            raise TritonModelException(answer.error)
+        return answer.value
+
+    def _read(self, pipe: int) -> Iterator[tuple[Any, Block]]:
+        if not (words := os.read(pipe, READ_SIZE)):
+            os.killpg(0, signal.SIGKILL)  # the server is gone
+        return self._channel.unpack(words)
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._take_notices()
+        finally:
+            os._exit(1)  # or calls would wait for ever
+
+    def _take_notices(self) -> None:
+        for message, block in self._read(self._notices):
+            if isinstance(message, Cancel):
+                self._note_cancellation(message.number)
+            elif listener := self._listeners.get(message.number):
+                listener(message, block)
+
+    def _note_cancellation(self, number: int) -> None:
+        """It may overtake its job, or arrive when that is over, so it is kept for a while."""
+        self._cancelled[number] = None
+        if len(self._cancelled) > MOST_CANCELLATIONS:
+            del self._cancelled[next(iter(self._cancelled))]
+
+    def is_cancelled(self, number: int) -> bool:
+        return number in self._cancelled
+
+    def _do_chores(self) -> None:
+        while True:
+            self.chores.get()()
+
+    def _send_receipts(self) -> None:
+        if words := self._channel.receipts():
+            os.write(self._outgoing, words)
+
+    def _abandon(self) -> None:
+        """A forked child mustn't speak for the worker, or hide its death by holding a pipe open."""
+        global _link
+        if _link is self:
+            _link = None
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for pipe in (self._work, self._notices, self._outgoing):
+                os.close(pipe)
