@@ -6,7 +6,6 @@ from tensorkiln import dtypes
 from tensorkiln.codegen.instructions import emits, spread
 from tensorkiln.codegen.writer import Writer, literal, suffix, type_name
 from tensorkiln.loops import Value, ValueType
-from tensorkiln.targets import CACHE_LINE
 
 
 def _stored(type: ValueType) -> ValueType:
@@ -29,6 +28,10 @@ def _to_memory(w: Writer, value: Value) -> str:
     return w.make(f"zext {w.typed(value)} to {type_name(_stored(value.type))}")
 
 
+def _aligned(w: Writer, pointer: Value, lanes: int = 1) -> str:
+    return f"align {w.alignment(ValueType(pointer.dtype, lanes))}"
+
+
 def _mask(w: Writer, mask: Sequence[Value], lanes: int) -> tuple[str, str]:
     type = ValueType(dtypes.bool_, lanes)
     return type_name(type), w.name(mask[0]) if mask else literal(True, type)
@@ -49,7 +52,8 @@ def _lane_pointers(w: Writer, pointer: Value, spacing: Value, lanes: int) -> tup
         strides = spread(w, w.typed(spacing), type)
         offsets = w.make(f"mul {type_name(type)} {strides}, {literal(tuple(range(lanes)), type)}")
     base = f"{_element(pointer)}, {w.typed(pointer)}"
-    return f"<{lanes} x ptr>", w.make(f"getelementptr {base}, {type_name(type)} {offsets}")
+    pointers = w.make(f"getelementptr {base}, {type_name(type)} {offsets}")
+    return f"<{lanes} x ptr>", f"{_aligned(w, pointer)} {pointers}"
 
 
 @emits("offset")
@@ -60,7 +64,7 @@ def offset(w: Writer, value: Value) -> str:
 
 @emits("local")
 def local(w: Writer, value: Value) -> str:
-    return w.stack_slot(f"{_element(value)}, i64 {value.detail}, align {CACHE_LINE}")
+    return w.stack_slot(f"{_element(value)}, i64 {value.detail}, align {w.array_alignment}")
 
 
 @emits("load")
@@ -69,8 +73,10 @@ def load(w: Writer, value: Value) -> str:
     stored = _stored(value.type)
     type = type_name(stored)
     if not mask:
-        return _from_memory(w, w.make(f"load {type}, {w.typed(pointer)}, align 1"), value.type)
-    arguments = ("ptr", w.name(pointer)), _mask(w, mask, value.lanes), (type, "zeroinitializer")
+        loaded = w.make(f"load {type}, {w.typed(pointer)}, {_aligned(w, pointer, value.lanes)}")
+        return _from_memory(w, loaded, value.type)
+    source = "ptr", f"{_aligned(w, pointer)} {w.name(pointer)}"
+    arguments = source, _mask(w, mask, value.lanes), (type, "zeroinitializer")
     loaded = w.intrinsic(f"masked.load.{suffix(stored)}.p0", type, *arguments)
     return _from_memory(w, loaded, value.type)
 
@@ -81,9 +87,10 @@ def store(w: Writer, value: Value) -> str:
     stored = _stored(data.type)
     type, name = type_name(stored), _to_memory(w, data)
     if not mask:
-        w.do(f"store {type} {name}, {w.typed(pointer)}, align 1")
+        w.do(f"store {type} {name}, {w.typed(pointer)}, {_aligned(w, pointer, data.lanes)}")
         return ""
-    arguments = (type, name), ("ptr", w.name(pointer)), _mask(w, mask, data.lanes)
+    target = "ptr", f"{_aligned(w, pointer)} {w.name(pointer)}"
+    arguments = (type, name), target, _mask(w, mask, data.lanes)
     return w.intrinsic(f"masked.store.{suffix(stored)}.p0", "void", *arguments)
 
 
@@ -100,7 +107,8 @@ def gather(w: Writer, value: Value) -> str:
         return _from_memory(w, loaded, value.type)
     vector = "poison"
     for lane in range(lanes):
-        item = w.make(f"load {element}, ptr {_lane_pointer(w, pointer, spacing, lane)}, align 1")
+        source = _lane_pointer(w, pointer, spacing, lane)
+        item = w.make(f"load {element}, ptr {source}, {_aligned(w, pointer)}")
         vector = w.make(f"insertelement {type} {vector}, {element} {item}, i32 {lane}")
     return _from_memory(w, vector, value.type)
 
@@ -116,7 +124,7 @@ def scatter(w: Writer, value: Value) -> str:
     for lane in range(lanes):
         item = w.make(f"extractelement {type} {name}, i32 {lane}")
         target = _lane_pointer(w, pointer, spacing, lane)
-        w.do(f"store {_element(pointer)} {item}, ptr {target}, align 1")
+        w.do(f"store {_element(pointer)} {item}, ptr {target}, {_aligned(w, pointer)}")
     return ""
 
 

@@ -30,27 +30,34 @@ def llvm_version() -> str:
 
 
 def object_code(module: str, target: Target) -> bytes:
-    machine = _machine(target)
-    with _prepared(module, machine) as parsed, _as_written():
-        return bytes(machine.emit_object(parsed))
+    with _prepared(module, target) as parsed, _switched(target):
+        return bytes(_machine(target).emit_object(parsed))
 
 
 def assembly(module: str, target: Target) -> str:
-    machine = _machine(target)
-    with _prepared(module, machine) as parsed, _as_written():
-        return str(machine.emit_assembly(parsed))
+    with _prepared(module, target) as parsed, _switched(target):
+        return str(_machine(target).emit_assembly(parsed))
+
+
+def data_layout(target: Target) -> str:
+    return str(_machine(target).target_data)
+
+
+def _is_gpu(target: Target) -> bool:
+    return target.architecture in ("amdgcn", "nvptx64")
 
 
 @contextmanager
-def _as_written() -> Iterator[None]:
+def _switched(target: Target) -> Iterator[None]:
     """The switches are global, so they are put back for whoever else uses LLVM in this process."""
+    switches = {} if _is_gpu(target) else SWITCHES
     with _switching:
-        for name, wanted in SWITCHES.items():
+        for name, wanted in switches.items():
             llvm.set_option("", f"-{name}={str(wanted).lower()}")
         try:
             yield
         finally:
-            for name, wanted in SWITCHES.items():
+            for name, wanted in switches.items():
                 llvm.set_option("", f"-{name}={str(not wanted).lower()}")
 
 
@@ -63,10 +70,15 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _prepared(module: str, machine: Any) -> Any:
-    """Variables move into registers and unused values go. The builder has done the rest."""
+def _prepared(module: str, target: Target) -> Any:
     parsed = llvm.parse_assembly(module)
-    parsed.data_layout = str(machine.target_data)
+    parsed.data_layout = data_layout(target)
+    (_optimize if _is_gpu(target) else _tidy)(parsed, _machine(target))
+    return parsed
+
+
+def _tidy(parsed: Any, machine: Any) -> None:
+    """Variables move into registers and unused values go. The builder has done the rest."""
     with (
         llvm.create_pipeline_tuning_options(speed_level=0) as options,
         llvm.create_pass_builder(machine, options) as builder,
@@ -76,4 +88,14 @@ def _prepared(module: str, machine: Any) -> Any:
         passes.add_aggressive_dce_pass()
         passes.add_simplify_cfg_pass()
         passes.run(parsed, builder)
-    return parsed
+
+
+def _optimize(parsed: Any, machine: Any) -> None:
+    """A GPU needs more: address spaces found, 64-bit indices narrowed, and inputs left unasked."""
+    with llvm.create_pipeline_tuning_options(speed_level=2) as options:
+        options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+        with (
+            llvm.create_pass_builder(machine, options) as builder,
+            builder.getModulePassManager() as passes,
+        ):
+            passes.run(parsed, builder)

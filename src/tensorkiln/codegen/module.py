@@ -30,7 +30,7 @@ class Module:
     def define(self, functions: Iterable[Function]) -> None:
         for function in functions:
             if function not in self:
-                writer = _FunctionWriter(self.target, self._intrinsics.setdefault(function, {}))
+                writer = FunctionWriter(self.target, self._intrinsics.setdefault(function, {}))
                 self._definitions[function] = writer.define(function)
 
     def lines_of(self, function: Function) -> int:
@@ -51,11 +51,14 @@ class Module:
         return "\n\n".join([header, *definitions, "\n".join(declarations)]) + "\n"
 
 
-class _FunctionWriter(Writer):
+class FunctionWriter(Writer):
+    def __init__(self, target: Target, declarations: dict[str, None]) -> None:
+        super().__init__(target, declarations)
+        self.exits: list[str] = []
+
     def define(self, function: Function) -> str:
         for parameter in function.parameters:
-            self.names[parameter] = "%" + self.fresh(parameter.detail + ".")
-        self.exits: list[str] = []
+            self.names[parameter] = self.variable_name(parameter.detail)
         self.block(function.body)
         parameters = ", ".join(f"{type_name(p.type)} {self.names[p]}" for p in function.parameters)
         opening = f"define dso_local i64 @{function.name}({parameters}) #0 {{"
@@ -73,9 +76,15 @@ class _FunctionWriter(Writer):
                 case Value(op="break"):
                     self.jump(f"br label %{self.exits[-1]}")
                 case Value(op="return"):
-                    self.jump(f"ret {self.typed(statement.operands[0])}")
+                    self.leave(statement.operands[0])
                 case Value():
-                    self.names[statement] = EMITTERS[statement.op](self, statement)
+                    self.names[statement] = self.instruction(statement)
+
+    def instruction(self, value: Value) -> str:
+        return EMITTERS[value.op](self, value)
+
+    def leave(self, result: Value) -> None:
+        self.jump(f"ret {self.typed(result)}")
 
     def jump(self, instruction: str) -> None:
         self.do(instruction)
@@ -85,7 +94,7 @@ class _FunctionWriter(Writer):
         """Tested at the bottom, so that each trip takes one branch."""
         before, body, latch, after = map(self.fresh, ("before", "for", "latch", "after"))
         count = self.name(loop.count)
-        index = self.names[loop.index] = "%" + self.fresh(loop.index.detail + ".")
+        index = self.names[loop.index] = self.variable_name(loop.index.detail)
         self.do(f"br i1 {self.make(f'icmp sgt i64 {count}, 0')}, label %{before}, label %{after}")
         self.label(before)
         self.do(f"br label %{body}")

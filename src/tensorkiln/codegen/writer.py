@@ -3,12 +3,13 @@
 llvmlite's own IR builder produces the same text in the end, at several times the cost.
 """
 
+import re
 import struct
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.loops import Value, ValueType
-from tensorkiln.targets import Target
+from tensorkiln.targets import CACHE_LINE, Target
 
 
 def element_name(dtype: DType) -> str:
@@ -41,7 +42,15 @@ def literal(number: float | tuple[int, ...], type: ValueType) -> str:
     return text if type.lanes == 1 else f"splat ({element} {text})"
 
 
+def quoted(text: str) -> str:
+    """Any text as a string of LLVM's."""
+    escaped = (chr(x) if 32 <= x < 127 and x not in b'"\\' else f"\\{x:02X}" for x in text.encode())
+    return f'"{"".join(escaped)}"'
+
+
 class Writer:
+    array_alignment = CACHE_LINE
+
     def __init__(self, target: Target, declarations: dict[str, None]) -> None:
         self.target = target
         self.declarations = declarations
@@ -53,6 +62,10 @@ class Writer:
     def fresh(self, stem: str = "v") -> str:
         self._count += 1
         return f"{stem}{self._count}"
+
+    def variable_name(self, wanted: str) -> str:
+        """A new name that recalls the source's, which may have letters that LLVM doesn't take."""
+        return "%" + self.fresh(re.sub(r"^(?=\d)|[^\w.]", "_", wanted, flags=re.ASCII) + ".")
 
     def name(self, value: Value) -> str:
         if value not in self.names:
@@ -73,6 +86,10 @@ class Writer:
 
     def label(self, name: str) -> None:
         self.lines.append(f"{name}:")
+
+    def alignment(self, type: ValueType) -> int:
+        """What an access of this type may assume of its address. A CPU needs nothing."""
+        return 1
 
     def stack_slot(self, what: str) -> str:
         name = "%" + self.fresh("slot")

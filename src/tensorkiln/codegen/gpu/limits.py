@@ -1,0 +1,55 @@
+"""Refuses the kernels that no GPU can take. LLVM's own answer would be to end the process."""
+
+import math
+import re
+
+from tensorkiln import dtypes
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.loops import Function, Value
+from tensorkiln.targets import KIB, MOST_GROUP_THREADS, MOST_SHARED_BYTES, Target
+
+ARRAY_ALIGNMENT = 16
+# AMD gives a thread just under 128 KiB of stack, and spills need some of that.
+MOST_LOCAL_BYTES = 96 * KIB
+MOST_ARGUMENT_BYTES = 4 * KIB
+MOST_GROUP_DEPTH = 64
+HOST_ONLY = frozenset({"call", "call_address", "function", "swap_float_mode"})
+# What PTX takes for a name.
+NAME = re.compile(r"(?!WARP_SZ$)([A-Za-z]|_\w)\w*", re.ASCII)
+
+
+def check_limits(kernel: Function, target: Target) -> None:
+    def require(holds: object, fault: str) -> None:
+        if not holds:
+            raise UnsupportedError(f"{target.name} can't run the kernel {kernel.name!r}: {fault}.")
+
+    def at_most(count: int, limit: int, what: str) -> None:
+        require(count <= limit, f"it has {count} {what}, and the limit is {limit}")
+
+    assert kernel.group, f"{kernel.name} is no kernel"
+    require(NAME.fullmatch(kernel.name), "name it with ASCII letters, digits and underscores")
+    require(min(kernel.group) > 0, "its groups have no threads")
+    at_most(math.prod(kernel.group), MOST_GROUP_THREADS, "threads in a group")
+    at_most(kernel.group[2], MOST_GROUP_DEPTH, "threads along a group's last axis")
+    at_most(_argument_bytes(kernel), MOST_ARGUMENT_BYTES, "bytes of arguments")
+    values = list(kernel.instructions())
+    at_most(_array_bytes(values, "shared"), MOST_SHARED_BYTES, "bytes of shared memory")
+    at_most(_array_bytes(values, "local"), MOST_LOCAL_BYTES, "bytes of local arrays")
+    for value in values:
+        require(value.op not in HOST_ONLY, f"only a CPU has the instruction {value.op!r}")
+        if value.op.startswith("atomic_") and dtypes.is_float(value.dtype):
+            update = value.detail or "replace"
+            require(update in ("add", "min", "max", "swap"), f"an atomic {update} needs integers")
+
+
+def _array_bytes(values: list[Value], op: str) -> int:
+    sizes = (value.detail * value.dtype.itemsize for value in values if value.op == op)
+    return sum(size + -size % ARRAY_ALIGNMENT for size in sizes)
+
+
+def _argument_bytes(kernel: Function) -> int:
+    end = 0
+    for parameter in kernel.parameters:
+        size = 8 if parameter.type.space else parameter.dtype.itemsize
+        end += -end % size + size
+    return end

@@ -1,0 +1,54 @@
+"""The programs outside this process: the linker that AMD's targets need, and some that check."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tensorkiln.errors import UnsupportedError
+
+# Older linkers refuse version 5 of the code object.
+OLDEST_LINKER = 15
+
+
+def llvm_tool(name: str) -> Path | None:
+    """ROCm's copy of an LLVM program, or else the newest on PATH, such as `ld.lld-19`."""
+    rocm = Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+    versions = {
+        int(match[1])
+        for folder in os.get_exec_path()
+        for path in Path(folder).glob(f"{name}-*")
+        if (match := re.fullmatch(rf"{re.escape(name)}-(\d+)", path.name))
+    }
+    versioned = (f"{name}-{version}" for version in sorted(versions, reverse=True))
+    candidates = (rocm / "llvm/bin" / name, rocm / "lib/llvm/bin" / name, *versioned, name)
+    return next((Path(found) for x in candidates if (found := shutil.which(x))), None)
+
+
+def link(relocatable: bytes) -> bytes:
+    """An AMD object as the shared library that HIP loads."""
+    linker = llvm_tool("ld.lld")
+    if linker is None:
+        raise UnsupportedError(
+            "compiling for an AMD GPU needs the linker ld.lld, which is neither in ROCm's folder "
+            "nor on PATH. Install ROCm (and set ROCM_PATH, unless it is in /opt/rocm), or LLVM's "
+            f"lld {OLDEST_LINKER} or later: `apt install lld-19`."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        source, linked = Path(folder, "kernels.o"), Path(folder, "kernels.hsaco")
+        source.write_bytes(relocatable)
+        run(linker, "-shared", "--no-undefined", source, "-o", linked)
+        return linked.read_bytes()
+
+
+def run(program: Path, *arguments: str | Path) -> str:
+    """Gives all that the program prints."""
+    try:
+        done = subprocess.run([program, *arguments], capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise UnsupportedError(f"{program} can't be started: {error.strerror}.") from error
+    if done.returncode:
+        raise UnsupportedError(f"{program} failed:\n{done.stderr.strip()}")
+    return done.stdout + done.stderr
