@@ -16,6 +16,7 @@ from tensorkiln.cli.devices import devices
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.printing import complain
 from tensorkiln.cli.run import run
+from tensorkiln.cli.serve import serve
 from tensorkiln.cli.verify import verify
 
 FAILURE = 1
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, compile, inspect, bench, verify, devices):
+for command in (run, compile, inspect, bench, verify, serve, devices):
     app.command()(command)
 
 

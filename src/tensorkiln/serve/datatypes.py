@@ -1,9 +1,15 @@
 """The protocol's names for dtypes, and its encoding of tensors as bytes."""
 
+import math
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.serve.backend import ServeError, Status
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -14,3 +20,72 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BYTES": np.dtype(object),
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+MOST_AXES = 32  # NumPy's iterators go no further
+
+_LENGTH = struct.Struct("<I")
+
+
+def datatype_of(name: str, array: Array) -> str:
+    if datatype := DATATYPES.get(array.dtype):
+        return datatype
+    raise ServeError(f"'{name}' is {array.dtype}, which the protocol lacks.", Status.INTERNAL)
+
+
+def element_count(name: str, datatype: str, shape: Sequence[int]) -> int:
+    """Checks what a client says about an input, before any data is looked at."""
+    if datatype not in DTYPES:
+        raise ServeError(f"'{name}' has datatype '{datatype}'. Expected {', '.join(DTYPES)}.")
+    if len(shape) > MOST_AXES:
+        raise ServeError(f"'{name}' has {len(shape)} dimensions. The most is {MOST_AXES}.")
+    if shape and min(shape) < 0:
+        raise ServeError(f"'{name}' has shape {list(shape)}, but sizes can't be negative.")
+    return math.prod(shape)
+
+
+def shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
+    try:
+        return flat.reshape(shape)
+    except ValueError:
+        if len(flat) == math.prod(shape):  # it is empty, and its other sizes overflow
+            raise ServeError(f"'{name}' has shape {list(shape)}, which is too large.") from None
+        raise ServeError(
+            f"'{name}' has {len(flat)} elements, "
+            f"but its shape {list(shape)} needs {math.prod(shape)}."
+        ) from None
+
+
+def decode_raw(name: str, datatype: str, shape: Sequence[int], raw: bytes | memoryview) -> Array:
+    """Numbers are viewed where they lie."""
+    count = element_count(name, datatype, shape)
+    if datatype == "BYTES":
+        return shaped(name, np.array(_split_strings(name, raw, count), object), shape)
+    dtype = DTYPES[datatype]
+    if len(raw) != count * dtype.itemsize:
+        raise ServeError(
+            f"'{name}' has {len(raw)} bytes, "
+            f"but {datatype} of shape {list(shape)} needs {count * dtype.itemsize}."
+        )
+    # Compiled code relies on a bool being 0 or 1.
+    flat = np.frombuffer(raw, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(raw, dtype)
+    return shaped(name, flat, shape)
+
+
+def _split_strings(name: str, raw: bytes | memoryview, most: int) -> list[bytes]:
+    strings: list[bytes] = []
+    end = 0
+    while end < len(raw):
+        if len(strings) == most:
+            raise ServeError(f"'{name}' has {len(raw) - end} bytes after its {most} elements.")
+        start = end + _LENGTH.size
+        if start > len(raw) or (end := start + _LENGTH.unpack_from(raw, end)[0]) > len(raw):
+            raise ServeError(f"Element {len(strings)} of '{name}' runs past the end of its data.")
+        strings.append(bytes(raw[start:end]))
+    return strings
+
+
+def encode_raw(array: Array) -> memoryview:
+    if array.dtype.hasobject:
+        strings = array.ravel().tolist()
+        return memoryview(b"".join([x for s in strings for x in (_LENGTH.pack(len(s)), s)]))
+    return array.ravel().view(np.uint8).data

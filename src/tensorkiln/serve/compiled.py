@@ -1,0 +1,176 @@
+"""The backend for ONNX and saved models: compile, then hand requests to a Runner."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import api
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import ClosedError, InputError, ModelError, QueueFullError
+from tensorkiln.formats.files import is_saved_file
+from tensorkiln.runtime.runner import queue
+from tensorkiln.runtime.runner.scheduler import Execute, Replica
+from tensorkiln.serve.backend import Host, Request, Respond, Response, ServeError, Source, Status
+from tensorkiln.serve.completion import complete_config
+from tensorkiln.serve.config import ModelConfig
+from tensorkiln.serve.model import MICROSECOND, as_serve_error
+
+log = logging.getLogger(__name__)
+
+# Compiles would only take turns at the GIL, and each holds a model's worth of memory.
+_COMPILER = ThreadPoolExecutor(1, "kiln-compile")
+
+_encoded = np.frompyfunc(str.encode, 1, 1)
+
+
+async def load_compiled(source: Source, host: Host, *, recompile: bool) -> "Compiled":
+    config = source.config
+    if config.model_transaction_policy.decoupled:
+        raise ModelError("model_transaction_policy: only a Python model can be decoupled.")
+    if any(group.kind == group.KIND_GPU for group in config.instance_group):
+        log.warning("'%s' asks for KIND_GPU, and runs on the CPU", config.name)
+    threads = _thread_count(config) or host.settings.threads
+    executable = await asyncio.wrap_future(_COMPILER.submit(_open, source.file, threads, recompile))
+    complete_config(config, executable)
+    return Compiled(source, executable, host.settings.max_queue)
+
+
+def _thread_count(config: ModelConfig) -> int:
+    parameter = config.parameters.get("intra_op_thread_count")
+    text = parameter.string_value if parameter else "0"
+    if not text.isdecimal():
+        raise ModelError(f"intra_op_thread_count must be a whole number, not '{text}'.")
+    return int(text)
+
+
+def _open(file: Path, threads: int | None, recompile: bool) -> api.Executable:
+    thing = api.load(file, threads=threads, recompile=recompile) if is_saved_file(file) else file
+    if isinstance(thing, np.ndarray):
+        raise ModelError(f"'{file.name}' holds an array, not a model.")
+    return thing if isinstance(thing, api.Executable) else api.compile(thing, threads=threads)
+
+
+class _Runner(api.Runner):
+    """Its replicas pass each batch through `watch`."""
+
+    def __init__(self, executable: api.Executable, watch: Callable[..., None], **options: Any):
+        self._watch = watch
+        super().__init__(executable, **options)
+
+    def _watched(self, replica: Replica) -> Replica:
+        watch = self._watch
+
+        @contextmanager
+        def watched() -> Iterator[Execute]:
+            with replica() as execute:
+                yield partial(watch, execute)
+
+        return watched
+
+
+class Compiled:
+    is_ready = True
+
+    def __init__(self, source: Source, executable: api.Executable, max_queue: int) -> None:
+        self.config, self._statistics = source.config, source.statistics
+        self._post = asyncio.get_running_loop().call_soon_threadsafe
+        self._unanswered: dict[Future[Any], tuple[Request, Respond]] = {}
+        self._running: set[Future[Any]] = set()
+        self._runner = self._start_runner(executable, max_queue)
+
+    def _start_runner(self, executable: api.Executable, max_queue: int) -> api.Runner:
+        config, batching = self.config, self.config.dynamic_batching
+        runner = partial(
+            _Runner,
+            executable,
+            self._run_batch,
+            replicas=sum(group.count or 1 for group in config.instance_group) or 1,
+            max_queue=batching.default_queue_policy.max_queue_size or max_queue,
+            max_wait=batching.max_queue_delay_microseconds * MICROSECOND,
+        )
+        # The batcher is also what lets a model with a fixed batch take any number of rows.
+        is_fixed = any(x.shape and isinstance(x.shape[0], int) for x in executable.inputs)
+        if config.max_batch_size and (config.HasField("dynamic_batching") or is_fixed):
+            try:
+                return runner(max_batch=config.max_batch_size)
+            except InputError as error:
+                reason = str(error).partition("\n")[0]
+                log.warning("'%s' runs each request by itself: %s", config.name, reason)
+        return runner()
+
+    def submit(self, request: Request, respond: Respond) -> None:
+        inputs = {name: x if x.flags.aligned else x.copy() for name, x in request.inputs.items()}
+        try:
+            future = self._runner.submit(inputs, timeout=request.timeout)
+        except (QueueFullError, ClosedError) as error:
+            raise self._explained(error) from None
+        self._unanswered[future] = request, respond
+        request.on_cancel = future.cancel
+        future.add_done_callback(self._on_done)
+
+    def _run_batch(self, execute: Execute, batch: Sequence[queue.Request]) -> None:
+        """On a replica's thread. It wakes the event loop once, however many requests there are."""
+        self._running.update(batch)
+        started = time.monotonic_ns()
+        try:
+            execute(batch)
+        finally:
+            self._post(self._finish_batch, list(batch), started, time.monotonic_ns() - started)
+
+    def _on_done(self, future: Future[Any]) -> None:
+        if future not in self._running:
+            self._post(self._answer, future)
+
+    def _finish_batch(self, batch: list[Future[Any]], started: int, duration: int) -> None:
+        self._running.difference_update(batch)
+        requests = [self._unanswered[x][0] for x in batch if x in self._unanswered]
+        self._statistics.count_execution(sum(request.rows for request in requests), duration)
+        for request in requests:
+            request.started = started
+        for future in batch:
+            if future.done():
+                self._answer(future)
+
+    def _answer(self, future: Future[Any]) -> None:
+        if future not in self._unanswered:
+            return
+        request, respond = self._unanswered.pop(future)
+        if future.cancelled():
+            respond(Response(error=ServeError("The request was cancelled.", Status.CANCELLED)))
+        elif error := future.exception():
+            respond(Response(error=self._explained(error)))
+        else:
+            outputs = future.result()
+            given = ((name, outputs[name]) for name in request.outputs)
+            respond(Response({name: _as_sent(x) for name, x in given if x is not None}))
+
+    def _explained(self, error: BaseException) -> ServeError:
+        name = self.config.name
+        match error:
+            case InputError():
+                return ServeError(str(error))
+            case QueueFullError():
+                return ServeError(f"The queue of '{name}' is full.", Status.UNAVAILABLE)
+            case ClosedError():
+                return ServeError(f"'{name}' has been unloaded.", Status.UNAVAILABLE)
+            case TimeoutError():
+                return ServeError(
+                    f"The timeout expired in the queue of '{name}'.", Status.UNAVAILABLE
+                )
+        return as_serve_error(error)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._runner.close, cancel_pending=True)
+        del self._runner  # it refers back to this, and the weights shouldn't wait for a collection
+
+
+def _as_sent(array: Array) -> Array:
+    return np.asarray(_encoded(array), object) if array.dtype.hasobject else array

@@ -1,0 +1,275 @@
+"""The models that are being served, and their comings and goings. It knows of no socket."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from tensorkiln.errors import KilnError, ModelError
+from tensorkiln.serve.backend import Backend, Request, Respond, Response, ServeError, Source, Status
+from tensorkiln.serve.compiled import load_compiled
+from tensorkiln.serve.config import ModelConfig
+from tensorkiln.serve.ensemble import Ensemble
+from tensorkiln.serve.metrics import ModelMetrics
+from tensorkiln.serve.model import Model, as_serve_error
+from tensorkiln.serve.regions import Regions
+from tensorkiln.serve.repository import Entry, Repository, check_name
+from tensorkiln.serve.settings import Settings
+from tensorkiln.serve.statistics import Statistics
+from tensorkiln.serve.wiring import version_of
+
+log = logging.getLogger(__name__)
+
+UNLOADED = "unloaded"
+
+
+@dataclass
+class Loaded:
+    entry: Entry
+    versions: dict[int, Model]
+    latest: Model
+
+
+class Server:
+    """`location` is a repository, a model's folder or file, or an `hf://` name.
+
+    It is the `Host` of its backends, and is used on the event loop that `start` runs on.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        settings: Settings | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        self.settings = settings or Settings()
+        self.repository = Repository(location, name)
+        self.regions = Regions(self.settings)
+        self.loaded: dict[str, Loaded] = {}
+        self.reasons: dict[str, str] = {}  # why each of the others isn't
+        self.stopping = asyncio.Event()
+        self.metrics = CollectorRegistry()
+        self.metrics.register(ModelMetrics(self.models))
+        ProcessCollector(registry=self.metrics)
+        self._has_started = False
+        self._draining: asyncio.Task[None] | None = None
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._retiring: dict[asyncio.Task[None], Loaded] = {}
+
+    async def start(self) -> None:
+        """Load every model. A failure is only raised if there is no other model to serve."""
+        names = self.repository.names()
+        await asyncio.gather(*(self._load_if_new(name, ()) for name in names))
+        if self.repository.has_one_model and not self.loaded:
+            raise ModelError(self.reasons[names[0]])
+        self._has_started = True
+
+    async def close(self, callers: asyncio.Future[Any] | None = None) -> None:
+        """Let the requests finish, within the drain timeout, and unload everything.
+
+        `callers` is done once no more can arrive, and all the answers have been sent.
+        """
+        self.stopping.set()
+        self._draining = asyncio.create_task(self._drain(callers))
+        await asyncio.wait([self._draining], timeout=self.settings.drain_timeout)
+        self.give_up()
+        for name in list(self.loaded):
+            self._retire(name)
+        for model in self._all_models():
+            model.give_up()
+        await asyncio.gather(*self._retiring)
+
+    async def _drain(self, callers: asyncio.Future[Any] | None) -> None:
+        if callers:
+            await asyncio.shield(callers)
+        # Every model stays until all are idle, since one may be about to call another.
+        while busy := [model for model in self._all_models() if model.requests]:
+            await busy[0].idle()
+
+    def give_up(self) -> None:
+        """Make `close` fail the requests that are left."""
+        if self._draining:
+            self._draining.cancel()
+
+    def authorize(self, header: bytes) -> None:
+        """Check the Authorization header of a server that has a token."""
+        scheme, _, token = header.partition(b" ")
+        expected = (self.settings.token or "").encode()
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), expected):
+            raise ServeError("The bearer token is missing or wrong.", Status.UNAUTHENTICATED)
+
+    def models(self) -> Iterator[Model]:
+        return (model for loaded in self.loaded.values() for model in loaded.versions.values())
+
+    def _all_models(self) -> list[Model]:
+        return [*self.models(), *(x for y in self._retiring.values() for x in y.versions.values())]
+
+    def model(self, name: str, version: int | None = None) -> Model:
+        if (loaded := self.loaded.get(name)) is None:
+            check_name(name)
+            reason = self.reasons.get(name)
+            fault = f"'{name}' isn't available: {reason}" if reason else f"Unknown model '{name}'."
+            raise ServeError(fault, Status.NOT_FOUND)
+        if version is None:
+            return loaded.latest
+        if version not in loaded.versions:
+            served = ", ".join(map(str, loaded.versions))
+            raise ServeError(f"'{name}' has no version {version}, only {served}.", Status.NOT_FOUND)
+        return loaded.versions[version]
+
+    def config(self, name: str, version: int | None = None) -> ModelConfig:
+        return self.model(name, version).config
+
+    def is_ready(self, name: str, version: int | None = None) -> bool:
+        try:
+            return self.model(name, version).backend.is_ready
+        except ServeError:
+            return False
+
+    @property
+    def is_serving(self) -> bool:
+        """A model that never loaded doesn't count, unless none did."""
+        has_only_failures = not self.loaded and {*self.reasons.values()} - {UNLOADED}
+        is_open = self._has_started and not self.stopping.is_set() and not has_only_failures
+        return is_open and all(model.backend.is_ready for model in self.models())
+
+    def submit(self, name: str, version: int | None, request: Request, respond: Respond) -> None:
+        try:
+            model = self.model(name, version)
+        except ServeError as error:
+            respond(Response(error=as_serve_error(error)))
+        else:
+            model.submit(request, respond)
+
+    async def load(
+        self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
+    ) -> None:
+        """What was loaded before serves until this has succeeded, and then finishes its requests."""
+        self._check_control(name)
+        # A client that hangs up mustn't leave a model half loaded.
+        await asyncio.shield(self._load(name, (), config, files, is_reload=True))
+
+    async def unload(self, name: str, dependents: bool = False) -> None:
+        self._check_control(name)
+        if name not in self.loaded and name not in self.repository.names():
+            raise ServeError(f"Unknown model '{name}'.", Status.NOT_FOUND)
+        async with self._locks[name]:
+            steps = _steps(self.loaded[name].entry) if dependents and name in self.loaded else []
+            self.reasons[name] = UNLOADED
+            await _unless_none(self._retire(name))
+        for step in steps:
+            if step in self.loaded:
+                await self.unload(step, dependents)
+
+    def _check_control(self, name: str) -> None:
+        check_name(name)
+        if not self.settings.allow_model_control:
+            message = "Model control is off. Start the server with --allow-model-control."
+            raise ServeError(message, Status.FORBIDDEN)
+
+    async def _load_if_new(self, name: str, users: tuple[str, ...]) -> None:
+        with contextlib.suppress(ServeError):  # the reason has been noted
+            await self._load(name, users)
+
+    async def _load(
+        self,
+        name: str,
+        users: tuple[str, ...],
+        config: str | None = None,
+        files: Mapping[str, bytes] | None = None,
+        is_reload: bool = False,
+    ) -> None:
+        """`users` are the ensembles that are waiting for it."""
+
+        def is_settled() -> bool:
+            has_just_failed = name in self.reasons and not self._has_started
+            return not is_reload and (name in self.loaded or has_just_failed)
+
+        if is_settled():
+            return
+        try:
+            entry = self.repository.read(name, config, files)
+            for step in _steps(entry):
+                if step in (*users, name):
+                    raise ModelError(f"The ensemble '{step}' is among its own steps.")
+                await self._load_if_new(step, (*users, name))
+            async with self._locks[name]:
+                if is_settled():
+                    return
+                loaded = await self._build(entry)
+                retirement = self._retire(name)
+                self.loaded[name] = loaded
+        except Exception as error:
+            if isinstance(error, ServeError) and error.status is Status.NOT_FOUND:
+                raise
+            reason = str(error) if isinstance(error, KilnError | OSError) else repr(error)
+            log.error("'%s' failed to load: %s", name, reason)
+            if name not in self.loaded and not files:
+                self.reasons[name] = reason
+            raise ServeError(f"'{name}' failed to load: {reason}") from None
+        self.reasons.pop(name, None)
+        log.info("'%s' is ready, as version %s", name, ", ".join(map(str, loaded.versions)))
+        await _unless_none(retirement)
+
+    async def _build(self, entry: Entry) -> Loaded:
+        old = self.loaded[entry.config.name].versions if entry.config.name in self.loaded else {}
+        versions: dict[int, Model] = {}
+        async with contextlib.AsyncExitStack() as on_failure:
+            for version, file in entry.files.items():
+                statistics = old[version].statistics if version in old else Statistics()
+                source = Source(deepcopy(entry.config), version, entry.folder, file, statistics)
+                backend = await self._backend(source, entry.is_downloaded)
+                on_failure.push_async_callback(backend.close)
+                model = versions[version] = Model(source, backend)
+                model.labels = dict(self._labels_of_steps(model.config)) | model.labels
+            if self.stopping.is_set():
+                raise ModelError("The server is stopping.")
+            on_failure.pop_all()
+        return Loaded(entry, versions, versions[max(versions)])
+
+    async def _backend(self, source: Source, is_downloaded: bool) -> Backend:
+        if source.config.platform == "ensemble":
+            return Ensemble(source, self)
+        if source.config.backend == "python":
+            from tensorkiln.serve.python import load_backend
+
+            return await load_backend(source, self)
+        return await load_compiled(source, self, recompile=is_downloaded)
+
+    def _labels_of_steps(self, config: ModelConfig) -> Iterable[tuple[str, list[str]]]:
+        for step in config.ensemble_scheduling.step:
+            labels = self.model(step.model_name, version_of(step)).labels
+            yield from ((outer, labels[x]) for x, outer in step.output_map.items() if x in labels)
+
+    def _retire(self, name: str) -> asyncio.Task[None] | None:
+        """Close a model once its requests are done. If it has none, that is worth waiting for."""
+        if (loaded := self.loaded.pop(name, None)) is None:
+            return None
+        task = asyncio.create_task(_close(loaded))
+        self._retiring[task] = loaded
+        task.add_done_callback(self._retiring.pop)
+        return None if any(model.requests for model in loaded.versions.values()) else task
+
+
+async def _close(loaded: Loaded) -> None:
+    await asyncio.gather(*(model.close() for model in loaded.versions.values()))
+    if loaded.entry.uploads:
+        loaded.entry.uploads.cleanup()
+
+
+async def _unless_none(task: asyncio.Task[None] | None) -> None:
+    if task:
+        await asyncio.shield(task)
+
+
+def _steps(entry: Entry) -> list[str]:
+    return [step.model_name for step in entry.config.ensemble_scheduling.step]
