@@ -63,6 +63,10 @@ def standardize(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Nod
     return offset * scale, center, scale
 
 
+def divide_by_rms(x: Node, axes: Sequence[int], epsilon: float) -> Node:
+    return x * (1 / ew.sqrt(mean(x * x, axes) + epsilon))
+
+
 def arg_extreme(
     x: Node, combine: Literal["maximum", "minimum"], axis: int, *, last: bool = False
 ) -> Node:

@@ -60,8 +60,11 @@ def _first_extremes(node: Node, window: Window) -> Node:
 
 
 def _with_phases(y: Node) -> Node:
-    """Each spatial axis is followed by one for the positions within a stride."""
-    return ops.unsqueeze(y, range(3, 2 * y.rank - 2, 2))
+    """Each spatial axis is followed by one for the positions within a stride.
+
+    Channels go last, as windows have them in memory. What is made of this then lies that way too.
+    """
+    return ops.unsqueeze(ops.transpose(y, (0, *range(2, y.rank), 1)), range(2, 2 * y.rank - 2, 2))
 
 
 def _add_windows(x: Node, y: Node, window: Window, term: Callable[[Node], Node]) -> Node:
@@ -76,16 +79,19 @@ def _add_windows(x: Node, y: Node, window: Window, term: Callable[[Node], Node])
     numbers[taps] = np.arange(math.prod(window.sizes)).reshape(window.sizes)
     numbers = numbers.reshape(*_flatten(zip(pieces, window.strides, strict=True)))
 
-    shape = (*x.shape[:2], *_flatten(zip(y.shape[2:], window.strides, strict=True)))
+    batch, channels = x.shape[:2]
+    shape = (batch, *_flatten(zip(y.shape[2:], window.strides, strict=True)), channels)
     terms = []
     for piece in np.ndindex(*pieces):
         own = numbers[tuple(_flatten((np.s_[n : n + 1], np.s_[:]) for n in piece))]
         if not np.isnan(own).all():
             shifts = (((n, count - 1 - n), (0, 0)) for n, count in zip(piece, pieces, strict=True))
-            values = ops.broadcast_to(term(ops.constant(own.copy())), shape)
-            terms.append(ops.pad(values, [(0, 0), (0, 0), *_flatten(shifts)]))
+            values = ops.broadcast_to(term(ops.constant(own[..., None].copy())), shape)
+            terms.append(ops.pad(values, [(0, 0), *_flatten(shifts), (0, 0)]))
     total = functools.reduce(ops.add, terms)
-    lengths = [total.shape[axis] * total.shape[axis + 1] for axis in range(2, total.rank, 2)]
+    lengths = [total.shape[axis] * total.shape[axis + 1] for axis in range(1, total.rank - 1, 2)]
+    total = ops.reshape(total, (batch, *lengths, channels))
+    total = ops.transpose(total, (0, x.rank - 1, *range(1, x.rank - 1)))
     axes = zip(window.pads, lengths, x.shape[2:], strict=True)
     margins = [(-before, size + before - length) for (before, _), length, size in axes]
-    return ops.pad_or_crop(ops.reshape(total, (*x.shape[:2], *lengths)), [(0, 0), (0, 0), *margins])
+    return ops.pad_or_crop(total, [(0, 0), (0, 0), *margins])

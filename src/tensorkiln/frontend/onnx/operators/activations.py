@@ -8,6 +8,7 @@ from tensorkiln.frontend.onnx.operators.common import as_float, check_float, lik
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.frontend.onnx.operators.shapes import flatten
 from tensorkiln.graph import Node
+from tensorkiln.ops import activations
 
 
 @converts("Relu")
@@ -18,7 +19,7 @@ def relu(x: Node) -> Node:
 @converts("LeakyRelu")
 def leaky_relu(x: Node, *, alpha: float = 0.01) -> Node:
     check_float(x)
-    return ops.where(ops.less(x, 0), alpha * x, x)
+    return activations.leaky_relu(x, alpha)
 
 
 @converts("PRelu")
@@ -34,17 +35,19 @@ def thresholded_relu(x: Node, *, alpha: float = 1.0) -> Node:
 
 @converts("Elu")
 def elu(x: Node, *, alpha: float = 1.0) -> Node:
-    return ops.where(ops.less(x, 0), alpha * ops.expm1(x), x)
+    return activations.elu(x, alpha)
 
 
 @converts("Selu")
-def selu(x: Node, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Node:
+def selu(
+    x: Node, *, alpha: float = activations.SELU_ALPHA, gamma: float = activations.SELU_GAMMA
+) -> Node:
     return gamma * elu(x, alpha=alpha)
 
 
 @converts("Celu")
 def celu(x: Node, *, alpha: float = 1.0) -> Node:
-    return ops.where(ops.less(x, 0), alpha * ops.expm1(x / alpha), x)
+    return activations.celu(x, alpha)
 
 
 @converts("Gelu")
@@ -60,12 +63,12 @@ def sigmoid(x: Node) -> Node:
 @converts("HardSigmoid")
 def hard_sigmoid(x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
     check_float(x)
-    return ops.clip(alpha * x + beta, 0, 1)
+    return activations.hard_sigmoid(x, alpha, beta)
 
 
 @converts("Swish")
 def swish(x: Node, *, alpha: float = 1.0) -> Node:
-    return x * ops.sigmoid(x if alpha == 1 else alpha * x)
+    return activations.swish(x, alpha)
 
 
 @converts("HardSwish")
@@ -75,8 +78,7 @@ def hard_swish(x: Node) -> Node:
 
 @converts("Softplus")
 def softplus(x: Node) -> Node:
-    """`log(1 + exp(x))`, in a form that doesn't overflow."""
-    return relu(x) + ops.log1p(ops.exp(-ops.absolute(x)))
+    return activations.softplus(x)
 
 
 @converts("Softsign")
@@ -104,12 +106,7 @@ def softmax(x: Node, *, axis: int = -1) -> Node:
 
 @converts("LogSoftmax", since=13)
 def log_softmax(x: Node, *, axis: int = -1) -> Node:
-    """The peak's own term, exactly 1, is kept out of the sum: it would swamp the tiny ones."""
-    shifted = x - ops.reduce(x, "maximum", [axis])
-    is_peak = ops.equal(shifted, 0)
-    ties = ops.reduce(ops.cast(is_peak, x.dtype), "add", [axis]) - 1
-    others = ops.reduce(ops.where(is_peak, 0, ops.exp(shifted)), "add", [axis])
-    return shifted - ops.log1p(ties + others)
+    return activations.log_softmax(x, axis)
 
 
 @converts("Hardmax", since=13)

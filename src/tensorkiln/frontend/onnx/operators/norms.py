@@ -110,8 +110,7 @@ def rms_norm(
     x: Node, scale: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
     axes = range(ops.normalize_axis(axis, x.rank), x.rank)
-    wide = _stashed(x, stash_type)
-    normal = wide * (1 / ops.sqrt(ops.mean(wide * wide, axes) + epsilon))
+    normal = ops.divide_by_rms(_stashed(x, stash_type), axes, epsilon)
     return ops.cast(normal, scale.dtype) * like(x, scale)
 
 

@@ -10,7 +10,7 @@ from tensorkiln.frontend.onnx.operators import static
 from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops import Window
+from tensorkiln.ops import Window, pools
 from tensorkiln.ops.reductions import Combiner
 from tensorkiln.ops.rules import check, require_same_shape
 from tensorkiln.symbolic import Dim, ceil_div, maximum, product
@@ -105,22 +105,7 @@ def _pool(x: Node, combine: Combiner, window: Window) -> Node:
 
 
 def _rounded_up(x: Node, window: Window, auto_pad: AutoPad, ceil_mode: int) -> Window:
-    """The window with enough padding at the end for a last, partial step.
-
-    `stride - 1` more turns the floor into a ceiling, and no more than `extent - 1` in all keeps a
-    window from starting in the padding. Neither depends on the input's size.
-    """
-    if not ceil_mode or auto_pad.startswith("SAME"):
-        return window
-    pads = []
-    axes = zip(x.shape[2:], window.pads, window.extents, window.strides, strict=True)
-    for size, (before, after), extent, stride in axes:
-        assert isinstance(after, int)
-        ample = min(after + stride - 1, max(extent - 1, after))
-        steps = (size + before + ample - extent) // stride
-        is_needed = steps != (size + before + after - extent) // stride
-        pads.append((before, ample if is_needed or after >= extent else after))
-    return replace(window, pads=tuple(pads))
+    return pools.rounded_up(x, window) if ceil_mode and not auto_pad.startswith("SAME") else window
 
 
 @converts("MaxPool")
@@ -184,14 +169,7 @@ def average_pool(
     check_float(x)
     window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
     counted = window.pads if count_include_pad else ((0, 0),) * (x.rank - 2)
-    window = _rounded_up(x, window, auto_pad, ceil_mode)
-    sums = _pool(x, "add", window)
-    if window.pads == counted:
-        return sums / ops.dims(product(window.sizes), x.dtype)
-    # Pooling ones counts the elements under each window. What ceil_mode adds is never counted.
-    sizes = [size + a + b for size, (a, b) in zip(x.shape[2:], counted, strict=True)]
-    others = tuple((a - c, b - d) for (a, b), (c, d) in zip(window.pads, counted, strict=True))
-    return sums / _pool(ops.full((1, 1, *sizes), 1, x.dtype), "add", replace(window, pads=others))
+    return pools.average(x, _rounded_up(x, window, auto_pad, ceil_mode), counted)
 
 
 def _to_power(x: Node, p: int) -> Node:
