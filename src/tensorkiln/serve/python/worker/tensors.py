@@ -1,5 +1,6 @@
 """A model's tensors: named NumPy arrays."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,10 @@ class Tensor:
     @staticmethod
     def from_dlpack(name: str | bytes, tensor: Any) -> "Tensor":
         """`tensor` is a capsule, or has `__dlpack__`."""
+        if isinstance(tensor, Tensor):
+            return Tensor(name, tensor._array)
         try:
-            array = dlpack.from_dlpack(
-                tensor if hasattr(tensor, "__dlpack__") else _Capsule(tensor)
-            )
+            array = dlpack.from_dlpack(tensor) if hasattr(tensor, "__dlpack__") else _opened(tensor)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             message = f"'{as_text(name)}' must be a DLPack tensor in the CPU's memory: {error}"
             raise TritonModelException(message) from None
@@ -73,12 +74,11 @@ class Tensor:
         return DLPACK_CPU, 0
 
 
-class _Capsule:
-    def __init__(self, capsule: Any) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, **_: Any) -> Any:
-        return self._capsule
+def _opened(capsule: Any) -> Array:
+    """A bare capsule is writable by convention, though NumPy doesn't count on that."""
+    array = dlpack.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(array.dtype)
 
 
 def _sendable(name: str, value: Any) -> Array:
