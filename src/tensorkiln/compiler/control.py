@@ -15,12 +15,14 @@ from tensorkiln.runtime.image import HostCall
 from tensorkiln.symbolic import Condition, Dim, Shape, Symbol
 
 if TYPE_CHECKING:
-    from tensorkiln.compiler.driver import GraphRun, Placer
+    from tensorkiln.compiler.driver import Driver, GraphRun, Placer
 
 
 def _measure(run: GraphRun, node: Node) -> None:
     b = run.driver.b
-    values = b.pointer(run.address(node.inputs[0]), dtypes.int64)
+    values = b.pointer(
+        run.driver.readable(run.address(node.inputs[0]), 8 * len(node.defines)), dtypes.int64
+    )
     for number, symbol in enumerate(node.defines):
         b.bind(symbol, b.load(values, number))
     for condition in node.bounds_checks:
@@ -39,8 +41,8 @@ def _host_call(run: GraphRun, node: Node) -> None:
     run.driver.services.ask(request, [w for x in tensors for w in (run.address(x), *x.shape)])
 
 
-def _is_set(b: Builder, flag: Value) -> Value:
-    return b.load(b.pointer(flag, dtypes.bool_))
+def _is_set(driver: Driver, flag: Value) -> Value:
+    return driver.b.load(driver.b.pointer(driver.readable(flag, 1), dtypes.bool_))
 
 
 class _Sizes:
@@ -76,7 +78,7 @@ def _branch(run: GraphRun, node: Node) -> None:
         _assign(results, driver.run_graph(body, operands.__getitem__, placers, run.symbols))
         sizes.set([output.shape for output in body.graph.outputs.values()])
 
-    with b.when(_is_set(b, condition)):
+    with b.when(_is_set(driver, condition)):
         emit("then")
     with b.otherwise():
         emit("otherwise")
@@ -97,7 +99,7 @@ def _loop(run: GraphRun, node: Node) -> None:
     for pair, initial in zip(pairs, node.inputs, strict=False):
         size = initial.size * initial.dtype.itemsize
         state.append(b.variable(services.reserve(pair, size)))
-        services.copy(state[-1].get(), run.address(initial), size)
+        driver.copy(state[-1].get(), run.address(initial), size)
     sizes = _Sizes(b, node)
     sizes.set([initial.shape for initial in node.inputs[:carried]])
 
@@ -109,7 +111,7 @@ def _loop(run: GraphRun, node: Node) -> None:
         if limit is not None:
             b.break_if(b.index(trip) >= limit)
         if node.attrs["conditional"]:
-            b.break_if(~_is_set(b, state[0].get()))
+            b.break_if(~_is_set(driver, state[0].get()))
         services.poll(trip)
         inputs = [*(part.get() for part in state), *captured]
         placers = [driver.growable_placer(pair + (trip + 1) % 2) for pair in pairs]

@@ -12,7 +12,7 @@ from tensorkiln.compiler.services import Services
 from tensorkiln.compiler.threading import WORDS, launch_function
 from tensorkiln.graph import FusedGraph, Group, Node
 from tensorkiln.kernels.lowering import Launch
-from tensorkiln.loops import Builder, Function, Value
+from tensorkiln.loops import Builder, Function, Value, reachable
 from tensorkiln.runtime.image import Delivery
 from tensorkiln.symbolic import Dim, Symbol, symbols_of
 
@@ -39,7 +39,8 @@ class Driver:
         self._workspace = b.load(self._frame, Frame.WORKSPACE)
         self._head = b.pointer(self._workspace, dtypes.int64)
         self.services = Services(b, self._head)
-        self._slots = [self._workspace + plan.slots_start]
+        self.kernels: dict[Function, int] = {}  # those that are launched by handle
+        self._slots = [self._memory() + plan.slots_start]
         for size in plan.slot_bytes[:-1]:
             self._slots.append(self._slots[-1] + size)
         self._growable_scratch = plan.new_growables(bool(plan.needs_growable_scratch))
@@ -49,6 +50,22 @@ class Driver:
         b.store(self._head, Head.CHECK, 0)
         self._run_model(model)
         self.function = _in_ieee_mode(b.function)
+
+    @property
+    def functions(self) -> list[Function]:
+        """Itself, and everything that it runs."""
+        return reachable([self.function, *self.kernels])
+
+    def _memory(self) -> Value:
+        """Where the memory plan's workspace is."""
+        return self._workspace
+
+    def readable(self, address: Value, size: int) -> Value:
+        """An address at which the driver itself can read a few of a tensor's bytes."""
+        return address
+
+    def copy(self, destination: Value, source: Value, size: Dim) -> None:
+        self.b.call(_copy_function(), destination, source, size)
 
     def _callers_tensor(self, number: int) -> Value:
         b = self.b
@@ -204,4 +221,16 @@ def _step_function() -> Function:
     tally = b.offset(b.pointer(tallies, dtypes.int64), number * len(Tally))
     for field, amount in {Tally.NANOSECONDS: now() - start, Tally.FLOPS: flops}.items():
         b.store(tally, field, b.load(tally, field) + amount)
+    return b.function
+
+
+@cache
+def _copy_function() -> Function:
+    b = Builder("copy")
+    destination, source = (b.pointer(b.parameter(name), dtypes.uint8) for name in ("to", "from"))
+    size, step = b.size_parameter("size"), 32
+    with b.range(size // step) as i:
+        b.store(destination, b.lanes(step * i, step), b.load(source, b.lanes(step * i, step)))
+    with b.range(size, start=size // step * step) as i:
+        b.store(destination, i, b.load(source, i))
     return b.function

@@ -3,13 +3,16 @@
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from tensorkiln import codegen, dtypes, graph, loops, ops, passes
 from tensorkiln.compiler import cache, steps
 from tensorkiln.compiler.driver import Driver
+from tensorkiln.compiler.gpu_driver import GpuDriver
 from tensorkiln.compiler.memory import plan_memory
 from tensorkiln.compiler.narrowing import narrow_weights
 from tensorkiln.compiler.objects import Objects
+from tensorkiln.compiler.targeting import driving_target
 from tensorkiln.compiler.threading import worker_function
 from tensorkiln.compiler.weights import pack_weights
 from tensorkiln.graph import FusedGraph, Graph, Group, bodies_of
@@ -19,17 +22,22 @@ from tensorkiln.targets import Target
 
 Progress = Callable[[str, float], None]  # told each stage as it starts, and the share that is done
 
-PORTABLE_PASSES: tuple[Callable[[Graph], Graph], ...] = (
-    passes.unify_sizes,
-    passes.restate_requirements,
-    passes.keep_four_bit_weights,
-    passes.simplify,
-    passes.recognize_softmax,
-    passes.recognize_attention,
-    passes.decompose,
-    passes.use_carriers,
-    passes.simplify,
-)
+
+def graph_passes(target: Target) -> list[Callable[[Graph], Graph]]:
+    is_cpu = not target.wave
+    return [
+        passes.unify_sizes,
+        passes.restate_requirements,
+        *[passes.keep_four_bit_weights] * is_cpu,
+        passes.simplify,
+        passes.recognize_softmax,
+        passes.recognize_attention,
+        passes.decompose,
+        passes.use_carriers,
+        passes.simplify,
+        Graph.with_own_requirements,
+        *[partial(passes.choose_algorithms, target=target)] * is_cpu,
+    ]
 
 
 def fused_graph(
@@ -42,13 +50,14 @@ def fused_graph(
 ) -> FusedGraph:
     """The bodies of branches and loops go through the same stages, each on its own."""
     outer = program.free_symbols
-    for run_pass in PORTABLE_PASSES:
+    for run_pass in graph_passes(target):
         program = run_pass(program)
         if verify:
             graph.verify(program, outer)
-    program = passes.choose_algorithms(program.with_own_requirements(), target)
     laid_out = passes.choose_layouts(program, target, in_place=bool(overwrites))
-    laid_out, appends = (laid_out, ()) if is_body or overwrites else passes.leave_room(laid_out)
+    laid_out, appends = (
+        (laid_out, ()) if is_body or overwrites or target.wave else passes.leave_room(laid_out)
+    )
     fused = narrow_weights(passes.fuse(laid_out), target)
     if verify:
         graph.verify(fused.graph, outer)
@@ -66,19 +75,22 @@ def fused_graph(
 def _lower(
     fused: FusedGraph,
     target: Target,
-    each_kernel: Callable[[loops.Function], None] = lambda _: None,
+    each_kernel: Callable[[loops.Function], None] | None = None,
 ) -> tuple[dict[Group, Launch], Driver]:
     lowering, launches = Lowering(target), {}
     for part in fused.walk():
         for group in (group for group in part.groups if group.is_kernel):
             launches[group] = lowering.launch(group, part.layouts)
-            each_kernel(launches[group].kernel.function)
-    return launches, Driver(fused, launches, plan_memory(fused, launches))
+            if each_kernel:
+                each_kernel(launches[group].kernel.function)
+    return launches, (GpuDriver if target.wave else Driver)(
+        fused, launches, plan_memory(fused, launches)
+    )
 
 
 def loop_functions(fused: FusedGraph, target: Target) -> list[loops.Function]:
     """The driver, and everything that it runs."""
-    return loops.reachable([_lower(fused, target)[1].function])
+    return _lower(fused, target)[1].functions
 
 
 def compile_graph(
@@ -96,12 +108,16 @@ def compile_graph(
     """
     progress("Optimizing the graph", 0.0)
     fused = fused_graph(program, target, verify=verify, overwrites=overwrites)
+    if target.wave:
+        from tensorkiln.compiler.device_code import device_code, refuse_host_work
 
-    with Objects(target) as objects:
+        refuse_host_work(program, fused, target)
+
+    with Objects(driving_target(target)) as objects:
         progress("Writing kernels", 0.3)
-        launches, driver = _lower(fused, target, objects.add)
+        launches, driver = _lower(fused, target, None if target.wave else objects.add)
         if verify:
-            for function in loops.reachable([driver.function]):
+            for function in driver.functions:
                 loops.verify(function)
         objects.add_driver(driver.function)
 
@@ -111,6 +127,11 @@ def compile_graph(
 
         progress("Generating machine code", 0.9)
         code = objects.code()
+    if target.wave:
+        worker, (llvm, for_device) = b"", device_code(driver.kernels, target)
+    else:
+        worker = cache.object_code(codegen.llvm_module([worker_function()], target), target)
+        llvm, for_device = objects.module.text(), None
     declared = zip(fused.graph.output_ports, program.outputs.values(), strict=True)
     return Image(
         target=target,
@@ -119,8 +140,8 @@ def compile_graph(
         requirements=fused.graph.input_requirements,
         metadata=program.metadata,
         code=code,
-        worker_code=cache.object_code(codegen.llvm_module([worker_function()], target), target),
-        zipped_llvm=zlib.compress(objects.module.text().encode(), level=1),
+        worker_code=worker,
+        zipped_llvm=zlib.compress(llvm.encode(), level=1),
         weights=weights,
         program=portable,
         strings=tuple(dict.fromkeys(_texts(program))),
@@ -132,6 +153,7 @@ def compile_graph(
         interface=program.interface,
         row_mixing=row_mixing,
         overwrites=tuple(overwrites.items()),
+        device_code=for_device,
     )
 
 

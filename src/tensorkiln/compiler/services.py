@@ -24,10 +24,10 @@ class Services:
         self.requests: dict[Request, int] = {}
 
     def ask(self, request: Request, words: Iterable[Value | Dim]) -> None:
-        self._ask(self.requests.setdefault(request, len(self.requests)), words)
+        self.call(self.requests.setdefault(request, len(self.requests)), words)
 
-    def _ask(self, number: int, words: Iterable[Value | Dim]) -> None:
-        self._unless_refused(_call_runtime(self.b, self._head, number, words))
+    def call(self, number: int, words: Iterable[Value | Dim]) -> None:
+        self._unless_refused(call_runtime(self.b, self._head, number, words))
 
     def _unless_refused(self, answer: Value) -> Value:
         with self.b.when(answer.equals(0)):
@@ -40,7 +40,7 @@ class Services:
 
     def poll(self, trip: Dim) -> None:
         with self.b.when(self.b.index((trip + 1) % TRIPS_BETWEEN_POLLS).equals(0)):
-            self._ask(POLL, ())
+            self.call(POLL, ())
 
     def require(self, condition: Condition, unless: Value | None = None) -> None:
         left, right = self.b.index(condition.left), self.b.index(condition.right)
@@ -58,11 +58,8 @@ class Services:
         with self.b.when(elements > MOST_ELEMENTS):
             self.ask(TooLarge(origin, len(shape)), shape)
 
-    def copy(self, destination: Value, source: Value, size: Dim) -> None:
-        self.b.call(_copy_function(), destination, source, size)
 
-
-def _call_runtime(b: Builder, head: Value, number: int, words: Iterable[Value | Dim]) -> Value:
+def call_runtime(b: Builder, head: Value, number: int, words: Iterable[Value | Dim]) -> Value:
     words = [number, 0, *words]
     message = b.local(dtypes.int64, len(words))
     for position, word in enumerate(words):
@@ -80,17 +77,5 @@ def _reserve_function() -> Function:
     record = b.offset(table, slot * len(Growable))
     with b.when(size < b.load(record, Growable.CAPACITY)):
         b.return_(b.load(record, Growable.ADDRESS))
-    b.return_(_call_runtime(b, head, GROW, (slot, size, keep)))
-    return b.function
-
-
-@cache
-def _copy_function() -> Function:
-    b = Builder("copy")
-    destination, source = (b.pointer(b.parameter(name), dtypes.uint8) for name in ("to", "from"))
-    size, step = b.size_parameter("size"), 32
-    with b.range(size // step) as i:
-        b.store(destination, b.lanes(step * i, step), b.load(source, b.lanes(step * i, step)))
-    with b.range(size, start=size // step * step) as i:
-        b.store(destination, i, b.load(source, i))
+    b.return_(call_runtime(b, head, GROW, (slot, size, keep)))
     return b.function

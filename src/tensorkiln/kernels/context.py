@@ -1,6 +1,6 @@
 """What a template works with: a builder, the group's buffers, scratch memory and the hooks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from tensorkiln import dtypes
@@ -26,26 +26,29 @@ class Context:
         self, name: str, group: Group, layouts: Mapping[Node, Layout], target: Target
     ) -> None:
         self.name, self.group, self.layouts, self.target = name, group, layouts, target
-        self.b = b = Builder(name)
-        arguments = b.parameter("arguments", pointer_to(dtypes.int64))
-        self.task = b.size_parameter("task")
-        self._scratch = b.parameter("scratch", pointer_to(dtypes.uint8))
+        self.b = Builder(name)
         self._scratch_bytes: Dim = 0
         self._checks: list[Node] = []
         self._symbols = symbols_of_group(group, layouts)
         stored = (*group.inputs, group.root)
-        self._fault, *words = (
-            b.load(arguments, n) for n in range(1 + len(stored) + len(self._symbols))
-        )
+        self._fault, pointers = self._take_parameters(stored)
         self._buffers = {
-            node: Buffer(
-                b.pointer(word, dtypes.carrier(self.stored(node))), node.shape, layouts[node]
-            )
-            for node, word in zip(stored, words, strict=False)
+            node: Buffer(pointer, node.shape, layouts[node])
+            for node, pointer in zip(stored, pointers, strict=True)
         }
         self.output = self._buffers.pop(group.root)
+
+    def _take_parameters(self, stored: Sequence[Node]) -> tuple[Value, list[Value]]:
+        """Set the task and the symbols. Gives pointers to the fault record and to the tensors."""
+        b = self.b
+        arguments = b.parameter("arguments", pointer_to(dtypes.int64))
+        self.task = b.size_parameter("task")
+        self._scratch = b.parameter("scratch", pointer_to(dtypes.uint8))
+        fault, *words = (b.load(arguments, n) for n in range(1 + len(stored) + len(self._symbols)))
         for symbol, word in zip(self._symbols, words[len(stored) :], strict=True):
             b.bind(symbol, word)
+        carriers = (dtypes.carrier(self.stored(node)) for node in stored)
+        return b.pointer(fault, dtypes.int64), list(map(b.pointer, words, carriers))
 
     @property
     def anchor(self) -> Node:
@@ -58,7 +61,7 @@ class Context:
 
     def trial(self) -> "Context":
         """A context for code that will only be looked at."""
-        return Context(self.name, self.group, self.layouts, self.target)
+        return type(self)(self.name, self.group, self.layouts, self.target)
 
     def kernel(self, schedule: Schedule) -> Kernel:
         checks = tuple(map(self.group.nodes.index, self._checks))
@@ -76,7 +79,7 @@ class Context:
     def _report(self, node: Node) -> tuple[Value, int]:
         if node not in self._checks:
             self._checks.append(node)
-        return self.b.pointer(self._fault, dtypes.int64), self._checks.index(node)
+        return self._fault, self._checks.index(node)
 
     def load(self, node: Node, index: Sequence[Dim]) -> Value:
         """The load hook: an element of an operand, with whatever was fused into making it."""
@@ -121,3 +124,6 @@ class Context:
                 if operand in views:
                     views[node] = views[operand] + [node] * (node.op.kind == "view")
         return views[self.group.root]
+
+
+Template = Callable[[Context], Schedule]

@@ -1,10 +1,11 @@
-"""Views as maps between indices. They cost nothing but arithmetic, most of which cancels."""
+"""Indices, and views as maps between them. Views cost only arithmetic, most of which cancels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from tensorkiln import ops
+from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node, flatten, reshape_groups, unflatten
-from tensorkiln.loops import Builder
+from tensorkiln.loops import Builder, Value
 from tensorkiln.symbolic import Dim, Shape, bounds, cancel_remainders, may_stretch, minimum
 
 Index = tuple[Dim, ...]
@@ -12,6 +13,36 @@ Index = tuple[Dim, ...]
 # A reshape repeats its position in every index, so where nothing cancels, a chain of them makes
 # formulas grow exponentially. A position with more characters than this is computed and named.
 LONGEST_POSITION = 2000
+
+
+def as_index(rank: int, positions: dict[int, Dim]) -> Index:
+    return tuple(positions.get(axis, 0) for axis in range(rank))
+
+
+def split(b: Builder, position: Dim, shape: Sequence[Dim]) -> Shape:
+    """The index at a row-major position, as symbols that know their limits."""
+    axes = zip(unflatten(position, shape), shape, strict=True)
+    return tuple(i if isinstance(i, int) else b.let("i", i, limit=size) for i, size in axes)
+
+
+@contextmanager
+def nest(b: Builder, shape: Sequence[Dim]) -> Iterator[Shape]:
+    """Loop over every index of `shape`."""
+    if not shape:
+        yield ()
+        return
+    with b.range(shape[0]) as first, nest(b, shape[1:]) as rest:
+        yield (first, *rest)
+
+
+def is_inside(b: Builder, index: Sequence[Dim], shape: Shape, doubted: Sequence[bool]) -> Value:
+    """Whether an index is in range along the axes that are in doubt."""
+    inside = b.constant(True, dtypes.bool_)
+    for i, size, is_doubted in zip(index, shape, doubted, strict=True):
+        if is_doubted:
+            position, limit = (b.bitcast(b.index(n), dtypes.uint64) for n in (i, size))
+            inside &= position < limit  # a negative position is a huge one now
+    return inside
 
 
 def reshape_index(b: Builder, index: Sequence[Dim], old: Shape, new: Shape) -> Index:

@@ -14,7 +14,7 @@ class Schedule:
     """
 
     tasks: Dim
-    cost: Dim
+    cost: Dim = 0
     flops: Dim = 0
 
 
@@ -25,6 +25,7 @@ class Kernel:
     The arguments are int64s: the addresses of the workspace, of the group's inputs and of its
     root, and then the values of `symbols`. `scratch` is memory that belongs to the calling thread.
     `checks` gives, for each index check, the position in the group of the node that it is for.
+    A GPU's kernel takes its arguments directly, as `GpuContext` says.
     """
 
     function: Function

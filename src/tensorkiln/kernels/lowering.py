@@ -1,27 +1,16 @@
 """Makes each group's kernel. Groups of one structure share a kernel, whatever their weights."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from tensorkiln import ops
 from tensorkiln.graph import Group, Layout, Node, attribute_key, map_dims
-from tensorkiln.kernels.context import Context, symbols_of_group
-from tensorkiln.kernels.cpu import (
-    attention,
-    channelwise,
-    maps,
-    products,
-    rows,
-    scattering,
-    sorting,
-    winograd,
-)
+from tensorkiln.kernels import cpu, gpu
+from tensorkiln.kernels.context import Context, Template, symbols_of_group
+from tensorkiln.kernels.gpu.grid import GpuContext
 from tensorkiln.kernels.kernel import Kernel, Schedule
-from tensorkiln.ops.specialized import CONVS, MATMULS, WINOGRAD
 from tensorkiln.symbolic import Atom, Dim, Symbol, substitute
 from tensorkiln.targets import Target
-
-Template = Callable[[Context], Schedule]
 
 
 @dataclass(frozen=True)
@@ -45,26 +34,20 @@ class Launch:
 
 def nothing(_: Context) -> Schedule:
     """The template for an empty result, so that no other has to divide its work by zero."""
-    return Schedule(tasks=0, cost=0)
+    return Schedule(tasks=0)
 
 
-def template_for(group: Group) -> Template:
-    anchor = group.anchor
+def template_for(group: Group, target: Target) -> Template:
+    anchor, templates = group.anchor, gpu.TEMPLATES if target.wave else cpu.TEMPLATES
     if group.root.size == 0:
         return nothing
     if anchor is None:
-        return rows.reduce if any(x.op is ops.REDUCE for x in group.nodes) else maps.elementwise
-    if anchor.op in (ops.CONV, ops.POOL) and ops.is_channelwise(anchor):
-        return channelwise.pool if anchor.op is ops.POOL else channelwise.depthwise
-    return {
-        **dict.fromkeys(MATMULS, products.matmul),
-        **dict.fromkeys(CONVS, products.conv),
-        WINOGRAD: winograd.winograd,
-        ops.ATTENTION: attention.attention,
-        ops.SCAN: rows.scan,
-        ops.ARGSORT: sorting.argsort,
-        ops.SCATTER: scattering.scatter,
-    }[anchor.op]
+        return templates[
+            "reduce" if any(x.op is ops.REDUCE for x in group.nodes) else "elementwise"
+        ]
+    if anchor.op is ops.CONV and ops.is_channelwise(anchor):
+        return templates["depthwise"]
+    return templates[anchor.op.name]
 
 
 class Lowering:
@@ -76,9 +59,11 @@ class Lowering:
         symbols = symbols_of_group(group, layouts)
         key = _structure(group, layouts, symbols)
         if key not in self._kernels:
-            template = template_for(group)
+            template = template_for(group, self._target)
             name = f"{template.__name__}_{len(self._kernels)}"
-            context = Context(name, group, layouts, self._target)
+            context = (GpuContext if self._target.wave else Context)(
+                name, group, layouts, self._target
+            )
             self._kernels[key] = context.kernel(template(context))
         return Launch(self._kernels[key], group, symbols)
 

@@ -34,6 +34,10 @@ class Window:
     def taps(self) -> list[Ints]:
         return list(itertools.product(*map(range, self.sizes)))
 
+    @property
+    def padded_axes(self) -> list[bool]:
+        return [pair != (0, 0) for pair in self.pads]
+
     def output_sizes(self, sizes: Shape) -> Shape:
         axes = zip(sizes, self.pads, self.extents, self.strides, strict=True)
         return tuple((n + a + b - extent) // stride + 1 for n, (a, b), extent, stride in axes)

@@ -95,7 +95,12 @@ def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target:
     attrs = dict(node.attrs)
     width = target.panel_width(node.dtype)
     if node.op in MATMULS:
-        layouts = [Layout.row_major(operands[0].rank), _in_panels(operands[1].rank, width)]
+        right = (
+            Layout.row_major(operands[1].rank)
+            if target.wave
+            else _in_panels(operands[1].rank, width)
+        )
+        layouts = [Layout.row_major(operands[0].rank), right]
     elif node.op is WINOGRAD:
         layouts = [Layout.channels_last(node.rank), _in_panels(operands[1].rank, width)]
     elif node.op in (*CONVS, ops.POOL):
@@ -106,6 +111,8 @@ def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target:
         groups, outputs, inputs, *taps = range(operands[1].rank)
         if ops.is_channelwise(node):
             layouts.append(Layout((outputs, inputs, *taps, groups)))
+        elif target.wave:
+            layouts.append(Layout((groups, *taps, inputs, outputs)))
         else:
             layouts.append(Layout((groups, outputs, *taps, inputs), Panels(outputs, width)))
             if prove_below(operands[0].shape[1], FEW_CHANNELS):

@@ -11,10 +11,11 @@ from tensorkiln.abi import THREADS
 from tensorkiln.graph import Node
 from tensorkiln.kernels import math
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.tasks import share, split
+from tensorkiln.kernels.cpu.tasks import share
 from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
 from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Tiling
 from tensorkiln.kernels.cpu.vectors import Total, sweep, sweep_widths, transpose
+from tensorkiln.kernels.indexing import split
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, round_up

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node, unflatten
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.padding import filled_run, padded_axes, tap_address
+from tensorkiln.kernels.cpu.padding import filled_run, tap_address
 from tensorkiln.kernels.cpu.tasks import count_tasks, rows_of_task
 from tensorkiln.kernels.cpu.vectors import sweep
 from tensorkiln.kernels.kernel import Schedule
@@ -63,7 +63,7 @@ def _slide(k: Context, node: Node, identity: float, for_tap: ForTap) -> Schedule
     reads = [(pixel, tap) for pixel in range(pixels) for tap in range(unrolled)]
     columns = sorted({pixel * stride + tap * gap for pixel, tap in reads})
     table = k.scratch(dtypes.int64, product(looped) * len(columns))
-    padded = padded_axes(window)
+    padded = window.padded_axes
     filler = filled_run(k, channels, identity) if any(padded) else None
 
     grid = (images, *heights, ceil_div(width, pixels))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from tensorkiln import ops
 from tensorkiln.graph import unflatten
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.tasks import GRAIN, count_tasks, nest, rows_of_task
+from tensorkiln.kernels.cpu.tasks import GRAIN, count_tasks, rows_of_task
 from tensorkiln.kernels.cpu.vectors import sweep
-from tensorkiln.kernels.indexing import Index
+from tensorkiln.kernels.indexing import as_index, nest
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product, prove_below
 
@@ -57,10 +57,6 @@ class Walk:
             for step in sweep(k.b, self._length, self.lanes, part=part):
                 position = unflatten(step.position, self.sizes(self.vector))
                 yield dict(zip((*self.outer, *self.vector), (*row, *position), strict=True))
-
-
-def as_index(rank: int, positions: dict[int, Dim]) -> Index:
-    return tuple(positions.get(axis, 0) for axis in range(rank))
 
 
 def elementwise(k: Context) -> Schedule:

@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 
-from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.vectors import sweep
+from tensorkiln.kernels.indexing import is_inside
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, round_up
-
-
-def padded_axes(window: ops.Window) -> list[bool]:
-    return [pair != (0, 0) for pair in window.pads]
 
 
 def filled_run(k: Context, length: Dim, value: float) -> Value:
@@ -32,9 +28,4 @@ def tap_address(
     address = b.address(k.locate(x, index))
     if filler is None:
         return address
-    inside = b.constant(True, dtypes.bool_)
-    for i, size, is_padded in zip(index[2:], x.shape[2:], padded, strict=True):
-        if is_padded:
-            position, limit = (b.bitcast(b.index(n), dtypes.uint64) for n in (i, size))
-            inside &= position < limit  # a negative position is a huge one now
-    return b.select(inside, address, filler)
+    return b.select(is_inside(b, index[2:], x.shape[2:], padded), address, filler)

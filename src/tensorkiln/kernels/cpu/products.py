@@ -11,11 +11,12 @@ from tensorkiln import dtypes, ops
 from tensorkiln.abi import THREADS
 from tensorkiln.graph import Op, unflatten
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.padding import filled_run, padded_axes, tap_address
-from tensorkiln.kernels.cpu.tasks import evened, share, split
+from tensorkiln.kernels.cpu.padding import filled_run, tap_address
+from tensorkiln.kernels.cpu.tasks import evened, share
 from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
 from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Packing, Tiling
 from tensorkiln.kernels.cpu.vectors import sweep
+from tensorkiln.kernels.indexing import split
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Value
 from tensorkiln.ops.specialized import BLOCK, BLOCK_MATMUL, BLOCK_WORDS, PAIRED_CONV, PAIRED_MATMUL
@@ -75,7 +76,7 @@ def conv(k: Context) -> Schedule:
     taps, depth = window.sizes, inputs
     if groups == 1 and window.pads[-1] == (0, 0) and window.dilations[-1] == 1:
         taps, depth = (*taps[:-1], 1), taps[-1] * inputs  # a row of taps is one run in memory
-    padded = padded_axes(window)
+    padded = window.padded_axes
     zeros = filled_run(k, depth, 0) if any(padded) else None
 
     def index(group: Shape, row: Dim, column: Dim) -> Shape:

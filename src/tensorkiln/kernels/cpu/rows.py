@@ -4,20 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln import ops
 from tensorkiln.graph import Node
+from tensorkiln.kernels.common import LONGEST_CHAIN, combiner_of, scan_row
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.maps import Walk, as_index
-from tensorkiln.kernels.cpu.tasks import nest
+from tensorkiln.kernels.cpu.maps import Walk
 from tensorkiln.kernels.cpu.vectors import Step, Total, sweep, sweep_widths
-from tensorkiln.kernels.indexing import Index
+from tensorkiln.kernels.indexing import Index, as_index, nest
 from tensorkiln.kernels.kernel import Schedule
-from tensorkiln.kernels.scalars import SCALARS
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, prove_at_most
 
 # Four independent sums keep the adders busy, since an addition takes three or four cycles.
 UNROLL = 4
-# The most additions in a row before a sum is set aside and a new one is begun.
-LONGEST_CHAIN = 1024
 
 
 def _walk_rows(
@@ -33,11 +30,6 @@ def _walk_rows(
     outer = [axis for axis in axes if axis not in (*row_axes, *across)]
     within = [axis for axis in axes if axis in row_axes]
     return Walk(shape, outer, across, lanes, product(shape[axis] for axis in within)), within
-
-
-def _start_of(k: Context, node: Node) -> tuple[Callable[[Value, Value], Value], Value]:
-    combine = node.attrs["combine"]
-    return SCALARS[combine], k.b.constant(ops.identity_of(combine, node.dtype), node.dtype)
 
 
 def reduce(k: Context) -> Schedule:
@@ -57,7 +49,7 @@ def reduce(k: Context) -> Schedule:
 
     def total(node: Node, positions: dict[int, Dim], axes: Sequence[int]) -> Value:
         """Each loop has a total of its own, which keeps the rounding error of long sums down."""
-        combine, identity = _start_of(k, node)
+        combine, identity = combiner_of(k.b, node)
         start = k.b.splat(identity, k.b.lanes_in(*positions.values()))
 
         def over(count: Dim, term: Callable[[Dim], Value]) -> Value:
@@ -110,11 +102,6 @@ def scan(k: Context) -> Schedule:
     node = k.anchor
     axis, lanes = node.attrs["axis"], k.target.lanes(node.dtype)
     walk, _ = _walk_rows(k, node.shape, [axis], lanes)
-    combine, identity = _start_of(k, node)
     for positions in walk.steps(k):
-        running = k.b.variable(k.b.splat(identity, k.b.lanes_in(*positions.values())))
-        with k.b.range(node.shape[axis]) as i:
-            index = as_index(node.rank, positions | {axis: i})
-            running.set(combine(running.get(), k.load(node.inputs[0], index)))
-            k.finish(index, running.get())
+        scan_row(k, positions)
     return Schedule(walk.tasks, cost=node.size * len(k.group.nodes))

@@ -1,16 +1,16 @@
-"""The template that sorts each row, or picks its first few, with a heap.
+"""The template that sorts each row, or picks its first few, with a heap."""
 
-Pairs of a key and a position are all distinct, so the order is the stable one.
-"""
+from functools import partial
 
 from tensorkiln import dtypes
+from tensorkiln.kernels.common import Entry, is_before, sort_entry
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.maps import Walk, as_index
+from tensorkiln.kernels.cpu.maps import Walk
+from tensorkiln.kernels.indexing import as_index
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Builder, Value
 from tensorkiln.symbolic import Dim
 
-Entry = tuple[Value, Value]  # a key and a position
 STEPS_PER_ELEMENT = 16  # roughly, to size the tasks
 
 
@@ -21,11 +21,7 @@ def argsort(k: Context) -> Schedule:
     walk = Walk(x.shape, outer, [], 1, x.shape[axis] * STEPS_PER_ELEMENT)
     heap = _Heap(b, k.scratch(dtypes.int64, 2 * count))
     for positions in walk.steps(k):
-
-        def entry(i: Dim, row: dict[int, Dim] = positions) -> Entry:
-            key = _key(b, k.load(x, as_index(x.rank, row | {axis: i})))
-            return ~key if node.attrs["descending"] else key, b.index(i)
-
+        entry = partial(sort_entry, k, positions)
         with b.when(b.below(0, count)):
             # The heap's top is the last of the best so far, so most later elements lose to it.
             with b.range(count) as i:
@@ -41,21 +37,6 @@ def argsort(k: Context) -> Schedule:
                 k.finish(as_index(x.rank, positions | {axis: last}), heap.get(0)[1])
                 heap.sink(0, heap.get(last), last)
     return Schedule(walk.tasks, cost=x.size * STEPS_PER_ELEMENT)
-
-
-def _key(b: Builder, value: Value) -> Value:
-    """An int64 that is ordered as the values are, with NaN last and one zero."""
-    if not dtypes.is_float(value.dtype):
-        wide = b.convert(value, dtypes.int64)
-        return wide ^ dtypes.lowest(dtypes.int64) if value.dtype == dtypes.uint64 else wide
-    size = b.bitcast(abs(b.convert(value, dtypes.float64)), dtypes.int64)
-    return b.select(
-        value.differs(value), dtypes.highest(dtypes.int64), b.select(value < 0, -size, size)
-    )
-
-
-def _is_before(a: Entry, b: Entry) -> Value:
-    return (a[0] < b[0]) | (a[0].equals(b[0]) & (a[1] < b[1]))
 
 
 class _Heap:
@@ -79,9 +60,9 @@ class _Heap:
             left = 2 * here + 1
             right = b.let("right", b.apply("min", left + 1, size - 1))
             child = b.let(
-                "child", b.select(_is_before(self.get(left), self.get(right)), right, left)
+                "child", b.select(is_before(self.get(left), self.get(right)), right, left)
             )
-            b.break_if(_is_before(self.get(child), entry))
+            b.break_if(is_before(self.get(child), entry))
             self.put(here, self.get(child))
             hole.set(child)
         self.put(b.let("hole", hole.get()), entry)

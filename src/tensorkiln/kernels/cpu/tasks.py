@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tensorkiln.abi import THREADS
-from tensorkiln.graph import unflatten
+from tensorkiln.kernels.indexing import split
 from tensorkiln.loops import Builder
 from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
 
@@ -12,12 +12,6 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
 GRAIN = 8192
 # With this many, it hardly matters that one thread gets a task more than another.
 MANY_TASKS_PER_THREAD = 8
-
-
-def split(b: Builder, position: Dim, shape: Sequence[Dim]) -> Shape:
-    """The index at a row-major position, as symbols that know their limits."""
-    axes = zip(unflatten(position, shape), shape, strict=True)
-    return tuple(i if isinstance(i, int) else b.let("i", i, limit=size) for i, size in axes)
 
 
 def share(b: Builder, total: Dim, parts: Dim, part: Dim) -> tuple[Dim, Dim]:
@@ -55,16 +49,6 @@ def rows_of_task(b: Builder, task: Dim, shape: Sequence[Dim], row_size: Dim) -> 
         start, stop = maximum(first - line * length, 0), minimum(end - line * length, length)
         with b.range(stop, start=start, name="row") as row:
             yield (*outer, b.let("row", row, limit=length), *[0] * (len(shape) - last - 1))
-
-
-@contextmanager
-def nest(b: Builder, shape: Sequence[Dim]) -> Iterator[Shape]:
-    """Loop over every index of `shape`."""
-    if not shape:
-        yield ()
-        return
-    with b.range(shape[0]) as first, nest(b, shape[1:]) as rest:
-        yield (first, *rest)
 
 
 def evened(parts: Dim, others: Dim) -> Dim:

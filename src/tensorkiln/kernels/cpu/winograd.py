@@ -10,10 +10,11 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.padding import filled_run, tap_address
-from tensorkiln.kernels.cpu.tasks import evened, share, split
+from tensorkiln.kernels.cpu.tasks import evened, share
 from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
 from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Tiling
 from tensorkiln.kernels.cpu.vectors import Step, sweep
+from tensorkiln.kernels.indexing import split
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Builder, Value
 from tensorkiln.ops.specialized import winograd_transforms, winograd_window

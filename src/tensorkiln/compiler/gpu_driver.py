@@ -1,0 +1,70 @@
+"""The driver for a GPU. It runs on the host, and queues each kernel on the run's stream."""
+
+from functools import cache
+
+from tensorkiln import dtypes
+from tensorkiln.abi import COPY, FAULT_BYTES, RAISED, READ, REFUSED, Frame, Gpu
+from tensorkiln.compiler.driver import Driver
+from tensorkiln.compiler.services import call_runtime
+from tensorkiln.compiler.threading import WORDS
+from tensorkiln.graph import Group
+from tensorkiln.kernels.gpu.grid import GROUP
+from tensorkiln.loops import Builder, Function, Value
+from tensorkiln.symbolic import Dim
+
+MOST_ARGUMENTS = 512  # both vendors allow a kernel 4 KiB
+MOST_GROUPS = (2**32 - 1) // GROUP  # HIP counts a grid's threads in 32 bits
+INVALID_VALUE = 1  # the status, in CUDA and HIP alike, of a launch with too large a grid
+
+
+class GpuDriver(Driver):
+    @property
+    def _device(self) -> Value:
+        return self.b.pointer(self.b.load(self._frame, Frame.POOL), dtypes.int64)
+
+    def _memory(self) -> Value:
+        return self.b.load(self._device, Gpu.WORKSPACE)
+
+    def readable(self, address: Value, size: int) -> Value:
+        copy = self.b.address(self.b.local(dtypes.uint8, size))
+        self.services.call(READ, (copy, address, size))
+        return copy
+
+    def copy(self, destination: Value, source: Value, size: Dim) -> None:
+        self.services.call(COPY, (destination, source, size))
+
+    def _launch(self, group: Group, addresses: list[Value]) -> None:
+        b, launch, number = self.b, self._launches[group], self._numbers[group]
+        words = [*addresses, *map(b.index, launch.symbols[1:])]
+        for position, word in enumerate(words, 1):
+            b.store(self._arguments, position, word)
+        kernel = self.kernels.setdefault(launch.kernel.function, len(self.kernels))
+        job = kernel, launch.size(launch.kernel.schedule.tasks), self._arguments, 1 + len(words)
+        with b.when(b.call(_launch_function(), self._frame, number, *job).differs(0)):
+            b.return_(RAISED)
+
+
+@cache
+def _launch_function() -> Function:
+    b = Builder("launch")
+    frame = b.parameter("frame", WORDS)
+    number, kernel, groups = map(b.size_parameter, ("number", "kernel", "groups"))
+    arguments, count = b.parameter("arguments", WORDS), b.size_parameter("count")
+    with b.when(b.below(groups, 1)):
+        b.return_()
+    device = b.pointer(b.load(frame, Frame.POOL), dtypes.int64)
+    b.store(arguments, 0, b.load(device, Gpu.FAULTS) + number * FAULT_BYTES)
+    pointers = b.local(dtypes.int64, MOST_ARGUMENTS)
+    with b.range(count) as i:
+        b.store(pointers, i, b.address(b.offset(arguments, i)))
+    status = b.variable(b.index(INVALID_VALUE))
+    with b.when(b.index(groups) <= MOST_GROUPS):
+        handle, stream = b.load(device, int(Gpu.KERNELS) + kernel), b.load(device, Gpu.STREAM)
+        sizes = groups, 1, 1, GROUP, 1, 1, 0
+        result = b.call(b.load(device, Gpu.LAUNCH), handle, *sizes, stream, pointers, 0)
+        status.set(result & 0xFFFFFFFF)
+    with b.when(status.get().differs(0)):
+        head = b.pointer(b.load(frame, Frame.WORKSPACE), dtypes.int64)
+        call_runtime(b, head, REFUSED, (number, status.get()))
+    b.return_(status.get())
+    return b.function

@@ -1,0 +1,17 @@
+"""Schedules for GPUs. Every thread of a group runs the function that a template writes."""
+
+from tensorkiln.kernels.context import Template
+from tensorkiln.kernels.gpu import attention, maps, products, rows
+
+TEMPLATES: dict[str, Template] = {
+    "argsort": maps.argsort,
+    "attention": attention.attention,
+    "conv": products.conv,
+    "depthwise": maps.channelwise,
+    "elementwise": maps.elementwise,
+    "matmul": products.matmul,
+    "pool": maps.channelwise,
+    "reduce": rows.reduce,
+    "scan": maps.scan,
+    "scatter": maps.scatter,
+}
