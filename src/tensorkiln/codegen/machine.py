@@ -1,6 +1,8 @@
 """Has LLVM turn a module into machine code."""
 
 import os
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +11,17 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tensorkiln.codegen import gpu_backend
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.targets import Target
 
 # Strength reduction takes a third of LLVM's time, and the builder has done its hoisting.
 # Scheduling and reassociating would reorder a tile that fills the registers, until it spills.
 SWITCHES = {"disable-lsr": True, "enable-misched": False, "x86-machine-combiner": False}
+
+# What the GPU back ends are told besides. Whole registers for 16-bit values are what every
+# disassembler and emulator knows. PTX gets the oldest version that has the processor, by default.
+GPU_FEATURES = {"amdgpu": "-real-true16", "cuda": ""}
 
 _switching = threading.Lock()
 
@@ -30,34 +38,49 @@ def llvm_version() -> str:
 
 
 def object_code(module: str, target: Target) -> bytes:
-    with _prepared(module, target) as parsed, _switched(target):
-        return bytes(_machine(target).emit_object(parsed))
+    if target.kind in GPU_FEATURES:
+        return _for_gpu(module, target, "object")
+    machine = _machine(target)
+    with _prepared(module, machine) as parsed, _as_written():
+        return bytes(machine.emit_object(parsed))
 
 
 def assembly(module: str, target: Target) -> str:
-    with _prepared(module, target) as parsed, _switched(target):
-        return str(_machine(target).emit_assembly(parsed))
+    if target.kind in GPU_FEATURES:
+        return _for_gpu(module, target, "assembly").decode()
+    machine = _machine(target)
+    with _prepared(module, machine) as parsed, _as_written():
+        return str(machine.emit_assembly(parsed))
 
 
 def data_layout(target: Target) -> str:
     return str(_machine(target).target_data)
 
 
-def _is_gpu(target: Target) -> bool:
-    return target.architecture in ("amdgcn", "nvptx64")
+def _for_gpu(module: str, target: Target, form: str) -> bytes:
+    machine = target.triple, target.cpu, GPU_FEATURES[target.kind]
+    done = subprocess.run(
+        [sys.executable, "-P", gpu_backend.__file__, *machine, form],
+        input=module.encode(),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+    )
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip() or f"status {done.returncode}"
+        raise UnsupportedError(f"LLVM failed to compile kernels for {target.name}:\n{reason}")
+    return done.stdout
 
 
 @contextmanager
-def _switched(target: Target) -> Iterator[None]:
+def _as_written() -> Iterator[None]:
     """The switches are global, so they are put back for whoever else uses LLVM in this process."""
-    switches = {} if _is_gpu(target) else SWITCHES
     with _switching:
-        for name, wanted in switches.items():
+        for name, wanted in SWITCHES.items():
             llvm.set_option("", f"-{name}={str(wanted).lower()}")
         try:
             yield
         finally:
-            for name, wanted in switches.items():
+            for name, wanted in SWITCHES.items():
                 llvm.set_option("", f"-{name}={str(not wanted).lower()}")
 
 
@@ -70,15 +93,10 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _prepared(module: str, target: Target) -> Any:
-    parsed = llvm.parse_assembly(module)
-    parsed.data_layout = data_layout(target)
-    (_optimize if _is_gpu(target) else _tidy)(parsed, _machine(target))
-    return parsed
-
-
-def _tidy(parsed: Any, machine: Any) -> None:
+def _prepared(module: str, machine: Any) -> Any:
     """Variables move into registers and unused values go. The builder has done the rest."""
+    parsed = llvm.parse_assembly(module)
+    parsed.data_layout = str(machine.target_data)
     with (
         llvm.create_pipeline_tuning_options(speed_level=0) as options,
         llvm.create_pass_builder(machine, options) as builder,
@@ -88,14 +106,4 @@ def _tidy(parsed: Any, machine: Any) -> None:
         passes.add_aggressive_dce_pass()
         passes.add_simplify_cfg_pass()
         passes.run(parsed, builder)
-
-
-def _optimize(parsed: Any, machine: Any) -> None:
-    """A GPU needs more: address spaces found, 64-bit indices narrowed, and inputs left unasked."""
-    with llvm.create_pipeline_tuning_options(speed_level=2) as options:
-        options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-        with (
-            llvm.create_pass_builder(machine, options) as builder,
-            builder.getModulePassManager() as passes,
-        ):
-            passes.run(parsed, builder)
+    return parsed

@@ -1,5 +1,6 @@
 """From kernels of the loop IR to what a GPU's driver loads: an HSA code object, or PTX."""
 
 from tensorkiln.codegen.gpu.module import device_binary, device_module
+from tensorkiln.codegen.gpu.resources import Argument, Resources, kernel_resources
 
-__all__ = ["device_binary", "device_module"]
+__all__ = ["Argument", "Resources", "device_binary", "device_module", "kernel_resources"]

@@ -1,4 +1,4 @@
-"""Refuses the kernels that no GPU can take. LLVM's own answer would be to end the process."""
+"""Refuses the kernels that no GPU can take, more clearly than LLVM or a driver would."""
 
 import math
 import re
@@ -37,7 +37,10 @@ def check_limits(kernel: Function, target: Target) -> None:
     at_most(_array_bytes(values, "local"), MOST_LOCAL_BYTES, "bytes of local arrays")
     for value in values:
         require(value.op not in HOST_ONLY, f"only a CPU has the instruction {value.op!r}")
-        if value.op.startswith("atomic_") and dtypes.is_float(value.dtype):
+        if not dtypes.is_float(value.dtype):
+            continue
+        require(value.op != "rem", "no GPU has an exact instruction for a float's remainder")
+        if value.op.startswith("atomic_"):
             update = value.detail or "replace"
             require(update in ("add", "min", "max", "swap"), f"an atomic {update} needs integers")
 

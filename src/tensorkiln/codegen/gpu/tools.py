@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,8 +24,26 @@ def llvm_tool(name: str) -> Path | None:
         if (match := re.fullmatch(rf"{re.escape(name)}-(\d+)", path.name))
     }
     versioned = (f"{name}-{version}" for version in sorted(versions, reverse=True))
-    candidates = (rocm / "llvm/bin" / name, rocm / "lib/llvm/bin" / name, *versioned, name)
+    return _first_program(rocm / "llvm/bin" / name, rocm / "lib/llvm/bin" / name, *versioned, name)
+
+
+def find_ptxas() -> Path | None:
+    """NVIDIA's assembler, from its wheel, from PATH, or from the CUDA toolkit's folder."""
+    wheels = (x for root in sys.path for x in sorted(Path(root).glob("nvidia/*/bin/ptxas")))
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
+    return _first_program(*wheels, "ptxas", toolkit / "bin/ptxas")
+
+
+def _first_program(*candidates: str | Path) -> Path | None:
     return next((Path(found) for x in candidates if (found := shutil.which(x))), None)
+
+
+def assemble(ptxas: Path, ptx: bytes, processor: str) -> str:
+    """Has PTX assembled as a driver would, and gives the report on each kernel."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "kernels.ptx")
+        source.write_bytes(ptx)
+        return run(ptxas, "-v", "-arch", processor, source, "-o", source.with_suffix(".cubin"))
 
 
 def link(relocatable: bytes) -> bytes:
