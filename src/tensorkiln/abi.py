@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Symbol
@@ -74,6 +75,8 @@ GROW, POLL = -1, -2
 # The first waits for all that was launched, and writes host memory. `REFUSED` takes the number of
 # a launch, and the status that it gave.
 READ, COPY, REFUSED = -3, -4, -5
+# Follows each launch on a GPU if there are tallies, with the launch's number and its flops.
+TIMED = -6
 
 
 class Message(IntEnum):
@@ -149,3 +152,50 @@ class State(IntEnum):
     WORKING = 2
     ASLEEP = 3
     DISMISSED = 4  # its thread is to end
+
+
+class Grid(IntEnum):
+    """A GPU kernel that runs on the host is a task of the pool, `kernel(grid, task, scratch)`.
+
+    The first fault fills in the fields from `SITE` on. They must start as 0.
+    """
+
+    SIZES = 0  # three counts of groups
+    GROUPS_IN_TASK = 3
+    ARGUMENTS = 4  # the address of an array of pointers to them
+    SITE = 5  # 1 + the number of the kernel's site
+    FAULT = 6
+    GROUP = 7
+    THREAD = 8
+    PLACE = 9  # in bytes from the start of the array
+    OTHER = 10  # the array's bytes, or another thread
+    OTHER_SITE = 11
+
+
+class Fault(IntEnum):
+    BOUNDS = 0
+    ALIGNMENT = 1
+    RACE = 2
+    DIVERGENCE = 3
+
+
+class Site(NamedTuple):
+    """An instruction that can fault. An access has an array, and the bytes of it and of an item."""
+
+    action: str
+    line: str | None
+    array: str = ""
+    size: int = 0
+    itemsize: int = 1
+
+
+class Manual(NamedTuple):
+    """What the runtime must know of such a kernel. It is JSON, at its name and `MANUAL`."""
+
+    group: tuple[int, int, int]
+    scratch_bytes: int
+    sites: list[Site]
+
+
+MANUAL = ".manual"
+POISON = 0xFF  # memory that is filled with it reads as NaN, or as -1

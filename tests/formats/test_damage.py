@@ -11,7 +11,7 @@ from formats.samples import FORMATS, edited
 
 import tensorkiln as kiln
 from tensorkiln.formats import binary, files, hashing
-from tensorkiln.runtime import engine
+from tensorkiln.runtime import planning
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def executable():
 
 @pytest.fixture
 def no_code_is_loaded(executable, monkeypatch):
-    monkeypatch.setattr(engine, "Library", lambda *_: pytest.fail("code was loaded"))
+    monkeypatch.setattr(planning, "Library", lambda *_: pytest.fail("code was loaded"))
 
 
 def refusal(data):

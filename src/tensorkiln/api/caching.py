@@ -19,6 +19,8 @@ from tensorkiln.formats.cache import Entry
 from tensorkiln.formats.document import decoding
 from tensorkiln.formats.hashing import buffer_digest, file_digest
 from tensorkiln.runtime import processor, system
+from tensorkiln.runtime.gpu.finding import exact_target
+from tensorkiln.runtime.host import is_native
 from tensorkiln.runtime.image import Image
 
 # Writing this much takes a few milliseconds. A larger entry is left to a thread, which waits for
@@ -43,7 +45,9 @@ class CachedModel:
         is_path = isinstance(source, Path)
         digest = file_digest(source) if is_path else buffer_digest(memoryview(source))  # type: ignore[arg-type]
         machine = (processor.feature_words(), system.cache_bytes(1), system.cache_bytes(2))
-        key = (images.release(), digest, target, machine if target == "cpu" else None, options)
+        # A GPU's code comes with a driver for this machine's architecture.
+        host = machine if is_native(target) else system.architecture()
+        key = (images.release(), digest, exact_target(target), host, options)
         self._entry = Entry(msgspec.msgpack.encode(key, enc_hook=operator.index, order="sorted"))
 
     @staticmethod
@@ -73,6 +77,7 @@ class CachedModel:
         if isinstance(image.program, str):
             return
         size = sum(map(len, (*image.program.blobs, *image.code, image.zipped_llvm)))
+        size += len(image.device_code.binary) if image.device_code else 0
         if not self._entry.make_room(size):
             return
         if size <= MOST_BYTES_WRITTEN_AT_ONCE:

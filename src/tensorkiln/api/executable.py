@@ -13,20 +13,19 @@ from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.signature import TensorSpec, input_specs, output_specs
 
 if TYPE_CHECKING:
-    from tensorkiln.runtime.engine import Engine
     from tensorkiln.runtime.image import Image
+    from tensorkiln.runtime.planning import BaseEngine
 
 
 class Executable:
     """Native code and packed weights, as `compile` gives them. One serves inputs of every size."""
 
     def __init__(self, image: Image, threads: int) -> None:
-        from tensorkiln.runtime.engine import Engine
         from tensorkiln.runtime.host import why_not_runnable
 
         self._image, self._threads = image, threads
-        self._obstacle = why_not_runnable(image.target)
-        self._engine: Engine | None = None if self._obstacle else Engine(image, threads)
+        self._obstacle = why_not_runnable(image.host)
+        self._engine = None if self._obstacle else _engine_for(image, threads)
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -56,6 +55,8 @@ class Executable:
 
         A sequence is a list, a map is a dict, and an empty optional is None. An input that the
         model has a default for isn't among `self.inputs`, but may be given too.
+
+        Code for a GPU takes tensors that are on it too. If any input is, so are the outputs.
         """
         engine, interface = self._engine or self._loaded(), self._image.interface
         if interface is None:
@@ -64,7 +65,7 @@ class Executable:
         tensors = encode_inputs(interface, self._image.inputs, inputs)
         return decode_outputs(interface, engine.run(tensors, out))
 
-    def _loaded(self) -> Engine:
+    def _loaded(self) -> BaseEngine:
         if self._engine is None:
             raise DeviceError(f"code for {self.target} can't run here: {self._obstacle}")
         return self._engine
@@ -91,3 +92,13 @@ class Executable:
 
     def __repr__(self) -> str:
         return f"<tensorkiln.Executable for {self.target} {summarize(self.inputs, self.outputs)}>"
+
+
+def _engine_for(image: Image, threads: int) -> BaseEngine:
+    if image.device_code:
+        from tensorkiln.runtime.gpu.engine import GpuEngine
+
+        return GpuEngine(image)
+    from tensorkiln.runtime.engine import Engine
+
+    return Engine(image, threads)

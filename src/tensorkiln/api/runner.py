@@ -6,12 +6,11 @@ import contextlib
 import numbers
 import weakref
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorkiln.api.executable import Executable
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.devices import Place, place_replicas
+from tensorkiln.runtime.devices import Place
 from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.signature import TensorSpec
 
@@ -45,7 +44,7 @@ class Runner:
         allow_row_mixing: bool = False,
     ) -> None:
         from tensorkiln.runtime.runner.batching import Batching
-        from tensorkiln.runtime.runner.replicas import replica
+        from tensorkiln.runtime.runner.replicas import replicas_of
         from tensorkiln.runtime.runner.scheduler import Scheduler
         from tensorkiln.runtime.runner.tasks import Admission
 
@@ -58,11 +57,10 @@ class Runner:
             batching = Batching(engine.image, limit, pad or {}, allow_row_mixing)
         elif pad:
             raise InputError("pad is for joining requests, so it needs max_batch.")
-        places = place_replicas(replicas, executable.threads)
         self._executable = executable
         self._admission = Admission(engine.image, batching)
         self._scheduler = Scheduler(
-            [self._watched(partial(replica, engine, batching, place)) for place in places],
+            list(map(self._watched, replicas_of(engine, batching, replicas))),
             max_batch=batching.limit if batching else None,
             max_wait=_seconds("max_wait", max_wait),
             max_queue=_count("max_queue", max_queue),

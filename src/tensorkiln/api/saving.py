@@ -154,7 +154,9 @@ def _program_in(document: Document, name: str) -> Program:
 
 
 def _nearest_target(name: str) -> str:
-    """A target that was asked for by name is kept, if this machine can run it."""
+    """A target that was asked for by name is kept, if this machine can run it. A GPU always is."""
     from tensorkiln.runtime.host import why_not_runnable
 
+    if name.partition(":")[0] != "cpu":
+        return name
     return name if name in TARGETS and not why_not_runnable(TARGETS[name]) else "cpu"

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.runtime.gpu.finding import exact_target
 from tensorkiln.runtime.host import host_target
 from tensorkiln.targets import GPU_TARGETS, NEON, SIMULATED_WAVES, SSE, TARGETS, Target
 
@@ -12,6 +13,7 @@ def find_target(name: str) -> Target:
         return host_target()
     if name in SIMULATED_WAVES:
         return replace(host_target(), name=name, wave=SIMULATED_WAVES[name])
+    name = exact_target(name)
     if name not in (described := TARGETS | GPU_TARGETS):
         names = ", ".join(["cpu", *described, *SIMULATED_WAVES])
         raise UnsupportedError(f"there is no target {name!r}. Use {names}.")

@@ -20,7 +20,7 @@ from tensorkiln.formats import values
 from tensorkiln.formats.arrays import WEIGHTS
 from tensorkiln.formats.document import Document
 from tensorkiln.runtime import image as images
-from tensorkiln.runtime.host import why_not_like, why_not_runnable
+from tensorkiln.runtime.host import is_native, why_not_like, why_not_runnable
 from tensorkiln.runtime.image import Encoded, Image
 from tensorkiln.runtime.processor import feature_words
 from tensorkiln.symbolic import Atom, Call, Condition
@@ -52,16 +52,16 @@ def release() -> str:
 
 def encode_image(image: Image) -> Document:
     """The blobs are the weights, the graph's other constants, and last of all the compiled part."""
-    program, target = portable_part(image), image.target
+    program, host = portable_part(image), image.host
     names = (field.name for field in dataclasses.fields(image) if field.name not in _STORED_APART)
     compiled = _Writer(RECORDS).encode({name: getattr(image, name) for name in names})
     stamp = {
         "release": release(),
-        "target": target.name,
-        "triple": target.triple,
-        "cpu": target.cpu,
-        "features": target.features,
-        "feature_words": list(feature_words()) if target.name == "cpu" else [],
+        "target": image.target.name,
+        "triple": host.triple,
+        "cpu": host.cpu,
+        "features": host.features,
+        "feature_words": list(feature_words()) if is_native(host.name) else [],
     }
     blobs = [*program.blobs, memoryview(msgspec.msgpack.encode(tuple(compiled)))]
     return Document("executable", {"stamp": stamp, "program": program.tree}, blobs)
@@ -84,7 +84,7 @@ def why_not_suited(document: Document) -> str | None:
         return "another release of tensorkiln or LLVM compiled it"
     names = (stamp[key] for key in ("target", "triple", "cpu", "features"))
     target = Target(*names, vector_bytes=0, vector_registers=0)  # type: ignore[misc]
-    if target.name == "cpu":
+    if is_native(target.name):
         return why_not_like(target, stamp["feature_words"])
     return why_not_runnable(target)
 

@@ -9,9 +9,9 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 
 UNSIGNED, BFLOAT = 1, 4  # DLPack's codes for kinds of number
+HOST = (1, 0)  # its kind of device, and the number of that device
 
-# Where that code is in each kind of capsule. A `DLTensor` has it after its data, device and rank.
-CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 32 + 20}
+TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # in each kind of capsule
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -19,6 +19,24 @@ _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+class Description(ctypes.Structure):
+    """The start of a `DLTensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+    )
+
+
+def description(capsule: Any) -> Description:
+    name = _capsule_name(capsule)
+    if name not in TENSOR_OFFSETS:
+        raise BufferError("its __dlpack__ gave no unused DLPack capsule")
+    return Description.from_address(_capsule_address(capsule, name) + TENSOR_OFFSETS[name])
 
 
 def from_dlpack(tensor: Any) -> Array:
@@ -35,12 +53,10 @@ class _Disguised:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._tensor.__dlpack__(**options)
-        if (name := _capsule_name(capsule)) in CODE_OFFSETS:
-            code = kind_code(capsule, name)
-            if code.value == BFLOAT:
-                code.value, self.is_bfloat16 = UNSIGNED, True
+        if (described := description(capsule)).code == BFLOAT:
+            described.code, self.is_bfloat16 = UNSIGNED, True
         return capsule
 
 
 def kind_code(capsule: Any, name: bytes) -> ctypes.c_uint8:
-    return ctypes.c_uint8.from_address(_capsule_address(capsule, name) + CODE_OFFSETS[name])
+    return ctypes.c_uint8.from_buffer(description(capsule), Description.code.offset)

@@ -1,16 +1,12 @@
-"""Runs a loaded image: one foreign call for each inference."""
+"""Runs an image on the CPU: one foreign call for each inference."""
 
 import copy
-import ctypes
-import struct
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.abi import RUN, THREADS, Frame, Tally, symbols_in_frame
-from tensorkiln.binding import bind_sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import system
 from tensorkiln.runtime.arguments import (
@@ -19,63 +15,19 @@ from tensorkiln.runtime.arguments import (
     input_arrays,
     output_arrays,
 )
-from tensorkiln.runtime.image import Image, Step
-from tensorkiln.runtime.linker import Library
+from tensorkiln.runtime.image import Image
 from tensorkiln.runtime.outputs import Outputs
+from tensorkiln.runtime.planning import BaseEngine, Plan
 from tensorkiln.runtime.pool import POOL, ThreadPool
-from tensorkiln.runtime.recycling import OutputMemory
-from tensorkiln.runtime.sharing import DATA_OFFSET, extends, refuse_overlaps, room_in
-from tensorkiln.runtime.workspace import Workspace
-from tensorkiln.strings import StringTable
-from tensorkiln.symbolic import Atom, Dim, evaluate, symbols_of
-
-MOST_PLANS = 256
-
-Shapes = tuple[tuple[int, ...], ...]
+from tensorkiln.runtime.sharing import extends, refuse_overlaps, room_in
+from tensorkiln.runtime.workspace import Host, Workspace
 
 
-class Plan(NamedTuple):
-    """What follows from the inputs' shapes. Python's integers can't overflow while it is made."""
-
-    frame_words: tuple[int, ...]
-    output_shapes: Shapes
-    workspace_bytes: int
-
-
-class Timing(NamedTuple):
-    """A step's totals for one run. A size that comes from data stays a symbol."""
-
-    step: Step
-    shape: tuple[Dim, ...]
-    flops: int
-    seconds: float
-
-
-class Engine:
-    """Thread-safe. Runs that overlap share only the weights and the code."""
-
+class Engine(BaseEngine):
     def __init__(self, image: Image, threads: int) -> None:
-        self.image, self.threads, self._pool = image, threads, POOL
-        self._library = Library(image.code)
-        self._driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library.address(RUN))
-        self._symbols = symbols_in_frame(image.inputs, image.appends)
-        words = len(Frame) + len(self._symbols) + len(image.inputs) + len(image.outputs)
-        self._pack_frame = struct.Struct(f"{words}q").pack
-        self._weights = system.address_of(image.weights)
-        self._positions = {port.name: number for number, port in enumerate(image.outputs)}
+        super().__init__(image, threads)
+        self._pool, self._weights = POOL, system.address_of(image.weights)
         self._input_dtypes = {port.name: port.dtype for port in image.inputs}
-        self._makers = [
-            OutputMemory(x.name, dtypes.stored(x.dtype)).new_array for x in image.outputs
-        ]
-        # These outputs' shapes depend on data, so the driver hands them over itself.
-        self._late = {x.name for x in image.outputs if not symbols_of(*x.shape) <= {*self._symbols}}
-        self._unsized = self._late.union(output for output, _ in image.overwrites)
-        numbers = {port.name: number for number, port in enumerate(image.inputs)}
-        self._overwrites = [(self._positions[y], numbers[x]) for y, x in image.overwrites]
-        self._strings = StringTable(image.strings)
-        has_strings = any(port.dtype == dtypes.string for port in image.inputs + image.outputs)
-        self._needs_host = has_strings or bool(image.requests)
-        self._plans: dict[Shapes, Plan] = {}
         self._idle_workspaces: list[Workspace] = []
 
     def on_pool(self, pool: ThreadPool, threads: int) -> "Engine":
@@ -154,61 +106,17 @@ class Engine:
         except IndexError:
             workspace = None
         if workspace is None or workspace.size < plan.workspace_bytes:
-            workspace = Workspace(self.image, plan.workspace_bytes)
+            workspace = Workspace(plan.workspace_bytes, Host(self.image))
         try:
             if self._needs_host:
                 inputs = workspace.host.begin(inputs, self._strings)
             handles = map(id, inputs + outputs)
-            if status := self._driver(
-                self._pack_frame(workspace.address, tallies, *plan.frame_words, *handles)
-            ):
+            places = workspace.address, tallies, self._weights, self._pool.address
+            if status := self._driver(self._pack_frame(*places, *plan.frame_words, *handles)):
                 raise workspace.error(status)
             return workspace.host.finish(outputs) if self._needs_host else outputs
         finally:
             self._idle_workspaces.append(workspace)
-
-    def _sizes(self, shapes: Shapes) -> dict[Atom, int]:
-        sizes = bind_sizes(self.image.inputs, shapes, self.image.requirements)
-        return sizes | {THREADS: self.threads}
-
-    def _plan(self, shapes: Shapes) -> Plan:
-        sizes = self._sizes(shapes)
-        plan = Plan(
-            (
-                self._weights,
-                self._pool.address,
-                DATA_OFFSET,
-                *(sizes.get(s, 0) for s in self._symbols),
-            ),
-            tuple(
-                ()
-                if port.name in self._unsized
-                else tuple([evaluate(n, sizes) for n in port.shape])
-                for port in self.image.outputs
-            ),
-            evaluate(self.image.workspace_bytes, sizes),
-        )
-        if len(self._plans) >= MOST_PLANS:
-            self._plans.clear()
-        self._plans[shapes] = plan
-        return plan
-
-    def profile(self, given: Mapping[str, Any]) -> list[Timing]:
-        """Run once, and time each launch."""
-        tallies = np.zeros((len(self.image.steps), len(Tally)), np.int64)
-        self.run(given, tallies=tallies.ctypes.data)
-        sizes = self._sizes(tuple(x.shape for x in input_arrays(self.image.inputs, given)))
-        return [
-            Timing(
-                step,
-                tuple(
-                    evaluate(n, sizes) if symbols_of(n) <= sizes.keys() else n for n in step.shape
-                ),
-                tally[Tally.FLOPS],
-                tally[Tally.NANOSECONDS] / 1e9,
-            )
-            for step, tally in zip(self.image.steps, tallies.tolist(), strict=True)
-        ]
 
 
 def _is_writable_natively(array: Array) -> bool:

@@ -39,6 +39,11 @@ def host_target() -> Target:
     )
 
 
+def is_native(target: str) -> bool:
+    """Whether its code is made for just the processor that compiles it."""
+    return target == "cpu" or target in targets.SIMULATED_WAVES
+
+
 def why_not_runnable(target: Target) -> str | None:
     """What keeps this machine from running a named target's code, if anything does."""
     if target.architecture != system.architecture():

@@ -99,3 +99,9 @@ class Image:
     row_mixing: str | None = "its rows haven't been shown to be independent"  # None if they are
     overwrites: tuple[tuple[str, str], ...] = ()  # an output, and the input that it is written over
     device_code: DeviceCode | None = None
+
+    @property
+    def host(self) -> Target:
+        """What the processor must be able to run. The simulator's kernels run there too."""
+        is_apart = self.target.kind != "sim"
+        return self.device_code.host if self.device_code and is_apart else self.target

@@ -5,7 +5,7 @@ import math
 import struct
 from collections.abc import Generator, Iterator
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,12 +22,24 @@ from tensorkiln.strings import StringTable
 _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
 
 
+class Memory(Protocol):
+    address: int
+    size: int
+
+
+class Extent(NamedTuple):
+    """A contiguous tensor in a run's memory."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: DType  # as it is stored
+
+
 class Workspace:
-    def __init__(self, image: Image, size: int) -> None:
-        self._image = image
+    def __init__(self, size: int, host: "Host") -> None:
         self._block = Block(with_headroom(size), "a run's workspace")
         self.address, self.size = self._block.address, self._block.size
-        self.host = Host(image)
+        self.host = host
         server = self.host.serve()
         next(server)
         self._callback = _Callback(server.send)
@@ -39,11 +51,8 @@ class Workspace:
         """Why the driver returned early."""
         if status == RAISED:
             return self.host.take_error()
-        check, index, size = struct.unpack_from("3q", self._block.memory, 8 * Head.CHECK)
-        return InputError(
-            f"Index {index} is out of range in {self._image.steps[status - 1].checks[check - 1]}.\n"
-            f"  The axis has {size} elements, so indices go from {-size} to {size - 1}."
-        )
+        fault = struct.unpack_from("3q", self._block.memory, 8 * Head.CHECK)
+        return self.host.bad_index(status - 1, *fault)
 
 
 class Host:
@@ -52,10 +61,10 @@ class Host:
     def __init__(self, image: Image) -> None:
         self._image = image
         self.growables = np.zeros((image.growable_count, len(Growable)), np.int64)
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, Memory] = {}
         self._error: BaseException | None = None
         self._strings = StringTable()
-        self._delivered: dict[int, Array] = {}
+        self._delivered: dict[int, Any] = {}
 
     def begin(self, inputs: list[Array], constants: StringTable) -> list[Array]:
         """The inputs as native code takes them."""
@@ -72,6 +81,12 @@ class Host:
         error, self._error = self._error, None
         return error or KeyboardInterrupt()
 
+    def bad_index(self, launch: int, check: int, index: int, size: int) -> InputError:
+        return InputError(
+            f"Index {index} is out of range in {self._image.steps[launch].checks[check - 1]}.\n"
+            f"  The axis has {size} elements, so indices go from {-size} to {size - 1}."
+        )
+
     def serve(self) -> Generator[None, Any, None]:
         """Is sent each message. No exception can pass through native code, so errors are kept.
 
@@ -82,14 +97,14 @@ class Host:
             try:
                 while True:
                     message = yield
-                    message[Message.ANSWER] = self._answer(message)
+                    words = map(message.__getitem__, count(len(Message)))
+                    message[Message.ANSWER] = self._answer(message[Message.REQUEST], words)
             except GeneratorExit:
                 return
             except BaseException as error:
                 self._error = error
 
-    def _answer(self, message: Any) -> int:
-        number, words = message[Message.REQUEST], (message[n] for n in count(len(Message)))
+    def _answer(self, number: int, words: Iterator[int]) -> int:
         if number == GROW:
             return self._grow(*islice(words, 3))
         if number != POLL:
@@ -97,9 +112,10 @@ class Host:
         return 1
 
     def _grow(self, slot: int, size: int, keep: int) -> int:
-        block = Block(with_headroom(max(size + 1, 2 * keep)), "a tensor whose size comes from data")
+        capacity = with_headroom(max(size + 1, 2 * keep))
+        block = self._new_block(capacity, "a tensor whose size comes from data")
         if keep:
-            ctypes.memmove(
+            self._copy(
                 block.address, self._blocks[slot].address, min(keep, self._blocks[slot].size)
             )
         self._blocks[slot] = block
@@ -114,14 +130,13 @@ class Host:
                 raise OutOfMemoryError(f"{origin} would have shape {tuple(islice(words, rank))}")
             case Delivery(output):
                 port = self._image.outputs[output]
-                self._delivered[output] = _tensor(words, port.dtype, len(port.shape)).copy()
+                self._delivered[output] = self._take(_extent(words, port.dtype, len(port.shape)))
             case HostCall() as call:
                 self._call(call, words)
 
     def _call(self, call: HostCall, words: Iterator[int]) -> None:
-        *operands, result = (
-            _tensor(words, *x) for x in zip(call.signature, call.ranks, strict=True)
-        )
+        *given, result = (_extent(words, *x) for x in zip(call.signature, call.ranks, strict=True))
+        operands = list(map(self._read, given))
         for position, dtype in enumerate(call.signature[:-1]):
             if dtype == dtypes.string:
                 operands[position] = self._strings.texts(operands[position])
@@ -130,11 +145,30 @@ class Host:
         except InputError as error:
             raise InputError(f"{call.origin}: {error}") from None
         array = np.asarray(value, call.signature[-1]).reshape(result.shape)
-        result[...] = self._strings.handles(array) if array.dtype == dtypes.string else array
+        self._write(result, self._strings.handles(array) if array.dtype == dtypes.string else array)
+
+    # The rest is all that touches a run's memory, which on a GPU is out of reach.
+
+    def _new_block(self, size: int, purpose: str) -> Memory:
+        return Block(size, purpose)
+
+    def _copy(self, destination: int, source: int, size: int) -> None:
+        ctypes.memmove(destination, source, size)
+
+    def _read(self, tensor: Extent) -> Array:
+        size = math.prod(tensor.shape) * tensor.dtype.itemsize
+        memory = (ctypes.c_char * size).from_address(tensor.address)
+        return np.ndarray(tensor.shape, tensor.dtype, memoryview(memory))
+
+    def _write(self, tensor: Extent, array: Array) -> None:
+        self._read(tensor)[...] = array
+
+    def _take(self, tensor: Extent) -> Any:
+        """A copy that outlasts the run."""
+        return self._read(tensor).copy()
 
 
-def _tensor(words: Iterator[int], dtype: DType, rank: int) -> Array:
-    """A view of the tensor that the next words describe: its address, then its shape."""
+def _extent(words: Iterator[int], dtype: DType, rank: int) -> Extent:
+    """The tensor that the next words describe: its address, then its shape."""
     address, *shape = islice(words, 1 + rank)
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return np.ndarray(shape, dtypes.stored(dtype), memoryview(memory))
+    return Extent(address, tuple(shape), dtypes.stored(dtype))

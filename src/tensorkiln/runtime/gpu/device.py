@@ -3,6 +3,7 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,9 +50,9 @@ class Device(ABC):
     @abstractmethod
     def can_run(self, target: Target) -> bool: ...
 
-    @abstractmethod
-    def activate(self) -> None:
-        """Let this thread call `launcher`."""
+    def current(self) -> AbstractContextManager[object]:
+        """Lets this thread call `launcher`. Afterwards it has the device that it had before."""
+        return nullcontext()
 
     @abstractmethod
     def error(self, status: int, action: str) -> KilnError:
@@ -89,6 +90,10 @@ class Device(ABC):
     def wait(self, stream: int) -> None:
         """Return when the stream's work is done, or raise what went wrong in it."""
 
+    def wait_for_all(self) -> None:
+        """The same for every stream, other libraries' too."""
+        self.wait(DEFAULT_STREAM)
+
     @abstractmethod
     def load(self, binary: bytes, kernels: Sequence[str]) -> Module: ...
 
@@ -106,6 +111,7 @@ class Device(ABC):
         """Start a kernel. Each argument is a ctypes value, and a shape has one to three sizes."""
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         sizes = (*grid, 1, 1)[:3] + (*group, 1, 1)[:3]
-        self.activate()
-        if status := LaunchFunction(self.launcher)(kernel, *sizes, 0, stream, pointers, None):
+        with self.current():
+            status = LaunchFunction(self.launcher)(kernel, *sizes, 0, stream, pointers, None)
+        if status:
             raise self.error(status, "launch a kernel")

@@ -1,7 +1,8 @@
 """Runs batches on an engine, and gives each caller its own rows."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,35 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import KilnError
 from tensorkiln.runtime import system
 from tensorkiln.runtime.arguments import check_output_shape
-from tensorkiln.runtime.devices import Placement
+from tensorkiln.runtime.devices import Place, Placement, place_on_gpus, place_replicas
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.interface import decode_outputs
 from tensorkiln.runtime.outputs import Outputs
+from tensorkiln.runtime.planning import BaseEngine
 from tensorkiln.runtime.pool import ThreadPool
 from tensorkiln.runtime.runner.batching import Batching
 from tensorkiln.runtime.runner.queue import Request
-from tensorkiln.runtime.runner.scheduler import Execute
+from tensorkiln.runtime.runner.scheduler import Execute, Replica
 from tensorkiln.runtime.runner.tasks import Task, without_frames
 
 
+def replicas_of(
+    engine: BaseEngine, batching: Batching | None, places: int | Iterable[Place]
+) -> list[Replica]:
+    if isinstance(engine, Engine):
+        return [
+            partial(_on_cpu, engine, batching, x) for x in place_replicas(places, engine.threads)
+        ]
+    from tensorkiln.runtime.gpu.engine import GpuEngine
+    from tensorkiln.runtime.gpu.finding import open_device
+
+    assert isinstance(engine, GpuEngine)
+    gpus = map(open_device, place_on_gpus(places, engine.image.target))
+    return [partial(nullcontext, _Executor(engine.on_device(x), batching).execute) for x in gpus]
+
+
 @contextmanager
-def replica(engine: Engine, batching: Batching | None, place: Placement) -> Iterator[Execute]:
+def _on_cpu(engine: Engine, batching: Batching | None, place: Placement) -> Iterator[Execute]:
     """It shares the engine's code and weights, and has workers of its own if it needs them."""
     if not place.has_own_pool:
         yield _Executor(engine, batching).execute
@@ -37,7 +54,7 @@ def replica(engine: Engine, batching: Batching | None, place: Placement) -> Iter
 
 
 class _Executor:
-    def __init__(self, engine: Engine, batching: Batching | None) -> None:
+    def __init__(self, engine: BaseEngine, batching: Batching | None) -> None:
         self._engine, self._batching = engine, batching
         self._names = [port.name for port in engine.image.inputs]
         self._positions = {port.name: n for n, port in enumerate(engine.image.outputs)}

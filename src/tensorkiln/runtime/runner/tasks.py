@@ -8,9 +8,9 @@ from tensorkiln.binding import bind_sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import KilnError
 from tensorkiln.runtime.arguments import callers_arrays, input_arrays, output_arrays
-from tensorkiln.runtime.engine import MOST_PLANS
 from tensorkiln.runtime.image import Image
 from tensorkiln.runtime.interface import check_out, encode_inputs
+from tensorkiln.runtime.planning import MOST_PLANS
 from tensorkiln.runtime.runner.batching import Batching, Shapes
 from tensorkiln.runtime.runner.queue import Request
 from tensorkiln.runtime.sharing import refuse_overlaps
@@ -56,6 +56,8 @@ class Admission:
         if interface := self._image.interface:
             check_out(interface, out)
             given = encode_inputs(interface, self._image.inputs, given)
+        if self._image.device_code and (task := _task_on_gpu(self._image, given, out)):
+            return task
         # A cache that is updated where it lies is a view with gaps, which mustn't be copied here.
         caches = [
             x.input for x in self._image.appends if isinstance(out, Mapping) and x.output in out
@@ -70,6 +72,20 @@ class Admission:
             buffers, callers_arrays(self._image.inputs, given, inputs), self._image.appends
         )
         return Task(inputs, buffers, form)
+
+
+def _task_on_gpu(image: Image, given: Mapping[str, Any], out: Any) -> Task | None:
+    """A request with tensors on a GPU runs by itself, and the engine checks the rest of it.
+
+    They are taken on the caller's thread, since that decides which stream they wait for.
+    """
+    from tensorkiln.runtime.gpu.arguments import device_arrays, input_tensors
+
+    resident, resident_out = device_arrays(given), device_arrays(out)
+    if not (resident or resident_out):
+        return None
+    inputs: list[Any] = input_tensors(image.inputs, {**given, **resident} if resident else given)
+    return Task(inputs, {**out, **resident_out} if resident_out else out, Form(1, None, ()))
 
 
 def _form(image: Image, batching: Batching | None, shapes: Shapes) -> Form:

@@ -1,0 +1,186 @@
+"""Runs an image on a GPU. One foreign call launches every kernel of an inference."""
+
+import copy
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.runtime.arguments import check_output_shape
+from tensorkiln.runtime.gpu import arguments
+from tensorkiln.runtime.gpu.arguments import Tensor
+from tensorkiln.runtime.gpu.arrays import DeviceArray
+from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
+from tensorkiln.runtime.gpu.finding import open_device, unable_to_run
+from tensorkiln.runtime.gpu.workspace import GpuWorkspace, Residence
+from tensorkiln.runtime.image import Image
+from tensorkiln.runtime.outputs import Outputs
+from tensorkiln.runtime.planning import BaseEngine, Plan
+from tensorkiln.runtime.sharing import DATA_OFFSET
+
+
+class GpuEngine(BaseEngine):
+    """A run uses the device that its tensors are on, or else `device`. It waits for its kernels.
+
+    No device is touched before the first run, which uploads the weights.
+    """
+
+    def __init__(self, image: Image) -> None:
+        super().__init__(image, threads=1)
+        self.device: Device | None = None  # the first that can run the image, if none is chosen
+        self._keeps_outputs = False
+        self._residences: dict[Device, Residence] = {}
+        self._lock = threading.Lock()
+        # The host has to decode these: text, and the parts of sequences, maps and optionals.
+        slots = image.interface.outputs if image.interface else ()
+        self._for_host = {x.name for x in image.outputs if x.dtype == dtypes.string}
+        self._for_host.update(
+            name for x in slots if not x.is_tensor for name in (*x.ports, x.presence) if name
+        )
+
+    def on_device(self, device: Device, *, keeps_outputs: bool = False) -> Self:
+        """An engine that shares this one's code, and its weights on each device.
+
+        If it `keeps_outputs`, they stay on the device even when no input was there.
+        """
+        self._residence(device)
+        engine = copy.copy(self)
+        engine.device, engine._keeps_outputs = device, keeps_outputs
+        return engine
+
+    def _residence(self, device: Device) -> Residence:
+        if residence := self._residences.get(device):
+            return residence
+        if not device.can_run(self.image.target):
+            raise unable_to_run(self.image.target, device)
+        with self._lock:
+            if device not in self._residences:
+                self._residences[device] = Residence(self.image, device)
+            return self._residences[device]
+
+    def run(
+        self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, tallies: int = 0
+    ) -> Outputs:
+        image = self.image
+        self.device = self.device or open_device(image.target)
+        inputs = arguments.input_tensors(image.inputs, given)
+        shapes = tuple([tensor.shape for tensor in inputs])
+        plan = self._plans.get(shapes) or self._plan(shapes)
+        theirs = self._destinations(plan, given, inputs, out)
+        named = zip((port.name for port in image.inputs), inputs, strict=True)
+        if device := arguments.common_device([*named, *theirs.items()]):
+            device.wait(DEFAULT_STREAM)  # for whatever is still computing them
+        residence = self._residence(device or self.device)
+        workspace = residence.workspace(plan.workspace_bytes)
+        try:
+            return self._run_in(workspace, residence, plan, inputs, theirs, tallies)
+        finally:
+            residence.idle.append(workspace)
+
+    def _destinations(
+        self, plan: Plan, given: Mapping[str, Any], inputs: list[Tensor], out: Any
+    ) -> dict[str, Tensor]:
+        """The caller's memory for each output that has some."""
+        ports, theirs = self.image.outputs, {}
+        if out is not None:
+            known = zip(ports, plan.output_shapes, strict=True)
+            shapes = [None if port.name in self._unsized else shape for port, shape in known]
+            theirs = arguments.output_tensors(ports, shapes, out)
+            arguments.refuse_shared_memory(theirs, self.image.inputs, given, inputs)
+        for output, source in self._overwrites:
+            if isinstance(tensor := inputs[source], DeviceArray):
+                arguments.check_writable(f"'{self.image.inputs[source].name}'", tensor)
+            theirs[ports[output].name] = tensor
+        return theirs
+
+    def _run_in(
+        self,
+        workspace: GpuWorkspace,
+        residence: Residence,
+        plan: Plan,
+        inputs: list[Any],
+        theirs: Mapping[str, Tensor],
+        tallies: int,
+    ) -> Outputs:
+        device, host, ports = residence.device, workspace.host, self.image.outputs
+        stays = self._keeps_outputs or any(isinstance(x, DeviceArray) for x in inputs)
+        staged: list[DeviceArray] = []
+        try:
+            for tensor in host.begin(inputs, self._strings):
+                staged.append(_for_kernels(tensor, device, host.stream))
+            outputs = self._output_arrays(plan, staged, theirs, device)
+            addresses = np.array([array._address for array in staged + outputs], np.uint64)
+            start = addresses.ctypes.data - DATA_OFFSET
+            handles = range(start, start + addresses.nbytes, addresses.itemsize)
+            places = workspace.address, tallies, residence.weights.address, workspace.table
+            host.start_timing(tallies)
+            with device.current():
+                status = self._driver(self._pack_frame(*places, *plan.frame_words, *handles))
+            if status:
+                raise workspace.error(status)
+        finally:
+            # Nothing may be released while kernels use it. And a bad index is the likely cause of
+            # whatever went wrong later, so its error takes the place of any other.
+            host.settle()
+
+        outputs = host.with_deliveries(outputs)
+        for name in theirs.keys() & self._late:
+            check_output_shape(name, theirs[name], outputs[self._positions[name]].shape)
+        results: list[Any] = []
+        for port, array, make in zip(ports, outputs, self._makers, strict=True):
+            wanted = theirs.get(port.name)
+            is_kept = stays and wanted is None and port.name not in self._for_host
+            if is_kept or isinstance(wanted, DeviceArray):
+                results.append(array)
+            else:
+                buffer = wanted if _suits_download(wanted, array) else make(array.shape)
+                results.append(array._download(buffer, host.stream))
+        results = host.finish(results)
+        for name, wanted in theirs.items():
+            position = self._positions[name]
+            if results[position] is not wanted:
+                _deliver(results[position], wanted, host.stream)
+                results[position] = wanted
+        return Outputs(results, self._positions)
+
+    def _output_arrays(
+        self, plan: Plan, inputs: list[DeviceArray], theirs: Mapping[str, Tensor], device: Device
+    ) -> list[DeviceArray]:
+        arrays, sources = [], dict(self._overwrites)
+        for number, port in enumerate(self.image.outputs):
+            wanted, dtype = theirs.get(port.name), dtypes.stored(port.dtype)
+            if number in sources:
+                arrays.append(inputs[sources[number]])
+            elif isinstance(wanted, DeviceArray) and wanted._suits_kernels:
+                arrays.append(wanted)
+            else:
+                shape, purpose = plan.output_shapes[number], f"the output '{port.name}'"
+                arrays.append(DeviceArray._empty(device, shape, dtype, purpose))
+        return arrays
+
+
+def _for_kernels(tensor: Tensor, device: Device, stream: int) -> DeviceArray:
+    """The tensor itself, or else a contiguous and aligned copy on the device."""
+    if isinstance(tensor, DeviceArray) and tensor._suits_kernels:
+        return tensor
+    array = DeviceArray._empty(device, tensor.shape, tensor.dtype, "an input")
+    if isinstance(tensor, DeviceArray) and tensor._strides is None:
+        array._copy_from(tensor, stream)
+    else:
+        array._upload(np.asarray(tensor), stream)
+    return array
+
+
+def _suits_download(buffer: Array | None, array: DeviceArray) -> bool:
+    return buffer is not None and buffer.flags.c_contiguous and buffer.dtype == array.dtype
+
+
+def _deliver(result: Any, wanted: Tensor, stream: int) -> None:
+    if isinstance(wanted, DeviceArray):
+        wanted._copy_from(result, stream)
+        wanted._device.wait(stream)
+    else:
+        wanted[...] = result

@@ -1,0 +1,100 @@
+"""Memory on a device, which goes back when its owner is dropped."""
+
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+
+from tensorkiln.errors import KilnError, OutOfMemoryError
+from tensorkiln.runtime.gpu.device import Device
+from tensorkiln.runtime.recycling import with_headroom
+
+# Idle memory is kept up to this share of the device's.
+MOST_IDLE_SHARE = 1 / 8
+# The drivers round a smaller allocation up to this anyway.
+LEAST_BYTES = 512
+# No device has this much, and a size that overflowed could be mistaken for a small one.
+MOST_BYTES = 1 << 60
+
+
+def on_release(owner: object, release: Callable[..., None], *arguments: object) -> None:
+    """A device that has failed refuses this too, and as the process ends there is no need."""
+
+    def quietly() -> None:
+        with contextlib.suppress(KilnError):
+            release(*arguments)
+
+    weakref.finalize(owner, quietly).atexit = False
+
+
+class Allocation:
+    """Releasing it waits for the device, so kernels that are still to run may use it."""
+
+    def __init__(self, device: Device, size: int, purpose: str) -> None:
+        self.size = max(size, 1)
+        try:
+            if size > MOST_BYTES:
+                raise OutOfMemoryError
+            try:
+                self.address = device.allocate(self.size)
+            except OutOfMemoryError:
+                _idle_on(device).clear()
+                self.address = device.allocate(self.size)
+        except OutOfMemoryError:
+            amount, name = f"{size / 2**30:,.1f} GiB", device.properties.name
+            raise OutOfMemoryError(f"can't allocate {amount} on {name} for {purpose}") from None
+        self.is_shared = False  # with another library, whose streams we don't know
+        on_release(self, device.free, self.address)
+
+
+class Lease:
+    """Memory that is used again, because a driver takes longer to allocate than most kernels run.
+
+    Our own work on it must be over by the time that it is dropped.
+    """
+
+    __slots__ = ("_idle", "allocation")
+
+    def __init__(self, device: Device, size: int, purpose: str) -> None:
+        self._idle: _Idle | None = None
+        if device.properties.kind == "sim":  # it tells an overrun by an allocation's exact size
+            self.allocation = Allocation(device, size, purpose)
+            return
+        idle, size = _idle_on(device), with_headroom(max(size, LEAST_BYTES))
+        self.allocation = idle.take(size) or Allocation(device, size, purpose)
+        self._idle = idle
+
+    def __del__(self) -> None:
+        if self._idle:
+            self._idle.add(self.allocation)
+
+
+class _Idle:
+    """It has no lock, since the garbage collector may call `add` from inside any method."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._by_size: dict[int, deque[Allocation]] = {}
+
+    def add(self, allocation: Allocation) -> None:
+        self._by_size.setdefault(allocation.size, deque()).append(allocation)
+        held = sum(size * len(spare) for size, spare in self._by_size.copy().items())
+        if held > MOST_IDLE_SHARE * self._device.properties.memory:
+            self.clear()
+
+    def take(self, size: int) -> Allocation | None:
+        try:
+            allocation = self._by_size[size].pop()
+        except (KeyError, IndexError):
+            return None
+        if allocation.is_shared:
+            self._device.wait_for_all()
+            allocation.is_shared = False
+        return allocation
+
+    def clear(self) -> None:
+        self._by_size = {}
+
+
+_idle_on = cache(_Idle)
