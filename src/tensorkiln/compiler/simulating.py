@@ -1,0 +1,51 @@
+"""Compiles GPU kernels for the host: checked for the simulator, or to run at full speed."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+
+from tensorkiln import codegen, simulator
+from tensorkiln.abi import MANUAL
+from tensorkiln.compiler.cache import object_code
+from tensorkiln.compiler.threading import launch_function, worker_function
+from tensorkiln.loops import Builder, Function
+from tensorkiln.runtime.gpu.simulated import SHARE_OUT, ThreadedDevice
+from tensorkiln.runtime.host import host_target
+from tensorkiln.targets import Target
+
+
+def simulated_module(kernels: Sequence[Function], target: Target) -> str:
+    """LLVM's text, whose object code the device "sim" loads."""
+    return _module([simulator.checked(kernel, target.wave) for kernel in kernels], target)
+
+
+def native_module(kernels: Sequence[Function], target: Target) -> str:
+    """LLVM's text, whose object code `host_device()` loads."""
+    return _module([simulator.native(kernel, target) for kernel in kernels], target)
+
+
+def _module(tasks: Sequence[simulator.Task], target: Target) -> str:
+    lines = [codegen.llvm_module([task.function for task in tasks], target)]
+    for function, manual in tasks:
+        text = json.dumps(manual).replace("\\", "\\5C").replace('"', "\\22")
+        size = len(json.dumps(manual)) + 1
+        lines.append(f'@{function.name}{MANUAL} = constant [{size} x i8] c"{text}\\00"\n')
+    return "".join(lines)
+
+
+@cache
+def host_device() -> ThreadedDevice:
+    """The processor, as a device that shares a kernel's groups out among the pool's threads."""
+    target = host_target()
+    modules = (codegen.llvm_module([x], target) for x in (_share_out(), worker_function()))
+    return ThreadedDevice(*(object_code(module, target) for module in modules))
+
+
+def _share_out() -> Function:
+    """The pool's `launch`, in the floating-point mode that its workers have."""
+    b = Builder(SHARE_OUT)
+    arguments = [b.parameter(x.detail, x.type) for x in launch_function().parameters]
+    mode = b.swap_float_mode()
+    b.call(launch_function(), *arguments)
+    b.swap_float_mode(mode)
+    return b.function

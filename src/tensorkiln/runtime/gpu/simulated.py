@@ -1,0 +1,194 @@
+"""Devices that run GPU kernels on the processor. All their work is done before a call returns."""
+
+import ctypes
+import itertools
+import json
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln.abi import MANUAL, POISON, Grid, Manual, Site
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import DeviceError, KilnError, OutOfMemoryError
+from tensorkiln.runtime import system
+from tensorkiln.runtime.gpu.device import (
+    ALIGNMENT,
+    DEFAULT_STREAM,
+    Device,
+    LaunchFunction,
+    Module,
+    Properties,
+)
+from tensorkiln.runtime.gpu.reports import fault_in
+from tensorkiln.runtime.linker import Library
+from tensorkiln.runtime.pool import POOL
+from tensorkiln.targets import Target
+
+SHARE_OUT = "share_out"  # the name of the pool's function that runs tasks
+
+# Python can take a signal between the simulator's tasks. On the pool, the threads that finish
+# early take over tasks from the others.
+SIMULATED_TASKS, TASKS_FOR_A_THREAD = 64, 16
+
+_Task = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
+_ShareOut = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 7)
+_Record = ctypes.c_int64 * (max(Grid) + 1)
+
+
+class _Kernel(NamedTuple):
+    name: str
+    manual: Manual
+    library: Library
+
+
+def find_devices() -> list[Device]:
+    return [SimulatedDevice()]
+
+
+def _poisoned(size: int) -> tuple[int, Array]:
+    """An aligned address, and what owns it."""
+    try:
+        if size > system.total_memory():
+            raise MemoryError
+        memory = np.full(size + ALIGNMENT, POISON, np.uint8)
+    except MemoryError:
+        raise OutOfMemoryError(f"can't allocate {size / 2**30:,.1f} GiB to simulate") from None
+    address = memory.ctypes.data
+    return address + -address % ALIGNMENT, memory
+
+
+class SimulatedDevice(Device):
+    """Runs the groups in order on the calling thread, so a fault's report never varies."""
+
+    def __init__(self) -> None:
+        memory = system.usable_memory()
+        self.properties = Properties("sim", 0, "GPU simulator", system.architecture(), memory, 1)
+        self._allocations: dict[int, Array] = {}
+        self._kernels: dict[int, _Kernel] = {}
+        self._streams = itertools.count(DEFAULT_STREAM + 1)
+        self._mine = threading.local()  # a thread's scratch memory, and its last failure
+        self._callback = LaunchFunction(self._launch_for_driver)
+        self.launcher = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+
+    def can_run(self, target: Target) -> bool:
+        return target.kind == "sim" and target.architecture == self.properties.architecture
+
+    def error(self, status: int, action: str) -> KilnError:
+        failure = vars(self._mine).pop("failure", None)
+        if failure is not None and not isinstance(failure, KilnError):
+            raise failure
+        return failure or DeviceError(f"The simulator can't {action}.")
+
+    def allocate(self, size: int) -> int:
+        address, memory = _poisoned(size)
+        self._allocations[address] = memory
+        return address
+
+    def free(self, address: int) -> None:
+        del self._allocations[address]
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        ctypes.memmove(destination, source, size)
+
+    upload = download = copy
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        ctypes.memset(address, 0, size)
+
+    def new_stream(self) -> int:
+        return next(self._streams)
+
+    def destroy_stream(self, stream: int) -> None:
+        """A stream is only a number."""
+
+    def wait(self, stream: int) -> None:
+        """Nothing is ever pending."""
+
+    def load(self, binary: bytes, kernels: Sequence[str]) -> Module:
+        library, loaded = Library([binary]), {}
+        for name in kernels:
+            try:
+                text = ctypes.string_at(library.address(name + MANUAL))
+            except KeyError:
+                raise DeviceError(f"The compiled code has no kernel {name!r}.") from None
+            group, scratch_bytes, sites = json.loads(text)
+            manual = Manual(tuple(group), scratch_bytes, list(map(Site._make, sites)))
+            loaded[name] = _Kernel(name, manual, library)
+        self._kernels.update({library.address(name): x for name, x in loaded.items()})
+        return Module(id(library), tuple(map(library.address, kernels)))
+
+    def unload(self, module: Module) -> None:
+        for handle in module.kernels:
+            self._kernels.pop(handle, None)
+
+    def launch(
+        self,
+        kernel: int,
+        grid: Sequence[int],
+        group: Sequence[int],
+        arguments: Sequence[Any],
+        stream: int = DEFAULT_STREAM,
+    ) -> None:
+        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        self._launch(kernel, (*grid, 1, 1)[:3], (*group, 1, 1)[:3], ctypes.addressof(pointers))
+
+    def _launch_for_driver(self, kernel: int, *words: int) -> int:
+        try:
+            self._launch(kernel, words[:3], words[3:6], words[8] or 0)
+        except BaseException as failure:  # even an interrupt, which can't cross native code
+            self._mine.failure = failure
+            return 1
+        return 0
+
+    def _launch(self, handle: int, grid: Sequence[int], group: Sequence[int], given: int) -> None:
+        name, manual, _ = kernel = self._kernels[handle]
+        if group != manual.group:
+            raise DeviceError(f"Kernel {name!r} is for groups of {manual.group}, not {group}.")
+        if min(grid) < 1 or math.prod(grid) >= 2**62:
+            raise DeviceError(f"Kernel {name!r} can't be launched on a grid of {grid}.")
+        record = _Record(*grid)
+        record[Grid.ARGUMENTS] = given
+        self._run(handle, kernel.manual.scratch_bytes, record, math.prod(grid))
+        if record[Grid.SITE]:
+            raise fault_in(name, manual, record[:])
+
+    def _run(self, task: int, scratch_bytes: int, record: Any, groups: int) -> None:
+        scratch, _memory = _poisoned(scratch_bytes)
+        for number in range(_divide(record, groups, SIMULATED_TASKS)):
+            _Task(task)(record, number, scratch)
+
+
+class ThreadedDevice(SimulatedDevice):
+    """The processor itself. It shares the groups out among `threads` of the process's pool."""
+
+    def __init__(self, pool_code: bytes, worker_code: bytes) -> None:
+        super().__init__()
+        self.threads = system.usable_cores()
+        model, architecture = system.processor_name(), system.architecture()
+        memory = self.properties.memory
+        self.properties = Properties("cpu", 0, model, architecture, memory, self.threads)
+        self._library, self._worker_code = Library([pool_code]), worker_code
+        self._share_out = _ShareOut(self._library.address(SHARE_OUT))
+
+    def can_run(self, target: Target) -> bool:
+        return target.kind == "cpu" and target.architecture == self.properties.architecture
+
+    def _run(self, task: int, scratch_bytes: int, record: Any, groups: int) -> None:
+        threads = min(self.threads, groups)
+        if POOL.seats < threads:
+            POOL.grow(threads, self._worker_code)
+        if getattr(self._mine, "room", 0) < threads * scratch_bytes:
+            self._mine.scratch = _poisoned(threads * scratch_bytes)
+            self._mine.room = threads * scratch_bytes
+        tasks = _divide(record, groups, threads * TASKS_FOR_A_THREAD)
+        scratch = self._mine.scratch[0]
+        self._share_out(POOL.address, task, record, scratch, scratch_bytes, tasks, threads)
+
+
+def _divide(record: Any, groups: int, most: int) -> int:
+    """Gives the number of tasks."""
+    share = record[Grid.GROUPS_IN_TASK] = -(-groups // most)
+    return -(-groups // share)

@@ -1,0 +1,160 @@
+"""Writes the task that runs some of a kernel's groups, one after another."""
+
+import math
+from typing import NamedTuple
+
+from tensorkiln import dtypes
+from tensorkiln.abi import POISON, Grid, Manual
+from tensorkiln.loops import Block, For, Function, If, Repeat, Value
+from tensorkiln.simulator import checks
+from tensorkiln.simulator.arrays import size_of
+from tensorkiln.simulator.checks import BLOCK, Head
+from tensorkiln.simulator.regions import RUNNING, Region
+from tensorkiln.simulator.threads import Checked, OneByOne
+from tensorkiln.simulator.workbench import Workbench, array_bytes, round_up
+from tensorkiln.symbolic import Dim, minimum
+from tensorkiln.targets import Target
+
+NATIVE_WAVE = 32
+
+
+class Task(NamedTuple):
+    function: Function
+    manual: Manual
+
+
+def checked(kernel: Function, wave: int) -> Task:
+    """It finds accesses that are out of bounds or misaligned, races, and divergence."""
+    return _CheckedGroups(kernel, wave).write()
+
+
+def native(kernel: Function, target: Target, wave: int = NATIVE_WAVE) -> Task:
+    """It finds accesses that are out of bounds, and divergence."""
+    return _Groups(kernel, wave).write()
+
+
+class _Groups:
+    def __init__(self, kernel: Function, wave: int) -> None:
+        self.kernel, self.b = kernel, Workbench(kernel, wave)
+
+    def write(self) -> Task:
+        b = self.b
+        self.load_arguments()
+        counts = [b.let("groups", b.load(b.grid, Grid.SIZES + axis), low=1) for axis in range(3)]
+        share = b.let("share", b.load(b.grid, Grid.GROUPS_IN_TASK))
+        b.store(b.head, Head.GRID, b.address(b.grid))
+        first = b.task * share
+        with b.range(minimum(first + share, math.prod(counts)), start=first, name="group") as group:
+            b.stop_after_fault()
+            b.store(b.head, Head.GROUP, group)
+            row = b.let("row", group // counts[0])
+            ids = group - row * counts[0], row % counts[1], row // counts[1]
+            for value in self.kernel.instructions():
+                if value.op in ("group_id", "group_count"):
+                    numbers = ids if value.op == "group_id" else counts
+                    b.values[value] = b.index(numbers[value.detail])
+            self.start_group()
+            self.steps(b.plan.steps)
+        return Task(b.function, Manual(b.shape, b.scratch_bytes, b.sites))
+
+    def load_arguments(self) -> None:
+        b = self.b
+        addresses = b.pointer(b.load(b.grid, Grid.ARGUMENTS), dtypes.int64)
+        for number, parameter in enumerate(self.kernel.parameters):
+            is_pointer, dtype = parameter.type.space, parameter.dtype
+            given = b.load(
+                b.pointer(b.load(addresses, number), dtypes.int64 if is_pointer else dtype)
+            )
+            b.values[parameter] = b.pointer(given, dtype) if is_pointer else given
+
+    def fill(self, start: Value, size: Dim, byte: int) -> None:
+        if size != 0:
+            self.b.call(checks.fill(), self.b.address(start), size, byte)
+
+    def start_group(self) -> None:
+        if self.b.plan.parks:
+            self.fill(self.b.marks(), 2 * self.b.seats, RUNNING)
+
+    def steps(self, steps: Block) -> None:
+        b = self.b
+        for step in steps:
+            match step:
+                case For():
+                    with b.range(b.let("count", b.uniform(step.count))) as index:
+                        b.values[step.index] = b.index(index)
+                        self.loop_body(step.body)
+                case Repeat():
+                    with b.repeat():
+                        self.loop_body(step.body)
+                case If():
+                    with b.when(b.uniform(step.condition)):
+                        self.steps(step.body)
+                    with b.otherwise():
+                        self.steps(step.otherwise)
+                case Value(op="region"):
+                    self.region(step.detail)
+                case Value(op="anyone"):
+                    b.values[step] = self.anyone()
+                case Value(op="move") if b.plan.parks:
+                    b.call(checks.move(), b.marks(), b.threads, *step.detail)
+                case Value(op="break"):
+                    b.leave()
+                case Value(op="barrier" | "exchange"):
+                    self.meet(step)
+
+    def loop_body(self, steps: Block) -> None:
+        self.steps(steps)
+
+    def region(self, region: Region) -> None:
+        OneByOne(self.b, region).write()
+
+    def anyone(self) -> Value:
+        b = self.b
+        if not b.plan.parks:
+            return b.constant(True, dtypes.bool_)
+        return b.call(checks.move(), b.marks(), b.threads, RUNNING, RUNNING).differs(0)
+
+    def meet(self, meeting: Value) -> None:
+        b = self.b
+        if b.plan.parks:
+            width = b.wave if meeting.op == "exchange" else b.seats
+            failed = b.call(checks.meet(), b.head, b.site(meeting), b.marks(), b.threads, width)
+            with b.when(failed.differs(0)):
+                b.return_()
+
+
+class _CheckedGroups(_Groups):
+    def __init__(self, kernel: Function, wave: int) -> None:
+        super().__init__(kernel, wave)
+        b = self.b
+        shared = [
+            x for x, arrays in b.arrays.items() if any(a.start.op == "shared" for a in arrays)
+        ]
+        # Races are tracked in grains that divide every access.
+        self.grain = math.gcd(16, *map(size_of, shared))
+        self.shadow_bytes = round_up(2 * 4 * b.shared_bytes // self.grain, BLOCK)
+        self.shadows = b.place("shadows", dtypes.uint8, self.shadow_bytes)
+
+    def start_group(self) -> None:
+        super().start_group()
+        b = self.b
+        b.store(b.head, Head.SHARED_BYTES, b.shared_bytes)
+        b.store(b.head, b.lanes(Head.DECOY, BLOCK // 8), 0)
+        self.fill(b.offset(b.head, Head.SIZE), b.shared_bytes, POISON)
+        self.fill(self.shadows, self.shadow_bytes, 0)
+        for array in (x for x in self.kernel.instructions() if x.op == "local"):
+            size = b.seats * array_bytes(array)
+            self.fill(b.place(array, array.dtype, size), size, POISON)
+
+    def loop_body(self, steps: Block) -> None:
+        self.b.stop_after_fault()
+        self.steps(steps)
+
+    def region(self, region: Region) -> None:
+        Checked(self.b, region, self.grain).write()
+
+    def meet(self, meeting: Value) -> None:
+        super().meet(meeting)
+        if meeting.op == "barrier":
+            with self.b.when(self.anyone()):
+                self.fill(self.shadows, self.shadow_bytes, 0)
