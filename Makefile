@@ -12,7 +12,7 @@ MODELS := core suite
 export KILN_ZOO
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test conformance lint format wheel models test-models bench clean
+.PHONY: demo test test-ray conformance lint format wheel models test-models bench clean
 
 demo: $(VENV)/.base
 	$(BIN)/kiln run examples/digits/digits.onnx --input images=examples/digits/images.npy
@@ -20,6 +20,10 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(TEST_FLAGS)
+
+# By default Ray reports its use and looks for cloud services, so it gets no network but loopback.
+test-ray: $(VENV)/.ray
+	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/python -m pytest tests/ray'
 
 conformance: $(VENV)/.dev
 	$(BIN)/python tools/conformance.py
@@ -63,6 +67,10 @@ $(VENV)/.base: pyproject.toml $(VENV)/.created
 $(VENV)/.dev: pyproject.toml $(VENV)/.created
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.base
+
+$(VENV)/.ray: $(VENV)/.dev
+	$(INSTALL) --editable '.[dev,ray]'
+	touch $@
 
 # Besides NumPy, its only dependency is its telemetry client, and it works without that.
 $(VENV)/.openvino: $(VENV)/.dev
