@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# gRPC reads this when it is imported. Tests that fork never use it in the child.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 pytest.register_assert_rewrite("harness")
 

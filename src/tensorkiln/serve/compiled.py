@@ -120,21 +120,26 @@ class Compiled:
         """On a replica's thread. It wakes the event loop once, however many requests there are."""
         self._running.update(batch)
         started = time.monotonic_ns()
+        self._mark_started(batch, started)
         try:
             execute(batch)
         finally:
             self._post(self._finish_batch, list(batch), started, time.monotonic_ns() - started)
 
+    def _mark_started(self, batch: Sequence[Future[Any]], started: int) -> list[Request]:
+        requests = [pair[0] for future in batch if (pair := self._unanswered.get(future))]
+        for request in requests:
+            request.started = started
+        return requests
+
     def _on_done(self, future: Future[Any]) -> None:
         if future not in self._running:
             self._post(self._answer, future)
 
-    def _finish_batch(self, batch: list[Future[Any]], started: int, duration: int) -> None:
+    def _finish_batch(self, batch: Sequence[Future[Any]], started: int, duration: int) -> None:
         self._running.difference_update(batch)
-        requests = [self._unanswered[x][0] for x in batch if x in self._unanswered]
+        requests = self._mark_started(batch, started)  # the replica may have outrun `submit`
         self._statistics.count_execution(sum(request.rows for request in requests), duration)
-        for request in requests:
-            request.started = started
         for future in batch:
             if future.done():
                 self._answer(future)

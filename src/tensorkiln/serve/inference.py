@@ -12,8 +12,6 @@ from tensorkiln.serve.datatypes import encode_raw
 from tensorkiln.serve.model import MICROSECOND, Model
 from tensorkiln.serve.regions import REGION, Regions, Span, whole_number
 
-# These are meant for the server, and a model isn't shown them.
-_RESERVED = ("binary_data_output", "timeout", "priority")
 _LONGEST_TIMEOUT = 2**64
 
 
@@ -68,10 +66,11 @@ def make_request(
     if parameters:
         timeout = whole_number("the request", parameters, "timeout", 0)
         request.timeout = min(timeout, _LONGEST_TIMEOUT) * MICROSECOND or None
+        # The rest may be meant for the model, but these are only about its answer's way back.
         request.parameters = {
             key: value
             for key, value in parameters.items()
-            if key not in _RESERVED and not key.startswith("triton_")
+            if key != "binary_data_output" and not key.startswith("triton_")
         }
     return request
 
@@ -103,7 +102,7 @@ def _classified(model: Model, name: str, scores: Array, most: int) -> Array:
     is_integer = scores.dtype.kind in "iu"
     batch = scores.shape[:1] if model.is_batched else ()
     width = int(np.prod(scores.shape[len(batch) :]))
-    rows = (scores if is_integer else scores.astype(np.float64)).reshape(*batch, width)
+    rows: Array = (scores if is_integer else scores.astype(np.float64)).reshape(*batch, width)
     best = np.argsort(~rows if is_integer else -rows, kind="stable")[..., : min(most, width)]
     labels = model.labels.get(name, [])
     chosen = np.take_along_axis(rows, best, -1)

@@ -139,7 +139,7 @@ class _Web(uvicorn.Server):
         super().__init__(config)
 
     @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:  # type: ignore[override]
+    def capture_signals(self) -> Iterator[None]:
         yield  # they concern all the ports, so `run` deals with them
 
 

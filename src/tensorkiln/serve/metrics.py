@@ -47,7 +47,7 @@ class ModelMetrics(Collector):
 
 
 def exposition(collector: Collector) -> bytes:
-    """Prometheus's library ends every counter's name in _total, and Triton's have no such ending."""
+    """Prometheus's library ends every counter's name in _total, which Triton's names lack."""
     return b"".join(map(_family_text, collector.collect()))
 
 

@@ -27,7 +27,12 @@ class Entry:
     folder: Path
     files: dict[int, Path]  # for each version that is to be served
     is_downloaded: bool = False
-    uploads: tempfile.TemporaryDirectory[str] | None = None  # is deleted with the entry
+    uploads: tempfile.TemporaryDirectory[str] | None = None
+
+    @property
+    def steps(self) -> list[str]:
+        """The models that an ensemble is made of."""
+        return [step.model_name for step in self.config.ensemble_scheduling.step]
 
 
 class Repository:

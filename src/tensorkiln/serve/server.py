@@ -6,36 +6,24 @@ import hmac
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from copy import deepcopy
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from tensorkiln.errors import KilnError, ModelError
-from tensorkiln.serve.backend import Backend, Request, Respond, Response, ServeError, Source, Status
-from tensorkiln.serve.compiled import load_compiled
+from tensorkiln.serve.backend import Request, Respond, Response, ServeError, Status
 from tensorkiln.serve.config import ModelConfig
-from tensorkiln.serve.ensemble import Ensemble
+from tensorkiln.serve.loading import Loaded, load_entry
 from tensorkiln.serve.metrics import ModelMetrics
 from tensorkiln.serve.model import Model, as_serve_error
 from tensorkiln.serve.regions import Regions
-from tensorkiln.serve.repository import Entry, Repository, check_name
+from tensorkiln.serve.repository import Repository, check_name
 from tensorkiln.serve.settings import Settings
-from tensorkiln.serve.statistics import Statistics
-from tensorkiln.serve.wiring import version_of
 
 log = logging.getLogger(__name__)
 
 UNLOADED = "unloaded"
-
-
-@dataclass
-class Loaded:
-    entry: Entry
-    versions: dict[int, Model]
-    latest: Model
 
 
 class Server:
@@ -153,7 +141,7 @@ class Server:
     async def load(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
     ) -> None:
-        """What was loaded before serves until this has succeeded, and then finishes its requests."""
+        """What it replaces serves until this has succeeded, and then finishes its requests."""
         self._check_control(name)
         # A client that hangs up mustn't leave a model half loaded.
         await asyncio.shield(self._load(name, (), config, files, is_reload=True))
@@ -163,7 +151,7 @@ class Server:
         if name not in self.loaded and name not in self.repository.names():
             raise ServeError(f"Unknown model '{name}'.", Status.NOT_FOUND)
         async with self._locks[name]:
-            steps = _steps(self.loaded[name].entry) if dependents and name in self.loaded else []
+            steps = self.loaded[name].entry.steps if dependents and name in self.loaded else []
             self.reasons[name] = UNLOADED
             await _unless_none(self._retire(name))
         for step in steps:
@@ -198,14 +186,17 @@ class Server:
             return
         try:
             entry = self.repository.read(name, config, files)
-            for step in _steps(entry):
+            for step in entry.steps:
                 if step in (*users, name):
                     raise ModelError(f"The ensemble '{step}' is among its own steps.")
                 await self._load_if_new(step, (*users, name))
             async with self._locks[name]:
                 if is_settled():
                     return
-                loaded = await self._build(entry)
+                loaded = await load_entry(entry, self, self.loaded)
+                if self.stopping.is_set():
+                    await loaded.close()
+                    raise ModelError("The server is stopping.")
                 retirement = self._retire(name)
                 self.loaded[name] = loaded
         except Exception as error:
@@ -220,56 +211,16 @@ class Server:
         log.info("'%s' is ready, as version %s", name, ", ".join(map(str, loaded.versions)))
         await _unless_none(retirement)
 
-    async def _build(self, entry: Entry) -> Loaded:
-        old = self.loaded[entry.config.name].versions if entry.config.name in self.loaded else {}
-        versions: dict[int, Model] = {}
-        async with contextlib.AsyncExitStack() as on_failure:
-            for version, file in entry.files.items():
-                statistics = old[version].statistics if version in old else Statistics()
-                source = Source(deepcopy(entry.config), version, entry.folder, file, statistics)
-                backend = await self._backend(source, entry.is_downloaded)
-                on_failure.push_async_callback(backend.close)
-                model = versions[version] = Model(source, backend)
-                model.labels = dict(self._labels_of_steps(model.config)) | model.labels
-            if self.stopping.is_set():
-                raise ModelError("The server is stopping.")
-            on_failure.pop_all()
-        return Loaded(entry, versions, versions[max(versions)])
-
-    async def _backend(self, source: Source, is_downloaded: bool) -> Backend:
-        if source.config.platform == "ensemble":
-            return Ensemble(source, self)
-        if source.config.backend == "python":
-            from tensorkiln.serve.python import load_backend
-
-            return await load_backend(source, self)
-        return await load_compiled(source, self, recompile=is_downloaded)
-
-    def _labels_of_steps(self, config: ModelConfig) -> Iterable[tuple[str, list[str]]]:
-        for step in config.ensemble_scheduling.step:
-            labels = self.model(step.model_name, version_of(step)).labels
-            yield from ((outer, labels[x]) for x, outer in step.output_map.items() if x in labels)
-
     def _retire(self, name: str) -> asyncio.Task[None] | None:
         """Close a model once its requests are done. If it has none, that is worth waiting for."""
         if (loaded := self.loaded.pop(name, None)) is None:
             return None
-        task = asyncio.create_task(_close(loaded))
+        task = asyncio.create_task(loaded.close())
         self._retiring[task] = loaded
         task.add_done_callback(self._retiring.pop)
         return None if any(model.requests for model in loaded.versions.values()) else task
 
 
-async def _close(loaded: Loaded) -> None:
-    await asyncio.gather(*(model.close() for model in loaded.versions.values()))
-    if loaded.entry.uploads:
-        loaded.entry.uploads.cleanup()
-
-
 async def _unless_none(task: asyncio.Task[None] | None) -> None:
     if task:
         await asyncio.shield(task)
-
-
-def _steps(entry: Entry) -> list[str]:
-    return [step.model_name for step in entry.config.ensemble_scheduling.step]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -55,8 +55,7 @@ class Service:
                 serialized: bytes = reply.SerializeToString()
                 return serialized
             except Exception as error:
-                failure = as_serve_error(error)
-            await _abort(context, failure)
+                return await _abort(context, as_serve_error(error))
 
         return handle
 
@@ -162,5 +161,5 @@ def _metadata(context: Context, key: str) -> str:
     return next((str(x[1]) for x in context.invocation_metadata() or () if x[0] == key), "")
 
 
-async def _abort(context: Context, error: ServeError) -> NoReturn:
-    await context.abort(grpc.StatusCode[error.status.grpc], status_text(error))
+async def _abort(context: Context, error: ServeError) -> bytes:
+    return await context.abort(grpc.StatusCode[error.status.grpc], status_text(error))
