@@ -1,7 +1,6 @@
 """The protocol's names for dtypes, and its encoding of tensors as bytes."""
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.serve.backend import ServeError, Status
+from tensorkiln.serve.strings import join_strings, split_strings
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -22,8 +22,6 @@ DTYPES: dict[str, np.dtype[Any]] = {
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
 MOST_AXES = 32  # NumPy's iterators go no further
-
-_LENGTH = struct.Struct("<I")
 
 
 def datatype_of(name: str, array: Array) -> str:
@@ -59,7 +57,7 @@ def decode_raw(name: str, datatype: str, shape: Sequence[int], raw: bytes | memo
     """Numbers are viewed where they lie."""
     count = element_count(name, datatype, shape)
     if datatype == "BYTES":
-        return shaped(name, np.array(_split_strings(name, raw, count), object), shape)
+        return shaped(name, split_strings(name, raw, count), shape)
     dtype = DTYPES[datatype]
     if len(raw) != count * dtype.itemsize:
         raise ServeError(
@@ -71,21 +69,7 @@ def decode_raw(name: str, datatype: str, shape: Sequence[int], raw: bytes | memo
     return shaped(name, flat, shape)
 
 
-def _split_strings(name: str, raw: bytes | memoryview, most: int) -> list[bytes]:
-    strings: list[bytes] = []
-    end = 0
-    while end < len(raw):
-        if len(strings) == most:
-            raise ServeError(f"'{name}' has {len(raw) - end} bytes after its {most} elements.")
-        start = end + _LENGTH.size
-        if start > len(raw) or (end := start + _LENGTH.unpack_from(raw, end)[0]) > len(raw):
-            raise ServeError(f"Element {len(strings)} of '{name}' runs past the end of its data.")
-        strings.append(bytes(raw[start:end]))
-    return strings
-
-
 def encode_raw(array: Array) -> memoryview:
     if array.dtype.hasobject:
-        strings = array.ravel().tolist()
-        return memoryview(b"".join([x for s in strings for x in (_LENGTH.pack(len(s)), s)]))
+        return memoryview(join_strings(array.flat))
     return array.ravel().view(np.uint8).data

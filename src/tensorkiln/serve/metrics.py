@@ -52,7 +52,8 @@ def exposition(collector: Collector) -> bytes:
 
 
 def _family_text(family: Metric) -> bytes:
-    is_renamed = family.type == "counter" and family.name.startswith("nv_")
+    is_models_own = all(sample.name == family.name for sample in family.samples)
+    is_renamed = family.type == "counter" and (family.name.startswith("nv_") or is_models_own)
     text = generate_latest(_Only(family))
     name = family.name.encode()
     return text.replace(name + b"_total", name) if is_renamed else text

@@ -3,6 +3,7 @@
 from serve.python.hosting import DECOUPLED
 
 from tensorkiln.serve.backend import Status
+from tensorkiln.serve.settings import Settings
 
 COUNTING = """
     def execute(self, requests):
@@ -26,6 +27,18 @@ def test_threads_send_after_execute_has_returned(host):
     for count, stream in zip(counts, streams, strict=True):
         assert stream.values() == [[n] for n in range(count)]
         assert stream.result().outputs is None
+
+
+def test_open_streams_are_limited(host):
+    host.settings = Settings(max_queue=2)
+    model = host.add(COUNTING, DECOUPLED)
+    streams = []
+    for count in (1, 2, 2, 2):  # two are open, and two wait
+        streams.append(host.send(1))
+        host.wait_until(lambda n=count: model.source.statistics.batches.get(1, [0])[0] == n)
+    assert "2 requests are waiting" in str(host.send(1).error())
+    host.file("go").touch()
+    assert [stream.y() for stream in streams] == [[0]] * 4
 
 
 def test_async_executions_overlap(host):

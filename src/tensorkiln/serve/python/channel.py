@@ -18,7 +18,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.serve.python.messages import Message, Placed
 from tensorkiln.serve.python.pool import Pool, PoolView
-from tensorkiln.serve.python.strings import decode_strings, encode_strings
+from tensorkiln.serve.strings import join_strings, split_strings
 
 ALIGNMENT = 64
 READ_SIZE = 4096
@@ -59,7 +59,7 @@ class Parcel:
             if number is None:
                 raise TypeError(f"'{name}' has dtype {array.dtype}, which Triton has no type for.")
             if number == STRING:
-                array = np.frombuffer(encode_strings(array), np.uint8)
+                array = np.frombuffer(join_strings(array.flat), np.uint8)
             length = array.nbytes
             placed.append((name, number, shape, self.length, length))
             self.pieces.append((self.length, array))
@@ -78,7 +78,8 @@ class Block(np.ndarray[Any, Any]):
         arrays: dict[str, Array] = {}
         for name, number, shape, offset, length in placed:
             if number == STRING:
-                arrays[name] = decode_strings(self.data[offset : offset + length]).reshape(shape)
+                raw = self.data[offset : offset + length]
+                arrays[name] = split_strings(name, raw).reshape(shape)
             else:
                 dtype = DTYPES[number] if number != BFLOAT16 else dtypes.named("bfloat16")
                 arrays[name] = np.ndarray(shape, dtype, self, offset)
@@ -110,10 +111,9 @@ class Channel:
         end = _HEADER.size + len(text)
         start = end + -end % ALIGNMENT
         handle = self.pool.allocate(start + length)
-        memory = self.pool.memory
-        memory[handle : handle + end] = _HEADER.pack(length, len(text)) + text
+        self.pool.memory[handle : handle + end] = _HEADER.pack(length, len(text)) + text
         for offset, array in parcel.pieces if parcel else ():
-            np.ndarray(array.shape, array.dtype, memory, handle + start + offset)[...] = array
+            self.pool.write(handle + start + offset, array)
         return self.receipts() + _WORD.pack(handle)
 
     def receipts(self) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
+import math
 import time
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -42,7 +43,7 @@ class Instance:
         self._settings = model.host.settings
         self._open: dict[int, Ticket] = {}  # sent, and not yet finished; oldest first
         self.batches: deque[list[Ticket]] = deque()  # sent, and `execute` hasn't returned
-        self.last_duration = 0
+        self.last_duration = math.inf
         self._last_progress = 0
         self._backoff = FIRST_BACKOFF
         self._supervisor: asyncio.Task[None] | None = None
@@ -59,6 +60,11 @@ class Instance:
     @property
     def is_ready(self) -> bool:
         return self.is_serving and self._services.is_model_willing
+
+    @property
+    def has_room(self) -> bool:
+        """For more requests. A decoupled model could otherwise gather streams without end."""
+        return self.is_serving and len(self._open) < self._settings.max_queue
 
     def _spawn(self) -> None:
         self.process = Process(self._placement.name, self._receive)
@@ -96,7 +102,9 @@ class Instance:
         }
         await self.ask("initialize", arguments, config.model_transaction_policy.decoupled)
         self._is_initialized = True
-        self._supervisor = self._supervisor or asyncio.create_task(self._supervise())
+
+    def supervise(self) -> None:
+        self._supervisor = asyncio.create_task(self._supervise())
 
     def execute(self, batch: list[Ticket]) -> None:
         parcel = Parcel()
@@ -128,9 +136,11 @@ class Instance:
             self._model.dispatch()  # first, so that the worker is busy while these are answered
             for reply in message.replies:
                 self._deliver(reply, block)
+            self._model.dispatch()  # they may have made room
         elif type(message) is Reply:
             self._last_progress = time.monotonic_ns()
             self._deliver(message, block)
+            self._model.dispatch()
         else:
             self._services.serve(message, block)
 
@@ -139,8 +149,9 @@ class Instance:
         for ticket in batch:
             ticket.request.started, ticket.is_executed = executed.start, True
             rows += ticket.rows
-        self.last_duration, self._backoff = executed.end - executed.start, FIRST_BACKOFF
-        self._model.source.statistics.count_execution(rows, self.last_duration)
+        self.last_duration = duration = executed.end - executed.start
+        self._backoff = FIRST_BACKOFF
+        self._model.source.statistics.count_execution(rows, duration)
 
     def _deliver(self, reply: Reply, block: Block) -> None:
         if ticket := self._open.get(reply.number):
@@ -170,7 +181,7 @@ class Instance:
                     self._spawn()
                     await self.import_model()
                     await self.initialize()
-                except (ModelError, OSError, MemoryError) as error:
+                except Exception as error:
                     self.process.kill()
                     problem = f"The worker of '{name}' failed to start: {error}"
                     self._model.report_failure(problem)

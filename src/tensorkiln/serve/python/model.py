@@ -34,7 +34,7 @@ class PythonModel:
         self._backlog: Backlog[Ticket] = Backlog(None, 0)
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_time = math.inf
-        self._problem = "It is loading."
+        self._problem = "Its worker has died."
 
     @classmethod
     async def load(cls, source: Source, host: Host) -> Self:
@@ -62,6 +62,8 @@ class PythonModel:
                 raise ModelError(f"auto_complete_config gave an invalid config: {error}") from None
         self._configure(self.config)
         await asyncio.gather(*(instance.initialize() for instance in self.instances))
+        for instance in self.instances:
+            instance.supervise()
 
     def _configure(self, config: ModelConfig) -> None:
         batching = config.dynamic_batching
@@ -79,23 +81,21 @@ class PythonModel:
     def is_ready(self) -> bool:
         return any(instance.is_ready for instance in self.instances)
 
+    def _is_serving(self) -> bool:
+        return any(instance.is_serving for instance in self.instances)
+
     def submit(self, request: Request, respond: Respond) -> None:
         if request.is_cancelled:
             raise ServeError("The request was cancelled.", Status.CANCELLED)
-        held, is_serving = 0, False
-        for instance in self.instances:
-            # What a worker has beyond one batch is waiting too, or is a stream that it has to feed.
-            held += len(instance) - (len(instance.batches[0]) if instance.batches else 0)
-            is_serving = is_serving or instance.is_serving
-        if not is_serving:
-            raise ServeError(
-                f"'{self.config.name}' is restarting. {self._problem}", Status.UNAVAILABLE
-            )
-        if len(self._backlog) + held >= self._capacity:
-            raise ServeError(
-                f"{self._capacity} requests are waiting for '{self.config.name}' already.",
-                Status.UNAVAILABLE,
-            )
+        if not self._is_serving():
+            message = f"'{self.config.name}' is restarting. {self._problem}"
+            raise ServeError(message, Status.UNAVAILABLE)
+        waiting, batches = len(self._backlog), self.instances[0].batches
+        if len(batches) > 1:
+            waiting += sum(map(len, batches)) - len(batches[0])  # those that were sent ahead
+        if waiting >= self._capacity:
+            message = f"{waiting} requests are waiting for '{self.config.name}' already."
+            raise ServeError(message, Status.UNAVAILABLE)
         key = self._key(request) if self._is_batched else None
         ticket = Ticket(request, respond, key, self._withdraw)
         self._backlog.add(ticket)
@@ -130,9 +130,9 @@ class PythonModel:
         if len(self.instances) == 1:
             # With several, a request that was sent ahead might wait while another is idle.
             (only,) = self.instances
-            room = MOST_AHEAD if only.last_duration < QUICK else 1
-            return only if only.is_serving and len(only.batches) < room else None
-        idle = [x for x in self.instances if x.is_serving and not x.batches]
+            depth = MOST_AHEAD if only.last_duration < QUICK else 1
+            return only if len(only.batches) < depth and only.has_room else None
+        idle = [x for x in self.instances if not x.batches and x.has_room]
         return min(idle, key=len, default=None)
 
     def _set_alarm(self, when: float) -> None:
@@ -163,7 +163,7 @@ class PythonModel:
     def report_failure(self, problem: str) -> None:
         """Requests wait for another instance, but not for a restart, which may never succeed."""
         self._problem = problem
-        if not any(instance.is_serving for instance in self.instances):
+        if not self._is_serving():
             self._drop_all(problem)
 
     def _drop_all(self, message: str) -> None:

@@ -9,6 +9,9 @@ import os
 import threading
 from collections import defaultdict
 
+import numpy as np
+
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import OutOfMemoryError
 from tensorkiln.runtime.system import usable_memory
 from tensorkiln.serve.python.system import discard_pages
@@ -45,6 +48,15 @@ class Pool:
                 self._spare.remove(handle)
                 self._spare_bytes -= size
         return handle
+
+    def write(self, offset: int, array: Array) -> None:
+        if array.nbytes <= SPARE_BYTES // 2 or not array.flags.c_contiguous:
+            np.ndarray(array.shape, array.dtype, self.memory, offset)[...] = array
+            return
+        # A block this large seldom has its pages. This way they aren't faulted in or zeroed.
+        data, written = array.reshape(-1).view(np.uint8).data, 0
+        while written < len(data):
+            written += os.pwrite(self._descriptor, data[written:], offset + written)
 
     def free(self, handle: int) -> None:
         with self._lock:

@@ -31,6 +31,7 @@ class Executor:
 
     def run(self, jobs: list[Job], block: Block) -> None:
         start, link, parcel = time.monotonic_ns(), self._link, Parcel()
+        jobs = [job for job in jobs if not self._drop_if_cancelled(job)]
         senders = [InferenceResponseSender(link, job, self._is_decoupled) for job in jobs]
         try:
             requests = [
@@ -46,6 +47,12 @@ class Executor:
             link.send(Executed(replies, start, time.monotonic_ns()), parcel)
         except BaseException as error:
             link.send(Executed(_failures(error, senders), start, time.monotonic_ns()))
+
+    def _drop_if_cancelled(self, job: Job) -> bool:
+        """A job that was sent ahead may have waited here."""
+        if is_cancelled := self._link.is_cancelled(job.number):
+            self._link.send(Reply(job.number, failure=("The request was cancelled.", "CANCELLED")))
+        return is_cancelled
 
     def _replies(self, result: Any, senders: Senders, parcel: Parcel) -> list[Reply]:
         if result is None:

@@ -74,7 +74,7 @@ class Link:
 
     def _read(self, pipe: int) -> Iterator[tuple[Any, Block]]:
         if not (words := os.read(pipe, READ_SIZE)):
-            os.killpg(0, signal.SIGKILL)  # the server is gone
+            os.killpg(os.getpid(), signal.SIGKILL)  # the server is gone
         return self._channel.unpack(words)
 
     def _listen(self) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import dlpack
 from tensorkiln.serve.python.channel import BFLOAT16, STRING, type_number
-from tensorkiln.serve.python.strings import decode_strings, encode_strings
 from tensorkiln.serve.python.worker.errors import TritonModelException, as_text
+from tensorkiln.serve.strings import join_strings, split_strings
 
 DLPACK_CPU = 1
 
@@ -115,8 +115,8 @@ def named(tensors: list[Tensor], name: str) -> Tensor | None:
 def serialize_byte_tensor(input_tensor: Array) -> bytes | None:
     if input_tensor.dtype.kind not in "OS":
         return None
-    return encode_strings(input_tensor.astype(object, copy=False))
+    return join_strings(input_tensor.flat)
 
 
 def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
-    return decode_strings(memoryview(encoded_tensor).cast("B"))
+    return split_strings("encoded_tensor", memoryview(encoded_tensor).cast("B"))
