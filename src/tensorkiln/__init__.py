@@ -10,6 +10,7 @@ The names in `__all__` are the public interface. Every submodule is internal.
 
 from tensorkiln.api import (
     Builder,
+    DeviceArray,
     Executable,
     Program,
     Runner,
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Builder",
+    "DeviceArray",
     "DeviceError",
     "Executable",
     "FormatError",

@@ -32,6 +32,10 @@ CLASSES = {
         "finish": "(self, outputs, *, metadata=None)",
         "to_onnx": "(self, outputs, *, metadata=None)",
     },
+    "DeviceArray": {
+        **dict.fromkeys(["shape", "dtype", "device", "nbytes"], "property"),
+        "numpy": "(self)",
+    },
     "Runner": {
         **PORTS,
         "submit": "(self, inputs, *, out=None, timeout=None)",

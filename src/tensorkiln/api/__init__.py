@@ -8,9 +8,11 @@ from tensorkiln.api.quantizing import quantization_report, quantize
 from tensorkiln.api.runner import Runner
 from tensorkiln.api.saving import load, load_buffer, save, save_buffer
 from tensorkiln.runtime.devices import devices
+from tensorkiln.runtime.gpu.arrays import DeviceArray
 
 __all__ = [
     "Builder",
+    "DeviceArray",
     "Executable",
     "Program",
     "Runner",
