@@ -8,6 +8,9 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
+from typing import TYPE_CHECKING
+
+from tensorkiln import dtypes
 from tensorkiln.api import (
     Builder,
     DeviceArray,
@@ -34,6 +37,20 @@ from tensorkiln.errors import (
     UnsupportedError,
 )
 
+if TYPE_CHECKING:
+    from tensorkiln.tensor import Tensor, Variable, jit, no_grad, strict_writes, trace
+else:
+
+    def __getattr__(name: str) -> object:
+        """Tensors need much of the compiler, so they are loaded when they are first asked for."""
+        if name not in ("Tensor", "Variable", "jit", "no_grad", "strict_writes", "trace"):
+            raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
+        from tensorkiln import tensor
+
+        globals()[name] = getattr(tensor, name)
+        return globals()[name]
+
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -48,14 +65,21 @@ __all__ = [
     "Program",
     "QueueFullError",
     "Runner",
+    "Tensor",
     "UnsupportedError",
+    "Variable",
     "compile",
     "devices",
+    "dtypes",
+    "jit",
     "load",
     "load_buffer",
+    "no_grad",
     "parse_onnx",
     "quantization_report",
     "quantize",
     "save",
     "save_buffer",
+    "strict_writes",
+    "trace",
 ]

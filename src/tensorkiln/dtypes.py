@@ -1,4 +1,7 @@
-"""The element types that tensors may have. They are NumPy's own dtype objects."""
+"""The element types that tensors may have. They are NumPy's own dtype objects.
+
+Only the dtypes themselves are public: those with a width in their name, and the `ALIASES`.
+"""
 
 from collections.abc import Iterable, Iterator, Set
 from typing import Any
@@ -72,6 +75,24 @@ NARROW_FLOATS = Family(*HALVES.names, *FLOAT8S.names, "float8_e8m0fnu", *_SUB_BY
 NARROW_INTEGERS = Family(*_SUB_BYTE_INTEGERS)
 NARROW = Family(*NARROW_FLOATS.names, *NARROW_INTEGERS.names)
 SUPPORTED = Family(*sorted(_NAMES[dtype] for dtype in (*NATIVE, string)), *NARROW.names)
+
+# What users may also call a dtype. Some would hide builtins here, so `__getattr__` gives them.
+ALIASES = {
+    "bool": "bool",
+    "int": "int32",
+    "uint": "uint32",
+    "long": "int64",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "float": "float32",
+    "double": "float64",
+}
+
+
+def __getattr__(name: str) -> DType:
+    if name not in ALIASES:
+        raise AttributeError(f"there is no dtype {name!r}")
+    return named(ALIASES[name])
 
 
 def float_info(dtype: DType) -> Any:

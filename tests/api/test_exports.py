@@ -11,6 +11,10 @@ from cli.samples import DIGITS
 import tensorkiln as kiln
 
 FUNCTIONS = {
+    "jit": "(function)",
+    "no_grad": "()",
+    "strict_writes": "()",
+    "trace": "(function, inputs, *, shapes=None)",
     "save": "(thing, path, format='msgpack')",
     "save_buffer": "(thing, format='msgpack')",
     "load": "(path, *, threads=None, recompile=False)",
@@ -23,6 +27,7 @@ FUNCTIONS = {
 }
 PORTS = {"inputs": "property", "outputs": "property", "metadata": "property"}
 CLASSES = {
+    "Variable": {"bind": "(self, value)"},
     "Program": {**PORTS, "sort": "(self)"},
     "Builder": {
         "op": "property",
@@ -75,7 +80,7 @@ def modules_after(code):
 
 
 def test_the_exported_names():
-    assert sorted(kiln.__all__) == sorted([*FUNCTIONS, *CLASSES, *ERRORS])
+    assert sorted(kiln.__all__) == sorted([*FUNCTIONS, *CLASSES, *ERRORS, "Tensor", "dtypes"])
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

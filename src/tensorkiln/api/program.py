@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+from tensorkiln.errors import InputError
 from tensorkiln.signature import TensorSpec, input_specs, output_specs
 
 if TYPE_CHECKING:
@@ -33,6 +35,24 @@ class Program:
         from tensorkiln.graph.canonical import canonical
 
         return Program(canonical(self._graph))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Apply it to tensors, given in order or by name. It gives its output, or all of several.
+
+        Like `Executable.run` it also takes a dict, and then always gives a sequence of outputs.
+        """
+        is_dict = len(args) == 1 and isinstance(args[0], Mapping)
+        names = [spec.name for spec in self.inputs]
+        given = dict(args[0] if is_dict else zip(names, args, strict=False))
+        if not is_dict and (len(args) > len(names) or not given.keys().isdisjoint(kwargs)):
+            raise InputError(f"The program takes each of these once: {', '.join(names)}.")
+        given |= kwargs
+        # Tensors are built on programs, so they have to bring the way to call one.
+        for thing in given.values():
+            if hasattr(thing, "_call_program"):
+                outputs = thing._call_program(self, given)
+                return outputs if is_dict or len(outputs) != 1 else outputs[0]
+        raise InputError("A program is called on Tensors. For arrays, compile it and run that.")
 
     def __eq__(self, other: object) -> bool:
         """Compares the interface, the metadata, the structure and every weight's bits."""

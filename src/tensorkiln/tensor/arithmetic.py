@@ -1,0 +1,226 @@
+"""Operations on each element, and matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import combinations
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import InputError
+from tensorkiln.graph import Node
+from tensorkiln.symbolic import format_shape
+from tensorkiln.tensor import formulas, promotion, sizes
+from tensorkiln.tensor.core import DEVICES, SCALARS, Core, check_device, scalar_value
+from tensorkiln.tensor.errors import DTypeError
+from tensorkiln.tensor.values import Value, apply
+
+T = TypeVar("T", bound="Arithmetic")
+Function = Callable[..., Node]
+Rule = Callable[[DType], DType]  # from the operands' joint dtype to the one to compute in
+
+
+def _same(dtype: DType) -> DType:
+    return dtype
+
+
+def _numeric(dtype: DType) -> DType:
+    if dtype == dtypes.bool_:
+        raise DTypeError("this operation is not defined for bool: use ^ or ~, or cast first")
+    return dtype
+
+
+def _bits(dtype: DType) -> DType:
+    if dtypes.is_float(dtype):
+        raise DTypeError(f"bitwise operations are not defined for {dtype}")
+    return dtype
+
+
+def _unary(function: Function, rule: Rule = promotion.floating) -> Callable[[T], T]:
+    return lambda self: self._apply(promotion.in_dtype(function, rule(self.dtype)), self)
+
+
+def _rounding(function: Function) -> Callable[[T], T]:
+    return _unary(lambda x: function(x) if dtypes.is_float(x.dtype) else x, _same)
+
+
+def _binary(
+    function: Function, rule: Rule = _same
+) -> tuple[Callable[[T, Any], T], Callable[[T, Any], T]]:
+    """An operator, and its reflection."""
+
+    def forward(self: T, other: Any) -> T:
+        return self._combine(function, rule, self, other) if _is_operand(other) else NotImplemented
+
+    def reflected(self: T, other: Any) -> T:
+        return self._combine(function, rule, other, self) if _is_operand(other) else NotImplemented
+
+    return forward, reflected
+
+
+def _comparison(function: Function) -> Callable[[T, Any], T]:
+    def compare(self: T, other: Any) -> T:
+        if not _is_operand(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        is_whole = type(other) is int and dtypes.is_integer(self.dtype)
+        if is_whole and not dtypes.lowest(self.dtype) <= other <= dtypes.highest(self.dtype):
+            return self._combine(function, lambda _: dtypes.float64, self, other * math.inf)
+        return self._combine(function, _same, self, other)
+
+    return compare
+
+
+def _is_operand(thing: object) -> bool:
+    return isinstance(thing, (Core, *SCALARS, np.ndarray, list, tuple))
+
+
+def joint_values(operands: Any, rule: Rule = _same) -> tuple[DType, list[Value]]:
+    """The dtype that tensors, arrays and numbers are combined in, and their values."""
+    things = [x if isinstance(x, (Core, *SCALARS)) else Core(x) for x in operands]
+    tensors = [x for x in things if isinstance(x, Core)]
+    dtype = rule(
+        promotion.result_type(
+            (x.dtype for x in tensors if x.ndim),
+            (x.dtype for x in tensors if not x.ndim),
+            (promotion.default_for(x) for x in things if not isinstance(x, Core)),
+        )
+    )
+    return dtype, [x._read() if isinstance(x, Core) else scalar_value(x, dtype) for x in things]
+
+
+def check_broadcast(*values: Value) -> None:
+    shapes = [value.type.shape for value in values]
+    for a, b in combinations(shapes, 2):
+        for pair in zip(a[::-1], b[::-1], strict=False):
+            if not (sizes.may_equal(*pair) or any(sizes.may_equal(size, 1) for size in pair)):
+                listed = " ".join(map(format_shape, shapes))
+                raise InputError(f"operands could not be broadcast together with shapes {listed}")
+
+
+class Arithmetic(Core):
+    @classmethod
+    def _combine(cls, function: Function, rule: Rule, *operands: Any) -> Self:
+        dtype, values = joint_values(operands, rule)
+        check_broadcast(*values)
+        return cls._of(apply(promotion.in_dtype(function, dtype), *values))
+
+    __add__, __radd__ = _binary(formulas.add)
+    __sub__, __rsub__ = _binary(ops.sub, _numeric)
+    __mul__, __rmul__ = _binary(formulas.multiply)
+    __truediv__, __rtruediv__ = _binary(ops.div, promotion.floating)
+    __floordiv__, __rfloordiv__ = _binary(formulas.floor_divide, _numeric)
+    __mod__, __rmod__ = _binary(ops.mod, _numeric)
+    __and__, __rand__ = _binary(ops.bit_and, _bits)
+    __or__, __ror__ = _binary(ops.bit_or, _bits)
+    __xor__, __rxor__ = _binary(ops.bit_xor, _bits)
+    __lshift__, __rlshift__ = _binary(ops.shift_left, _bits)
+    __rshift__, __rrshift__ = _binary(ops.shift_right, _bits)
+    _power, __rpow__ = _binary(ops.power, _numeric)
+    maximum, minimum = _binary(ops.maximum)[0], _binary(ops.minimum)[0]
+    fmod = _binary(ops.rem, _numeric)[0]
+    logical_and = _binary(ops.bit_and, lambda _: dtypes.bool_)[0]
+    logical_or = _binary(ops.bit_or, lambda _: dtypes.bool_)[0]
+
+    __eq__ = _comparison(ops.equal)  # type: ignore[assignment]
+    __ne__ = _comparison(lambda a, b: ops.bit_not(ops.equal(a, b)))  # type: ignore[assignment]
+    __lt__, __le__ = _comparison(ops.less), _comparison(ops.less_equal)
+    __gt__ = _comparison(lambda a, b: ops.less(b, a))
+    __ge__ = _comparison(lambda a, b: ops.less_equal(b, a))
+    __hash__ = object.__hash__
+
+    __neg__, __pos__ = _unary(ops.neg, _numeric), _unary(lambda x: x, _same)
+    __abs__, __invert__ = _unary(ops.absolute, _numeric), _unary(ops.bit_not, _bits)
+    logical_not = _unary(ops.bit_not, lambda _: dtypes.bool_)
+    exp, expm1, exp2 = _unary(ops.exp), _unary(ops.expm1), _unary(lambda x: ops.power(2, x))
+    log, log1p = _unary(ops.log), _unary(ops.log1p)
+    log2 = _unary(lambda x: ops.log(x) / math.log(2))
+    log10 = _unary(lambda x: ops.log(x) / math.log(10))
+    sqrt, rsqrt = _unary(ops.sqrt), _unary(lambda x: 1 / ops.sqrt(x))
+    square, reciprocal = _unary(lambda x: x * x, _numeric), _unary(lambda x: 1 / x)
+    sin, cos, tan = _unary(ops.sin), _unary(ops.cos), _unary(lambda x: ops.sin(x) / ops.cos(x))
+    atan, tanh, erf = _unary(ops.atan), _unary(ops.tanh), _unary(ops.erf)
+    floor, ceil, round = _rounding(ops.floor), _rounding(ops.ceil), _rounding(ops.rint)
+    trunc, sign = _rounding(formulas.truncate), _unary(formulas.sign, _numeric)
+    isnan = _unary(ops.is_nan)
+    isinf = _unary(lambda x: ops.equal(ops.absolute(x), math.inf))
+    isfinite = _unary(lambda x: ops.less(ops.absolute(x), math.inf))
+
+    def __pow__(self, exponent: Any) -> Self:
+        if type(exponent) in (int, float) and (shortcut := formulas.POWERS.get(exponent)):
+            dtype = promotion.result_type([self.dtype], [promotion.default_for(exponent)])
+            return self._apply(promotion.in_dtype(shortcut, dtype), self)
+        if type(exponent) is int and exponent < 0 and not dtypes.is_float(self.dtype):
+            raise InputError("integers to negative integer powers are not allowed")
+        return self._power(exponent)
+
+    def __matmul__(self, other: Any) -> Self:
+        return self._product(self, other)
+
+    def __rmatmul__(self, other: Any) -> Self:
+        return self._product(other, self)
+
+    @classmethod
+    def _product(cls, *operands: Any) -> Self:
+        dtype, values = joint_values(operands)
+        return cls._of(apply(promotion.in_dtype(formulas.matmul, dtype), *values))
+
+    add, sub, mul, div, mod, pow = __add__, __sub__, __mul__, __truediv__, __mod__, __pow__
+    eq, ne, lt, le, gt, ge = __eq__, __ne__, __lt__, __le__, __gt__, __ge__
+    neg, abs, matmul, dot = __neg__, __abs__, __matmul__, __matmul__
+
+    def where(self, chosen: Any, otherwise: Any) -> Self:
+        """`chosen` where this tensor is true, and `otherwise` elsewhere."""
+        dtype, values = joint_values([chosen, otherwise])
+        condition = self._read()
+        check_broadcast(condition, *values)
+
+        def choose(flags: Node, a: Node, b: Node) -> Node:
+            return ops.where(ops.cast(flags, dtypes.bool_), ops.cast(a, dtype), ops.cast(b, dtype))
+
+        return self._of(apply(choose, condition, *values))
+
+    def masked_fill(self, mask: Self, value: Any) -> Self:
+        return mask.where(value if isinstance(value, Core) else self._like(value), self)
+
+    def clamp(self, min: Any = None, max: Any = None) -> Self:
+        """At the limits themselves the gradient passes whole, as in PyTorch."""
+        if min is None and max is None:
+            raise InputError("clamp needs a min or a max")
+        low = self if min is None else self._combine(formulas.at_least, _same, self, min)
+        return low if max is None else self._combine(formulas.at_most, _same, low, max)
+
+    clip = clamp
+
+    def cast(self, dtype: Any) -> Self:
+        """Its values as another dtype. It is the tensor itself if it has that one."""
+        dtype = promotion.as_dtype(dtype)
+        return self if dtype == self.dtype else self._apply(lambda x: ops.cast(x, dtype), self)
+
+    def to(self, target: Any = None, dtype: Any = None) -> Self:
+        """The tensor on a device, or with a dtype."""
+        is_device = isinstance(target, str) and target.lower().startswith(DEVICES)
+        check_device(target if is_device else None)
+        dtype = dtype if is_device or target is None else target
+        return self if dtype is None else self.cast(dtype)
+
+    def float(self) -> Self:
+        return self.cast(dtypes.float32)
+
+    def double(self) -> Self:
+        return self.cast(dtypes.float64)
+
+    def half(self) -> Self:
+        return self.cast(dtypes.float16)
+
+    def int(self) -> Self:
+        return self.cast(dtypes.int32)
+
+    def long(self) -> Self:
+        return self.cast(dtypes.int64)
+
+    def bool(self) -> Self:
+        return self.cast(dtypes.bool_)

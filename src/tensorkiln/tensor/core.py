@@ -1,0 +1,211 @@
+"""What every part of `Tensor` builds on: its place, its contents, and how operations are applied."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+from weakref import ref
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import DeviceError, InputError
+from tensorkiln.graph import Node
+from tensorkiln.runtime.dlpack import from_dlpack
+from tensorkiln.symbolic import Expr, Shape, format_shape, product
+from tensorkiln.tensor import modes, promotion, sizes
+from tensorkiln.tensor.errors import BadIndexError, DTypeError
+from tensorkiln.tensor.places import Place, Storage
+from tensorkiln.tensor.realizing import realize
+from tensorkiln.tensor.values import History, Value, apply, apply_many
+from tensorkiln.tensor.variables import Variable, as_size, public
+
+SCALARS = (bool, int, float, np.generic, numbers.Real, Variable, Expr)
+DEVICES = ("cpu", "cuda", "amdgpu", "gpu", "sim")  # how their names begin
+
+
+def scalar_value(number: Any, dtype: DType) -> Value:
+    """A number is an input of the compiled code, so another one needs no compile."""
+    if isinstance(number, Variable | Expr):
+        size = as_size(number)
+        value = apply(lambda: ops.cast(ops.dims(size), dtype))
+        value.is_free = True
+        return value
+    return Value.of(
+        promotion.as_array(number.item() if isinstance(number, np.generic) else number, dtype)
+    )
+
+
+def check_device(device: str | None) -> None:
+    if device is not None and str(device).lower() != "cpu":
+        raise DeviceError(f"tensors can only be on 'cpu', not on {device!r}")
+
+
+class Core:
+    _place: Place
+    __array_ufunc__ = None  # so that `array + tensor` is a tensor
+
+    def __init__(
+        self,
+        data: Any,
+        dtype: Any = None,
+        *,
+        device: str | None = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        """A copy of a number, nested lists, an array, a bound variable or another tensor."""
+        check_device(device)
+        dtype = None if dtype is None else promotion.as_dtype(dtype)
+        if isinstance(data, Core):
+            value = apply(lambda x: ops.cast(x, dtype or x.dtype), data._read())
+            value.history = History.NONE
+        elif isinstance(data, Variable | Expr):
+            value = scalar_value(data, dtype or dtypes.int32)
+        else:
+            if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
+                data = from_dlpack(data)
+            value = Value.of(
+                promotion.as_array(memoryview(data) if isinstance(data, bytes) else data, dtype)
+            )
+        self._settle(Storage(value, is_result=False))
+        self.requires_grad = requires_grad
+
+    def _settle(self, place: Place) -> None:
+        self._place, place.tensor = place, ref(self)
+
+    @classmethod
+    def _at(cls, place: Place) -> Self:
+        tensor = object.__new__(cls)
+        tensor._settle(place)
+        return tensor
+
+    @classmethod
+    def _of(cls, value: Value) -> Self:
+        return cls._at(Storage(value))
+
+    @classmethod
+    def _apply(cls, function: Callable[..., Node], *tensors: Core) -> Self:
+        """The tensor that a function of nodes gives. It is called at once, on placeholders."""
+        return cls._of(apply(function, *[x._read() for x in tensors]))
+
+    @classmethod
+    def _apply_many(cls, function: Callable[..., Sequence[Node]], *tensors: Core) -> list[Self]:
+        return [cls._of(x) for x in apply_many(function, *[x._read() for x in tensors])]
+
+    def _read(self) -> Value:
+        return self._place.read()
+
+    def _like(self, number: Any) -> Self:
+        """A scalar of this tensor's dtype."""
+        scalar = self._of(scalar_value(number, self.dtype))
+        scalar._place.requires_grad = False
+        return scalar
+
+    @property
+    def _shape(self) -> Shape:
+        return self._place.type.shape
+
+    def _axis(self, axis: int, extra: int = 0) -> int:
+        """Counted from the front. `extra` is for axes that are about to be added."""
+        rank, axis = self.ndim + extra, sizes.whole(axis)
+        if not -max(rank, 1) <= axis < max(rank, 1):
+            raise BadIndexError(f"axis {axis} is out of bounds for {rank} dimensions")
+        return axis % max(rank, 1)
+
+    def _axes(self, axes: int | Iterable[int] | None) -> list[int]:
+        if axes is None:
+            return list(range(self.ndim))
+        found = [self._axis(axis) for axis in (axes if isinstance(axes, Iterable) else [axes])]
+        if len(set(found)) < len(found):
+            raise InputError(f"an axis is repeated in {axes}")
+        return found if self.ndim else []
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Integers. While a function is traced, a size that varies is a `Variable`."""
+        if modes.tracing.get() or self._place.storage.trace:
+            return tuple(map(public, self._shape))
+        return sizes.actual_shape(self._shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._place.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    @property
+    def requires_grad(self) -> bool | None:
+        """True keeps the history of results until `backward`, and False opts out of `grad`."""
+        flag = self._place.requires_grad
+        is_lasting = self._place.storage.value.history is History.UNTIL_BACKWARD
+        is_cut = any(view.is_detached for view in self._place.lineage)
+        return True if flag is None and is_lasting and not is_cut else flag
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool | None) -> None:
+        if flag and not dtypes.is_float(self.dtype):
+            raise DTypeError(f"only float tensors can have gradients, not {self.dtype}")
+        self._place.requires_grad = None if flag is None else bool(flag)
+
+    def requires_grad_(self, requires_grad: bool | None = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[self._axis(dim)]
+
+    def numel(self) -> Any:
+        count = product(self._shape)
+        return public(count) if modes.tracing.get() else sizes.actual(count)
+
+    def realize(self, *others: Core) -> Self:
+        """Compute it now, together with any others. While a function is traced it does nothing."""
+        if not modes.tracing.get():
+            realize([x._place.storage.current() for x in (self, *others)])
+        return self
+
+    def numpy(self) -> Array:
+        """A copy of its contents."""
+        modes.refuse_in_trace("A tensor's value")
+        with modes.lock:
+            return self.realize()._place.array().copy()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        modes.refuse_in_trace("A tensor's value")
+        if self.numel() != 1:
+            raise InputError(f"a tensor of shape {self.shape} is not a single number")
+        return self.numpy().item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise InputError("only DLPack shares a tensor's memory: use numpy.from_dlpack")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a tensor without axes has no length")
+        return int(self.shape[0])
+
+    def __repr__(self) -> str:
+        """It computes nothing, so printing never ends a history."""
+        return f"<Tensor {self.dtype} {format_shape(self.shape)}>"

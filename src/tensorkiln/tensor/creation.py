@@ -1,0 +1,133 @@
+"""Constructors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from tensorkiln import dtypes, ops, symbolic
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import InputError
+from tensorkiln.graph import Node
+from tensorkiln.symbolic import Shape, format_shape
+from tensorkiln.tensor import modes, promotion, sizes
+from tensorkiln.tensor.core import Core, check_device, scalar_value
+from tensorkiln.tensor.places import Storage
+from tensorkiln.tensor.values import Value, apply
+from tensorkiln.tensor.variables import as_size
+
+# Filling this many elements takes far less time than compiling the code for it.
+MOST_FILLED_AT_ONCE = 1 << 16
+
+
+def as_shape(given: Sequence[Any]) -> Shape:
+    """Sizes may come one by one, or as one sequence."""
+    is_packed = len(given) == 1 and isinstance(given[0], Sequence | np.ndarray)
+    return tuple(map(as_size, given[0] if is_packed else given))
+
+
+def new_shape(given: Sequence[Any]) -> Shape:
+    shape = as_shape(given)
+    if any((sizes.peek(size) or 0) < 0 for size in shape):
+        raise InputError(f"negative dimensions are not allowed: {format_shape(shape)}")
+    return shape
+
+
+class Creation(Core):
+    """Each constructor also takes `device` and `requires_grad`."""
+
+    @classmethod
+    def _made(
+        cls, value: Value, *, device: str | None = None, requires_grad: bool | None = None
+    ) -> Self:
+        check_device(device)
+        return cls._at(Storage(value, is_result=False)).requires_grad_(requires_grad)
+
+    @classmethod
+    def _formula(cls, function: Callable[..., Node], *operands: Value, **options: Any) -> Self:
+        value = apply(function, *operands)
+        value.is_free = True
+        return cls._made(value, **options)
+
+    @classmethod
+    def full(cls, shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Self:
+        shape = new_shape([shape])
+        fill_value = fill_value.item() if isinstance(fill_value, Core) else fill_value
+        dtype = promotion.default_for(fill_value) if dtype is None else promotion.as_dtype(dtype)
+        filler, count = scalar_value(fill_value, dtype), symbolic.product(shape)
+        is_small = (
+            all(isinstance(n, int) for n in shape) and sizes.actual(count) <= MOST_FILLED_AT_ONCE
+        )
+        if is_small and filler.data is not None and not modes.tracing.get():
+            return cls._made(Value.of(np.full(shape, filler.data)), **options)
+        return cls._formula(lambda x: ops.broadcast_to(x, shape), filler, **options)
+
+    @classmethod
+    def zeros(cls, *shape: Any, dtype: Any = None, **options: Any) -> Self:
+        return cls.full(as_shape(shape), 0.0, dtype, **options)
+
+    @classmethod
+    def ones(cls, *shape: Any, dtype: Any = None, **options: Any) -> Self:
+        return cls.full(as_shape(shape), 1.0, dtype, **options)
+
+    @classmethod
+    def empty(cls, *shape: Any, dtype: Any = None, **options: Any) -> Self:
+        """Its elements are unspecified until they are written."""
+        return cls.zeros(*shape, dtype=dtype, **options)
+
+    invalids = empty
+
+    def full_like(self, fill_value: Any, dtype: Any = None, **options: Any) -> Self:
+        return self.full(self._shape, fill_value, self.dtype if dtype is None else dtype, **options)
+
+    def zeros_like(self, **options: Any) -> Self:
+        return self.full_like(0, **options)
+
+    def ones_like(self, **options: Any) -> Self:
+        return self.full_like(1, **options)
+
+    empty_like = zeros_like
+
+    @classmethod
+    def arange(
+        cls, start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, **options: Any
+    ) -> Self:
+        start, stop = (0, start) if stop is None else (start, stop)
+        if step == 0:
+            raise InputError("the step of a range can't be zero")
+        kind = promotion.result_type(map(promotion.default_for, (start, stop, step)))
+        if dtypes.is_float(kind):
+            count, exact = max(math.ceil((stop - start) / step), 0), dtypes.float64
+        else:
+            span = (as_size(stop) - as_size(start)) * (1 if step > 0 else -1)
+            count = symbolic.maximum(symbolic.ceil_div(span, abs(sizes.whole(step))), 0)
+            exact = dtypes.int64
+        return cls._line(start, step, count, exact, kind if dtype is None else dtype, options)
+
+    @classmethod
+    def linspace(
+        cls, start: float, stop: float, steps: int, dtype: Any = None, **options: Any
+    ) -> Self:
+        (count,), step = new_shape([steps]), (stop - start) / max(steps - 1, 1)
+        return cls._line(start, step, count, dtypes.float64, dtype or dtypes.float32, options)
+
+    @classmethod
+    def _line(
+        cls, start: Any, step: Any, count: symbolic.Dim, exact: DType, dtype: Any, options: Any
+    ) -> Self:
+        def line(first: Node, stride: Node) -> Node:
+            points = first + stride * ops.cast(ops.iota(count), exact)
+            return ops.cast(points, promotion.as_dtype(dtype))
+
+        return cls._formula(line, scalar_value(start, exact), scalar_value(step, exact), **options)
+
+    @classmethod
+    def eye(cls, n: Any, m: Any = None, dtype: Any = None, **options: Any) -> Self:
+        shape = new_shape([n, n if m is None else m])
+        diagonal = ops.equal(ops.positions(shape, 0), ops.positions(shape, 1))
+        return cls._formula(
+            lambda: ops.cast(diagonal, promotion.as_dtype(dtype or float)), **options
+        )

@@ -1,0 +1,22 @@
+"""What goes wrong with tensors. Each is also what NumPy or PyTorch would raise."""
+
+from tensorkiln.errors import InputError, KilnError
+
+
+class BadIndexError(InputError, IndexError):
+    """An index, an axis or a variable's value doesn't fit the tensor."""
+
+
+class DTypeError(KilnError, TypeError, RuntimeError):
+    """A tensor has a dtype that the operation can't take."""
+
+
+class UsageError(KilnError, RuntimeError):
+    """Something can't be done now, such as reading a value while a function is traced."""
+
+
+def from_run(error: InputError) -> InputError:
+    """The error of a failed run, which is an `IndexError` too if an index was the cause."""
+    message = str(error)
+    is_index = message.startswith("Index ") or "a slice must lie" in message
+    return BadIndexError(message) if is_index else error

@@ -1,0 +1,110 @@
+"""Joins the recipes of pending values into one graph, and compiles and runs that."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.api.compiling import _without_collections, thread_count
+from tensorkiln.dtypes import Array, bool_
+from tensorkiln.errors import InputError
+from tensorkiln.graph import Graph, Node
+from tensorkiln.runtime.engine import Engine
+from tensorkiln.signature import Port
+from tensorkiln.symbolic import Atom, Condition, Dim, Symbol
+from tensorkiln.targets import Target
+from tensorkiln.tensor import sizes
+from tensorkiln.tensor.errors import from_run
+from tensorkiln.tensor.recipes import Renaming, renamed, renamed_conditions
+from tensorkiln.tensor.sizes import Known
+from tensorkiln.tensor.values import Value
+
+
+def expand(pending: Iterable[Value], nodes: dict[Value, Node], renaming: Renaming) -> None:
+    """Add a node for each of the values to those of their operands."""
+    done: dict[int, list[Node]] = {}
+    for value in pending:
+        call = value.call
+        assert call is not None
+        if id(call) not in done:
+            operands = [nodes[operand] for operand in call.operands]
+            done[id(call)] = call.recipe.expand(operands, [renaming[n] for n in call.sizes])
+        nodes[value] = done[id(call)][value.position]
+
+
+class Compiled:
+    """Computes `outputs` from `inputs` and `known` sizes, or from any others of the same types.
+
+    `overwrites` has, for some outputs' positions, that of the input whose memory they go into.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        known: Sequence[Known],
+        pending: Sequence[Value],
+        outputs: Sequence[Value],
+        overwrites: Mapping[int, int],
+        *,
+        constants: Iterable[Value] = (),
+        requirements: Iterable[Condition] = (),
+    ) -> None:
+        from tensorkiln.compiler import compile_graph
+
+        # A size travels as the length of an array without elements, so it can't be negative.
+        self._shifts = [min(int(symbol.bounds[0]), 0) for symbol in known]
+        renaming: dict[Atom, Dim] = {}
+        carriers = []
+        for n, (symbol, shift) in enumerate(zip(known, self._shifts, strict=True)):
+            length = sizes.numbered(n, symbol.bounds[0] - shift, symbol.bounds[1] - shift)
+            renaming[symbol] = length + shift
+            carriers.append(Port(symbol.label + f"#{n}", bool_, (length, 0)))
+
+        nodes = {value: ops.constant(value.data) for value in constants}
+        ports = []
+        for n, value in enumerate(inputs):
+            shape = renamed(value.type.shape, renaming)
+            plain = [
+                size if isinstance(size, int | Symbol) else Symbol(f"in{n}.{axis}")
+                for axis, size in enumerate(shape)
+            ]
+            ports.append(Port(f"in{n}", value.type.dtype, tuple(plain)))
+            nodes[value] = ops.reshape(ops.graph_input(f"in{n}", value.type.dtype, plain), shape)
+        expand(pending, nodes, renaming)
+        results = {f"out{n}": nodes[value] for n, value in enumerate(outputs)}
+        for n, target in overwrites.items():
+            results[f"out{n}"] = ops.reshape(results[f"out{n}"], ports[target].shape)
+
+        graph = Graph.of(ports + carriers, results, renamed_conditions(requirements, renaming))
+        names = {f"out{n}": f"in{target}" for n, target in overwrites.items()}
+        with _without_collections():
+            image = compile_graph(graph, _target(), overwrites=names)
+        self._engine = Engine(image, thread_count(None))
+        self._names = [port.name for port in graph.inputs]
+        self._overwrites = dict(overwrites)
+
+    def __call__(self, arrays: list[Array], known: Sequence[Known]) -> list[Array]:
+        given = arrays + [
+            np.empty((symbol.value - shift, 0), bool_)
+            for symbol, shift in zip(known, self._shifts, strict=True)
+        ]
+        # Only memory that came through DLPack can have gaps.
+        gapped = [(n, at) for n, at in self._overwrites.items() if not given[at].flags.c_contiguous]
+        for _, at in gapped:
+            given[at] = given[at].copy()
+        try:
+            results = list(self._engine.run(dict(zip(self._names, given, strict=True))))
+        except InputError as error:
+            raise from_run(error) from None
+        for n, at in gapped:
+            arrays[at][...] = results[n]
+            results[n] = arrays[at]
+        return results
+
+
+@cache
+def _target() -> Target:
+    from tensorkiln.compiler import find_target
+
+    return find_target("cpu")

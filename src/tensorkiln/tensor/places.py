@@ -1,0 +1,168 @@
+"""Where a tensor's elements are: in a storage, whose contents are versioned, or in a view of one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+from weakref import WeakSet, ref
+
+from tensorkiln import ops
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError, ModelError
+from tensorkiln.graph import Node, Type
+from tensorkiln.symbolic import Shape
+from tensorkiln.tensor import modes, sizes, views
+from tensorkiln.tensor.errors import UsageError
+from tensorkiln.tensor.realizing import has_readers, realize
+from tensorkiln.tensor.values import History, Value, apply, copy_of
+from tensorkiln.tensor.views import Step
+
+if TYPE_CHECKING:
+    from tensorkiln.tensor.core import Core
+
+
+class Place:
+    """Each tensor has its own. A view keeps its parent's place alive, but not that tensor."""
+
+    type: Type
+    strides: Shape
+    parent: Place | None = None
+    steps: tuple[Step, ...] = ()  # from the parent
+    is_read_only = False
+    is_detached = False  # from the parent
+    requires_grad: bool | None = None
+    grad: Core | None = None
+    tensor: ref[Core] | None = None
+
+    @property
+    def storage(self) -> Storage:
+        raise NotImplementedError
+
+    @property
+    def is_live(self) -> bool:
+        return self.tensor is not None and self.tensor() is not None
+
+    @property
+    def lineage(self) -> list[Place]:
+        """The views from its storage to itself."""
+        places, place = [], self
+        while place.parent:
+            places.append(place)
+            place = place.parent
+        return places[::-1]
+
+    @property
+    def path(self) -> list[Step]:
+        return [step for place in self.lineage for step in place.steps]
+
+    def view(self, *steps: Step, detach: bool = False) -> Place:
+        """As in NumPy, a reshape that strides can't describe is a view of a copy."""
+        node, strides = Node(ops.INPUT, (), {}, *self.type), self.strides
+        for step in steps:
+            try:
+                old, node = node.type, step(node)
+            except ModelError as error:
+                raise InputError(str(error)) from None
+            sizes.check(node.requires)
+            if trace := modes.tracing.get():
+                trace.requirements += node.requires
+            after = views.strides_after(step, old, strides, node.type)
+            if after is None:
+                return Storage(apply(partial(views.follow, steps=steps), self.read()))
+            strides = after
+        return View(self, steps, node.type, strides, detach)
+
+    def read(self) -> Value:
+        """Its contents now. Each live tensor on the way gets a value, so it can get a gradient."""
+        storage = self.storage
+        value = root = storage.current()
+        steps: list[Step] = []
+        for place in self.lineage:
+            steps += place.steps
+            if place is self or place.is_live or place.is_detached or place.requires_grad:
+                value = apply(partial(views.follow, steps=steps), value)
+                value.is_free, value.place, value.version = True, ref(place), root.serial
+                if place.is_detached:
+                    value.history = History.NONE
+                steps = []
+        # Another library may change the memory at any time.
+        return self.snapshot(value) if storage.is_shared and root.data is not None else value
+
+    def snapshot(self, contents: Value) -> Value:
+        """A copy of a realized place's contents. Its history is a view's, so it needs no data."""
+        value = copy_of(contents)
+        value.is_free, value.data = True, self.array().copy()
+        return value
+
+    def array(self) -> Array:
+        """The memory itself. The storage must have been realized."""
+        data = self.storage.value.data
+        assert data is not None
+        return views.follow_array(data, self.path)
+
+
+class View(Place):
+    def __init__(
+        self, parent: Place, steps: Sequence[Step], type: Type, strides: Shape, detach: bool
+    ) -> None:
+        self.parent, self.steps, self.type, self.strides = parent, tuple(steps), type, strides
+        self._storage, self.is_detached = parent.storage, detach
+        self.is_read_only = parent.is_read_only or any(x.op is ops.BROADCAST for x in steps)
+        self.requires_grad = False if parent.requires_grad is False else None
+        if self._storage.views is None:
+            self._storage.views = WeakSet()
+        self._storage.views.add(self)
+
+    @property
+    def storage(self) -> Storage:
+        return self._storage
+
+
+class Storage(Place):
+    """A write gives it a new value, and whatever was computed from the old one keeps that."""
+
+    views: WeakSet[View] | None = None
+    is_shared = False  # with another library, through DLPack
+
+    def __init__(self, value: Value, *, is_result: bool = True) -> None:
+        self.type, self.value = value.type, value
+        self.strides = views.dense_strides(value.type.shape, value.type.dtype.itemsize)
+        value.place = ref(self)
+        # The value that an operation gave it. A constructor's doesn't count.
+        self.result = ref(value) if is_result else None
+        self.trace = modes.tracing.get()
+        if self.trace:
+            self.trace.locals.add(self)
+
+    @property
+    def storage(self) -> Storage:
+        return self
+
+    def current(self) -> Value:
+        trace = modes.tracing.get()
+        if self.trace is trace:
+            return self.value
+        if self.trace:
+            raise UsageError(
+                "this tensor was made while a function was traced, so it has no contents.\n"
+                "  Return it from the function, or make it outside and assign to it."
+            )
+        assert trace is not None
+        return trace.capture(self)
+
+    def replace(self, value: Value) -> None:
+        value.place = ref(self)
+        trace = modes.tracing.get()
+        if trace and self.trace is not trace:
+            trace.replace(self, value)
+        else:
+            self.value = value
+
+    def own_memory(self) -> Array:
+        """Its data, which is first copied if anything still has to read it."""
+        value = self.value
+        if value.data is None:
+            realize([value])
+        assert value.data is not None
+        return value.data.copy() if not self.is_shared and has_readers(value) else value.data

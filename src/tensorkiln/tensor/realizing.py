@@ -1,0 +1,161 @@
+"""Computes pending values: in pieces that recur, and in place where no one can tell."""
+
+from collections import OrderedDict, deque
+from collections.abc import Container, Hashable, Iterable, Sequence
+
+from tensorkiln.errors import InputError
+from tensorkiln.tensor import modes
+from tensorkiln.tensor.lowering import Compiled
+from tensorkiln.tensor.sizes import Known
+from tensorkiln.tensor.values import History, Value, behind, copy_of, is_pending
+
+# A longer computation is cut up, so that a loop of any length compiles only a few graphs.
+MOST_VALUES_IN_A_RUN = 360
+MOST_GRAPHS_KEPT = 1024
+
+_compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
+
+
+def realize(targets: Sequence[Value], *, keep_history: bool = False) -> None:
+    """Give the values their data. `keep_history` is for when the user didn't ask for that."""
+    with modes.lock:
+        if any(map(is_pending, targets)):
+            with modes.setting(modes.tracing, None):
+                pieces, remembered = _plan(targets, keep_history)
+                while pieces:
+                    _run_piece(pieces.popleft(), set(targets), remembered)
+        for target in () if keep_history else targets:
+            if target.history is History.UNTIL_REALIZED:
+                target.end_history()
+
+
+def _plan(targets: Sequence[Value], keep_history: bool) -> tuple[deque[list[Value]], set[int]]:
+    """The pending values in pieces, and the serial numbers of those that keep their history.
+
+    A piece writes each storage once at most, so any run of writes is made of the same few pieces.
+    """
+    values = behind(targets, is_pending)
+    pending = dict.fromkeys(filter(is_pending, values))
+    for value in () if keep_history else values:
+        # It was computed along with an earlier result. By now its history could only pile up.
+        is_left_over = value.data is not None and not value.is_free and not value.is_current
+        if is_left_over and value.history is History.UNTIL_REALIZED:
+            value.end_history()
+
+    remembered: set[int] = set()
+    asked = set(targets)
+    for value in reversed(pending):
+        readers = (x not in pending or x.serial in remembered for x in value.readers or ())
+        is_incidental = value not in asked and not value.replaces
+        is_wanted = keep_history or (is_incidental and (value.is_current or any(readers)))
+        if value.history is History.UNTIL_BACKWARD or (value.history and is_wanted):
+            remembered.add(value.serial)
+
+    rewritten = {value.replaces() for value in pending if value.replaces}
+    pieces: deque[list[Value]] = deque([[]])
+    for value in pending:
+        pieces[-1].append(value)
+        if (value.replaces and value in rewritten) or len(pieces[-1]) >= MOST_VALUES_IN_A_RUN:
+            pieces.append([])
+    return pieces, remembered
+
+
+def _run_piece(piece: list[Value], targets: Container[Value], remembered: Container[int]) -> None:
+    """Whatever can be asked for later is stored, as it would have been had it run eagerly."""
+    inside = set(piece)
+    outputs = [
+        value
+        for value in piece
+        if value in targets
+        or (not value.is_free and (value.is_current or _is_awaited(value, inside)))
+    ]
+    try:
+        _run(outputs, remembered)
+    except InputError:
+        _cancel_bad_writes(piece)
+        raise
+
+
+def _is_awaited(value: Value, inside: Container[Value]) -> bool:
+    return any(
+        reader.data is None
+        and (reader not in inside or (reader.is_free and _is_awaited(reader, inside)))
+        for reader in value.readers or ()
+    )
+
+
+def _cancel_bad_writes(piece: Iterable[Value]) -> None:
+    """A write with a bad index leaves its target as it was. Running each alone tells which."""
+    for write in piece:
+        if write.replaces and write.may_fail and (old := write.replaces()):
+            try:
+                _run([write], remembered={write.serial} if write.history else ())
+            except InputError:
+                unchanged = copy_of(old)
+                assert unchanged.call is not None
+                write.link(unchanged.call)
+                write.history, write.may_fail = old.history, old.may_fail
+
+
+def _run(outputs: Sequence[Value], remembered: Container[int]) -> None:
+    if not outputs:
+        return
+    pending = list(filter(is_pending, behind(outputs, is_pending)))
+    numbers = {value: number for number, value in enumerate(pending)}
+    inputs: dict[Value, int] = {}
+    known: dict[Known, int] = {}
+    key: list[Hashable] = []
+    for value in pending:
+        assert value.call is not None
+        recipe, operands, sizes = value.call
+        key += recipe, value.position
+        key += [
+            numbers[x] if x in numbers else ~inputs.setdefault(x, len(inputs)) for x in operands
+        ]
+        key += [known.setdefault(size, len(known)) for size in sizes]
+
+    forgotten = {value for value in outputs if value.serial not in remembered}
+    passing = numbers.keys() - outputs
+    overwrites = {
+        position: inputs[old]
+        for position, value in enumerate(outputs)
+        if value.replaces and (old := value.replaces()) in inputs
+        if _is_shared(value) or _is_spent(old, forgotten, passing)
+    }
+    signature = *key, None, *map(numbers.get, outputs), *overwrites.items()
+    compiled = _compiled.pop(signature, None) or Compiled(
+        list(inputs), list(known), pending, outputs, overwrites
+    )
+    _compiled[signature] = compiled
+    if len(_compiled) > MOST_GRAPHS_KEPT:
+        _compiled.popitem(last=False)
+
+    arrays = compiled([x.data for x in inputs if x.data is not None], list(known))
+    for value, array in zip(outputs, arrays, strict=True):
+        value.data, value.may_fail = array, False
+        if value in forgotten:
+            value.end_history()
+
+
+def _is_shared(value: Value) -> bool:
+    """Such a storage's readers have each taken a copy."""
+    return (owner := value.owner) is not None and owner.storage.is_shared
+
+
+def _is_spent(old: Value, forgotten: Container[Value], passing: Container[Value]) -> bool:
+    """Whether nothing needs its data once a run has computed these, and stored the forgotten."""
+    seen, stack = {old}, [old]
+    while stack:
+        for reader in stack.pop().readers or ():
+            is_snapshot = reader.is_free and reader.data is not None
+            if reader in forgotten or reader in seen or is_snapshot:
+                continue
+            if reader not in passing and (reader.is_current or not reader.is_free):
+                return False
+            seen.add(reader)
+            stack.append(reader)
+    return True
+
+
+def has_readers(value: Value) -> bool:
+    return bool(value.readers) and not _is_spent(value, (), ())

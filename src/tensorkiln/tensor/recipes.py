@@ -1,0 +1,149 @@
+"""A recipe is the small graph behind one tensor operation. Equal ones are one object.
+
+That makes it cheap to recognise a computation that has been compiled before.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from tensorkiln import ops
+from tensorkiln.errors import InputError, ModelError
+from tensorkiln.graph import (
+    Graph,
+    Measured,
+    Node,
+    Type,
+    attribute_key,
+    definitions_behind,
+    map_dims,
+    next_serial,
+    topological,
+)
+from tensorkiln.symbolic import Atom, Condition, Dim, Expr, substitute, symbols_of
+from tensorkiln.tensor import sizes
+from tensorkiln.tensor.sizes import Known
+
+Renaming = Mapping[Atom, Dim]
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """`ports` stand for the operands, and `sizes` for whichever known sizes it is used with."""
+
+    ports: tuple[Node, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Node, ...]
+    sizes: tuple[Known, ...]
+
+    def expand(self, operands: Sequence[Node], given: Sequence[Dim]) -> list[Node]:
+        new = dict(zip(self.ports, operands, strict=True))
+        splice(self.nodes, new, dict(zip(self.sizes, given, strict=True)))
+        return [new[result] for result in self.results]
+
+
+class Written(NamedTuple):
+    """A recipe, and how it is used this time. `used` says which operands it has ports for."""
+
+    recipe: Recipe
+    used: list[int]
+    sizes: tuple[Known, ...]
+    types: list[Type]
+    defines_sizes: bool
+
+
+_recipes: WeakValueDictionary[Hashable, Recipe] = WeakValueDictionary()
+
+
+def write_recipe(
+    function: Callable[..., Sequence[Node]], types: Sequence[Type], *, keep_first: bool = False
+) -> Written:
+    """Call the function on placeholders. Operands that it ignores are dropped."""
+    start = next_serial()
+    ports = [Node(ops.INPUT, (), {}, dtype, shape) for dtype, shape in types]
+    try:
+        results = tuple(function(*ports))
+    except ModelError as error:
+        raise InputError(str(error)) from None
+    roots = [*ports[:keep_first], *results]
+    nodes = topological(roots)
+    key, known, is_measured = _describe(nodes, results)
+    definitions = definitions_behind(results, since=start) if is_measured else []
+    if definitions:
+        nodes = topological([*definitions, *roots])
+        key, known, _ = _describe(nodes, results)
+    if known:
+        sizes.check(need for node in nodes for need in node.requires)
+    used = [node for node in nodes if node.op is ops.INPUT]
+    recipe = _recipes.get(key)
+    if recipe is None:
+        inner = tuple(node for node in nodes if node.op is not ops.INPUT)
+        recipe = _recipes[key] = Recipe(tuple(used), inner, results, known)
+    types = [node.type for node in results]
+    return Written(recipe, list(map(ports.index, used)), known, types, bool(definitions))
+
+
+def _describe(
+    nodes: Sequence[Node], results: Sequence[Node]
+) -> tuple[Hashable, tuple[Known, ...], bool]:
+    """A key that the values of known sizes don't affect, those sizes, and if any is measured."""
+    names: dict[Atom, Dim] = {}
+    is_measured = False
+
+    def anonymous(size: Expr) -> Dim:
+        nonlocal is_measured
+        for symbol in sorted(symbols_of(size), key=str):
+            is_measured = is_measured or isinstance(symbol, Measured)
+            if isinstance(symbol, Known) and symbol not in names:
+                names[symbol] = sizes.numbered(len(names), *symbol.bounds)
+        return names[size] if size in names else substitute(size, names)  # type: ignore[index]
+
+    numbers = {node: number for number, node in enumerate(nodes)}
+    key = [
+        (node.op, attribute_key(map_dims(node.attrs, anonymous)), *map(numbers.get, node.inputs))
+        if node.op is not ops.INPUT
+        else (node.dtype, map_dims(node.shape, anonymous))
+        for node in nodes
+    ]
+    known = tuple(symbol for symbol in names if isinstance(symbol, Known))
+    return (*key, *map(numbers.get, results)), known, is_measured
+
+
+def splice(nodes: Iterable[Node], new: dict[Node, Node], renaming: Renaming) -> None:
+    """Add to `new` a copy of each node, built on the copies of its operands, with other sizes."""
+    for node in nodes:
+        if node not in new:
+            attrs = _renamed_attributes(node.attrs, renaming) if renaming else node.attrs
+            copy = new[node] = node.op(*(new[operand] for operand in node.inputs), **attrs)
+            copy.origin = node.origin
+            if copy.defines:
+                Measured.define(copy)
+
+
+def renamed(value: Any, renaming: Renaming) -> Any:
+    return map_dims(value, lambda size: substitute(size, renaming))
+
+
+def renamed_conditions(needs: Iterable[Condition], renaming: Renaming) -> tuple[Condition, ...]:
+    return tuple(
+        replace(need, left=renamed(need.left, renaming), right=renamed(need.right, renaming))
+        for need in needs
+    )
+
+
+def _renamed_attributes(attrs: Mapping[str, Any], renaming: Renaming) -> dict[str, Any]:
+    return {
+        name: _renamed_body(x, renaming) if isinstance(x, Graph) else renamed(x, renaming)
+        for name, x in attrs.items()
+    }
+
+
+def _renamed_body(body: Graph, renaming: Renaming) -> Graph:
+    new: dict[Node, Node] = {}
+    splice(body.nodes, new, renaming)
+    return replace(
+        body.with_nodes(new),
+        inputs=tuple(replace(port, shape=renamed(port.shape, renaming)) for port in body.inputs),
+        requirements=renamed_conditions(body.requirements, renaming),
+    )

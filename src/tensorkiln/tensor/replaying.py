@@ -1,0 +1,219 @@
+"""A finished trace: one compiled graph, and how to connect it with the tensors of a call."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.graph import Measured, Type, symbols_in
+from tensorkiln.symbolic import Atom, Dim
+from tensorkiln.tensor import modes, sizes
+from tensorkiln.tensor.arguments import Arguments, map_leaves
+from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.errors import UsageError
+from tensorkiln.tensor.lowering import Compiled
+from tensorkiln.tensor.places import Place, Storage
+from tensorkiln.tensor.randomness import KEYS
+from tensorkiln.tensor.realizing import realize
+from tensorkiln.tensor.recipes import Renaming, renamed
+from tensorkiln.tensor.sizes import Known
+from tensorkiln.tensor.tracing import Trace
+from tensorkiln.tensor.values import Value, copy_of
+from tensorkiln.tensor.variables import Variable, as_size, public
+from tensorkiln.tensor.views import Step
+
+Outside = Place | int  # a captured place, or the number of an argument's
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A tensor that leaves the call: a view of one of the inputs, followed by the new outputs."""
+
+    storage: int
+    path: Sequence[Step]
+    requires_grad: bool | None
+    original: Outside | None = None  # if it is one that came in
+
+
+class Replay:
+    def __init__(self, trace: Trace, arguments: Arguments, returned: Any) -> None:
+        self._wrap, self._formals = trace.wrap, list(arguments.known)
+        numbers = {trace.stand_ins[place]: n for place, n in arguments.places.items()}
+
+        def outside(place: Place) -> Outside:
+            return numbers.get(place, place)
+
+        grads = {x: grad for x, grad in trace.grads.items() if x not in trace.unkept_grads}
+        leaving: list[Any] = []
+        map_leaves([returned, *grads.values()], leaving.append)
+        places = list(dict.fromkeys(x._place for x in leaving if isinstance(x, Core)))
+        results, fresh = _results(trace, places, numbers)
+
+        def exported(thing: Any) -> Any:
+            if isinstance(thing, Variable):
+                return public(as_size(thing))
+            return results[thing._place] if isinstance(thing, Core) else thing
+
+        self._returned = map_leaves(returned, exported)
+        self._grads = [(outside(place), exported(grad)) for place, grad in grads.items()]
+        self._had_grad = [(outside(place), had) for place, had in trace.had_grad.items()]
+        self._aliases = {arguments.places[storage]: storage for storage in trace.aliases}
+        self._captured = set(trace.contents)
+        owners = {storage: place for place, storage in trace.earlier_grads.items()}
+        self._sources = [(outside(owners.get(x, x)), x in owners) for x in trace.inputs]
+        self._types = [value.type for value in fresh]
+
+        written = trace.written()
+        positions = {storage: n for n, storage in enumerate(trace.inputs)}
+        self._written = [positions[storage] for storage in written]
+        outputs = [*written.values(), *fresh]
+        pending, given = trace.values_behind(outputs)
+        self._arrays = [x.data for x in given if x.data is not None and x.data.size != 1]
+        self._draws = len(trace.keys)
+        inputs = [
+            *trace.inputs.values(),
+            *trace.keys,
+            *(x for x in given if x.data is not None and x.data.size != 1),
+        ]
+        self._fixed = [x for x in known_sizes(trace, inputs, pending) if x not in self._formals]
+        self._compiled = outputs and Compiled(
+            inputs,
+            [*self._formals, *self._fixed],
+            pending,
+            outputs,
+            dict(enumerate(self._written)),
+            constants=[x for x in given if x.data is not None and x.data.size == 1],
+            requirements=trace.requirements,
+        )
+
+    def suits(self, arguments: Arguments) -> bool:
+        """Whether all is as it was in the trace, of what a signature doesn't show."""
+        places = list(arguments.places)
+        return (
+            all(places[n] is storage for n, storage in self._aliases.items())
+            and (not self._written or self._captured.isdisjoint(places))
+            and all((_find(x, places).grad is not None) == had for x, had in self._had_grad)
+        )
+
+    def __call__(self, arguments: Arguments) -> Any:
+        places = list(arguments.places)
+        storages = [
+            self._grad_storage(_find(source, places)) if is_grad else _find(source, places).storage
+            for source, is_grad in self._sources
+        ]
+        with modes.lock:
+            outputs = self._run(storages, [*arguments.known, *self._fixed])
+
+        pairs = zip(self._formals, arguments.known, strict=True)
+        renaming: dict[Atom, Dim] = {old: new for old, new in pairs if old is not new}
+        storages += [
+            Storage(Value(_actual_type(type, array, renaming), array))
+            for type, array in zip(self._types, outputs, strict=True)
+        ]
+        tensors: dict[Result, Core] = {}
+
+        def imported(thing: Any) -> Any:
+            if isinstance(thing, Variable):
+                return public(renamed(thing._size, renaming))
+            if isinstance(thing, Result) and thing not in tensors:
+                tensors[thing] = self._tensor(thing, places, storages, renaming)
+            return tensors[thing] if isinstance(thing, Result) else thing
+
+        for owner, grad in self._grads:
+            _find(owner, places).grad = imported(grad)
+        return map_leaves(self._returned, imported)
+
+    def _run(self, storages: Sequence[Storage], known: Sequence[Known]) -> list[Array]:
+        """Writes the storages, and gives the other outputs."""
+        if pending := [x.value for x in storages if x.value.data is None]:
+            realize(pending)
+            del pending
+        arrays: list[Any] = [storage.value.data for storage in storages]
+        for n in self._written:
+            arrays[n] = storages[n].own_memory()
+            if storages[n].is_shared:
+                _refuse_overlap(n, arrays)
+        arrays += [KEYS.take() for _ in range(self._draws)]
+        outputs = self._compiled(arrays + self._arrays, known) if self._compiled else []
+        for n, array in zip(self._written, outputs, strict=False):
+            storages[n].replace(Value(storages[n].type, array))
+        return outputs[len(self._written) :]
+
+    @staticmethod
+    def _grad_storage(place: Place) -> Storage:
+        if place.grad is None:
+            zeros = np.zeros(sizes.actual_shape(place.type.shape), place.type.dtype)
+            return Storage(Value(place.type, zeros))
+        grad = place.grad._place
+        return Storage(copy_of(grad.read())) if grad.parent else grad.storage
+
+    def _tensor(
+        self, result: Result, places: list[Place], storages: list[Storage], renaming: Renaming
+    ) -> Core:
+        if result.original is not None:
+            place = _find(result.original, places)
+        else:
+            place = storages[result.storage]
+            if result.path:
+                place = place.view(*(Step(op, renamed(x, renaming)) for op, x in result.path))
+            place.requires_grad = result.requires_grad
+        tensor = place.tensor() if place.tensor else None
+        return self._wrap(place) if tensor is None else tensor
+
+
+def _find(outside: Outside, places: Sequence[Place]) -> Place:
+    return places[outside] if isinstance(outside, int) else outside
+
+
+def _results(
+    trace: Trace, places: Sequence[Place], arguments: dict[Place, int]
+) -> tuple[dict[Place, Result], list[Value]]:
+    """How to make each place again, and the new values that this takes."""
+    for place in places:
+        place.storage.current()
+    numbers: dict[Place, int] = {storage: n for n, storage in enumerate(trace.inputs)}
+    numbers |= {x: numbers[trace.stand_ins[x]] for x in trace.aliases}
+    sharers = Counter(place.storage for place in places)
+    results, fresh = {}, list[Value]()
+    for place in places:
+        base: Place = place.storage
+        is_measured = any(
+            isinstance(x, Measured) for step in place.path for x in symbols_in(step.attrs)
+        )
+        if is_measured or (base not in numbers and sharers[place.storage] == 1):
+            base = place
+        if base not in numbers:
+            numbers[base] = len(trace.inputs) + len(fresh)
+            fresh.append(base.read())
+        original = arguments.get(place, place if place in trace.contents else None)
+        path = [] if base is place else place.path
+        flag = place.requires_grad
+        results[place] = Result(numbers[base], path, flag, original)
+    return results, fresh
+
+
+def known_sizes(trace: Trace, inputs: Sequence[Value], pending: Sequence[Value]) -> list[Known]:
+    symbols = symbols_in(tuple(value.type.shape for value in inputs))
+    symbols += [size for value in pending if value.call for size in value.call.sizes]
+    symbols += [size for need in trace.requirements for size in need.symbols]
+    return [symbol for symbol in dict.fromkeys(symbols) if isinstance(symbol, Known)]
+
+
+def _actual_type(type: Type, array: Array, renaming: Renaming) -> Type:
+    """A size that came from data is now a number."""
+    if type.shape == array.shape:
+        return type
+    pairs = zip(renamed(type.shape, renaming), array.shape, strict=True)
+    return Type(type.dtype, tuple(n if sizes.peek(size) is None else size for size, n in pairs))
+
+
+def _refuse_overlap(written: int, arrays: Sequence[Array]) -> None:
+    others = (array for n, array in enumerate(arrays) if n != written)
+    if any(np.shares_memory(arrays[written], other) for other in others):
+        raise UsageError(
+            "a jitted function writes to a tensor whose memory another one has through DLPack.\n"
+            "  Take that memory once, and pass views of that tensor."
+        )

@@ -1,0 +1,52 @@
+"""Memory that is shared with another library, through DLPack."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.graph import Type
+from tensorkiln.runtime import dlpack
+from tensorkiln.tensor import modes, promotion
+from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.places import Storage
+from tensorkiln.tensor.values import Value
+
+CPU_DEVICE = (1, 0)  # in DLPack's terms
+
+
+class Sharing(Core):
+    @classmethod
+    def from_dlpack(cls, source: Any) -> Self:
+        """A tensor in another library's memory. Each side sees the other's writes at once."""
+        if isinstance(source, Core):
+            return cls._at(source._place.view(detach=True))
+        array = dlpack.from_dlpack(source)
+        with modes.setting(modes.tracing, None):
+            storage = Storage(Value(Type(promotion.as_dtype(array.dtype), array.shape), array))
+        storage.is_shared, storage.strides = True, array.strides
+        storage.is_read_only = not array.flags.writeable
+        return cls._at(storage)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        modes.refuse_in_trace("A tensor's memory")
+        storage = self.realize()._place.storage
+        with modes.lock:
+            storage.replace(Value(storage.type, storage.own_memory()))
+            storage.is_shared = True
+        array = self._place.array().view()
+        array.flags.writeable = not self._place.is_read_only
+        return _export(array, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU_DEVICE
+
+
+def _export(array: Array, **options: Any) -> Any:
+    """NumPy can't export bfloat16, so that goes as uint16 and is then relabelled."""
+    if array.dtype.name != "bfloat16":
+        return array.__dlpack__(**options)
+    capsule = array.view(dtypes.uint16).__dlpack__(**options)
+    dlpack.kind_code(capsule, dlpack._capsule_name(capsule)).value = dlpack.BFLOAT
+    return capsule

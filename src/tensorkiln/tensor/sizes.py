@@ -1,0 +1,111 @@
+"""Sizes and offsets that Python knows, but that compiled code is only told when it runs."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from functools import cache
+
+from tensorkiln.errors import InputError
+from tensorkiln.graph import next_serial
+from tensorkiln.symbolic import Atom, Condition, Dim, Shape, Symbol, evaluate, symbols_of
+from tensorkiln.tensor import modes
+from tensorkiln.tensor.errors import BadIndexError
+
+# Code for a fixed length is faster, so a length only becomes an input once it has had this many.
+MOST_FIXED_LENGTHS = 4
+MOST_SITES = 4096
+LONGEST = 1 << 48
+
+
+class Known(Symbol):
+    """A symbol that comes with its value. `label` is a variable's name, and otherwise empty."""
+
+    __slots__ = ("label", "value")
+
+    label: str
+    value: int
+
+    @staticmethod
+    def of(name: str, low: int, high: int, value: int, label: str = "") -> Known:
+        symbol = Known(f"{name}={value}", low, high)
+        assert isinstance(symbol, Known)
+        symbol.label, symbol.value = label, value
+        return symbol
+
+
+def offset(value: int, low: int, high: int) -> Dim:
+    """Where a slice starts. One kernel then serves `t[0]`, `t[1]` and so on."""
+    if low >= high or modes.tracing.get():
+        return value
+    return Known.of(f"offset{next_serial()}", low, high, value)
+
+
+_lengths: dict[Hashable, set[int]] = defaultdict(set)
+
+
+def length(value: int, site: Hashable) -> Dim:
+    """A length as it is, or as a symbol if it keeps changing at this site, as in `t[:i]`."""
+    if value < 2 or modes.tracing.get():
+        return value
+    if len(_lengths) > MOST_SITES:
+        _lengths.clear()
+    seen = _lengths[site]
+    if len(seen) < MOST_FIXED_LENGTHS:
+        seen.add(value)
+    return value if value in seen else Known.of("(length)", 2, LONGEST, value)
+
+
+def is_length(symbol: Symbol) -> bool:
+    return symbol.name.startswith("(length)")
+
+
+@cache
+def numbered(number: int, low: float, high: float) -> Symbol:
+    """What a graph calls its known size of that number."""
+    return Symbol(f"size{number}", low, high)
+
+
+def _values(symbols: Iterable[Symbol]) -> dict[Atom, int] | None:
+    values: dict[Atom, int] = {}
+    for symbol in symbols:
+        if not isinstance(symbol, Known):
+            return None
+        values[symbol] = symbol.value
+    return values
+
+
+def peek(size: Dim) -> int | None:
+    """The size's value this time, unless it is a traced program's or comes from data."""
+    if isinstance(size, int):
+        return size
+    values = _values(symbols_of(size))
+    return None if values is None else evaluate(size, values)
+
+
+def actual(size: Dim) -> int:
+    value = peek(size)
+    assert value is not None
+    return value
+
+
+def actual_shape(shape: Shape) -> tuple[int, ...]:
+    return tuple([size if type(size) is int else actual(size) for size in shape])
+
+
+def may_equal(a: Dim, b: Dim) -> bool:
+    return a == b or peek(a - b) in (0, None)
+
+
+def check(conditions: Iterable[Condition]) -> None:
+    """Raise now what a run with these values would raise later."""
+    for condition in conditions:
+        values = _values(condition.symbols)
+        if values is not None and not condition.holds(values):
+            kind = BadIndexError if "slice" in condition.reason else InputError
+            raise kind(f"{condition.reason}, but {condition} doesn't hold")
+
+
+def whole(number: object) -> int:
+    return operator.index(number)  # type: ignore[arg-type]

@@ -1,0 +1,86 @@
+"""`backward` and `grad`."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any, Self, cast
+
+from tensorkiln import dtypes, ops
+from tensorkiln.errors import InputError
+from tensorkiln.tensor import modes, promotion, sizes
+from tensorkiln.tensor.autograd import gradients_of
+from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.errors import DTypeError, UsageError
+from tensorkiln.tensor.places import Place, Storage
+from tensorkiln.tensor.realizing import realize
+from tensorkiln.tensor.values import History, Value, apply
+from tensorkiln.tensor.writes import fitted, write
+
+
+class Training(Core):
+    @property
+    def grad(self) -> Self | None:
+        """The sum of the gradients that `backward` has found for it. Set it to None to restart."""
+        trace = modes.tracing.get()
+        return cast(Self | None, trace.read_grad(self._place) if trace else self._place.grad)
+
+    @grad.setter
+    def grad(self, grad: Core | None) -> None:
+        if grad is not None:
+            if grad.dtype != self.dtype:
+                raise DTypeError(f"the gradient of {self!r} can't be {grad!r}")
+            if grad.ndim != self.ndim or not all(map(sizes.may_equal, grad._shape, self._shape)):
+                raise InputError(f"the gradient of {self!r} can't be {grad!r}")
+        _set_grad(self._place, grad)
+
+    @staticmethod
+    def no_grad() -> AbstractContextManager[None]:
+        """Results that are made inside keep no history. It also serves as a decorator."""
+        return modes.no_grad()
+
+    def backward(self, gradient: Any = None) -> Self:
+        """Add to the `grad` of each live float tensor that this one came from.
+
+        Unless it has one element, `gradient` must say how much each of them counts.
+        """
+        if not dtypes.is_float(self.dtype):
+            raise DTypeError(f"only floats have gradients, and this is {self!r}")
+        if gradient is None and not all(sizes.may_equal(size, 1) for size in self._shape):
+            raise UsageError(f"backward() needs a gradient for {self!r}, which is not one number")
+        weights = (
+            gradient
+            if isinstance(gradient, Core)
+            else Core(1 if gradient is None else gradient, self.dtype)
+        )
+        with modes.no_grad():
+            seed = apply(lambda x: fitted(ops.cast(x, self.dtype), self._shape), weights._read())
+        result = self._read()
+        is_flagged = result.legacy is History.UNTIL_BACKWARD
+        found = gradients_of(result, seed)
+
+        trace = modes.tracing.get()
+        if not trace:
+            # Gradients that nobody reads would otherwise pile up, each with all that it needs.
+            realize([place.grad._place.storage.value for place in found if place.grad is not None])
+        with modes.no_grad():
+            for place, value in found.items():
+                is_kept = bool(place.requires_grad) or not is_flagged
+                earlier = trace.grad_to_add_to(place, is_kept) if trace else place.grad
+                self._accumulate(place, earlier, value)
+        return self
+
+    def _accumulate(self, place: Place, earlier: Core | None, value: Value) -> None:
+        if earlier is None:
+            grad = self._at(Storage(value, is_result=False))
+            _set_grad(place, grad.requires_grad_(False))
+        else:
+            add = promotion.in_dtype(ops.add, earlier.dtype)
+            write(earlier._place, apply(add, earlier._read(), value))
+
+
+def _set_grad(place: Place, grad: Core | None) -> None:
+    trace = modes.tracing.get()
+    if trace and trace.is_outside(place):
+        trace.grads[place] = grad
+    else:
+        place.grad = grad

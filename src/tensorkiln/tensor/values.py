@@ -1,0 +1,172 @@
+"""A value is one version of a tensor's contents. It never changes, so laziness can't be seen.
+
+It is either *pending*, with a call that would compute it, or has its data. One that has data keeps
+its call only as history, for gradients.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakSet, ref
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.graph import Node, Type, next_serial
+from tensorkiln.tensor import modes
+from tensorkiln.tensor.recipes import Recipe, Written, write_recipe
+from tensorkiln.tensor.sizes import Known
+
+if TYPE_CHECKING:
+    from tensorkiln.tensor.places import Place
+
+
+class History(IntEnum):
+    """For how long gradients can pass back through a value."""
+
+    NONE = 0
+    UNTIL_REALIZED = 1
+    UNTIL_BACKWARD = 2
+
+
+class Call(NamedTuple):
+    recipe: Recipe
+    operands: tuple[Value, ...]
+    sizes: tuple[Known, ...]
+
+
+class Value:
+    """`place` is where it is, or was, to be seen. A write also knows the value that it `replaces`.
+
+    One that `is_free`, like a view or a range, costs less to work out again than to store.
+    One that `may_fail` depends on indices that haven't been checked.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "call",
+        "data",
+        "history",
+        "is_free",
+        "may_fail",
+        "place",
+        "position",
+        "readers",
+        "replaces",
+        "serial",
+        "type",
+        "version",
+    )
+
+    def __init__(self, type: Type, data: Array | None = None) -> None:
+        self.type, self.data = type, data
+        self.serial = self.version = next_serial()
+        self.call: Call | None = None
+        self.position = 0  # among the call's results
+        self.readers: WeakSet[Value] | None = None
+        self.history = History.NONE
+        self.is_free = self.may_fail = False
+        self.place: ref[Place] | None = None
+        self.replaces: ref[Value] | None = None
+
+    @staticmethod
+    def of(data: Array) -> Value:
+        """It takes the array over."""
+        return Value(Type(data.dtype, data.shape), data)
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.call.operands if self.call else ()
+
+    @property
+    def owner(self) -> Place | None:
+        return self.place() if self.place else None
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it is what a live storage holds."""
+        return (owner := self.owner) is not None and owner.storage.value is self
+
+    @property
+    def legacy(self) -> History:
+        """The history that a result gets from it."""
+        owner = self.owner
+        if owner is None or owner.requires_grad is False or not dtypes.is_float(self.type.dtype):
+            return self.history
+        own = History.UNTIL_BACKWARD if owner.requires_grad else History.UNTIL_REALIZED
+        return max(own, self.history)
+
+    def link(self, call: Call, position: int = 0) -> None:
+        with modes.lock:
+            self.unlink()
+            self.call, self.position = call, position
+            for operand in call.operands:
+                if operand.readers is None:
+                    operand.readers = WeakSet()
+                operand.readers.add(self)
+
+    def unlink(self) -> None:
+        for operand in self.operands:
+            assert operand.readers is not None
+            operand.readers.discard(self)
+        self.call = None
+
+    def end_history(self) -> None:
+        self.history = History.NONE
+        if self.data is not None and self.call:
+            with modes.lock:
+                self.unlink()
+
+
+def apply_many(
+    function: Callable[..., Sequence[Node]], *operands: Value, keep_first: bool = False
+) -> list[Value]:
+    """The values that a function of nodes gives. It is called at once, and nothing is computed."""
+    types = [operand.type for operand in operands]
+    return follow_recipe(write_recipe(function, types, keep_first=keep_first), operands)
+
+
+def follow_recipe(written: Written, operands: Sequence[Value]) -> list[Value]:
+    call = Call(written.recipe, tuple([operands[n] for n in written.used]), written.sizes)
+    legacies = [x.legacy for x in call.operands] if modes.recording.get() else []
+    results = [Value(type) for type in written.types]
+    for position, result in enumerate(results):
+        result.link(call, position)
+        result.may_fail = any(x.may_fail for x in call.operands)
+        if legacies and dtypes.is_float(result.type.dtype):
+            result.history = max(legacies)
+    if written.defines_sizes and (trace := modes.tracing.get()):
+        trace.measures += results
+    return results
+
+
+def apply(function: Callable[..., Node], *operands: Value, keep_first: bool = False) -> Value:
+    return apply_many(lambda *nodes: [function(*nodes)], *operands, keep_first=keep_first)[0]
+
+
+def copy_of(value: Value) -> Value:
+    return apply(lambda x: x, value)
+
+
+def detached(value: Value) -> Value:
+    result = copy_of(value)
+    result.history, result.is_free = History.NONE, True
+    return result
+
+
+def behind(roots: Iterable[Value], goes_on: Callable[[Value], object]) -> list[Value]:
+    """The roots and what they come from, oldest first. Only values that go on are looked behind."""
+    seen = dict.fromkeys(roots)
+    stack = list(seen)
+    while stack:
+        if goes_on(value := stack.pop()):
+            for operand in value.operands:
+                if operand not in seen:
+                    seen[operand] = None
+                    stack.append(operand)
+    return sorted(seen, key=lambda value: value.serial)
+
+
+def is_pending(value: Value) -> bool:
+    return value.data is None and value.call is not None

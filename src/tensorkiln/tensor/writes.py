@@ -1,0 +1,149 @@
+"""A write makes a storage's next value: the old one, with some elements replaced."""
+
+from collections.abc import Sequence
+from weakref import ref
+
+from tensorkiln import dtypes, ops
+from tensorkiln.errors import InputError
+from tensorkiln.graph import Node, reshape_groups
+from tensorkiln.symbolic import Shape, format_shape, product
+from tensorkiln.tensor import modes, sizes, views
+from tensorkiln.tensor.places import Place
+from tensorkiln.tensor.realizing import realize
+from tensorkiln.tensor.values import History, Value, apply, detached
+from tensorkiln.tensor.views import Step
+
+
+def write(place: Place, updates: Value, pickers: Sequence[Value] = (), axis: int = 0) -> None:
+    """Replace all of a place, or the elements that `ops.gather` would pick from it."""
+    check_writable(place)
+    storage, path = place.storage, place.path
+    if not modes.recording.get() or any(view.is_detached for view in place.lineage):
+        updates = detached(updates)
+    old = storage.current()
+    may_fail = any(x.data is None for x in pickers) or updates.may_fail
+    new = apply(
+        lambda data, values, *indices: _written(data, path, values, indices, axis),
+        old,
+        updates,
+        *pickers,
+        keep_first=may_fail or old.may_fail or storage.is_shared,
+    )
+    # Only a tensor's latest version gets a gradient, so the old one has just its history to give.
+    kept = old.history if old in new.operands else History.NONE
+    new.history = max(kept, updates.legacy) if dtypes.is_float(new.type.dtype) else History.NONE
+    new.replaces, new.may_fail = ref(old), may_fail or old.may_fail
+    if old.data is not None:
+        storage.result = None
+    storage.replace(new)
+    if storage.is_shared and not modes.tracing.get():
+        try:
+            realize([new])
+        except BaseException:
+            storage.replace(old)
+            raise
+
+
+def check_writable(place: Place) -> None:
+    if place.is_read_only:
+        raise InputError(
+            "assignment destination is read-only: it is a broadcast view, or borrowed memory.\n"
+            "  Write to a .clone() of it."
+        )
+
+
+def _written(
+    data: Node, path: Sequence[Step], updates: Node, indices: Sequence[Node], axis: int
+) -> Node:
+    stages = [data]
+    for step in path:
+        stages.append(step(stages[-1]))
+    picked = ops.gather(stages[-1], indices, axis) if indices else stages[-1]
+    updates = fitted(updates, picked.shape)
+
+    casts = [n for n, step in enumerate(path) if step.op is ops.BITCAST]
+    if any(stages[n].dtype.itemsize != stages[n + 1].dtype.itemsize for n in casts):
+        last = casts[-1]
+        inner = _written(stages[last + 1], path[last + 1 :], updates, indices, axis)
+        return _written(data, path[:last], views.reinterpret(inner, stages[last].dtype), (), 0)
+    if casts:
+        moves = [step for step in path if step.op is not ops.BITCAST]
+        return _written(data, moves, views.reinterpret(updates, data.dtype), indices, axis)
+
+    slices = (n for n, step in enumerate(path) if step.op is ops.SLICE)
+    if not indices and all(stages[n].shape == stages[n + 1].shape for n in slices):
+        for step, source in zip(path[::-1], stages[-2::-1], strict=True):
+            updates = _undo(step, source.shape)(updates)
+        return updates
+    if picked.size == 0 and not indices:
+        return data
+    skipped = next((n for n, step in enumerate(path) if step.op is not ops.RESHAPE), len(path))
+    scattered = _scattered(stages[skipped:], path[skipped:], updates, indices, axis)
+    return ops.reshape(scattered, data.shape)
+
+
+def fitted(updates: Node, shape: Shape) -> Node:
+    """Broadcast as NumPy does for an assignment, which also drops leading axes of size 1."""
+    extra = max(updates.rank - len(shape), 0)
+    wanted = (1,) * extra + shape
+    pairs = zip(updates.shape[::-1], wanted[::-1], strict=False)
+    if not all(sizes.may_equal(a, 1) or sizes.may_equal(a, b) for a, b in pairs):
+        raise InputError(
+            f"could not broadcast a value of shape {format_shape(updates.shape)}"
+            f" into shape {format_shape(shape)}"
+        )
+    return ops.broadcast_to(ops.reshape(updates, updates.shape[extra:]), shape)
+
+
+def _undo(step: Step, shape: Shape) -> Step:
+    """For a step that loses no element. A slice like that only flips axes."""
+    if step.op is ops.TRANSPOSE:
+        return views.transpose(map(step.attrs["order"].index, range(len(shape))))
+    return views.reshape(shape) if step.op is ops.RESHAPE else step
+
+
+def _scattered(
+    stages: Sequence[Node], path: Sequence[Step], updates: Node, indices: Sequence[Node], axis: int
+) -> Node:
+    """Following the path from a tensor of positions tells where each update goes.
+
+    Axes at either end that the path leaves whole need no positions, and get threads and vectors.
+    """
+    data, origins = stages[0], _whole_axes(stages, path)
+    origins[axis : axis + len(indices)] = [None] * len(indices)
+    most = min(len(origins), data.rank)
+    front = next((n for n in range(most) if origins[n] != n), most)
+    back = next((n for n in range(most - front) if origins[~n] != data.rank + ~n), most - front)
+    before, after = data.shape[:front], data.shape[data.rank - back :]
+    middle = data.shape[front : data.rank - back]
+    if 0 in data.shape:
+        return data
+
+    positions = ops.reshape(ops.iota(product(middle)), (1,) * front + middle + (1,) * back)
+    positions = views.follow(ops.broadcast_to(positions, data.shape), path)
+    ends = [*range(front), *range(positions.rank - back, positions.rank)]
+    for end in ends:
+        positions = ops.narrow(positions, end, 0, 1)
+    positions = ops.squeeze(positions, ends)
+    flat = ops.reshape(data, (*before, product(middle), *after))
+    if indices and positions.rank == 1 and positions.shape == middle and not path:
+        return ops.scatter(flat, indices, updates, front)
+    if indices:
+        positions = ops.gather(positions, indices, axis - front)
+    return ops.scatter(flat, [positions], updates, front)
+
+
+def _whole_axes(stages: Sequence[Node], path: Sequence[Step]) -> list[int | None]:
+    """For each axis of the last stage, the axis of the first that it shows whole and in order."""
+    origins: list[int | None] = list(range(stages[0].rank))
+    for step, old, new in zip(path, stages, stages[1:], strict=False):
+        if step.op is ops.TRANSPOSE:
+            origins = [origins[axis] for axis in step.attrs["order"]]
+        elif step.op is ops.SLICE:
+            axes = zip(origins, old.shape, new.shape, step.attrs["steps"], strict=True)
+            origins = [origin if a == b and stride == 1 else None for origin, a, b, stride in axes]
+        else:
+            groups = reshape_groups(old.shape, new.shape)
+            same = {b[0]: origins[a[0]] for a, b in groups if len(a) == len(b) == 1}
+            origins = [same.get(axis) for axis in range(new.rank)]
+    return origins
