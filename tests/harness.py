@@ -11,12 +11,13 @@ comes first: `ids=(int64, "batch", 3)`.
 import ctypes
 import itertools
 import mmap
+import os
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensorkiln import Executable, ops, targets
-from tensorkiln.compiler import compile_graph
+from tensorkiln.compiler import compile_graph, find_target
 from tensorkiln.dtypes import float32, float64
 from tensorkiln.graph import Graph, Node
 from tensorkiln.runtime.host import host_target
@@ -24,6 +25,8 @@ from tensorkiln.signature import Port
 from tensorkiln.symbolic import Symbol
 
 HOST = host_target()
+# Set this to run the tests that name no target on another, such as `sim` or a GPU.
+TARGET = find_target(os.environ.get("KILN_TEST_TARGET", "cpu"))
 
 # Nothing, one, each vector width and its neighbours, and a prime that spans several vectors.
 EDGE_SIZES = (0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 67)
@@ -35,7 +38,7 @@ TOLERANCES = {float32: 1e-5, float64: 1e-13}
 def schedule_of(target):
     """This machine's instructions with another's tile sizes."""
     fields = ("vector_bytes", "vector_registers", "fused_multiply_add", "l1_bytes", "l2_bytes")
-    return replace(HOST, **{name: getattr(target, name) for name in fields})
+    return replace(HOST, byte_factor="", **{name: getattr(target, name) for name in fields})
 
 
 SCHEDULES = {
@@ -86,11 +89,11 @@ class Model:
         return self.executable.run(inputs)
 
 
-def compiled(graph, target=HOST, threads=2):
+def compiled(graph, target=TARGET, threads=2):
     return Model(graph, Executable(compile_graph(graph, target, verify=True), threads))
 
 
-def build(function, target=HOST, threads=2, /, **inputs):
+def build(function, target=TARGET, threads=2, /, **inputs):
     return compiled(graph_of(function, **inputs), target, threads)
 
 

@@ -27,6 +27,7 @@ class Target:
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     wave: int = 0
+    byte_factor: str = ""  # the dtype, if any, that one instruction multiplies by fours of int8
 
     @property
     def kind(self) -> str:

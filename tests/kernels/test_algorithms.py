@@ -1,5 +1,7 @@
 """The faster forms of matmul and convolution: each is chosen when it should be, and is right."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -25,9 +27,9 @@ def conv(x, weights, pads=((1, 1), (1, 1)), strides=(1, 1), groups=1):
     return ops.conv(x, weights, strides=strides, dilations=(1, 1), pads=pads, groups=groups)
 
 
-def anchors(model):
+def anchors(model, target=HOST):
     """Also checks that the specialized operators mean what they replace."""
-    fused = fused_graph(model.graph, HOST)
+    fused = fused_graph(model.graph, target)
     inputs = random_inputs(model.graph, **dict.fromkeys(map(str, model.graph.input_symbols), 5))
     expected, actual = (ops.interpret(graph, inputs)["y"] for graph in (model.graph, fused.graph))
     np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
@@ -79,7 +81,7 @@ def test_paired_products_are_exact_at_the_extremes(target, depth):
         return ops.matmul(ops.cast(x, int32) - ops.cast(zero, int32), ops.constant(weights))
 
     model = build(function, target, x=(uint8, "n", depth), zero=(uint8,))
-    assert anchors(model) == ["paired_matmul"]
+    assert anchors(model, target) == ["paired_matmul"]
     for rows, zero in [(1, 0), (7, 255), (50, 3)]:
         x = np.where(random(rows, depth) > -1, 255, 0).astype(uint8)
         assert_matches_interpreter(model, x=x, zero=np.array(zero, uint8))
@@ -95,6 +97,54 @@ def test_paired_convolution_with_weights_wider_than_a_byte(channels, groups, op)
     )
     assert anchors(model) == [op]
     assert_matches_at(model, h=[1, 10])
+
+
+BYTE_TARGETS = [replace(HOST, byte_factor=name) for name in ("uint8", "int8")]
+
+
+@pytest.mark.parametrize("target", BYTE_TARGETS, ids=lambda target: target.byte_factor)
+@pytest.mark.parametrize("dtype", [uint8, int8], ids=str)
+class TestBytes:
+    def extremes(self, dtype, *shape):
+        return np.where(random(*shape) > -1, np.iinfo(dtype).max, np.iinfo(dtype).min).astype(dtype)
+
+    @pytest.mark.parametrize("depth", [2, 1102])
+    def test_a_matmul_with_a_zero_point_for_each_row(self, target, dtype, depth):
+        weights = ops.constant(self.extremes(int8, depth, 37).astype(int32))
+
+        def function(x, zero):
+            return ops.matmul(ops.cast(x, int32) - ops.cast(zero, int32), weights)
+
+        model = build(function, target, x=(dtype, "n", depth), zero=(dtype, "n", 1))
+        assert anchors(model, target) == ["quad_matmul"]
+        for rows in (1, 7, 50):
+            x, zero = self.extremes(dtype, rows, depth), self.extremes(dtype, rows, 1)
+            assert_matches_interpreter(model, x=x, zero=zero)
+
+    @pytest.mark.parametrize(("channels", "groups", "zero"), [(3, 1, 0), (8, 2, 7), (9, 1, 127)])
+    def test_a_convolution_pads_with_its_zero_point(self, target, dtype, channels, groups, zero):
+        weights = ops.constant(self.extremes(int8, 20, channels // groups, 3, 3).astype(int32))
+        model = build(
+            lambda x: conv(ops.cast(x, int32) - zero, weights, groups=groups),
+            target,
+            x=(dtype, 2, channels, "h", 9),
+        )
+        assert anchors(model, target) == ["quad_conv"]
+        assert_matches_interpreter(model, x=self.extremes(dtype, 2, channels, 10, 9))
+
+
+@each_schedule
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_few_rows_read_a_matrix_where_it_lies(target, is_transposed):
+    def function(x, w):
+        return ops.matmul(x, ops.transpose(w, (0, 2, 1)) if is_transposed else w) + 1
+
+    w = (2, "columns", "depth") if is_transposed else (2, "depth", "columns")
+    thin, packed = (build(function, target, x=(2, rows, "depth"), w=w) for rows in (3, "rows"))
+    assert anchors(thin, target) == ["thin_matmul"]
+    assert_matches_at(thin, depth=[0, 1, 16, 43], columns=[0, 1, 17, 64, 2051])
+    inputs = random_inputs(thin.graph, depth=99, columns=70)
+    assert np.array_equal(thin.run(**inputs)["y"], packed.run(**inputs)["y"])
 
 
 def test_an_operand_that_may_not_fit_is_not_paired():

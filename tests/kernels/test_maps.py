@@ -139,3 +139,13 @@ def test_each_element_may_be_repeated(schedule, dtype, times):
 
     model = build(repeated, SCHEDULES[schedule], x=(dtype, 3, "n"))
     assert_matches_at(model, n=[*EDGE_SIZES, 32, 64])
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("dtype", [float32, int64, uint8], ids=str)
+def test_a_transpose_goes_by_squares(schedule, dtype):
+    model = build(
+        lambda x: ops.transpose(x + x, (2, 1, 0)), SCHEDULES[schedule], x=(dtype, "m", 3, "n")
+    )
+    assert "masked.gather" not in model.executable.llvm_ir()
+    assert_matches_at(model, m=[0, 1, 16, 67], n=[1, 5, 32, 131])

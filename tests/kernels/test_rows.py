@@ -110,3 +110,11 @@ def test_scans(axis):
         return ops.scan(x * 2, "add", axis) + x, ops.scan(x, "maximum", axis)
 
     assert_matches_at(build(scans, x=("a", 3, "c")), a=[0, 1, 5], c=[0, 1, 7, 8, 9, 67])
+
+
+@pytest.mark.parametrize("combine", ["add", "minimum"])
+@pytest.mark.parametrize("shape", [(100_003,), (3, 40_000), ("n", 7, 384), ("n",)], ids=str)
+def test_a_whole_tensor_is_reduced_in_two_stages(combine, shape):
+    model = build(lambda x: ops.reduce(x * x, combine, range(x.rank)), x=shape)
+    assert len(model.executable._image.steps) == (1 if shape == ("n",) else 2)
+    assert_matches_at(model, n=[0, 1, 50])

@@ -1,6 +1,7 @@
 """The LLVM for each instruction of the loop IR. Each function gives the name of the result."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 
 from tensorkiln import dtypes
 from tensorkiln.codegen.writer import Writer, literal, suffix, type_name
@@ -91,17 +92,23 @@ def multiply_add(w: Writer, value: Value) -> str:
     return _binary(w, "add", value.type, _binary(w, "mul", value.type, a, b), c)
 
 
+def sums_of_products(w: Writer, a: Value, b: Value, type: ValueType) -> str:
+    """In each int32 of `type`, the sum of the products of as many neighbours as fall to it."""
+    wide, picks = type_name(ValueType(dtypes.int32, a.lanes)), type_name(type)
+    left, right = (
+        w.make(f"{'s' if x.dtype.kind == 'i' else 'z'}ext {w.typed(x)} to {wide}") for x in (a, b)
+    )
+    products, count = w.make(f"mul {wide} {left}, {right}"), a.lanes // type.lanes
+    orders = (literal(tuple(range(first, a.lanes, count)), type) for first in range(count))
+    parts = [w.make(f"shufflevector {wide} {products}, {wide} poison, {picks} {o}") for o in orders]
+    return reduce(partial(_binary, w, "add", type), parts)
+
+
 @emits("dot_pairs")
 def dot_pairs(w: Writer, value: Value) -> str:
     """LLVM knows this spelling as pmaddwd, and with an addition after it as vpdpwssd."""
-    wide, picks = type_name(ValueType(dtypes.int32, 2 * value.lanes)), type_name(value.type)
-    a, b = (w.make(f"sext {w.typed(operand)} to {wide}") for operand in value.operands)
-    products = w.make(f"mul {wide} {a}, {b}")
-    orders = (literal(tuple(range(first, 2 * value.lanes, 2)), value.type) for first in (0, 1))
-    even, odd = (
-        w.make(f"shufflevector {wide} {products}, {wide} poison, {picks} {o}") for o in orders
-    )
-    return _binary(w, "add", value.type, even, odd)
+    a, b = value.operands
+    return sums_of_products(w, a, b, value.type)
 
 
 @emits("select")

@@ -1,7 +1,7 @@
 """The LLVM for the few instructions that each architecture spells in its own way."""
 
-from tensorkiln.codegen.instructions import emits
-from tensorkiln.codegen.writer import Writer
+from tensorkiln.codegen.instructions import emits, sums_of_products
+from tensorkiln.codegen.writer import Writer, type_name
 from tensorkiln.loops import Value
 
 # MXCSR on x86-64, and FPCR on AArch64. Each rounds to nearest and traps on nothing.
@@ -32,3 +32,19 @@ def swap_float_mode(w: Writer, value: Value) -> str:
     w.do(f"store i32 {w.make(f'trunc i64 {new} to i32')}, ptr {slot}")
     w.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", slot))
     return w.make(f"zext i32 {old} to i64")
+
+
+@emits("dot_quads")
+def dot_quads(w: Writer, value: Value) -> str:
+    total, a, b = value.operands
+    features, bits = w.target.features.split(","), 32 * value.lanes
+    if a.dtype.kind == "u" and (
+        "+avx512vnni" in features or ("+avxvnni" in features and bits < 512)
+    ):
+        name = f"x86.avx512.vpdpbusd.{bits}"
+    elif a.dtype.kind == "i" and "+dotprod" in features and bits == 128:
+        name = "aarch64.neon.sdot.v4i32.v16i8"
+    else:  # another processor's schedule is being tried
+        return w.make(f"add {w.typed(total)}, {sums_of_products(w, a, b, value.type)}")
+    operands = [(type_name(x.type), w.name(x)) for x in value.operands]
+    return w.intrinsic(name, type_name(value.type), *operands)

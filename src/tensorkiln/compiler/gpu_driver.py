@@ -3,7 +3,7 @@
 from functools import cache
 
 from tensorkiln import dtypes
-from tensorkiln.abi import COPY, FAULT_BYTES, RAISED, READ, REFUSED, Frame, Gpu
+from tensorkiln.abi import COPY, FAULT_BYTES, RAISED, READ, REFUSED, TIMED, Frame, Gpu
 from tensorkiln.compiler.driver import Driver
 from tensorkiln.compiler.services import call_runtime
 from tensorkiln.compiler.threading import WORDS
@@ -42,6 +42,8 @@ class GpuDriver(Driver):
         job = kernel, launch.size(launch.kernel.schedule.tasks), self._arguments, 1 + len(words)
         with b.when(b.call(_launch_function(), self._frame, number, *job).differs(0)):
             b.return_(RAISED)
+        with b.when(b.load(self._frame, Frame.TALLIES).differs(0)):
+            self.services.call(TIMED, (number, launch.size(launch.kernel.schedule.flops)))
 
 
 @cache

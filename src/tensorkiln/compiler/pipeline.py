@@ -35,6 +35,7 @@ def graph_passes(target: Target) -> list[Callable[[Graph], Graph]]:
         passes.decompose,
         passes.use_carriers,
         passes.simplify,
+        passes.split_totals,
         Graph.with_own_requirements,
         *[partial(passes.choose_algorithms, target=target)] * is_cpu,
     ]

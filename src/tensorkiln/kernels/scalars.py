@@ -85,6 +85,10 @@ def cast(x: Value, *, dtype: DType) -> Value:
     if not (dtypes.is_float(x.dtype) and dtypes.is_integer(dtype)):
         return b.convert(x, dtype)
     lowest, highest = dtypes.lowest(dtype), dtypes.highest(dtype)
+    if dtype.itemsize <= 2:  # its ends are exact as floats, and `max` turns NaN into the lower one
+        known = b.select(x.differs(x), 0, x) if lowest else x
+        clamped = b.apply("min", b.apply("max", known, lowest), highest)
+        return b.convert(b.convert(clamped, dtypes.int32), dtype)
     too_low, too_high = x <= lowest, x >= highest
     whole = b.convert(b.select(too_low | too_high | x.differs(x), 0, x), dtype)
     return b.select(too_low, lowest, b.select(too_high, highest, whole))

@@ -197,7 +197,8 @@ class Memory(Arithmetic):
         return ops[1], (first, self.index(run.stride), *mask), run.lanes
 
     def prefetch(self, pointer: Value, index: Dim = 0) -> None:
-        """Start to bring a cache line near. Any address is safe."""
+        """Start to bring a cache line near. Any address is safe. Of a vector, the first lane's."""
+        index = run.first if (run := self.run_of(index)) else index
         self._effect("prefetch", (self.offset(pointer, index),))
 
     # The atomic operations work on int64, and are sequentially consistent.

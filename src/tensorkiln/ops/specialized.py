@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node, Op, Type
 from tensorkiln.ops.movement import PAD, Padding
 from tensorkiln.ops.products import MATMUL
@@ -16,40 +16,52 @@ from tensorkiln.ops.windows import CONV, Window
 from tensorkiln.symbolic import Shape
 
 
+def in_words(values: Array, axis: int, word: DType = dtypes.int32) -> Array:
+    """As many neighbours along `axis` as fill each word."""
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(values, axis, -1)).view(word), -1, axis)
+
+
 def pair_up(weights: Array, axis: int) -> Array:
     """Each two neighbours along `axis` in one int16 if they fit in it, or else in one int32."""
-    fits = np.array_equal(weights, narrow := weights.astype(np.int8))
-    halves = narrow if fits else weights.astype(np.int16)
-    pairs = np.ascontiguousarray(np.moveaxis(halves, axis, -1))
-    return np.moveaxis(pairs.view(dtypes.int16 if fits else dtypes.int32), -1, axis)
+    if np.array_equal(weights, narrow := weights.astype(np.int8)):
+        return in_words(narrow, axis, dtypes.int16)
+    return in_words(weights.astype(np.int16), axis)
 
 
-def _split_pairs(pairs: Array, axis: int) -> Array:
-    half = dtypes.int8 if pairs.dtype == dtypes.int16 else dtypes.int16
-    halves = np.ascontiguousarray(np.moveaxis(pairs, axis, -1)).view(half)
-    return np.moveaxis(halves, -1, axis).astype(np.int32)
-
-
-def _paired(op: Op, axis: int) -> Op:
-    """`op` in int32, of int16 data and of weights that are paired along the summed axis."""
+def _grouped(name: str, op: Op, axis: int, count: int) -> Op:
+    """`op` in int32, with `count` narrow weights along the summed axis in each word."""
 
     def as_int32(node: Node, shape: Shape) -> Node:
         return Node(node.op, (), {}, dtypes.int32, shape)
 
-    def infer(x: Node, pairs: Node, **attrs: Any) -> Inferred:
-        check(x.dtype == dtypes.int16, f"paired products take int16, not {x.dtype}")
-        shape = list(pairs.shape)
-        shape[axis] *= 2
-        return op.infer(as_int32(x, x.shape), as_int32(pairs, tuple(shape)), **attrs)
+    def infer(x: Node, words: Node, **attrs: Any) -> Inferred:
+        check(count * x.dtype.itemsize == 4, f"{count} of {x.dtype} don't fill a word")
+        shape = list(words.shape)
+        shape[axis] *= count
+        return op.infer(as_int32(x, x.shape), as_int32(words, tuple(shape)), **attrs)
 
-    def evaluate(x: Array, pairs: Array, **attrs: Any) -> Any:
-        return op.evaluate(x.astype(np.int32), _split_pairs(pairs, axis), **attrs)
+    def evaluate(x: Array, words: Array, **attrs: Any) -> Any:
+        weights = in_words(words, axis, np.dtype(f"i{words.itemsize // count}"))
+        return op.evaluate(x.astype(np.int32), weights.astype(np.int32), **attrs)
 
-    return Op(f"paired_{op.name}", "other", infer, evaluate)
+    return Op(f"{name}_{op.name}", "other", infer, evaluate)
 
 
-PAIRED_MATMUL = _paired(MATMUL, axis=-2)
-PAIRED_CONV = _paired(CONV, axis=2)
+PAIRED_MATMUL, PAIRED_CONV = _grouped("paired", MATMUL, -2, 2), _grouped("paired", CONV, 2, 2)
+QUAD_MATMUL, QUAD_CONV = _grouped("quad", MATMUL, -2, 4), _grouped("quad", CONV, 2, 4)
+
+
+def _infer_thin_matmul(x: Node, y: Node, *, transposed: bool) -> Inferred:
+    shape = (*y.shape[:-2], y.shape[-1], y.shape[-2]) if transposed else y.shape
+    return MATMUL.infer(x, Node(y.op, (), {}, y.dtype, shape))
+
+
+def _evaluate_thin_matmul(x: Array, y: Array, *, transposed: bool) -> Any:
+    return MATMUL.evaluate(x, y.swapaxes(-1, -2) if transposed else y)
+
+
+THIN_MATMUL = Op("thin_matmul", "other", _infer_thin_matmul, _evaluate_thin_matmul)
+"""A matmul of few rows, whose right operand isn't packed."""
 
 
 BLOCK = 32  # weights along the summed axis that share a scale
@@ -159,5 +171,5 @@ def _evaluate_winograd(x: Array, weights: Array, *, tile: int, outputs: int, pad
 WINOGRAD = Op("winograd", "other", _infer_winograd, _evaluate_winograd)
 """A 3x3 convolution, with `winograd_weights`, that makes `tile` by `tile` outputs at a time."""
 
-MATMULS = (MATMUL, PAIRED_MATMUL, BLOCK_MATMUL)
-CONVS = (CONV, PAIRED_CONV)
+MATMULS = (MATMUL, PAIRED_MATMUL, QUAD_MATMUL, BLOCK_MATMUL, THIN_MATMUL)
+CONVS = (CONV, PAIRED_CONV, QUAD_CONV)

@@ -12,6 +12,7 @@ from tensorkiln.passes.requirements import restate_requirements
 from tensorkiln.passes.rows import find_row_mixing
 from tensorkiln.passes.simplification import simplify
 from tensorkiln.passes.sizes import unify_sizes
+from tensorkiln.passes.totals import split_totals
 
 __all__ = [
     "choose_algorithms",
@@ -25,6 +26,7 @@ __all__ = [
     "recognize_softmax",
     "restate_requirements",
     "simplify",
+    "split_totals",
     "unify_sizes",
     "use_carriers",
     "write_in_place",

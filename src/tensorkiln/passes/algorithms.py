@@ -8,8 +8,9 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Graph, Node
 from tensorkiln.ops import specialized
+from tensorkiln.passes.integers import multiply_bytes, pair_small_integers
 from tensorkiln.passes.rewriting import Declined, Rules, rewrite
-from tensorkiln.symbolic import prove_at_most
+from tensorkiln.symbolic import product, prove_at_most
 from tensorkiln.targets import Target
 
 # Below this many channels, Winograd's transforms cost more than its fewer products save.
@@ -17,11 +18,14 @@ LEAST_WINOGRAD_CHANNELS = 24
 # F(4, 3) has four times the weights. On an image this small, reading them takes all its gain.
 LARGEST_IMAGE_FOR_SMALL_TILES = 8
 WINOGRAD_CHUNK = 64  # output channels that are multiplied together; whole panels on every target
+MOST_THIN_ROWS = 4
 
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules = Rules()
+    rules(ops.MATMUL, ops.CONV)(lambda node: multiply_bytes(node, target))
     rules(ops.MATMUL, ops.CONV)(pair_small_integers)
+    rules(ops.MATMUL)(leave_unpacked)
     rules(ops.CONV)(lambda node: use_winograd(node, target))
     return rewrite(graph, rules)
 
@@ -69,39 +73,14 @@ def use_winograd(node: Node, target: Target) -> Node | Declined:
     return specialized.WINOGRAD(x, transformed, tile=tile, outputs=len(taps), pads=window.pads)
 
 
-def pair_small_integers(node: Node) -> Node | Declined:
-    """Processors multiply and add int16 pairs in each lane, exactly. Quantized data fits."""
+def leave_unpacked(node: Node) -> Node | Declined:
     x, weights = node.inputs
-    if node.dtype != dtypes.int32 or weights.op is not ops.CONSTANT:
-        return Declined("it is not an int32 product with constant weights")
-    ends = (*_range_of(x), *_range_of(weights))
-    if min(ends) < dtypes.lowest(dtypes.int16) or max(ends) > dtypes.highest(dtypes.int16):
-        return Declined("an operand may not fit in int16")
-    is_conv = node.op is ops.CONV
-    summed, weights_summed = (1, 2) if is_conv else (x.rank - 1, weights.rank - 2)
-    values = weights.attrs["value"]
-    if values.shape[weights_summed] % 2:
-        if is_conv and len(values) > 1:
-            return Declined("its groups have an odd number of channels")
-        values = np.pad(values, [(0, axis == weights_summed) for axis in range(values.ndim)])
-        x = ops.pad(x, [(0, int(axis == summed)) for axis in range(x.rank)])
-    pairs = ops.constant(specialized.pair_up(values, weights_summed))
-    op = specialized.PAIRED_CONV if is_conv else specialized.PAIRED_MATMUL
-    return op(ops.cast(x, dtypes.int16), pairs, **node.attrs)
-
-
-def _range_of(node: Node, depth: int = 8) -> tuple[float, float]:
-    """Bounds on an integer tensor's elements."""
-    low, high = dtypes.lowest(node.dtype), dtypes.highest(node.dtype)
-    if node.op is ops.CONSTANT:
-        return int(node.attrs["value"].min(initial=0)), int(node.attrs["value"].max(initial=0))
-    if depth == 0 or not all(dtypes.is_integer(operand.dtype) for operand in node.inputs):
-        return low, high
-    if node.op.kind == "view" or node.op in (ops.CAST, ops.PAD):
-        ends = [*_range_of(node.inputs[0], depth - 1), node.attrs.get("value", 0)]
-    elif node.op.name == "sub":
-        (a, b), (c, d) = (_range_of(operand, depth - 1) for operand in node.inputs)
-        ends = [a - d, b - c]
-    else:
-        return low, high
-    return (min(ends), max(ends)) if low <= min(ends) and max(ends) <= high else (low, high)
+    rows = product(node.shape[weights.rank - 2 : -1])
+    if weights.op is ops.CONSTANT or not dtypes.is_float(node.dtype):
+        return Declined("its right operand is packed when compiling, or is of integers")
+    if not isinstance(rows, int) or not 0 < rows <= MOST_THIN_ROWS:
+        return Declined("it may have enough rows to repay the packing")
+    swapped = (*range(weights.rank - 2), weights.rank - 1, weights.rank - 2)
+    if weights.op is ops.TRANSPOSE and weights.attrs["order"] == swapped:
+        return specialized.THIN_MATMUL(x, weights.inputs[0], transposed=True)
+    return specialized.THIN_MATMUL(x, weights, transposed=False)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tensorkiln import ops
 from tensorkiln.graph import Graph, Layout, Node, topological
 from tensorkiln.graph.layout import Panels
-from tensorkiln.ops.specialized import CONVS, MATMULS, WINOGRAD
+from tensorkiln.ops.specialized import CONVS, MATMULS, THIN_MATMUL, WINOGRAD
 from tensorkiln.passes.orders import ANCHORS, is_alias, order_before
 from tensorkiln.symbolic import Dim, prove_below
 from tensorkiln.targets import Target
@@ -95,11 +95,8 @@ def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target:
     attrs = dict(node.attrs)
     width = target.panel_width(node.dtype)
     if node.op in MATMULS:
-        right = (
-            Layout.row_major(operands[1].rank)
-            if target.wave
-            else _in_panels(operands[1].rank, width)
-        )
+        rank, is_packed = operands[1].rank, not target.wave and node.op is not THIN_MATMUL
+        right = _in_panels(rank, width) if is_packed else Layout.row_major(rank)
         layouts = [Layout.row_major(operands[0].rank), right]
     elif node.op is WINOGRAD:
         layouts = [Layout.channels_last(node.rank), _in_panels(operands[1].rank, width)]

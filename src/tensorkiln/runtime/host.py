@@ -12,6 +12,7 @@ from tensorkiln.targets import Target
 _V2 = ("cx16", "popcnt", "sahf", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_ARM_DOT_PRODUCT = 1 << 20  # HWCAP_ASIMDDP
 _X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 
 
@@ -28,8 +29,13 @@ def host_target() -> Target:
         family = targets.AVX512
     else:
         family = targets.AVX2 if all(map(features.get, _V3)) else targets.SSE
+    has_vnni = features.get("avx512vnni" if family is targets.AVX512 else "avxvnni")
+    byte_factor = "uint8" if has_vnni else ""
+    if family is targets.NEON and processor.feature_words()[0] & _ARM_DOT_PRODUCT:
+        features["dotprod"], byte_factor = True, "int8"
     return replace(
         family,
+        byte_factor=byte_factor,
         name="cpu",
         triple=triple,
         cpu=llvm.get_host_cpu_name(),

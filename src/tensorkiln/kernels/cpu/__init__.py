@@ -9,6 +9,7 @@ from tensorkiln.kernels.cpu import (
     rows,
     scattering,
     sorting,
+    thin,
     winograd,
 )
 from tensorkiln.ops.specialized import CONVS, MATMULS
@@ -25,5 +26,6 @@ TEMPLATES: dict[str, Template] = {
     "reduce": rows.reduce,
     "scan": rows.scan,
     "scatter": scattering.scatter,
+    "thin_matmul": thin.thin_matmul,
     "winograd": winograd.winograd,
 }

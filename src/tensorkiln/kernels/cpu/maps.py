@@ -7,10 +7,13 @@ from tensorkiln import ops
 from tensorkiln.graph import unflatten
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.tasks import GRAIN, count_tasks, rows_of_task
-from tensorkiln.kernels.cpu.vectors import sweep
-from tensorkiln.kernels.indexing import as_index, nest
+from tensorkiln.kernels.cpu.vectors import sweep, transpose
+from tensorkiln.kernels.indexing import Index, as_index, nest
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product, prove_below
+
+# A square repeats the group's code for each of its lines.
+MOST_NODES_TRANSPOSED = 8
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,11 @@ class Walk:
 
 def elementwise(k: Context) -> Schedule:
     walk, inner = _choose_walk(k)
+    cost = product(walk.shape) * (len(k.group.nodes) + 2) // walk.lanes
+    if not inner and (axis := _axis_to_transpose(k, walk)) is not None:
+        return Schedule(_emit_squares(k, walk, axis), cost)
     _emit(k, walk, inner)
-    return Schedule(walk.tasks, cost=product(walk.shape) * (len(k.group.nodes) + 2) // walk.lanes)
+    return Schedule(walk.tasks, cost)
 
 
 def _emit(k: Context, walk: Walk, inner: Sequence[int]) -> None:
@@ -98,3 +104,50 @@ def _is_contiguous(k: Context, walk: Walk) -> bool:
     trial = k.trial()
     _emit(trial, walk, [])
     return not any(value.op in ("gather", "scatter") for value in trial.b.function.instructions())
+
+
+def _axis_to_transpose(k: Context, walk: Walk) -> int | None:
+    """An axis along which the inputs are contiguous, if they aren't along the output's."""
+    nodes, lanes = k.group.nodes, walk.lanes
+    if len(walk.vector) != 1 or k.output.layout.room or len(nodes) > MOST_NODES_TRANSPOSED:
+        return None
+    arrangements = {(k.layouts[x].order, k.layouts[x].panels) for x in (*k.group.inputs, nodes[-1])}
+    if len(arrangements) == 1 and all(node.op is not ops.TRANSPOSE for node in nodes):
+        return None
+
+    def is_contiguous_along(axis: int) -> bool:
+        trial = k.trial()
+        index: list[Dim] = [trial.b.let("i", 0, limit=size) for size in walk.shape]
+        index[axis] = trial.b.lanes(trial.b.let("vector", 0) * lanes, lanes, walk.shape[axis])
+        trial.load(k.group.root, index)
+        return not any(value.op == "gather" for value in trial.b.function.instructions())
+
+    if prove_below(walk.shape[walk.vector[0]], lanes // 2) or is_contiguous_along(walk.vector[0]):
+        return None
+    long = (axis for axis in reversed(walk.outer) if not prove_below(walk.shape[axis], lanes // 2))
+    return next(filter(is_contiguous_along, long), None)
+
+
+def _emit_squares(k: Context, walk: Walk, read: int) -> Dim:
+    """Compute vectors along one axis, and store them along another. Gives the number of tasks."""
+    b, shape, lanes, (written,) = k.b, walk.shape, walk.lanes, walk.vector
+    others = [axis for axis in walk.outer if axis != read]
+    grid = (*walk.sizes(others), ceil_div(shape[written], lanes), ceil_div(shape[read], lanes))
+    with rows_of_task(b, k.task, grid, lanes * lanes) as (*rest, row, column):
+        starts = {written: row * lanes, read: column * lanes}
+
+        def lines(along: int, across: int) -> Iterator[Index]:
+            """The last comes first, so that those past the end can stand in for it harmlessly."""
+            first, size = starts[along], shape[along]
+            place = dict(zip(others, rest, strict=True)) | {along: b.lanes(first, lanes, size)}
+            with b.masked(None if size % lanes == 0 else b.lanes_below(first, lanes, size)):
+                for n in reversed(range(lanes)):
+                    i = starts[across] + n
+                    if shape[across] % lanes != 0:
+                        i = b.let("i", minimum(i, shape[across] - 1), limit=shape[across])
+                    yield as_index(len(shape), place | {across: i})
+
+        square = transpose(b, [k.load(k.group.root, index) for index in lines(read, written)][::-1])
+        for index, vector in zip(lines(written, read), reversed(square), strict=True):
+            k.store(index, {k.group.root: vector})
+    return count_tasks(grid, lanes * lanes)

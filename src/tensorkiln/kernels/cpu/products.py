@@ -19,7 +19,8 @@ from tensorkiln.kernels.cpu.vectors import sweep
 from tensorkiln.kernels.indexing import split
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Value
-from tensorkiln.ops.specialized import BLOCK, BLOCK_MATMUL, BLOCK_WORDS, PAIRED_CONV, PAIRED_MATMUL
+from tensorkiln.ops import specialized
+from tensorkiln.ops.specialized import BLOCK, BLOCK_MATMUL, BLOCK_WORDS
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product
 
 MOST_BLOCK_COLUMNS = 128
@@ -28,7 +29,11 @@ TASKS_PER_THREAD = 4
 # Roughly, in multiply-adds: bringing a weight in from afar, and finishing a sum.
 FETCH_COST, FINISH_COST = 3, 8
 
-PACKINGS: dict[Op, Packing] = {PAIRED_MATMUL: "pairs", PAIRED_CONV: "pairs", BLOCK_MATMUL: "blocks"}
+PACKINGS: dict[Op, Packing] = {
+    **dict.fromkeys((specialized.PAIRED_MATMUL, specialized.PAIRED_CONV), "pairs"),
+    **dict.fromkeys((specialized.QUAD_MATMUL, specialized.QUAD_CONV), "quads"),
+    BLOCK_MATMUL: "blocks",
+}
 
 
 @dataclass(frozen=True)
@@ -137,7 +142,7 @@ def _multiply(k: Context, p: Product) -> Schedule:
 
     columns, length = product(p.batch) * p.columns, p.taps * p.depth
     cost = columns * (p.rows + FETCH_COST) * (length + FINISH_COST) // tiling.lanes
-    flops = columns * p.rows * length * (4 if tiling.packing == "pairs" else 2)
+    flops = columns * p.rows * length * {"pairs": 4, "quads": 8}.get(tiling.packing, 2)
     return Schedule(product(grid), cost, flops)
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.loops import Builder, Value
@@ -15,14 +17,15 @@ from tensorkiln.targets import Target
 TILE_ROWS = 6
 MOST_TILE_PANELS = 4
 
-Packing = Literal["plain", "pairs", "blocks"]
+Packing = Literal["plain", "pairs", "quads", "blocks"]
 
 
 @dataclass(frozen=True)
 class Tiling:
     """Sums have `dtype`. The right operand is `stored` in it, or in one that widens exactly.
 
-    With the packing "pairs", each element of either operand holds two integers of half its width.
+    With the packing "pairs", each element of either operand holds two integers of half its width,
+    and with "quads", four bytes.
     With "blocks", each tap of the right operand is a block of 4-bit codes followed by its scales.
     """
 
@@ -74,6 +77,8 @@ class Tiling:
         if self.packing == "pairs":
             halves = dtypes.int16 if self.stored == dtypes.int32 else dtypes.int8
             return b.convert(b.bitcast(stored, halves), dtypes.int16)
+        if self.packing == "quads":
+            return b.bitcast(stored, dtypes.int8)
         if self.stored.name == "bfloat16":  # it is the upper half of a float32
             return b.bitcast(b.convert(stored, dtypes.uint32) << 16, self.dtype)
         return b.convert(b.bitcast(stored, self.stored), self.dtype)
@@ -81,4 +86,7 @@ class Tiling:
     def multiply_add(self, b: Builder, left: Value, right: Value, total: Value) -> Value:
         if self.packing == "pairs":
             return total + b.dot_pairs(b.bitcast(b.splat(left, self.lanes), dtypes.int16), right)
+        if self.packing == "quads":
+            factors = b.bitcast(b.splat(left, self.lanes), np.dtype(self.target.byte_factor))
+            return b.dot_quads(total, factors, right)
         return b.fma(left, right, total)

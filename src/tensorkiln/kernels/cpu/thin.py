@@ -1,0 +1,104 @@
+"""The template for a few rows times a matrix that is only known at run time.
+
+Packing it would cost more than the product, so it is read once, where it lies. The sums are the
+same chains as in `tiles.py`, and so have the same bits.
+"""
+
+from collections.abc import Sequence
+
+from tensorkiln.abi import THREADS
+from tensorkiln.graph import unflatten
+from tensorkiln.kernels.context import Context
+from tensorkiln.kernels.cpu.tasks import share
+from tensorkiln.kernels.cpu.vectors import sweep, transpose
+from tensorkiln.kernels.indexing import Index, split
+from tensorkiln.kernels.kernel import Schedule
+from tensorkiln.loops import Value
+from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product
+
+MOST_COLUMNS = 1024  # in a task, whose sums then stay in L1
+LINES_AT_ONCE = 8
+
+
+def thin_matmul(k: Context) -> Schedule:
+    b, node = k.b, k.anchor
+    batch, depth, columns = node.inputs[1].shape[:-2], node.inputs[0].shape[-1], node.shape[-1]
+    row_shape, unit = node.shape[len(batch) : -1], 2 * k.target.lanes(node.dtype)
+    units = ceil_div(columns, unit)
+    parts = ceil_div(ceil_div(columns, MOST_COLUMNS), THREADS) * THREADS
+    parts = minimum(parts * (4 if node.attrs["transposed"] else 1), units)
+    *item, part = split(b, k.task, (*batch, parts))
+    first, count = share(b, units, parts, part)
+    span = first * unit, minimum((first + count) * unit, columns)
+    rows = [(*item, *unflatten(row, row_shape)) for row in range(hint(product(row_shape)))]
+
+    mode = b.swap_float_mode("flush")
+    sums = k.scratch(node.dtype, len(rows) * MOST_COLUMNS)
+    homes = [b.offset(sums, row * MOST_COLUMNS) for row in range(len(rows))]
+    (_along_depth if node.attrs["transposed"] else _along_columns)(
+        k, tuple(item), rows, span, homes
+    )
+    b.swap_float_mode(mode)
+    for row, home in zip(rows, homes, strict=True):
+        for step in sweep(b, columns, unit // 2, part=span):
+            k.finish((*row, step.position), b.load(home, step.position - span[0]))
+    steps = node.size * maximum(depth, 1)
+    return Schedule(product(batch) * parts, cost=8 * steps // unit, flops=2 * node.size * depth)
+
+
+def _along_columns(
+    k: Context, item: Shape, rows: Sequence[Index], span: tuple[Dim, Dim], homes: Sequence[Value]
+) -> None:
+    b, (left, right) = k.b, k.anchor.inputs
+    (depth, columns), lanes = right.shape[-2:], k.target.lanes(right.dtype)
+    for step in sweep(b, columns, lanes, part=span):
+        for home in homes:
+            b.store(home, step.position - span[0], 0)
+
+    def add_lines(lines: Sequence[Dim]) -> None:
+        factors = [[k.load(left, (*row, line)) for line in lines] for row in rows]
+        starts = [k.locate(right, (*item, line, 0)) for line in lines]
+        for step in sweep(b, columns, lanes, unroll=1, part=span):
+            values = [b.load(start, step.position) for start in starts]
+            for start in starts:
+                b.prefetch(start, LINES_AT_ONCE * columns + step.position)
+            for home, mine in zip(homes, factors, strict=True):
+                total = b.load(home, step.position - span[0])
+                for factor, value in zip(mine, values, strict=True):
+                    total = b.fma(factor, value, total)
+                b.store(home, step.position - span[0], total)
+
+    with b.range(depth // LINES_AT_ONCE, name="lines") as group:
+        add_lines([group * LINES_AT_ONCE + n for n in range(LINES_AT_ONCE)])
+    with b.range(depth, start=depth // LINES_AT_ONCE * LINES_AT_ONCE, name="line") as line:
+        add_lines([line])
+
+
+def _along_depth(
+    k: Context, item: Shape, rows: Sequence[Index], span: tuple[Dim, Dim], homes: Sequence[Value]
+) -> None:
+    """Squares of the matrix are transposed in registers, which is quicker than memory is."""
+    b, (left, right) = k.b, k.anchor.inputs
+    (columns, depth), lanes = right.shape[-2:], k.target.lanes(right.dtype)
+    with b.range(span[1], start=span[0], step=lanes, name="column") as first:
+        picks = (minimum(first + n, columns - 1) for n in range(lanes))
+        starts = [k.locate(right, (*item, b.let("column", x, limit=columns), 0)) for x in picks]
+        totals = [b.variable(b.constant(0, right.dtype, lanes)) for _ in rows]
+
+        def add_line(line: Dim, values: Value) -> None:
+            for row, total in zip(rows, totals, strict=True):
+                total.set(b.fma(k.load(left, (*row, line)), values, total.get()))
+
+        with b.range(depth // lanes, name="square") as square:
+            for start in starts:
+                b.prefetch(start, lanes * depth + square * lanes)
+            lines = transpose(b, [b.load(x, b.lanes(square * lanes, lanes)) for x in starts])
+            for n, values in enumerate(lines):
+                add_line(square * lanes + n, values)
+        if depth % lanes != 0:
+            with b.range(depth, start=depth // lanes * lanes, name="line") as line:
+                with b.masked(b.lanes_below(first, lanes, columns)):
+                    values = k.load(right, (*item, b.lanes(first, lanes, columns), line))
+                add_line(line, values)
+        for home, total in zip(homes, totals, strict=True):
+            b.store(home, b.lanes(first - span[0], lanes), total.get())
