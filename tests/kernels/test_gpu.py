@@ -9,9 +9,8 @@ from tensorkiln.compiler import find_target
 from tensorkiln.dtypes import float64, int8, int64, string
 
 SIM = find_target("sim")
-each_wave = pytest.mark.parametrize(
-    "target", map(find_target, ["sim:32", "sim:64"]), ids=["32", "64"]
-)
+WAVES = {name: find_target(name) for name in ("sim:32", "sim:64")}
+each_wave = pytest.mark.parametrize("target", WAVES.values(), ids=WAVES)
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.codegen import gpu
 from tensorkiln.compiler import cache
 from tensorkiln.compiler.gpu_driver import MOST_ARGUMENTS
+from tensorkiln.compiler.simulating import simulated_module
 from tensorkiln.compiler.targeting import driving_target
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import FusedGraph, Graph, Node
@@ -19,8 +20,6 @@ def device_code(kernels: Iterable[Function], target: Target) -> tuple[str, Devic
     """Also gives LLVM's text."""
     kernels = list(kernels)
     if target.kind == "sim":
-        from tensorkiln.compiler.simulating import simulated_module
-
         module = simulated_module(kernels, target)
         binary = cache.object_code(module, target)
     else:
