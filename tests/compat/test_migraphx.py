@@ -24,8 +24,7 @@ def test_a_script_parses_compiles_and_runs(path):
     shapes = [migraphx.shape(type="float", lens=[2, 3]), migraphx.shape()]
     assert p.get_parameter_names() == ["x", "scale"]
     assert p.get_output_shapes() == shapes and not p.is_compiled()
-    with pytest.warns(UserWarning, match="runs on the CPU"):
-        p.compile(migraphx.get_target("gpu"), offload_copy=True)
+    p.compile(migraphx.get_target("ref"), offload_copy=True)
     assert p.get_output_shapes() == shapes and p.is_compiled()
 
     params = {name: migraphx.generate_argument(s) for name, s in p.get_parameter_shapes().items()}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorkiln.abi import MOST_THREADS
 from tensorkiln.api.executable import Executable
@@ -80,6 +80,18 @@ def compile(
     cached = CachedModel.of(source, target, dims, shapes, outputs)
     read = partial(parse_onnx, source, dims=dims, shapes=shapes, outputs=outputs)
     return find_or_compile(cached, read, target, threads)
+
+
+def compile_on(gpu: str | None, model: Program | Source, **options: Any) -> Executable:
+    """Compile for the GPU with that name, and run there. Without one, this is `compile`."""
+    if gpu is None:
+        return compile(model, **options)
+    from tensorkiln.runtime.gpu.finding import open_device, target_for
+
+    device = open_device(gpu)
+    executable = compile(model, **options | {"target": target_for(device)})
+    executable._engine = executable._loaded().on_device(device)  # type: ignore[attr-defined]
+    return executable
 
 
 def find_or_compile(

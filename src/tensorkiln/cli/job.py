@@ -15,6 +15,7 @@ from tensorkiln.cli.options import ModelChoice
 from tensorkiln.cli.printing import counted, format_seconds, print_table, say
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.arguments import input_arrays
+from tensorkiln.runtime.gpu.finding import HARDWARE, open_device
 from tensorkiln.runtime.interface import encode_inputs
 from tensorkiln.signature import input_slots
 
@@ -58,8 +59,11 @@ class Job:
 
     def print_heading(self) -> None:
         took = format_seconds(self.compile_seconds)
-        threads = counted(self.executable.threads, "thread")
-        say(f"Compiled for {self.executable.target} in {took}. Running on {threads}.\n")
+        place = counted(self.executable.threads, "thread")
+        if (image := self.executable._image).device_code:
+            gpu = open_device(image.target).properties
+            place = f"{gpu.name} ({gpu.model})"
+        say(f"Compiled for {self.executable.target} in {took}. Running on {place}.\n")
         rows: list[tuple[object, ...]] = [
             (name, x.dtype, x.shape, "given" if name in self.given else "made up")
             for name, x in tensors_in(self.feeds.items()).items()
@@ -78,6 +82,10 @@ def prepare(
     use_cache: bool = False,
 ) -> Job:
     """Without `use_cache`, there is a fresh compile, which `bench` times and `verify` checks."""
+    if target.partition(":")[0] in HARDWARE:
+        from tensorkiln.compiler import find_target
+
+        open_device(find_target(target))  # if it is missing, say so before a long compile
     start = time.perf_counter()
     cached = model.cached(target) if use_cache else None
     parse, saved = cache(model.parse), model.saved_executable(target, threads)

@@ -16,7 +16,9 @@ from onnx import helper
 from onnx.backend import base
 
 from tensorkiln import api
+from tensorkiln.api.compiling import compile_on
 from tensorkiln.errors import DeviceError, InputError, KilnError
+from tensorkiln.runtime.gpu.finding import open_device
 
 __all__ = [
     "Backend",
@@ -53,7 +55,11 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] == "CPU"
+        try:
+            _gpu_for(device)
+        except DeviceError:
+            return False
+        return True
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
@@ -66,10 +72,8 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        if not cls.supports_device(device):
-            raise DeviceError(f"the ONNX backend runs on 'CPU', not on {device!r}")
         options = _only(_READING_OPTIONS + _COMPILING_OPTIONS, kwargs)
-        return BackendRep(api.compile(model, **options))
+        return BackendRep(compile_on(_gpu_for(device), model, **options))
 
     @classmethod
     def run_model(
@@ -103,6 +107,16 @@ class Backend(base.Backend):
         return cls.run_model(
             helper.make_model(graph, opset_imports=opsets), feeds, device, **kwargs
         )
+
+
+def _gpu_for(device: str) -> str | None:
+    kind = device.partition(":")[0]
+    if kind not in ("CPU", "CUDA"):
+        raise DeviceError(f"the ONNX backend runs on 'CPU' or 'CUDA', not on {device!r}")
+    try:
+        return None if kind == "CPU" else open_device(device.lower()).properties.name
+    except DeviceError as error:
+        raise DeviceError(f"The device {device!r} is not available. {error}") from None
 
 
 def _only(names: Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:

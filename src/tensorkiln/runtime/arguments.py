@@ -11,6 +11,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, OutOfMemoryError
 from tensorkiln.runtime.dlpack import from_dlpack
+from tensorkiln.runtime.gpu.exchange import device_name
 from tensorkiln.signature import Port, TensorSpec
 
 
@@ -117,6 +118,8 @@ def _as_array(
             return np.asarray(value)
         if isinstance(value, list | tuple | int | float):
             return _from_python(port, value)
+        if gpu := device_name(value):
+            raise BufferError(f"it is on {gpu}, and the host's memory is needed here")
         if hasattr(value, "__dlpack__"):
             return from_dlpack(value)
         if hasattr(value, "__array__"):
@@ -179,6 +182,6 @@ def output_arrays(
     return arrays
 
 
-def check_output_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
+def check_output_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
     if array.shape != shape:
         raise InputError(f"out['{name}'] has shape {array.shape}, but the output has {shape}.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,8 @@ import numpy as np
 import tensorkiln as kiln
 from tensorkiln.compat.migraphx.arguments import argument
 from tensorkiln.compat.migraphx.shapes import shape, shape_of
-from tensorkiln.errors import FormatError
+from tensorkiln.errors import DeviceError, FormatError
+from tensorkiln.runtime.gpu.finding import exact_target
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,23 @@ class target:
 def get_target(name: str) -> target:
     """Takes "ref", "cpu" and "gpu", or any of tensorkiln's own targets."""
     if name == "gpu":
-        warnings.warn("The target 'gpu' runs on the CPU under tensorkiln.", stacklevel=2)
-    if name in ("ref", "cpu", "gpu"):
+        return target(_first_gpu())
+    if name in ("ref", "cpu"):
         return target("cpu")
     from tensorkiln.compiler import find_target
 
     return target(find_target(name).name)
+
+
+def _first_gpu() -> str:
+    """AMD's comes first, since it is the one that MIGraphX would use."""
+    obstacles = ""
+    for kind in ("amdgpu", "cuda"):
+        try:
+            return exact_target(kind)
+        except DeviceError as error:
+            obstacles += f"\n  {error}"
+    raise DeviceError(f"The target 'gpu' has no GPU. For the CPU, ask for 'cpu'.{obstacles}")
 
 
 class program:
@@ -58,7 +69,7 @@ class program:
         fast_math: bool = True,
         exhaustive_tune: bool = False,
     ) -> None:
-        """The options change nothing: memory is the host's, and math is never relaxed."""
+        """The options change nothing: arguments are the host's, and math is never relaxed."""
         self._model = kiln.compile(self._portable(), target=t.name)
 
     def run(self, params: Mapping[str, Any]) -> list[argument]:

@@ -11,10 +11,7 @@ from tensorkiln.compat.onnxruntime.environment import (
     __version__,
     disable_telemetry_events,
     enable_telemetry_events,
-    get_all_providers,
-    get_available_providers,
     get_build_info,
-    get_device,
     get_version_string,
     preload_dlls,
     set_default_logger_severity,
@@ -28,6 +25,11 @@ from tensorkiln.compat.onnxruntime.options import (
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
+)
+from tensorkiln.compat.onnxruntime.providers import (
+    get_all_providers,
+    get_available_providers,
+    get_device,
 )
 from tensorkiln.compat.onnxruntime.session import InferenceSession
 from tensorkiln.compat.onnxruntime.values import IOBinding, OrtValue

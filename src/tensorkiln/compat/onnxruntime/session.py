@@ -3,14 +3,15 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tensorkiln.abi import MOST_THREADS
 from tensorkiln.api.hub import local_path
 from tensorkiln.compat.onnxruntime import description
 from tensorkiln.compat.onnxruntime.description import ModelMetadata, NodeArg
-from tensorkiln.compat.onnxruntime.environment import CPU_PROVIDER, Providers, check_providers
 from tensorkiln.compat.onnxruntime.options import RunOptions, SessionOptions
+from tensorkiln.compat.onnxruntime.providers import ProviderOptions, Providers, choose_provider
 from tensorkiln.compat.onnxruntime.values import IOBinding, OrtValue, unwrapped
 from tensorkiln.compat.onnxruntime.variants import Variants
 from tensorkiln.errors import InputError, KilnError
@@ -33,10 +34,10 @@ class InferenceSession:
         path_or_bytes: str | bytes | os.PathLike[str],
         sess_options: SessionOptions | None = None,
         providers: Providers | None = None,
-        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        provider_options: ProviderOptions | None = None,
         **kwargs: Any,
     ) -> None:
-        check_providers(providers)
+        self._choice = choose_provider(providers, provider_options)
         self._options = options = sess_options or SessionOptions()
         source = _lasting(path_or_bytes)
         model = open_model(source).model
@@ -55,7 +56,8 @@ class InferenceSession:
 
         unranked = [text(value.name) for value in required if _is_unranked(value)]
         threads = min(max(options.intra_op_num_threads, 0), MOST_THREADS)
-        self._variants = Variants(source, self._inputs, unranked, threads)
+        self._variants_on = partial(Variants, source, self._inputs, unranked, threads)
+        self._variants = self._variants_on(self._choice.device)
         if self._variants.usual:
             inferred = {spec.name: spec for spec in self._variants.usual.outputs}
             names = {size for each in self._inputs for size in each.shape}
@@ -137,23 +139,26 @@ class InferenceSession:
         return self._options
 
     def get_providers(self) -> list[str]:
-        return [CPU_PROVIDER]
+        return list(self._choice.options())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU_PROVIDER: {}}
+        return self._choice.options()
 
     def set_providers(
         self,
         providers: Providers | None = None,
-        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        provider_options: ProviderOptions | None = None,
     ) -> None:
-        check_providers(providers)
+        choice = choose_provider(providers, provider_options)
+        if choice.device != self._choice.device:
+            self._variants = self._variants_on(choice.device)
+        self._choice = choice
 
     def enable_fallback(self) -> None:
-        """There is only one provider."""
+        """A session never changes its provider by itself."""
 
     def disable_fallback(self) -> None:
-        """There is only one provider."""
+        """A session never changes its provider by itself."""
 
     def end_profiling(self) -> str:
         """No profile is written, so it has no name. `kiln bench --profile` makes one."""

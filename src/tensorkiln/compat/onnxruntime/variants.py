@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import api
+from tensorkiln.api.compiling import compile_on
 from tensorkiln.compat.onnxruntime.description import NodeArg
 from tensorkiln.errors import InputError
 from tensorkiln.frontend.onnx import import_model
@@ -22,9 +23,15 @@ class Variants:
     """`usual` is compiled at once, unless some inputs are `unranked`. The rest wait for a run."""
 
     def __init__(
-        self, source: str | bytes, inputs: Sequence[NodeArg], unranked: Sequence[str], threads: int
+        self,
+        source: str | bytes,
+        inputs: Sequence[NodeArg],
+        unranked: Sequence[str],
+        threads: int,
+        gpu: str | None,
     ) -> None:
         self._source, self._unranked, self._threads = source, unranked, threads or None
+        self._gpu = gpu
         self._shapes = {each.name: tuple(each.shape) for each in inputs if each.shape}
         self._compiled: dict[tuple[tuple[int, ...], bool], api.Executable] = {}
         self._lock = threading.Lock()
@@ -64,7 +71,7 @@ class Variants:
                 shapes |= {name: [None] * n for name, n in zip(self._unranked, ranks, strict=True)}
                 graph = import_model(self._source, shapes=shapes, share_dim_names=share_dim_names)
                 program = api.Program(unify_sizes(graph))
-                self._compiled[key] = api.compile(program, threads=self._threads)
+                self._compiled[key] = compile_on(self._gpu, program, threads=self._threads)
             return self._compiled[key]
 
 

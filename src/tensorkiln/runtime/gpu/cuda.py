@@ -25,7 +25,9 @@ def find_devices() -> list["CudaDevice"]:
     try:
         (status,) = driver.cuInit(0)
     except (RuntimeError, OSError) as error:
-        raise DeviceError(f"NVIDIA's driver (libcuda.so.1) can't be loaded: {error}") from None
+        raise DeviceError(
+            "NVIDIA's driver (libcuda.so.1) can't be loaded. Is it installed?"
+        ) from error
     api, count = _Api(driver), 0
     if status != driver.CUresult.CUDA_ERROR_NO_DEVICE:
         api.check((status,), "start NVIDIA's driver")

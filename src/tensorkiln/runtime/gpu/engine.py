@@ -7,8 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorkiln import dtypes
-from tensorkiln.dtypes import Array
 from tensorkiln.runtime.arguments import check_output_shape
 from tensorkiln.runtime.gpu import arguments
 from tensorkiln.runtime.gpu.arguments import Tensor
@@ -34,12 +32,9 @@ class GpuEngine(BaseEngine):
         self._keeps_outputs = False
         self._residences: dict[Device, Residence] = {}
         self._lock = threading.Lock()
-        # The host has to decode these: text, and the parts of sequences, maps and optionals.
+        # The parts of sequences, maps and optionals, which are decoded on the host.
         slots = image.interface.outputs if image.interface else ()
-        self._for_host = {x.name for x in image.outputs if x.dtype == dtypes.string}
-        self._for_host.update(
-            name for x in slots if not x.is_tensor for name in (*x.ports, x.presence) if name
-        )
+        self._for_host = {n for x in slots if not x.is_tensor for n in (*x.ports, x.presence)}
 
     def on_device(self, device: Device, *, keeps_outputs: bool = False) -> Self:
         """An engine that shares this one's code, and its weights on each device.
@@ -76,9 +71,12 @@ class GpuEngine(BaseEngine):
         residence = self._residence(device or self.device)
         workspace = residence.workspace(plan.workspace_bytes)
         try:
-            return self._run_in(workspace, residence, plan, inputs, theirs, tallies)
+            outputs = self._call(residence, workspace, plan, inputs, theirs, tallies)
+            stays = self._keeps_outputs or any(isinstance(x, DeviceArray) for x in inputs)
+            results = self._hand_over(outputs, theirs, stays, workspace.host.stream)
         finally:
             residence.idle.append(workspace)
+        return Outputs(results, self._positions)
 
     def _destinations(
         self, plan: Plan, given: Mapping[str, Any], inputs: list[Tensor], out: Any
@@ -96,23 +94,21 @@ class GpuEngine(BaseEngine):
             theirs[ports[output].name] = tensor
         return theirs
 
-    def _run_in(
+    def _call(
         self,
-        workspace: GpuWorkspace,
         residence: Residence,
+        workspace: GpuWorkspace,
         plan: Plan,
-        inputs: list[Any],
+        inputs: list[Tensor],
         theirs: Mapping[str, Tensor],
         tallies: int,
-    ) -> Outputs:
-        device, host, ports = residence.device, workspace.host, self.image.outputs
-        stays = self._keeps_outputs or any(isinstance(x, DeviceArray) for x in inputs)
-        staged: list[DeviceArray] = []
+    ) -> list[DeviceArray]:
+        device, host = residence.device, workspace.host
+        arrays: list[DeviceArray] = []
         try:
-            for tensor in host.begin(inputs, self._strings):
-                staged.append(_for_kernels(tensor, device, host.stream))
-            outputs = self._output_arrays(plan, staged, theirs, device)
-            addresses = np.array([array._address for array in staged + outputs], np.uint64)
+            arrays += (_for_kernels(tensor, device, host.stream) for tensor in inputs)
+            arrays += self._output_arrays(plan, arrays, theirs, device)
+            addresses = np.array([array._address for array in arrays], np.uint64)
             start = addresses.ctypes.data - DATA_OFFSET
             handles = range(start, start + addresses.nbytes, addresses.itemsize)
             places = workspace.address, tallies, residence.weights.address, workspace.table
@@ -125,41 +121,37 @@ class GpuEngine(BaseEngine):
             # Nothing may be released while kernels use it. And a bad index is the likely cause of
             # whatever went wrong later, so its error takes the place of any other.
             host.settle()
-
-        outputs = host.with_deliveries(outputs)
-        for name in theirs.keys() & self._late:
-            check_output_shape(name, theirs[name], outputs[self._positions[name]].shape)
-        results: list[Any] = []
-        for port, array, make in zip(ports, outputs, self._makers, strict=True):
-            wanted = theirs.get(port.name)
-            is_kept = stays and wanted is None and port.name not in self._for_host
-            if is_kept or isinstance(wanted, DeviceArray):
-                results.append(array)
-            else:
-                buffer = wanted if _suits_download(wanted, array) else make(array.shape)
-                results.append(array._download(buffer, host.stream))
-        results = host.finish(results)
-        for name, wanted in theirs.items():
-            position = self._positions[name]
-            if results[position] is not wanted:
-                _deliver(results[position], wanted, host.stream)
-                results[position] = wanted
-        return Outputs(results, self._positions)
+        return host.with_deliveries(arrays[len(inputs) :])
 
     def _output_arrays(
         self, plan: Plan, inputs: list[DeviceArray], theirs: Mapping[str, Tensor], device: Device
     ) -> list[DeviceArray]:
         arrays, sources = [], dict(self._overwrites)
         for number, port in enumerate(self.image.outputs):
-            wanted, dtype = theirs.get(port.name), dtypes.stored(port.dtype)
+            wanted = theirs.get(port.name)
             if number in sources:
                 arrays.append(inputs[sources[number]])
             elif isinstance(wanted, DeviceArray) and wanted._suits_kernels:
                 arrays.append(wanted)
             else:
                 shape, purpose = plan.output_shapes[number], f"the output '{port.name}'"
-                arrays.append(DeviceArray._empty(device, shape, dtype, purpose))
+                arrays.append(DeviceArray._empty(device, shape, port.dtype, purpose))
         return arrays
+
+    def _hand_over(
+        self, outputs: list[DeviceArray], theirs: Mapping[str, Tensor], stays: bool, stream: int
+    ) -> list[Tensor]:
+        for name in theirs.keys() & self._late:
+            check_output_shape(name, theirs[name], outputs[self._positions[name]].shape)
+        results: list[Tensor] = []
+        for name, array, make in zip(self._positions, outputs, self._makers, strict=True):
+            if name in theirs:
+                results.append(_written(theirs[name], array, stream))
+            elif stays and name not in self._for_host:
+                results.append(array)
+            else:
+                results.append(array._download(make(array.shape), stream))
+        return results
 
 
 def _for_kernels(tensor: Tensor, device: Device, stream: int) -> DeviceArray:
@@ -174,13 +166,13 @@ def _for_kernels(tensor: Tensor, device: Device, stream: int) -> DeviceArray:
     return array
 
 
-def _suits_download(buffer: Array | None, array: DeviceArray) -> bool:
-    return buffer is not None and buffer.flags.c_contiguous and buffer.dtype == array.dtype
-
-
-def _deliver(result: Any, wanted: Tensor, stream: int) -> None:
-    if isinstance(wanted, DeviceArray):
-        wanted._copy_from(result, stream)
-        wanted._device.wait(stream)
+def _written(destination: Tensor, result: DeviceArray, stream: int) -> Tensor:
+    if isinstance(destination, DeviceArray):
+        if destination is not result:
+            destination._copy_from(result, stream)
+            destination._device.wait(stream)
+    elif destination.flags.c_contiguous and destination.dtype.isnative:
+        result._download(destination, stream)
     else:
-        wanted[...] = result
+        destination[...] = result._download(np.empty(result.shape, result.dtype), stream)
+    return destination

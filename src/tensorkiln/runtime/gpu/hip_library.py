@@ -69,12 +69,16 @@ def load_library() -> ctypes.CDLL:
 def _open_library() -> ctypes.CDLL:
     """One that is loaded already comes first, since two copies couldn't share memory."""
     folder = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
-    attempts = [(name, os.RTLD_NOLOAD) for name in _NAMES]
-    attempts += [(path, 0) for name in _NAMES for path in (str(folder / name), name)]
-    for path, mode in attempts:
+    for name in _NAMES:
         with contextlib.suppress(OSError):
-            return ctypes.CDLL(path, mode)
+            return ctypes.CDLL(name, os.RTLD_NOLOAD)
+    for path in (*(str(folder / name) for name in _NAMES), *_NAMES):
+        try:
+            return ctypes.CDLL(path)
+        except OSError as error:
+            if not str(error).startswith(f"{path}: cannot open"):
+                raise DeviceError(f"AMD's HIP library ({path}) can't be loaded: {error}") from None
     raise DeviceError(
-        f"AMD's HIP library (libamdhip64.so) can't be loaded from {folder} or the library path.\n"
+        f"AMD's HIP library (libamdhip64.so) isn't in {folder} or on the library path.\n"
         "  Install ROCm, or set ROCM_PATH to where it is."
     )

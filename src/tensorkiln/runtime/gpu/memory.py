@@ -78,10 +78,14 @@ class _Idle:
         self._by_size: dict[int, deque[Allocation]] = {}
 
     def add(self, allocation: Allocation) -> None:
-        self._by_size.setdefault(allocation.size, deque()).append(allocation)
-        held = sum(size * len(spare) for size, spare in self._by_size.copy().items())
-        if held > MOST_IDLE_SHARE * self._device.properties.memory:
-            self.clear()
+        """The sizes that have gone unused for longest make room for it."""
+        alike = self._by_size[allocation.size] = self._by_size.pop(allocation.size, deque())
+        alike.append(allocation)
+        room = MOST_IDLE_SHARE * self._device.properties.memory
+        for size, spare in reversed(self._by_size.copy().items()):
+            room -= size * len(spare)
+            if room < 0 or not spare:
+                self._by_size.pop(size, None)
 
     def take(self, size: int) -> Allocation | None:
         try:
