@@ -8,6 +8,7 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from tensorkiln import dtypes
@@ -38,11 +39,14 @@ from tensorkiln.errors import (
 )
 
 if TYPE_CHECKING:
+    from tensorkiln import nn
     from tensorkiln.tensor import Tensor, Variable, jit, no_grad, strict_writes, trace
 else:
 
     def __getattr__(name: str) -> object:
         """Tensors need much of the compiler, so they are loaded when they are first asked for."""
+        if name == "nn":
+            return importlib.import_module("tensorkiln.nn")
         if name not in ("Tensor", "Variable", "jit", "no_grad", "strict_writes", "trace"):
             raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
         from tensorkiln import tensor
@@ -74,6 +78,7 @@ __all__ = [
     "jit",
     "load",
     "load_buffer",
+    "nn",
     "no_grad",
     "parse_onnx",
     "quantization_report",

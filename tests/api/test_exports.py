@@ -80,7 +80,13 @@ def modules_after(code):
 
 
 def test_the_exported_names():
-    assert sorted(kiln.__all__) == sorted([*FUNCTIONS, *CLASSES, *ERRORS, "Tensor", "dtypes"])
+    assert sorted(kiln.__all__) == sorted([*FUNCTIONS, *CLASSES, *ERRORS, "Tensor", "dtypes", "nn"])
+
+
+def test_the_names_in_nn():
+    layers = "BatchNorm2d Conv2d Dropout Embedding LayerNorm Linear Module RMSNorm Sequential"
+    others = "SGD Adam AdamW load_safetensors save_safetensors"
+    assert sorted(kiln.nn.__all__) == sorted(f"{layers} {others}".split())
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

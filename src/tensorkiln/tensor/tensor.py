@@ -7,6 +7,7 @@ from tensorkiln.api.program import Program
 from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.tensor import calling
 from tensorkiln.tensor.arithmetic import Arithmetic
+from tensorkiln.tensor.layers import Layers
 from tensorkiln.tensor.movement import Movement
 from tensorkiln.tensor.randomness import Randomness
 from tensorkiln.tensor.reductions import Reductions
@@ -14,7 +15,7 @@ from tensorkiln.tensor.sharing import Sharing
 from tensorkiln.tensor.training import Training
 
 
-class Tensor(Arithmetic, Movement, Randomness, Reductions, Sharing, Training):
+class Tensor(Arithmetic, Layers, Movement, Randomness, Reductions, Sharing, Training):
     """An array that is computed when it is needed, and always holds what NumPy's would."""
 
     def _call_program(self, program: Program, inputs: Mapping[str, Any]) -> Outputs:

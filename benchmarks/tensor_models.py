@@ -1,0 +1,124 @@
+"""The examples that are written with Tensors, against their peers.
+
+`gpt2` decodes against the ONNX export, compiled by tensorkiln, and must give the same tokens.
+`training` takes a jitted step against PyTorch's eager one, and must give the same losses.
+`ratio` is the Tensors' time over the peer's.
+"""
+
+import argparse
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+import tensorkiln as kiln
+from benchmarks import zoo
+from tensorkiln import Tensor, nn
+from tensorkiln.cli.timing import race
+from tensorkiln.runtime.system import usable_cores
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+CACHED, COMPARED_TOKENS = 256, 32
+IMAGE_SIDES, COMPARED_STEPS = (28, 8), 5
+
+
+def example(path: str) -> dict:
+    return runpy.run_path(str(EXAMPLES / path))
+
+
+def compare(label: str, ours: Callable, peer: Callable, peer_name: str, rounds: int) -> None:
+    mine, theirs = race({"tensors": ours, peer_name: peer}, rounds).values()
+    ours_ms, peer_ms = (1e3 * median(each.calls) for each in (mine, theirs))
+    times = f"{ours_ms:.4g} ms, {peer_name} {peer_ms:.4g} ms"
+    print(f"{label}: {times}, ratio {mine.ratio_to(theirs):.2f}", flush=True)
+
+
+def gpt2(rounds: int) -> None:
+    written, exported = example("gpt2/gpt2.py"), example("generate/generate.py")
+    model = written["GPT2"](written["Config"]())
+    model.load_published(nn.load_safetensors(written["WEIGHTS"]))
+    decoder, executable = written["Decoder"](model), kiln.compile(zoo.path_of("gpt2"))
+
+    text = written["load_tokenizer"]().encode(exported["CALIBRATION_TEXT"]).ids
+    ours = list(decoder.generate(list(text), COMPARED_TOKENS))
+    if ours != (theirs := list(exported["generate"](executable, list(text), COMPARED_TOKENS))):
+        sys.exit(f"The tokens differ:\n{ours}\n{theirs}")
+    print(f"gpt2: the same {COMPARED_TOKENS} tokens as the ONNX export")
+
+    prompt = np.resize(text, CACHED).tolist()
+    (token,) = decoder.generate(prompt, 1)
+    context = exported["Context"](executable, CACHED + 1)
+    context.extend(executable, prompt)
+
+    def with_tensors() -> int:
+        return decoder.next_token(Tensor([token]), decoder.position.bind(CACHED)).item()
+
+    def with_onnx() -> int:
+        context.length = CACHED
+        return context.extend(executable, [token]).argmax()
+
+    compare(f"gpt2, 1 token, {CACHED} cached", with_tensors, with_onnx, "ONNX export", rounds)
+
+
+def torch_step(network: nn.Module, images: np.ndarray, labels: np.ndarray) -> Callable[[], float]:
+    """The example's network and optimizer, from the same weights."""
+    import torch
+
+    torch.set_num_threads(usable_cores())
+    state = {name: torch.from_numpy(x.numpy()) for name, x in network.state_dict().items()}
+    (wide, narrow, *_), (hidden, features) = state["3.weight"].shape, state["8.weight"].shape
+    twin = torch.nn.Sequential(
+        *(torch.nn.Conv2d(1, narrow, 3, padding=1), torch.nn.ReLU(), torch.nn.MaxPool2d(2)),
+        *(torch.nn.Conv2d(narrow, wide, 3, padding=1), torch.nn.BatchNorm2d(wide)),
+        *(torch.nn.ReLU(), torch.nn.MaxPool2d(2), torch.nn.Flatten()),
+        *(torch.nn.Linear(features, hidden), torch.nn.ReLU()),
+        torch.nn.Linear(hidden, len(state["10.bias"])),
+    )
+    twin.load_state_dict(state)
+    optimizer = torch.optim.AdamW(twin.parameters())
+    x, y = torch.from_numpy(images), torch.from_numpy(labels)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(twin(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def training(rounds: int) -> None:
+    written, rng = example("train/train.py"), np.random.default_rng(0)
+    for side in IMAGE_SIDES:
+        images = rng.random((written["BATCH"], 1, side, side), np.float32)
+        labels = rng.integers(0, written["CLASSES"], len(images))
+        Tensor.manual_seed(0)
+        network = written["make_network"](side)
+        theirs = torch_step(network, images, labels)
+        step = written["make_step"](network, nn.AdamW(network.parameters()))
+
+        def ours(step=step, batch=(Tensor(images), Tensor(labels))) -> float:  # noqa: B008
+            return step(*batch).item()
+
+        losses = np.array([(ours(), theirs()) for _ in range(COMPARED_STEPS)])
+        if not np.allclose(*losses.T, rtol=1e-2):
+            sys.exit(f"The losses differ:\n{losses}")
+        compare(f"training, {len(images)} images of {side}x{side}", ours, theirs, "PyTorch", rounds)
+
+
+def main() -> None:
+    benchmarks = {"gpt2": gpt2, "training": training}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", choices=benchmarks)
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+    for name in [arguments.only] if arguments.only else benchmarks:
+        benchmarks[name](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Layers. Their parameters have PyTorch's names, shapes and starting distributions."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tensorkiln import dtypes
+from tensorkiln.nn.modules import Module
+from tensorkiln.tensor import Tensor
+from tensorkiln.tensor.layers.base import Sizes, as_tuple
+from tensorkiln.tensor.layers.products import dense
+from tensorkiln.tensor.layers.windows import Padding
+
+
+def _uniform(*shape: int, fan_in: int) -> Tensor:
+    bound = 1 / math.sqrt(max(fan_in, 1))
+    return Tensor.uniform(*shape, low=-bound, high=bound, requires_grad=True)
+
+
+def _scales(shape: Sizes, wanted: bool) -> Tensor | None:
+    return Tensor.ones(*as_tuple(shape), requires_grad=True) if wanted else None
+
+
+def _shifts(shape: Sizes, wanted: bool) -> Tensor | None:
+    return Tensor.zeros(*as_tuple(shape), requires_grad=True) if wanted else None
+
+
+class Linear(Module):
+    """`x @ weight.T + bias`."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.weight = _uniform(out_features, in_features, fan_in=in_features)
+        self.bias = _uniform(out_features, fan_in=in_features) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x._layer(dense, self.weight, self.bias)
+
+
+class Conv2d(Module):
+    """A `kernel_size` of one or three numbers makes it a convolution of that many axes."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"{groups} groups don't divide {in_channels} and {out_channels} channels"
+            )
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        inputs = (in_channels // groups, *as_tuple(kernel_size, 2))
+        self.weight = _uniform(out_channels, *inputs, fan_in=math.prod(inputs))
+        self.bias = _uniform(out_channels, fan_in=math.prod(inputs)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.conv2d(
+            self.weight,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            groups=self.groups,
+        )
+
+
+class Embedding(Module):
+    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+        self.weight = Tensor.randn(num_embeddings, embedding_dim, requires_grad=True)
+
+    def forward(self, indices: Tensor) -> Tensor:
+        if not dtypes.is_integer(indices.dtype):
+            raise TypeError(f"an embedding's indices must be integers, not {indices.dtype}")
+        return self.weight[indices]
+
+
+class LayerNorm(Module):
+    def __init__(
+        self,
+        normalized_shape: Sizes,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+    ) -> None:
+        self.normalized_shape, self.eps = normalized_shape, eps
+        self.weight = _scales(normalized_shape, elementwise_affine)
+        self.bias = _shifts(normalized_shape, elementwise_affine and bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.layer_norm(self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Module):
+    def __init__(
+        self, normalized_shape: Sizes, eps: float = 1e-6, elementwise_affine: bool = True
+    ) -> None:
+        self.normalized_shape, self.eps = normalized_shape, eps
+        self.weight = _scales(normalized_shape, elementwise_affine)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.rms_norm(self.normalized_shape, self.weight, self.eps)
+
+
+class BatchNorm2d(Module):
+    """Of (batch, channels, ...), with any number of spatial axes."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        self.eps, self.momentum = eps, momentum
+        self.weight, self.bias = _scales(num_features, affine), _shifts(num_features, affine)
+        self.running_mean = self.running_var = self.num_batches_tracked = None
+        if track_running_stats:
+            self.running_mean = Tensor.zeros(num_features, requires_grad=False)
+            self.running_var = Tensor.ones(num_features, requires_grad=False)
+            self.num_batches_tracked = Tensor(0, dtype=dtypes.int64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        y = x.batch_norm(*tensors, self.training or tensors[0] is None, self.momentum, self.eps)
+        if self.training and self.num_batches_tracked is not None:
+            self.num_batches_tracked += 1
+        return y
+
+
+class Dropout(Module):
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = p
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.dropout(self.p, self.training)
+
+
+class Sequential(Module):
+    """Applies modules, or functions such as `Tensor.relu`, in turn. They are named 0 and up."""
+
+    def __init__(self, *layers: Callable[[Any], Any]) -> None:
+        self.layers = list(layers)
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def _members(self) -> Mapping[str, object]:
+        others = {name: member for name, member in vars(self).items() if name != "layers"}
+        return {str(n): layer for n, layer in enumerate(self.layers)} | others
