@@ -63,6 +63,7 @@ class Head(IntEnum):
 
 
 HEAD_BYTES = 128
+DIVERGED = -1  # as the size: only some threads of a user's kernel came to a barrier or a shuffle
 
 # `run` returns 0, or 1 + the number of the launch that met a bad index, or this after a callback's
 # error.

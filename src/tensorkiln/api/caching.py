@@ -32,6 +32,14 @@ IDLE_POLLS, MOST_POLLS = 25, 3000
 _writers: dict[Path, _Writer] = {}
 os.register_at_fork(after_in_child=_writers.clear)
 
+_python_operators = 0  # how many nodes have been given their meaning by a user's function
+
+
+def note_python_operator() -> None:
+    """No key can cover what such a function does, so the model that is being read isn't kept."""
+    global _python_operators
+    _python_operators += 1
+
 
 class CachedModel:
     """A model's entry. The key covers the model's bytes, and the entry lists its external files.
@@ -40,7 +48,7 @@ class CachedModel:
     """
 
     def __init__(self, source: Path | bytes | bytearray, target: str, options: Any) -> None:
-        self._began = time.time_ns()
+        self._began, self._python_operators = time.time_ns(), _python_operators
         self._path = source.absolute() if isinstance(source, Path) else None
         is_path = isinstance(source, Path)
         digest = file_digest(source) if is_path else buffer_digest(memoryview(source))  # type: ignore[arg-type]
@@ -74,7 +82,7 @@ class CachedModel:
 
     def keep(self, image: Image, owner: object) -> None:
         """It is written by the time that `owner` is dropped, so its memory goes back then."""
-        if isinstance(image.program, str):
+        if isinstance(image.program, str) or self._python_operators != _python_operators:
             return
         size = sum(map(len, (*image.program.blobs, *image.code, image.zipped_llvm)))
         size += len(image.device_code.binary) if image.device_code else 0

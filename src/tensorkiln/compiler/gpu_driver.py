@@ -8,12 +8,11 @@ from tensorkiln.compiler.driver import Driver
 from tensorkiln.compiler.services import call_runtime
 from tensorkiln.compiler.threading import WORDS
 from tensorkiln.graph import Group
-from tensorkiln.kernels.gpu.grid import GROUP
 from tensorkiln.loops import Builder, Function, Value
 from tensorkiln.symbolic import Dim
 
 MOST_ARGUMENTS = 512  # both vendors allow a kernel 4 KiB
-MOST_GROUPS = (2**32 - 1) // GROUP  # HIP counts a grid's threads in 32 bits
+MOST_THREADS = 2**32 - 1  # HIP counts a grid's threads in 32 bits
 INVALID_VALUE = 1  # the status, in CUDA and HIP alike, of a launch with too large a grid
 
 
@@ -40,7 +39,8 @@ class GpuDriver(Driver):
             b.store(self._arguments, position, word)
         kernel = self.kernels.setdefault(launch.kernel.function, len(self.kernels))
         job = kernel, launch.size(launch.kernel.schedule.tasks), self._arguments, 1 + len(words)
-        with b.when(b.call(_launch_function(), self._frame, number, *job).differs(0)):
+        threads = launch.kernel.function.group or ()
+        with b.when(b.call(_launch_function(), self._frame, number, *job, *threads).differs(0)):
             b.return_(RAISED)
         with b.when(b.load(self._frame, Frame.TALLIES).differs(0)):
             self.services.call(TIMED, (number, launch.size(launch.kernel.schedule.flops)))
@@ -52,6 +52,7 @@ def _launch_function() -> Function:
     frame = b.parameter("frame", WORDS)
     number, kernel, groups = map(b.size_parameter, ("number", "kernel", "groups"))
     arguments, count = b.parameter("arguments", WORDS), b.size_parameter("count")
+    threads = [b.parameter(axis) for axis in "xyz"]
     with b.when(b.below(groups, 1)):
         b.return_()
     device = b.pointer(b.load(frame, Frame.POOL), dtypes.int64)
@@ -60,9 +61,9 @@ def _launch_function() -> Function:
     with b.range(count) as i:
         b.store(pointers, i, b.address(b.offset(arguments, i)))
     status = b.variable(b.index(INVALID_VALUE))
-    with b.when(b.index(groups) <= MOST_GROUPS):
+    with b.when(b.index(groups) <= MOST_THREADS / threads[0]):
         handle, stream = b.load(device, int(Gpu.KERNELS) + kernel), b.load(device, Gpu.STREAM)
-        sizes = groups, 1, 1, GROUP, 1, 1, 0
+        sizes = groups, 1, 1, *threads, 0
         result = b.call(b.load(device, Gpu.LAUNCH), handle, *sizes, stream, pointers, 0)
         status.set(result & 0xFFFFFFFF)
     with b.when(status.get().differs(0)):

@@ -15,7 +15,7 @@ def describe(launch: Launch) -> Step:
         kernel=kernel.function.name,
         origin=_origin(group.anchor or group.root),
         shape=_portable(group.root.shape),
-        checks=tuple(_origin(group.nodes[position]) for position in kernel.checks),
+        checks=tuple(_origin(group.nodes[position]) + more for position, more in kernel.checks),
     )
 
 

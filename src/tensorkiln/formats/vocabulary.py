@@ -10,13 +10,21 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.graph import Graph, Measured, Op, Region
+from tensorkiln.graph import Graph, Measured, Node, Op, Region
+from tensorkiln.graph.procedures import Block, Procedure, Step, Storage
 from tensorkiln.signature import Interface, Port, Slot
 from tensorkiln.symbolic import Condition, Expr
 
 RECORDS: dict[type, tuple[str, ...]] = {
     Graph: ("inputs", "definitions", "outputs", "requirements", "metadata", "interface"),
     Region: ("parameters", "result"),
+    Procedure: (
+        *("name", "parameters", "arrays", "body", "group", "wave"),
+        *("local_ids", "group_ids", "group_counts"),
+    ),
+    Storage: ("name", "space", "handle", "shape", "line"),
+    Block: ("steps", "results"),
+    Step: ("action", "operands", "results", "blocks", "line"),
     Port: ("name", "dtype", "shape"),
     Condition: ("left", "relation", "right", "reason"),
     Interface: ("inputs", "outputs"),
@@ -37,7 +45,7 @@ _OTHERS = (
     *(ops.GATHER, ops.SCATTER, ops.REDUCE, ops.SCAN, ops.ARGSORT, ops.SOFTMAX),
     *(ops.MATMUL, ops.CONV, ops.POOL, ops.ATTENTION),
     *(ops.MEASURE, ops.IF, ops.LOOP, ops.RESULT, ops.HOST_CALL, ops.REQUIRE, ops.ROWWISE),
-    ops.DETACH,
+    *(ops.DETACH, ops.LAUNCH),
 )
 OPERATORS: dict[str, Op] = {name: ops.SCALAR_OPS[name] for name in _SCALAR_NAMES.split()}
 OPERATORS |= {op.name: op for op in _OTHERS}
@@ -63,10 +71,11 @@ def _is_count(value: Any) -> bool:
 
 _NONE = type(None)
 _is_shape = _many(_is_size)
+_are_nodes = _many(_a(Node))
 
 # The type rules take for granted that attributes and fields are of the right kind.
 ATTRIBUTES: dict[str, Test] = {
-    **dict.fromkeys(("shape", "starts", "values"), _is_shape),
+    **dict.fromkeys(("shape", "starts", "values", "grid"), _is_shape),
     **dict.fromkeys(("shapes", "pads"), _many(_is_shape)),
     **dict.fromkeys(("axis", "position", "carried"), _is_count),
     **dict.fromkeys(("axes", "order", "sizes", "strides", "dilations"), _many(_is_count)),
@@ -74,6 +83,7 @@ ATTRIBUTES: dict[str, Test] = {
     **dict.fromkeys(("score", "weight"), _a(Region)),
     **dict.fromkeys(("name", "function"), _a(str)),
     **dict.fromkeys(("descending", "conditional"), _a(int)),
+    "procedure": _a(Procedure),
     "dtype": _a(np.dtype),
     "signature": _many(_a(np.dtype)),
     "steps": _many(_a(int)),
@@ -92,6 +102,21 @@ FIELDS: dict[type, dict[str, Test]] = {
         "requirements": _many(_a(Condition)),
         "metadata": lambda pairs: all(map(_many(_a(str)), pairs.items())),
         "interface": _a(Interface, _NONE),
+    },
+    Procedure: {
+        **dict.fromkeys(("parameters", "local_ids", "group_ids", "group_counts"), _are_nodes),
+        "name": lambda name: isinstance(name, str) and name.isascii() and name.isidentifier(),
+        "arrays": _many(_a(Storage)),
+        "body": _a(Block),
+        "group": _many(_is_count),
+        "wave": _is_count,
+    },
+    Storage: {"name": _a(str), "handle": _a(Node), "shape": _are_nodes, "line": _a(str)},
+    Block: {"steps": _many(_a(Step)), "results": _are_nodes},
+    Step: {
+        **dict.fromkeys(("operands", "results"), _are_nodes),
+        **dict.fromkeys(("action", "line"), _a(str)),
+        "blocks": _many(_a(Block)),
     },
     Port: {"name": _a(str), "dtype": _a(np.dtype), "shape": _is_shape},
     Condition: {

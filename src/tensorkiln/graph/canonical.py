@@ -15,6 +15,7 @@ import xxhash
 
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.node import Measured, Node, Region, topological
+from tensorkiln.graph.procedures import Procedure, Step, Storage
 from tensorkiln.graph.program import Graph
 from tensorkiln.symbolic import Atom, Call, Condition, Dim, Expr, substitute
 
@@ -107,6 +108,11 @@ class _Numbering:
             case Region():  # its parameters are alike but for their positions
                 self._numbers.update((x, -1 - n) for n, x in enumerate(value.parameters))
                 return self.key(([x.dtype for x in value.parameters], value.result))
+            case Procedure():
+                self._numbers.update((x, -1 - n) for n, x in enumerate(value.variables))
+                return self.key(([x.dtype for x in value.variables], _fields(value)))
+            case Step() | Storage():
+                return self.key(_fields(value) | {"line": ""})
         return self.key(_fields(value)) if dataclasses.is_dataclass(value) else (value,)
 
     def _number(self, root: Node) -> int:

@@ -28,10 +28,10 @@ class Context:
         self.name, self.group, self.layouts, self.target = name, group, layouts, target
         self.b = Builder(name)
         self._scratch_bytes: Dim = 0
-        self._checks: list[Node] = []
+        self._checks: dict[tuple[int, str], int] = {}
         self._symbols = symbols_of_group(group, layouts)
         stored = (*group.inputs, group.root)
-        self._fault, pointers = self._take_parameters(stored)
+        self.fault, pointers = self._take_parameters(stored)
         self._buffers = {
             node: Buffer(pointer, node.shape, layouts[node])
             for node, pointer in zip(stored, pointers, strict=True)
@@ -64,7 +64,7 @@ class Context:
         return type(self)(self.name, self.group, self.layouts, self.target)
 
     def kernel(self, schedule: Schedule) -> Kernel:
-        checks = tuple(map(self.group.nodes.index, self._checks))
+        checks = tuple(self._checks)
         return Kernel(self.b.function, self._symbols, schedule, self._scratch_bytes, checks)
 
     def scratch(self, dtype: DType, count: Dim) -> Value:
@@ -77,9 +77,11 @@ class Context:
         return Elements(self.b, self._buffers, self._report, given or {})
 
     def _report(self, node: Node) -> tuple[Value, int]:
-        if node not in self._checks:
-            self._checks.append(node)
-        return self._fault, self._checks.index(node)
+        return self.fault, self.check(node)
+
+    def check(self, node: Node, detail: str = "") -> int:
+        """The number that goes in the fault record when one of a node's checks fails."""
+        return self._checks.setdefault((self.group.nodes.index(node), detail), len(self._checks))
 
     def load(self, node: Node, index: Sequence[Dim]) -> Value:
         """The load hook: an element of an operand, with whatever was fused into making it."""

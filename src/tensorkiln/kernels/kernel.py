@@ -24,7 +24,7 @@ class Kernel:
 
     The arguments are int64s: the addresses of the workspace, of the group's inputs and of its
     root, and then the values of `symbols`. `scratch` is memory that belongs to the calling thread.
-    `checks` gives, for each index check, the position in the group of the node that it is for.
+    `checks` gives, for each index check, its node's position in the group, and any more to say.
     A GPU's kernel takes its arguments directly, as `GpuContext` says.
     """
 
@@ -32,4 +32,4 @@ class Kernel:
     symbols: tuple[Symbol, ...]
     schedule: Schedule
     scratch_bytes: Dim
-    checks: tuple[int, ...]
+    checks: tuple[tuple[int, str], ...]

@@ -68,6 +68,7 @@ from tensorkiln.ops.fourier import Complex, fft, inverse_fft, inverse_real_fft
 from tensorkiln.ops.host import HOST_CALL, host_call
 from tensorkiln.ops.indexing import GATHER, SCATTER, gather, scatter
 from tensorkiln.ops.interpreter import interpret, trace
+from tensorkiln.ops.launches import LAUNCH, launch
 from tensorkiln.ops.measuring import MEASURE, measure
 from tensorkiln.ops.movement import (
     BROADCAST,
@@ -131,6 +132,7 @@ __all__ = [
     "IF",
     "INPUT",
     "IOTA",
+    "LAUNCH",
     "LOOP",
     "MATMUL",
     "MEASURE",
@@ -202,6 +204,7 @@ __all__ = [
     "is_channelwise",
     "is_nan",
     "known",
+    "launch",
     "less",
     "less_equal",
     "log",

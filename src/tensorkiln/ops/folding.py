@@ -15,6 +15,7 @@ from tensorkiln.graph import Node, map_dims
 from tensorkiln.ops.elementwise import CAST
 from tensorkiln.ops.evaluation import evaluate_node
 from tensorkiln.ops.indexing import GATHER
+from tensorkiln.ops.launches import LAUNCH
 from tensorkiln.ops.movement import BROADCAST, CONCAT, PAD
 from tensorkiln.ops.products import ATTENTION, MATMUL
 from tensorkiln.ops.reductions import REDUCE
@@ -66,7 +67,7 @@ def fold(node: Node) -> Node:
     if (
         not node.inputs
         or node.op.kind == "control"
-        or node.op in (BROADCAST, MATMUL, CONV, ATTENTION)
+        or node.op in (BROADCAST, MATMUL, CONV, ATTENTION, LAUNCH)
     ):
         return node
     operands = [value for x in node.inputs if (value := known(x)) is not None]

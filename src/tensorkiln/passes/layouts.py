@@ -11,7 +11,7 @@ from tensorkiln import ops
 from tensorkiln.graph import Graph, Layout, Node, topological
 from tensorkiln.graph.layout import Panels
 from tensorkiln.ops.specialized import CONVS, MATMULS, THIN_MATMUL, WINOGRAD
-from tensorkiln.passes.orders import ANCHORS, is_alias, order_before
+from tensorkiln.passes.orders import ANCHORS, UPDATES, is_alias, order_before
 from tensorkiln.symbolic import Dim, prove_below
 from tensorkiln.targets import Target
 
@@ -90,7 +90,7 @@ class _Pins:
 
 
 def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target: Target) -> Node:
-    if node.op.kind == "control" or node.op is ops.SCATTER:
+    if node.op.kind == "control" or node.op in UPDATES:
         return _with_row_major_operands(node, operands, pins)
     attrs = dict(node.attrs)
     width = target.panel_width(node.dtype)
@@ -128,9 +128,9 @@ def _in_panels(rank: int, width: int) -> Layout:
 
 
 def _with_row_major_operands(node: Node, operands: list[Node], pins: _Pins) -> Node:
-    if node.op is ops.SCATTER:  # it writes over its first operand, so that must be its own
+    if node.op in UPDATES:  # it writes over its first operand, so that must be its own
         operands[0] = pins.copy(operands[0], Layout.row_major(node.rank))
-    elif node.op is not ops.RESULT:
+    if node.op not in (ops.SCATTER, ops.RESULT):
         operands = [pins.demand(operand, Layout.row_major(operand.rank)) for operand in operands]
     result = node.with_inputs(operands)
     pins.layouts[result] = Layout.row_major(node.rank)

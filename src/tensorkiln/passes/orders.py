@@ -9,7 +9,8 @@ from tensorkiln.symbolic import Shape
 
 Order = tuple[int, ...]
 
-ANCHORS = (*MATMULS, *CONVS, WINOGRAD, ops.POOL, ops.ATTENTION, ops.SCAN, ops.ARGSORT, ops.SCATTER)
+UPDATES = (ops.SCATTER, ops.LAUNCH)  # these write over their first operand
+ANCHORS = (*MATMULS, *CONVS, WINOGRAD, ops.POOL, ops.ATTENTION, ops.SCAN, ops.ARGSORT, *UPDATES)
 
 
 def _reshaped(order: Order, old: Shape, new: Shape) -> Order | None:

@@ -1,7 +1,7 @@
 """Decides which tensors are written over the memory of an earlier one, and orders groups to suit.
 
-A scatter updates a copy of its operand. Where the operand's other readers can go first, the copy
-is dropped. A caller may also ask for an output to end up in the memory of an input.
+A scatter, or a user's kernel, updates a copy of its operand. Where the operand's other readers can
+go first, the copy is dropped. A caller may also ask for an output to end up in an input's memory.
 """
 
 import heapq
@@ -11,16 +11,16 @@ from dataclasses import replace
 
 from tensorkiln import ops
 from tensorkiln.graph import FusedGraph, Group, Layout, Node
-from tensorkiln.passes.orders import is_alias, order_before
+from tensorkiln.passes.orders import UPDATES, is_alias, order_before
 
 
 def write_in_place(fused: FusedGraph, overwrites: Mapping[str, str]) -> FusedGraph:
     """`overwrites` gives, for some outputs, the input of the same type that each is to replace."""
-    scatters = [group for group in fused.groups if group.root.op is ops.SCATTER]
-    if not scatters and not overwrites:
+    updates = [group for group in fused.groups if group.root.op in UPDATES]
+    if not updates and not overwrites:
         return fused
     plan = _Plan(fused)
-    for group in scatters:
+    for group in updates:
         copy = plan.takes_over[group.root] = group.root.inputs[0]
         source = plan.copied_by(copy)
         if source in plan.makers and plan.makers[source].is_kernel:
@@ -50,7 +50,7 @@ class _Plan:
             for operand in group.inputs:
                 self._readers[operand].append(group.root)
         for group in fused.groups:
-            if group.root.op is ops.SCATTER:
+            if group.root.op in UPDATES:
                 self._waits[group.root.inputs[0]] |= self._waits[group.root] - {
                     group.root.inputs[0]
                 }

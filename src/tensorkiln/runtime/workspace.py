@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.abi import GROW, POLL, RAISED, Growable, Head, Message
+from tensorkiln.abi import DIVERGED, GROW, POLL, RAISED, Growable, Head, Message
 from tensorkiln.binding import unmet_at_run_time
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError, OutOfMemoryError
@@ -82,9 +82,13 @@ class Host:
         return error or KeyboardInterrupt()
 
     def bad_index(self, launch: int, check: int, index: int, size: int) -> InputError:
+        place = self._image.steps[launch].checks[check - 1]
+        if size == DIVERGED:
+            return InputError(f"Only some threads reach a barrier or a shuffle in {place}.")
+        lowest = 0 if -size <= index < 0 else -size  # a user's kernel doesn't count from the end
         return InputError(
-            f"Index {index} is out of range in {self._image.steps[launch].checks[check - 1]}.\n"
-            f"  The axis has {size} elements, so indices go from {-size} to {size - 1}."
+            f"Index {index} is out of range in {place}.\n"
+            f"  The axis has {size} elements, so indices go from {lowest} to {size - 1}."
         )
 
     def serve(self) -> Generator[None, Any, None]:

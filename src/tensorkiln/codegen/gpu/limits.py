@@ -6,13 +6,17 @@ import re
 from tensorkiln import dtypes
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.loops import Function, Value
-from tensorkiln.targets import KIB, MOST_GROUP_THREADS, MOST_SHARED_BYTES, Target
+from tensorkiln.targets import (
+    KIB,
+    MOST_GROUP_DEPTH,
+    MOST_GROUP_THREADS,
+    MOST_LOCAL_BYTES,
+    MOST_SHARED_BYTES,
+    Target,
+)
 
 ARRAY_ALIGNMENT = 16
-# AMD gives a thread just under 128 KiB of stack, and spills need some of that.
-MOST_LOCAL_BYTES = 96 * KIB
 MOST_ARGUMENT_BYTES = 4 * KIB
-MOST_GROUP_DEPTH = 64
 HOST_ONLY = frozenset({"call", "call_address", "function", "swap_float_mode"})
 # What PTX takes for a name.
 NAME = re.compile(r"(?!WARP_SZ$)([A-Za-z]|_\w)\w*", re.ASCII)

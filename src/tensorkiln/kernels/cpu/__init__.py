@@ -1,5 +1,6 @@
 """Templates for processors with a few cores, caches and vector registers."""
 
+from tensorkiln.kernels import launches
 from tensorkiln.kernels.context import Template
 from tensorkiln.kernels.cpu import (
     attention,
@@ -22,6 +23,7 @@ TEMPLATES: dict[str, Template] = {
     "attention": attention.attention,
     "depthwise": channelwise.depthwise,
     "elementwise": maps.elementwise,
+    "launch": launches.on_cpu,
     "pool": channelwise.pool,
     "reduce": rows.reduce,
     "scan": rows.scan,

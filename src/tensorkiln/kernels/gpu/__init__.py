@@ -1,5 +1,6 @@
 """Schedules for GPUs. Every thread of a group runs the function that a template writes."""
 
+from tensorkiln.kernels import launches
 from tensorkiln.kernels.context import Template
 from tensorkiln.kernels.gpu import attention, maps, products, rows
 
@@ -9,6 +10,7 @@ TEMPLATES: dict[str, Template] = {
     "conv": products.conv,
     "depthwise": maps.channelwise,
     "elementwise": maps.elementwise,
+    "launch": launches.on_gpu,
     "matmul": products.matmul,
     "pool": maps.channelwise,
     "reduce": rows.reduce,

@@ -1,0 +1,205 @@
+"""What a kernel may ask about its thread, and how threads work together.
+
+The translator calls these as it meets them. Each adds steps to the kernel that is being written.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tensorkiln import dtypes, ops
+from tensorkiln.graph.procedures import Space, Storage
+from tensorkiln.lang import numbers
+from tensorkiln.lang.arrays import View, element_dtype
+from tensorkiln.lang.numbers import Scalar, add, as_index, as_node, known_count, multiply
+from tensorkiln.lang.source import Refusal
+from tensorkiln.lang.writer import Writer, current_writer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+INTRINSICS: set[Callable[..., Any]] = set()
+
+
+def _intrinsic(function: Function) -> Function:
+    INTRINSICS.add(function)
+    return function
+
+
+def _writer(axis: int = 0) -> Writer:
+    if (writer := current_writer()).group is None:
+        raise Refusal("a vectorized function has no threads. Use @kernel")
+    if known_count(axis, "an axis") > 2:
+        raise Refusal(f"the axes are 0, 1 and 2, and there is no {axis}")
+    return writer
+
+
+@_intrinsic
+def local_id(axis: int = 0) -> Any:
+    """This thread's position in its group."""
+    return Scalar(_writer(axis).local_ids[axis], True)
+
+
+@_intrinsic
+def group_id(axis: int = 0) -> Any:
+    """This group's position in the grid."""
+    return Scalar(_writer(axis).group_ids[axis], True)
+
+
+@_intrinsic
+def global_id(axis: int = 0) -> Any:
+    """This thread's position among all of them."""
+    return add(multiply(group_id(axis), group_size(axis)), local_id(axis))
+
+
+@_intrinsic
+def group_size(axis: int = 0) -> int:
+    """How many threads a group has. It is a constant."""
+    group = _writer(axis).group
+    assert group
+    return group[axis]
+
+
+@_intrinsic
+def group_count(axis: int = 0) -> Any:
+    """How many groups the grid has."""
+    return Scalar(_writer(axis).group_counts[axis], True)
+
+
+@_intrinsic
+def global_size(axis: int = 0) -> Any:
+    """How many threads the grid has."""
+    return multiply(group_count(axis), group_size(axis))
+
+
+@_intrinsic
+def wave_size() -> int:
+    """How many threads can shuffle values among them. It is a constant: 32 or 64."""
+    return _writer().wave
+
+
+@_intrinsic
+def lane_id() -> Any:
+    """This thread's position in its wave."""
+    axes = [axis for axis in (1, 2) if group_size(axis) > 1]
+    position = local_id(0)
+    for axis in axes:
+        position = add(position, multiply(local_id(axis), math.prod(map(group_size, range(axis)))))
+    return numbers.modulo(position, wave_size())
+
+
+def _allocate(space: Space, writer: Writer, shape: Any, dtype: Any) -> Any:
+    """A call that is translated again, as in a loop, gives the same array."""
+    given = shape if isinstance(shape, tuple) else (shape,)
+    sizes = tuple(known_count(size, f"each size of a {space} array") for size in given)
+    element = element_dtype(dtype)
+    key = (*writer.places, sizes, element)
+    if key not in writer.arrays:
+        handle, nodes = ops.parameter(dtypes.carrier(element)), tuple(map(as_index, sizes))
+        writer.arrays[key] = Storage(writer.target_name or space, space, handle, nodes, writer.line)
+    return View.of(writer.arrays[key], element)
+
+
+@_intrinsic
+def shared(shape: int | tuple[int, ...], dtype: Any) -> Any:
+    """An array that the threads of a group share. Its first contents are unspecified."""
+    return _allocate("shared", _writer(), shape, dtype)
+
+
+@_intrinsic
+def local(shape: int | tuple[int, ...], dtype: Any) -> Any:
+    """An array for this thread alone. Its first contents are unspecified."""
+    return _allocate("local", current_writer(), shape, dtype)
+
+
+@_intrinsic
+def barrier() -> None:
+    """Wait until all the threads of the group are here, and see what they have written."""
+    _writer().emit("barrier")
+
+
+@_intrinsic
+def shuffle(value: Any, lane: Any) -> Any:
+    """`value`, as that lane of the wave has it. The whole wave must make the call."""
+    dtype, is_weak = numbers.kind_of(value)
+    return Scalar(_writer().emit("shuffle", as_node(value), as_index(lane), gives=dtype), is_weak)
+
+
+def _shuffle_within(value: Any, lane: Any) -> Any:
+    is_inside = numbers.both(numbers.less(-1, lane), numbers.less(lane, wave_size()))
+    return shuffle(value, numbers.choose(is_inside, lane, lane_id()))
+
+
+@_intrinsic
+def shuffle_up(value: Any, distance: Any) -> Any:
+    """`value`, from the lane that is so far below. A lane that has none there keeps its own."""
+    return _shuffle_within(value, numbers.subtract(lane_id(), distance))
+
+
+@_intrinsic
+def shuffle_down(value: Any, distance: Any) -> Any:
+    """`value`, from the lane that is so far above. A lane that has none there keeps its own."""
+    return _shuffle_within(value, add(lane_id(), distance))
+
+
+@_intrinsic
+def shuffle_xor(value: Any, mask: Any) -> Any:
+    """`value`, from the lane `lane_id() ^ mask`."""
+    return shuffle(value, numbers.exclusive(lane_id(), mask))
+
+
+def _atomic(action: str, array: Any, index: Any, *values: Any, kinds: str = "iuf") -> Any:
+    _writer()
+    if not isinstance(array, View) or array.storage.space == "local":
+        raise Refusal(f"atomic_{action} takes a global or shared array, and then an index")
+    if array.dtype.kind not in kinds or array.dtype.itemsize < 4:
+        wanted = "numbers" if "f" in kinds else "integers"
+        raise Refusal(f"atomic_{action} needs {wanted} of 32 or 64 bits, not {array.dtype}")
+    return Scalar(array.at(index).access(action, *(as_node(x, array.dtype) for x in values)))
+
+
+@_intrinsic
+def atomic_add(array: Any, index: Any, value: Any) -> Any:
+    """Add to an element in one step. Like every atomic operation, it gives the old value."""
+    return _atomic("add", array, index, value)
+
+
+@_intrinsic
+def atomic_min(array: Any, index: Any, value: Any) -> Any:
+    """Lower an element to `value`, if it is above that."""
+    return _atomic("min", array, index, value)
+
+
+@_intrinsic
+def atomic_max(array: Any, index: Any, value: Any) -> Any:
+    """Raise an element to `value`, if it is below that."""
+    return _atomic("max", array, index, value)
+
+
+@_intrinsic
+def atomic_and(array: Any, index: Any, value: Any) -> Any:
+    """Clear the bits of an element that `value` lacks."""
+    return _atomic("and", array, index, value, kinds="iu")
+
+
+@_intrinsic
+def atomic_or(array: Any, index: Any, value: Any) -> Any:
+    """Set the bits of an element that `value` has."""
+    return _atomic("or", array, index, value, kinds="iu")
+
+
+@_intrinsic
+def atomic_xor(array: Any, index: Any, value: Any) -> Any:
+    """Flip the bits of an element that `value` has."""
+    return _atomic("xor", array, index, value, kinds="iu")
+
+
+@_intrinsic
+def atomic_swap(array: Any, index: Any, value: Any) -> Any:
+    """Replace an element."""
+    return _atomic("swap", array, index, value)
+
+
+@_intrinsic
+def atomic_compare_swap(array: Any, index: Any, old: Any, new: Any) -> Any:
+    """Replace an element with `new`, if it is `old`."""
+    return _atomic("compare_swap", array, index, old, new, kinds="iu")

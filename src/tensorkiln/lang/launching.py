@@ -1,0 +1,141 @@
+"""Finds where a launch runs, and puts its arrays there."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.compiler import find_target
+from tensorkiln.compiler.simulating import host_device
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import DeviceError, InputError
+from tensorkiln.lang.compiled import CompiledKernel
+from tensorkiln.lang.numbers import Known
+from tensorkiln.lang.specializing import is_constant
+from tensorkiln.runtime.dlpack import from_dlpack
+from tensorkiln.runtime.gpu.arguments import common_device
+from tensorkiln.runtime.gpu.arrays import DeviceArray
+from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
+from tensorkiln.runtime.gpu.finding import open_device, unable_to_run
+from tensorkiln.targets import Target
+
+MOST_GROUPS = (2**31 - 1, 65535, 65535)  # along each axis, on every GPU
+
+target_named = cache(find_target)
+
+
+def as_argument(name: str, value: Any) -> Any:
+    """A number, a constant, or a view of an array's own memory."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if isinstance(value, Known) or is_constant(value):
+        return value
+    try:
+        if hasattr(value, "__dlpack__"):
+            return DeviceArray._of(value) or from_dlpack(value)
+        return np.asarray(memoryview(value))
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        kind = type(value).__name__
+        raise InputError(f"'{name}' is a {kind}, which a kernel can't take: {error}") from None
+
+
+def find_place(name: str | None, arguments: Mapping[str, Any]) -> tuple[Target, Device]:
+    """The name is a target's or a device's. Without one, the arrays decide."""
+    resident = common_device(arguments.items())
+    name = name or (resident.properties.name if resident else "cpu")
+    kind, _, number = name.partition(":")
+    if number.isdecimal() and name not in ("sim:32", "sim:64") and kind != "cpu":
+        device = open_device(name)
+        target = target_named(
+            "sim" if kind == "sim" else f"{kind}:{device.properties.architecture}"
+        )
+    else:
+        target = target_named(name)
+        is_resident = resident and resident.properties.kind == target.kind
+        device = (
+            host_device()
+            if target.kind == "cpu"
+            else resident
+            if is_resident
+            else open_device(target)
+        )
+    if resident not in (None, device):
+        where = resident and resident.properties.name
+        raise InputError(f"A kernel for {name} can't use arrays that are on {where}.")
+    if target.kind == "cpu" and target != target_named("cpu"):
+        raise DeviceError(f"A kernel can be compiled for {name}, but is launched on 'cpu'.")
+    if not device.can_run(target):
+        raise unable_to_run(target, device)
+    return target, device
+
+
+def launch(
+    compiled: CompiledKernel, device: Device, grid: Sequence[int], arguments: Mapping[str, Any]
+) -> None:
+    """`arguments` are those that aren't compiled in."""
+    if any(count > most for count, most in zip(grid, MOST_GROUPS, strict=True)):
+        raise InputError(f"A grid can't be {grid}. The most groups along each axis: {MOST_GROUPS}.")
+    written = set(itertools.compress(arguments, compiled._written))
+    arrays = {name: x for name, x in arguments.items() if not isinstance(x, Known)}
+    for name, array in arrays.items():
+        _check_array(name, array, name in written)
+    if 0 in grid:
+        return
+    copies = _copies(
+        {n: x for n, x in arrays.items() if isinstance(x, np.ndarray)}, written, device
+    )
+    addresses = {name: _address(copies.get(name, array)) for name, array in arrays.items()}
+    sizes = [size for array in arrays.values() for size in array.shape]
+    values = [addresses.get(name, x) for name, x in arguments.items()]
+    compiled._launch(device, grid, [*values, *sizes, *grid])
+    for name in written & copies.keys():
+        _copy_back(copies[name], arrays[name])
+
+
+def _check_array(name: str, array: Array | DeviceArray, is_written: bool) -> None:
+    is_writable = array._is_writable if isinstance(array, DeviceArray) else array.flags.writeable
+    if is_written and not is_writable:
+        raise InputError(f"'{name}' is read-only, but the kernel writes it.")
+    if isinstance(array, DeviceArray) and array._strides is not None:
+        raise InputError(f"'{name}' is on {array.device}, so it must be contiguous.")
+
+
+def _address(array: Array | DeviceArray) -> int:
+    return array._address if isinstance(array, DeviceArray) else array.ctypes.data
+
+
+def _copies(
+    arrays: Mapping[str, Array], written: set[str], device: Device
+) -> dict[str, Array | DeviceArray]:
+    """A stand-in for each array that a kernel can't use where it is. One given twice has one."""
+    is_host = device.properties.kind in ("cpu", "sim")
+    places = {
+        name: (x.ctypes.data, x.shape, x.strides, x.dtype)
+        for name, x in arrays.items()
+        if not (is_host and x.flags.c_contiguous and x.flags.aligned and x.dtype.isnative)
+    }
+    made: dict[object, Array | DeviceArray] = {}
+    for name, place in places.items():
+        for other in arrays if name in written else written & arrays.keys():
+            if places.get(other) != place and np.shares_memory(arrays[name], arrays[other]):
+                raise InputError(
+                    f"'{name}' must be copied for this launch, but it overlaps '{other}'.\n"
+                    "  Pass the whole array, and slice it in the kernel."
+                )
+        if place not in made:
+            native = arrays[name].dtype.newbyteorder("=")
+            made[place] = (
+                np.array(arrays[name], native, order="C")
+                if is_host
+                else DeviceArray(arrays[name], device.properties.name)
+            )
+    return {name: made[place] for name, place in places.items()}
+
+
+def _copy_back(copy: Array | DeviceArray, array: Array) -> None:
+    if isinstance(copy, DeviceArray) and array.flags.c_contiguous and array.dtype.isnative:
+        copy._download(array, DEFAULT_STREAM)
+    else:
+        array[...] = np.asarray(copy)

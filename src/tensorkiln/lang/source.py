@@ -1,0 +1,85 @@
+"""Finds a function's syntax tree and the names around it, and points at its lines."""
+
+import ast
+import builtins
+import linecache
+from functools import cached_property, lru_cache
+from types import CodeType, FunctionType
+
+from tensorkiln.errors import UnsupportedError
+
+
+class Refusal(Exception):
+    """Says what can't be compiled. Whoever knows the line makes an `UnsupportedError` of it."""
+
+
+class Source:
+    """The file is read at once, in case it changes before the first launch."""
+
+    def __init__(self, function: FunctionType) -> None:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"Only a Python function can be compiled, not {function!r}.")
+        self.function, self.file = function, function.__code__.co_filename
+        self.name = function.__name__.strip("<>")
+        linecache.checkcache(self.file)
+        self._lines = linecache.getlines(self.file, function.__globals__)
+
+    @cached_property
+    def body(self) -> list[ast.stmt]:
+        code = self.function.__code__
+        found = [x for x in _definitions("".join(self._lines)) if _is_source_of(x, code)]
+        if not found:
+            raise UnsupportedError(
+                f"The source of {self.name} can't be found in {self.file}.\n"
+                "  Define it in a file or a notebook."
+            )
+        tree = found[-1]
+        if isinstance(tree, ast.Lambda):
+            return [ast.copy_location(ast.Return(tree.body), tree.body)]
+        return tree.body
+
+    def captured(self, name: str) -> object:
+        """What a name means that the function hasn't assigned."""
+        code = self.function.__code__
+        if name in code.co_varnames:
+            raise Refusal(f"'{name}' has no value yet")
+        cells = dict(zip(code.co_freevars, self.function.__closure__ or (), strict=True))
+        if name in cells:
+            try:
+                return cells[name].cell_contents
+            except ValueError:
+                raise Refusal(f"'{name}' has no value yet") from None
+        for names in (self.function.__globals__, vars(builtins)):
+            if name in names:
+                return names[name]
+        raise Refusal(f"'{name}' is not defined")
+
+    def quote(self, node: ast.stmt | ast.expr) -> str:
+        """As in a traceback."""
+        line = self._lines[node.lineno - 1].rstrip()
+        end = node.end_col_offset if node.end_lineno == node.lineno else None
+        before, marked = (line.encode()[:n].decode().lstrip() for n in (node.col_offset, end))
+        carets = " " * len(before) + "^" * (len(marked) - len(before))
+        return f"  {self.file}:{node.lineno}, in {self.name}\n    {line.lstrip()}\n    {carets}"
+
+
+@lru_cache(maxsize=16)
+def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
+    """Outer ones come first."""
+    try:
+        tree = ast.parse(text)
+    except SyntaxError:
+        return []
+    return [x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef | ast.Lambda)]
+
+
+def _is_source_of(tree: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
+    if isinstance(tree, ast.FunctionDef):
+        first = min(x.lineno for x in (tree, *tree.decorator_list))
+        return (tree.name, first) == (code.co_name, code.co_firstlineno)
+    if (code.co_name, code.co_firstlineno) != ("<lambda>", tree.lineno):
+        return False
+    # A line may have several. Instructions that come from no text have empty spans.
+    spans = [(line, start) for line, _, start, end in code.co_positions() if line and end]
+    first_place, last_place = (tree.lineno, tree.col_offset), (tree.end_lineno, tree.end_col_offset)
+    return all(first_place <= span <= last_place for span in spans)

@@ -1,0 +1,116 @@
+"""Makes the procedure that a function becomes for some types of arguments."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import InputError
+from tensorkiln.graph import Node
+from tensorkiln.graph.procedures import Block, Procedure, Storage
+from tensorkiln.lang.arrays import View
+from tensorkiln.lang.numbers import Kind, Known, Scalar, kind_of
+from tensorkiln.lang.pruning import prune
+from tensorkiln.lang.writer import Names, Writer
+from tensorkiln.targets import MOST_GROUP_DEPTH, MOST_GROUP_THREADS
+
+Triple = tuple[int, int, int]
+
+
+class ArrayType(NamedTuple):
+    dtype: DType
+    rank: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An argument that is compiled in. Its text tells `(1,)` from `(1.0,)`."""
+
+    value: Any
+    text: str = field(repr=False)
+
+
+ArgumentType = ArrayType | Kind | Constant
+
+
+def type_of(name: str, value: Any) -> ArgumentType:
+    """An array must be one that has a NumPy `dtype` and a `shape`."""
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        raise InputError(f"'{name}' is {value}, which doesn't fit in 64 bits.")
+    if isinstance(value, Known):
+        return kind_of(value)
+    if is_constant(value):
+        return Constant(value, repr(value))
+    dtype = value.dtype.newbyteorder("=")
+    if dtype not in dtypes.NATIVE and dtype not in dtypes.HALVES:
+        raise InputError(f"'{name}' is an array of {dtype}, which a kernel can't compute with.")
+    return ArrayType(dtype, len(value.shape))
+
+
+def is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(isinstance(x, Known) or is_constant(x) for x in value)
+    return value is None or isinstance(value, str | np.dtype) or callable(value)
+
+
+def three_sizes(given: Any, what: str, convert: Callable[[Any], Any] = operator.index) -> Any:
+    try:
+        sizes = tuple(map(convert, given if isinstance(given, tuple | list) else [given]))
+    except TypeError:
+        sizes = ()
+    if not 1 <= len(sizes) <= 3 or any(isinstance(x, int) and x < 0 for x in sizes):
+        raise InputError(f"A {what} is a count, or a tuple of up to three, and not {given!r}.")
+    return (*sizes, 1, 1)[:3]
+
+
+def group_sizes(given: object) -> Triple:
+    group: Triple = three_sizes(given, "group")
+    if not 1 <= math.prod(group) <= MOST_GROUP_THREADS or group[2] > MOST_GROUP_DEPTH:
+        raise InputError(
+            f"A group can't be {given}. It has from 1 to {MOST_GROUP_THREADS} threads, "
+            f"and at most {MOST_GROUP_DEPTH} along a third axis."
+        )
+    return group
+
+
+def specialize(
+    name: str,
+    types: Mapping[str, ArgumentType],
+    group: Triple,
+    wave: int,
+    write: Callable[[Writer, Names], object],
+) -> Procedure:
+    """`write` is given what each argument is inside the kernel."""
+    writer, names = Writer(group, wave), Names()
+    parameters: list[Node] = []
+    arrays = []
+    for key, type in types.items():
+        if isinstance(type, Constant):
+            names[key] = type.value
+            continue
+        parameters.append(ops.parameter(dtypes.carrier(type.dtype)))
+        if isinstance(type, Kind):
+            names[key] = Scalar(parameters[-1], type.is_weak)
+        else:
+            shape = tuple(ops.parameter(dtypes.int64) for _ in range(type.rank))
+            arrays.append(Storage(key, "global", parameters[-1], shape))
+            names[key] = View.of(arrays[-1], type.dtype)
+    with writer.active():
+        write(writer, names)
+    body = prune(Block(tuple(writer.steps)))
+    used = {operand for step in body.walk() for operand in step.operands}
+    arrays += (array for array in writer.arrays.values() if array.handle in used)
+    ids = writer.local_ids, writer.group_ids, writer.group_counts
+    return Procedure(symbol_for(name), tuple(parameters), tuple(arrays), body, group, wave, *ids)
+
+
+def symbol_for(name: str) -> str:
+    """A name that every assembler takes."""
+    plain = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return plain if plain != "_" else "kernel"

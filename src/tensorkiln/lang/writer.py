@@ -1,0 +1,178 @@
+"""Collects a kernel's steps, and joins the values of variables where paths meet."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import DType
+from tensorkiln.graph import Node
+from tensorkiln.graph.procedures import Block, Step, Storage
+from tensorkiln.lang.numbers import Known, Scalar, as_node, describe, is_number, kind_of, promote
+from tensorkiln.lang.source import Refusal
+
+T = TypeVar("T")
+Names = dict[str, Any]
+
+UNSET: Any = object()
+MOST_PASSES = 32  # over a loop. Each but the last widens a variable, so few are ever needed
+
+_current: ContextVar["Writer"] = ContextVar("writer")
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """What a variable holds after paths that disagree. Only using it is an error."""
+
+    reason: str
+
+
+class Writer:
+    """Without a `group`, it writes a scalar function, which knows nothing of threads."""
+
+    def __init__(self, group: tuple[int, int, int] | None = None, wave: int = 0) -> None:
+        self.group, self.wave = group, wave
+        self.steps: list[Step] = []
+        self.arrays: dict[object, Storage] = {}
+        self.local_ids, self.group_ids, self.group_counts = (
+            tuple(ops.parameter(dtypes.int64) for _ in range(3)) for _ in range(3)
+        )
+        self.places: list[Any] = []  # the expressions that are being translated, outermost first
+        self.line = ""
+        self.target_name = ""  # of the latest assignment, which names any array that it makes
+        self.work = 0  # how many statements have been translated
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def emit(self, action: str, *operands: Node, gives: DType | None = None) -> Any:
+        results = () if gives is None else (ops.parameter(gives),)
+        self.steps.append(Step(action, operands, results, line=self.line))
+        return results[0] if results else None
+
+    def _aside(self, write: Callable[[], T]) -> tuple[tuple[Step, ...], T]:
+        outer, self.steps = self.steps, []
+        try:
+            result = write()
+            return tuple(self.steps), result
+        finally:
+            self.steps = outer
+
+    def branch(self, condition: Scalar | bool, then: Callable[[], T], other: Callable[[], T]) -> T:
+        if not isinstance(condition, Scalar):
+            return then() if condition else other()
+        (first, a), (second, b) = self._aside(then), self._aside(other)
+        rows: list[tuple[Node, Node, Node]] = []
+
+        def meet(x: object, y: object) -> Scalar:
+            dtype, is_weak = promote(x, y, exact=True)
+            sides = as_node(x, dtype), as_node(y, dtype)
+            if not (first or second):  # arithmetic can't fail, so both sides may be computed
+                return Scalar(ops.where(condition.node, *sides), is_weak)
+            rows.append((ops.parameter(dtype), *sides))
+            return Scalar(rows[-1][0], is_weak)
+
+        joined: T = _join(a, b, meet)
+        if first or second:
+            results, xs, ys = (tuple(row[n] for row in rows) for n in range(3))
+            blocks = Block(first, xs), Block(second, ys)
+            self.steps.append(Step("if", (condition.node,), results, blocks))
+        return joined
+
+    def loop(self, initial: Names, flag: str, trip: Callable[[Names], Names]) -> Names:
+        """Repeat `trip` while the name `flag` is true.
+
+        It is translated until that teaches nothing new about which names change, or their dtypes.
+        """
+        initial = initial | {flag: Scalar(as_node(initial[flag]), True)}
+        carried = [Scalar(ops.parameter(dtypes.bool_), True)]
+        state, work = initial | {flag: carried[0]}, self.work
+
+        def meet(old: Any, new: object) -> Any:
+            kind = promote(old, new, exact=True)
+            if any(old is x for x in carried) and kind == kind_of(old):
+                return old
+            carried.append(Scalar(ops.parameter(kind.dtype), kind.is_weak))
+            return carried[-1]
+
+        for _ in range(MOST_PASSES):
+            self.work = work
+            steps, after = self._aside(lambda: trip(dict(state)))  # noqa: B023
+            before, state = state, _join(state, after, meet)
+            if _is_same(before, state):
+                break
+        else:
+            raise Refusal("the types of this loop's variables keep changing")
+        firsts, nexts = dict(_leaves(state, initial)), dict(_leaves(state, after))
+        live = [x for x in carried if x in firsts]
+        operands = tuple(as_node(_or(firsts[x], False), x.node.dtype) for x in live)
+        results = tuple(as_node(_or(nexts[x], x), x.node.dtype) for x in live)
+        nodes = tuple(x.node for x in live)
+        self.steps.append(Step("while", operands, nodes, (Block(steps, results),)))
+        return state
+
+
+def current_writer() -> Writer:
+    if (writer := _current.get(None)) is None:
+        raise RuntimeError("This function of tensorkiln.lang only has a meaning inside a kernel.")
+    return writer
+
+
+def _or(value: object, default: object) -> object:
+    return value if is_number(value) else default
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_is_same(a[name], b[name]) for name in a)
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    return isinstance(a, Known | str | range) and repr(a) == repr(b)
+
+
+def _join(a: Any, b: Any, meet: Callable[[Any, Any], Scalar]) -> Any:
+    """A number that only one path sets is 0 on the other."""
+    if isinstance(a, dict):
+        return {name: _join(a.get(name, UNSET), b.get(name, UNSET), meet) for name in a | b}
+    if isinstance(a, Conflict) or _is_same(a, b):
+        return a
+    if isinstance(b, Conflict):
+        return b
+    if a is UNSET or b is UNSET:
+        given = b if a is UNSET else a
+        if not isinstance(given, Scalar | tuple):
+            return given
+        blank = False if isinstance(given, Scalar) else _like(given, [UNSET] * len(given))
+        a, b = (blank, b) if a is UNSET else (a, blank)
+    if is_number(a) and is_number(b):
+        return meet(a, b)
+    if isinstance(a, tuple) and type(a) is type(b) and len(a) == len(b):
+        parts = [_join(x, y, meet) for x, y in zip(a, b, strict=True)]
+        if not any(isinstance(part, Conflict) for part in parts):
+            return _like(a, parts)
+    return Conflict(f"is {describe(a)} on one path, and {describe(b)} on another")
+
+
+def _like(model: tuple[Any, ...], parts: list[Any]) -> tuple[Any, ...]:
+    return tuple.__new__(type(model), parts)
+
+
+def _leaves(state: Any, values: Any) -> Iterator[tuple[Scalar, object]]:
+    """Each scalar of the state, with whatever has its place among the values."""
+    if isinstance(state, Scalar):
+        yield state, values
+    elif isinstance(state, Mapping):
+        for name in state:
+            yield from _leaves(state[name], values.get(name))
+    elif isinstance(state, tuple):
+        for position, part in enumerate(state):
+            yield from _leaves(part, values[position] if isinstance(values, tuple) else None)
