@@ -17,7 +17,7 @@ LINKS = ("offset", "pointer", "address", "bitcast", "add", "sub", "and", "select
 
 class Array(NamedTuple):
     start: Value
-    count: Value | int
+    size: Value | int  # in elements
 
     @property
     def name(self) -> str:

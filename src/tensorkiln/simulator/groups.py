@@ -1,6 +1,7 @@
 """Writes the task that runs some of a kernel's groups, one after another."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from tensorkiln import dtypes
@@ -11,6 +12,8 @@ from tensorkiln.simulator.arrays import size_of
 from tensorkiln.simulator.checks import BLOCK, Head
 from tensorkiln.simulator.regions import RUNNING, Region
 from tensorkiln.simulator.threads import Checked, OneByOne
+from tensorkiln.simulator.variation import Variation
+from tensorkiln.simulator.vectors import SideBySide
 from tensorkiln.simulator.workbench import Workbench, array_bytes, round_up
 from tensorkiln.symbolic import Dim, minimum
 from tensorkiln.targets import Target
@@ -28,12 +31,12 @@ def checked(kernel: Function, wave: int) -> Task:
     return _CheckedGroups(kernel, wave).write()
 
 
-def native(kernel: Function, target: Target, wave: int = NATIVE_WAVE) -> Task:
+def native(kernel: Function, target: Target) -> Task:
     """It finds accesses that are out of bounds, and divergence."""
-    return _Groups(kernel, wave).write()
+    return _NativeGroups(kernel, target.wave or NATIVE_WAVE, target.lanes(dtypes.float32)).write()
 
 
-class _Groups:
+class _Groups(ABC):
     def __init__(self, kernel: Function, wave: int) -> None:
         self.kernel, self.b = kernel, Workbench(kernel, wave)
 
@@ -43,16 +46,26 @@ class _Groups:
         counts = [b.let("groups", b.load(b.grid, Grid.SIZES + axis), low=1) for axis in range(3)]
         share = b.let("share", b.load(b.grid, Grid.GROUPS_IN_TASK))
         b.store(b.head, Head.GRID, b.address(b.grid))
-        first = b.task * share
+        first = b.let("first", b.task * share)
+        row = first // counts[0]
+        ids = [
+            b.variable(b.index(x)) for x in (first % counts[0], row % counts[1], row // counts[1])
+        ]
         with b.range(minimum(first + share, math.prod(counts)), start=first, name="group") as group:
             b.stop_after_fault()
             b.store(b.head, Head.GROUP, group)
-            row = b.let("row", group // counts[0])
-            ids = group - row * counts[0], row % counts[1], row // counts[1]
+            numbers = {
+                "group_id": [x.get() for x in ids],
+                "group_count": list(map(b.index, counts)),
+            }
             for value in self.kernel.instructions():
-                if value.op in ("group_id", "group_count"):
-                    numbers = ids if value.op == "group_id" else counts
-                    b.values[value] = b.index(numbers[value.detail])
+                if value.op in numbers:
+                    b.values[value] = numbers[value.op][value.detail]
+            carry = b.index(1)  # counting on is quicker than dividing again
+            for variable, number, count in zip(ids, *numbers.values(), strict=True):
+                wraps = (number + carry).equals(count)
+                variable.set(b.select(wraps, 0, number + carry))
+                carry = b.convert(wraps, dtypes.int64)
             self.start_group()
             self.steps(b.plan.steps)
         return Task(b.function, Manual(b.shape, b.scratch_bytes, b.sites))
@@ -105,8 +118,8 @@ class _Groups:
     def loop_body(self, steps: Block) -> None:
         self.steps(steps)
 
-    def region(self, region: Region) -> None:
-        OneByOne(self.b, region).write()
+    @abstractmethod
+    def region(self, region: Region) -> None: ...
 
     def anyone(self) -> Value:
         b = self.b
@@ -121,6 +134,20 @@ class _Groups:
             failed = b.call(checks.meet(), b.head, b.site(meeting), b.marks(), b.threads, width)
             with b.when(failed.differs(0)):
                 b.return_()
+
+
+class _NativeGroups(_Groups):
+    def __init__(self, kernel: Function, wave: int, lanes: int) -> None:
+        super().__init__(kernel, wave)
+        self.variation = Variation(kernel)
+        fitting = min(lanes, 1 << (self.b.shape[0] - 1).bit_length())
+        self.lanes = fitting if self.variation.suits_vectors(self.b.arrays) else 1
+
+    def region(self, region: Region) -> None:
+        if self.lanes > 1:
+            SideBySide(self.b, region, self.variation, self.lanes).write()
+        else:
+            OneByOne(self.b, region).write()
 
 
 class _CheckedGroups(_Groups):
@@ -139,6 +166,8 @@ class _CheckedGroups(_Groups):
         super().start_group()
         b = self.b
         b.store(b.head, Head.SHARED_BYTES, b.shared_bytes)
+        for number, start in enumerate((0, self.shadow_bytes // 2)):
+            b.store(b.head, Head.SHADOWS + number, b.address(b.offset(self.shadows, start)))
         b.store(b.head, b.lanes(Head.DECOY, BLOCK // 8), 0)
         self.fill(b.offset(b.head, Head.SIZE), b.shared_bytes, POISON)
         self.fill(self.shadows, self.shadow_bytes, 0)

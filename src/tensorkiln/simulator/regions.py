@@ -32,6 +32,10 @@ class Region:
     body: Block
     break_mark: int  # for a thread that leaves a lifted `repeat`
 
+    def mark_for(self, exit: Value) -> int:
+        """Given a `break`, a `return` or a `park`."""
+        return {"break": self.break_mark, "return": RETURNED}.get(exit.op, exit.detail)
+
 
 def statements(block: Block) -> Iterator[Statement]:
     """Those of a block, and of the blocks in it."""
@@ -178,7 +182,7 @@ class Plan:
         if self.is_uniform(loop.count) and not escapes(loop.body):
             return [For(loop.index, loop.count, self._cut(loop.body, done, break_mark))]
         goes_on = self._new("lt", loop.index, loop.count, type=ValueType(dtypes.bool_))
-        test = [goes_on, If(goes_on, [], [self._park(done)])]
+        test: Block = [goes_on, If(goes_on, [], [self._park(done)])]
         body = [*self._cut([*test, *loop.body], done, break_mark), *until_idle]
         endless = For(loop.index, self._b.index(ENDLESS), body)
         return [Repeat([endless]), self._move(done, RUNNING)]

@@ -1,15 +1,15 @@
 """Writes a region as a loop that runs it for one thread after another."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from tensorkiln import dtypes
 from tensorkiln.abi import Fault
 from tensorkiln.loops import Block, For, If, Repeat, Value, ValueType, Variable
-from tensorkiln.simulator import checks
+from tensorkiln.simulator import checks, watching
 from tensorkiln.simulator.arrays import ACCESSES, pointer_of, size_of
-from tensorkiln.simulator.checks import Head, Use
-from tensorkiln.simulator.regions import RETURNED, RUNNING, Region, contains, escapes
+from tensorkiln.simulator.checks import Head
+from tensorkiln.simulator.regions import RUNNING, Region, contains, escapes
+from tensorkiln.simulator.watching import Use
 from tensorkiln.simulator.workbench import Workbench, array_bytes, unknown_sources
 from tensorkiln.symbolic import Dim
 
@@ -26,7 +26,10 @@ class OneByOne:
 
     def write(self) -> None:
         b = self.b
-        with self.each_thread(), ExitStack() as stack:
+        width, height, _ = b.shape
+        with b.each_thread() as self.ids, ExitStack() as stack:
+            self.thread = self.ids[0] + width * (self.ids[1] + height * self.ids[2])
+            self.start_thread()
             if b.plan.parks:
                 stack.enter_context(b.when(b.load(b.marks(), self.thread).equals(RUNNING)))
             if has_exits := escapes(self.region.body):
@@ -35,13 +38,8 @@ class OneByOne:
             if has_exits:
                 b.leave()
 
-    @contextmanager
-    def each_thread(self, step: int = 1) -> Iterator[None]:
-        b, (width, height, depth) = self.b, self.b.shape
-        with b.range(depth, name="z") as z, b.range(height, name="y") as y:
-            with b.range(width, step=step, name="x") as x:
-                self.ids, self.thread = [x, y, z], x + width * (y + height * z)
-                yield
+    def start_thread(self) -> None:
+        """For subclasses."""
 
     def block(self, block: Block) -> None:
         for statement in block:
@@ -107,32 +105,24 @@ class OneByOne:
             return b.offset(arrays, self.thread * (size // value.dtype.itemsize))
         return b.copy(value, [self.values[x] for x in value.operands])
 
-    def slot(self, owner: object, type: ValueType, thread: Dim) -> Value:
-        """Where a thread keeps something between regions."""
-        dtype = dtypes.int64 if type.space else type.dtype
-        start = self.b.reserve(owner, self.b.seats * dtype.itemsize * type.lanes)
-        index = thread * type.lanes + start // dtype.itemsize
-        return self.b.offset(self.b.pointer(self.b.head, dtype), index)
-
     def fetch(self, value: Value, thread: Dim, owner: object = None) -> Value:
-        slot = self.slot(owner or value, value.type, thread)
+        slot = self.b.slot(owner or value, value.type, thread)
         kept = self.b.emit("load", [slot], ValueType(slot.dtype, value.lanes))
         return self.b.pointer(kept, value.dtype) if value.type.space else kept
 
     def keep(self, owner: object, new: Value) -> None:
-        slot = self.slot(owner, new.type, self.thread)
+        slot = self.b.slot(owner, new.type, self.thread)
         self.b.emit("store", [self.b.address(new) if new.type.space else new, slot], new.type)
 
     def instruction(self, value: Value) -> None:
         b, operands = self.b, value.operands
         match value.op:
-            case "extent" | "prefetch":
+            case "extent" | "prefetch" | "pause":
                 return None
             case "break" if self._returned:
                 return b.leave()
             case "break" | "return" | "park":
-                marks = {"break": self.region.break_mark, "return": RETURNED}
-                return self.park(marks.get(value.op, value.detail))
+                return self.park(self.region.mark_for(value))
             case "variable" if value in b.carried:
                 return None
             case "set" if operands[0] in b.carried:
@@ -150,7 +140,9 @@ class OneByOne:
                 if value.op in ACCESSES and value in b.arrays:
                     position = int(value.op == "store")
                     given[position] = self.guard(value, given[position])
-                result = b.copy(value, given)
+                result = (
+                    b.update(value, *given) if value.op == "atomic_update" else b.copy(value, given)
+                )
         self.values[value] = result
         if value in b.carried:
             self.keep(value, result)
@@ -160,7 +152,7 @@ class OneByOne:
         """The address and the bytes of the array. Of several, it is the one that has `address`."""
         b, found = self.b, []
         for array in b.arrays[access]:
-            count = self.value(array.count) if isinstance(array.count, Value) else array.count
+            count = self.value(array.size) if isinstance(array.size, Value) else array.size
             size = b.index(array.start.dtype.itemsize) * count
             found.append((b.address(self.value(array.start)), size))
         start, limit = found[0]
@@ -187,11 +179,8 @@ class Checked(OneByOne):
         super().__init__(b, region)
         self.grain = grain
 
-    @contextmanager
-    def each_thread(self, step: int = 1) -> Iterator[None]:
-        with super().each_thread(step):
-            self.b.store(self.b.head, Head.THREAD, self.thread)
-            yield
+    def start_thread(self) -> None:
+        self.b.store(self.b.head, Head.THREAD, self.thread)
 
     def loop_body(self, body: Block) -> None:
         self.b.stop_after_fault()
@@ -199,9 +188,9 @@ class Checked(OneByOne):
 
     def guard(self, access: Value, pointer: Value) -> Value:
         b, address = self.b, self.b.address(pointer)
-        check = checks.access(size_of(access))
+        check = watching.access(size_of(access))
         if any(array.start.op == "shared" for array in b.arrays[access]):
             uses = {"load": Use.READ, "store": Use.WRITE}
-            check = checks.access(size_of(access), uses.get(access.op, Use.ATOMIC), self.grain)
+            check = watching.access(size_of(access), uses.get(access.op, Use.ATOMIC), self.grain)
         safe = b.call(check, b.head, b.site(access), address, *self.bounds(access, address))
         return b.pointer(safe, pointer_of(access).dtype)

@@ -1,16 +1,18 @@
 """The function that a kernel is rewritten into, with its scratch memory and its sites."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from tensorkiln import dtypes
 from tensorkiln.abi import Grid, Site
 from tensorkiln.dtypes import DType
-from tensorkiln.loops import Builder, For, Function, Value, ValueType, pointer_to
+from tensorkiln.loops import Builder, For, Function, Statement, Value, ValueType, pointer_to
 from tensorkiln.loops.ir import PURE
 from tensorkiln.simulator.arrays import find_arrays, pointer_of, size_of
 from tensorkiln.simulator.checks import ARRAY_ALIGNMENT, BLOCK, WORDS, Head
 from tensorkiln.simulator.regions import Plan, operands_of, statements
+from tensorkiln.symbolic import Dim
 
 ACTIONS = {"load": "reads", "store": "writes", "barrier": "barrier", "exchange": "exchange"}
 
@@ -32,7 +34,8 @@ class Workbench(Builder):
         super().__init__(kernel.name)
         assert kernel.group
         self.shape, self.wave, self.threads = kernel.group, wave, math.prod(kernel.group)
-        self.seats = round_up(self.threads, BLOCK)  # whole waves, and whole vectors
+        # There is room for whole waves, and for a vector that starts near the end of the last row.
+        self.seats = round_up(self.threads + -self.shape[0] % BLOCK, BLOCK)
         self.plan, self.arrays = Plan(kernel), find_arrays(kernel)
         self.carried = self._find_carried()
         self.sites: list[Site] = []
@@ -58,9 +61,9 @@ class Workbench(Builder):
             carried.update(x for x in used if not self.plan.is_derived(x))
         return carried
 
-    def needs(self, statement: object) -> list[Value]:
+    def needs(self, statement: Statement) -> list[Value]:
         if not isinstance(statement, Value):
-            return list(operands_of(statement))  # type: ignore[arg-type]
+            return list(operands_of(statement))
         if statement.op in ("exchange", "extent"):
             return list(statement.operands[1:]) if statement.op == "exchange" else []
         bounds = (x for array in self.arrays.get(statement, ()) for x in array)
@@ -77,6 +80,24 @@ class Workbench(Builder):
             # The gap keeps a thread's many variables out of each other's cache sets.
             self.scratch_bytes += round_up(size, BLOCK) + BLOCK
         return self._places[owner]
+
+    def slot(self, owner: object, type: ValueType, thread: Dim) -> Value:
+        """Where a thread keeps something between regions."""
+        dtype = dtypes.int64 if type.space else type.dtype
+        start = self.reserve(owner, self.seats * dtype.itemsize * type.lanes)
+        index = thread * type.lanes + start // dtype.itemsize
+        return self.offset(self.pointer(self.head, dtype), index)
+
+    @contextmanager
+    def each_thread(self, step: int = 1) -> Iterator[list[Dim]]:
+        """Gives its place along each axis."""
+        width, height, depth = self.shape
+        with (
+            self.range(depth, name="z") as z,
+            self.range(height, name="y") as y,
+            self.range(width, step=step, name="x") as x,
+        ):
+            yield [x, y, z]
 
     def marks(self) -> Value:
         return self.place("marks", dtypes.int16, 2 * self.seats)
@@ -108,6 +129,14 @@ class Workbench(Builder):
             return self.place(value, value.dtype)
         return self.emit(value.op, operands, value.type, value.detail)
 
+    def update(self, atomic: Value, place: Value, operand: Value) -> Value:
+        """A group runs on one core, so adding to its shared memory needs no lock."""
+        if atomic.detail != "add" or atomic.operands[0].type.space != "shared":
+            return self.copy(atomic, [place, operand])
+        old = self.load(place)
+        self.store(place, 0, old + operand)
+        return old
+
     def uniform(self, value: Value) -> Value:
         for needed in unknown_sources(value, self.values):
             self.values[needed] = self.copy(needed, [self.values[x] for x in needed.operands])
@@ -117,7 +146,7 @@ class Workbench(Builder):
         self._effect("break", ())
 
 
-def unknown_sources(value: Value, known: dict[Value, Value]) -> list[Value]:
+def unknown_sources(value: Value, known: Mapping[Value, object]) -> list[Value]:
     """A value and all that it is made of, operands first. Chains are too long for recursion."""
     order: dict[Value, None] = {}
     pending = [value]
