@@ -31,9 +31,9 @@ def checked(kernel: Function, wave: int) -> Task:
     return _CheckedGroups(kernel, wave).write()
 
 
-def native(kernel: Function, target: Target) -> Task:
+def native(kernel: Function, target: Target, wave: int = NATIVE_WAVE) -> Task:
     """It finds accesses that are out of bounds, and divergence."""
-    return _NativeGroups(kernel, target.wave or NATIVE_WAVE, target.lanes(dtypes.float32)).write()
+    return _NativeGroups(kernel, wave, target.lanes(dtypes.float32)).write()
 
 
 class _Groups(ABC):

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from tensorkiln import dtypes
 from tensorkiln.loops import Value, ValueType
 from tensorkiln.simulator import checks
-from tensorkiln.simulator.arrays import pointer_of
+from tensorkiln.simulator.arrays import ATOMICS, pointer_of
 from tensorkiln.simulator.checks import outside
 from tensorkiln.simulator.variation import root_of
 from tensorkiln.simulator.workbench import Workbench, array_bytes, unknown_sources
@@ -97,11 +97,7 @@ class Lanes:
                 return self._together(access, start, Ramp(index * self.count, 1), data)
             places = self.vector(index) * self.count + self.vector(Ramp(b.index(0), 1))
             return self._together(access, start, places, data)
-        if (
-            is_alike
-            or access.op == "atomic_update"
-            or (isinstance(index, Ramp) and index.step != 1)
-        ):
+        if is_alike or access.op in ATOMICS or (isinstance(index, Ramp) and index.step != 1):
             self._check(access, index)
             return self._together(access, start, index, data)
 
@@ -159,7 +155,7 @@ class Lanes:
     ) -> Value:
         b, type = self.b, ValueType(start.dtype, self.count)
         vectors, mask = list(map(self.vector, data)), [] if self.mask is None else [self.mask]
-        if access.op == "atomic_update":
+        if access.op in ATOMICS:
             return self._in_turn(access, start, self.vector(index), *vectors)
         scalars = [x for x in (*data, index) if isinstance(x, Value) and x.lanes == 1]
         if len(scalars) == len(data) + 1:
@@ -171,17 +167,17 @@ class Lanes:
         op = "scatter" if data else "gather"
         return b.emit(op, [*vectors, start, self.vector(index), *mask], type)
 
-    def _in_turn(self, access: Value, start: Value, *vectors: Value) -> Value:
+    def _in_turn(self, atomic: Value, start: Value, *vectors: Value) -> Value:
         b, everyone = self.b, self.b.lanes(0, self.count)
-        indices, operands, running = staged = [
-            b.local(x.dtype, self.count) for x in (*vectors, self.running())
-        ]
-        for array, vector in zip(staged, (*vectors, self.running()), strict=True):
-            b.store(array, everyone, vector)
-        with b.range(self.count, name="lane") as lane, b.when(b.load(running, lane)):
-            place = b.offset(start, b.let("index", b.load(indices, lane)))
-            b.store(operands, lane, b.update(access, place, b.load(operands, lane)))
-        return b.load(operands, everyone)
+        results, staged = b.local(atomic.dtype, self.count), []
+        for vector in self.running(), *vectors:
+            staged.append(b.local(vector.dtype, self.count))
+            b.store(staged[-1], everyone, vector)
+        with b.range(self.count, name="lane") as lane, b.when(b.load(staged[0], lane)):
+            index, *operands = (b.load(array, lane) for array in staged[1:])
+            place = b.offset(start, b.let("index", index))
+            b.store(results, lane, b.copy(atomic, [place, *operands]))
+        return b.load(results, everyone)
 
 
 def _ramp(op: str, operands: list[Lanewise]) -> Ramp | None:

@@ -140,9 +140,7 @@ class OneByOne:
                 if value.op in ACCESSES and value in b.arrays:
                     position = int(value.op == "store")
                     given[position] = self.guard(value, given[position])
-                result = (
-                    b.update(value, *given) if value.op == "atomic_update" else b.copy(value, given)
-                )
+                result = b.copy(value, given)
         self.values[value] = result
         if value in b.carried:
             self.keep(value, result)

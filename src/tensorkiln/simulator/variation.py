@@ -1,10 +1,9 @@
 """Finds what may differ among threads that are neighbours along axis 0, and so share vectors."""
 
-from tensorkiln.loops import Block, For, Function, If, Repeat, Value
-from tensorkiln.simulator.arrays import Array, pointer_of
+from collections.abc import Callable, Iterator
 
-# Threads that are in step would wait for ever on a lock that one of them holds.
-LOCKS = ("atomic_replace", "atomic_load", "atomic_add", "atomic_swap", "compare_swap")
+from tensorkiln.loops import Block, For, Function, If, Repeat, Value
+from tensorkiln.simulator.arrays import ATOMICS, Array, pointer_of
 
 
 def root_of(pointer: Value) -> Value:
@@ -13,10 +12,23 @@ def root_of(pointer: Value) -> Value:
     return pointer
 
 
+def _is_atomic(value: Value) -> bool:
+    return value.op in ATOMICS
+
+
+def _is_personal(value: Value) -> bool:
+    return value.op in ("local", "exchange", *ATOMICS) or (value.op, value.detail) == (
+        "local_id",
+        0,
+    )
+
+
 class Variation:
-    def __init__(self, kernel: Function) -> None:
+    """What depends on the sources, through data or through control."""
+
+    def __init__(self, kernel: Function, is_source: Callable[[Value], bool] = _is_personal) -> None:
         self._kernel = kernel
-        self.varying: set[Value] = set()
+        self.varying = set(filter(is_source, kernel.instructions()))
         self.parting: set[Value] = set()  # each `break` that some threads may take before others
         self._depths: dict[Value, int] = {}
         known = -1
@@ -24,14 +36,22 @@ class Variation:
             self._visit(kernel.body, 0, [])
 
     def suits_vectors(self, arrays: dict[Value, list[Array]]) -> bool:
-        """The kernel's values must be scalars, and its pointers plain places in arrays."""
-        return all(map(_is_plain, self._kernel.instructions())) and all(
-            array.start is root_of(pointer_of(access)) and array.size not in self.varying
-            for access, (array, *_) in arrays.items()
+        """The kernel's values must be scalars, and its pointers plain places in arrays.
+
+        Nor may it wait for a lock, which another thread of the same vector might hold.
+        """
+        return (
+            all(map(_is_plain, self._kernel.instructions()))
+            and not Variation(self._kernel, _is_atomic).parting
+            and all(
+                array.start is root_of(pointer_of(access)) and array.size not in self.varying
+                for access, (array, *_) in arrays.items()
+            )
         )
 
     def parts(self, loop: Repeat) -> bool:
-        return not self.parting.isdisjoint(_breaks(loop.body))
+        """Whether its threads may leave it at different times. From a `for`, they are taken to."""
+        return any(x in self.parting or is_nested for x, is_nested in _breaks(loop.body))
 
     def _visit(self, block: Block, depth: int, loops: list[int]) -> None:
         """`depth` counts the varying control flow around the block.
@@ -41,7 +61,6 @@ class Variation:
         for statement in block:
             match statement:
                 case For():
-                    self.parting.update(_breaks(statement.body))
                     self._visit(statement.body, depth + (statement.count in self.varying), loops)
                 case If():
                     for side in statement.body, statement.otherwise:
@@ -56,8 +75,6 @@ class Variation:
                 case Value(op="set", operands=(variable, new)):
                     if new in self.varying or depth > self._depths[variable]:
                         self.varying.add(variable)
-                case Value(op="local" | "exchange" | "atomic_update") | Value("local_id", _, 0):
-                    self.varying.add(statement)
                 case Value() if not self.varying.isdisjoint(statement.operands):
                     self.varying.add(statement)
 
@@ -65,17 +82,16 @@ class Variation:
 def _is_plain(value: Value) -> bool:
     if value.type.space:
         return value.op in ("offset", "shared", "local")
-    is_lock = value.op in LOCKS or (value.op, value.detail) == ("atomic_update", "swap")
-    is_vector = any(x.lanes > 1 for x in (value, *value.operands))
-    return not (is_lock or is_vector or value.op == "address")
+    return value.op != "address" and all(x.lanes == 1 for x in (value, *value.operands))
 
 
-def _breaks(block: Block) -> list[Value]:
-    """Those that leave the block."""
-    found = []
+def _breaks(block: Block, is_nested: bool = False) -> Iterator[tuple[Value, bool]]:
+    """Each that leaves the block, and whether it is inside a `for`."""
     for statement in block:
-        if isinstance(statement, For | If):
-            found += _breaks(statement.body) + _breaks(getattr(statement, "otherwise", []))
-        elif isinstance(statement, Value) and statement.op == "break":
-            found.append(statement)
-    return found
+        match statement:
+            case For():
+                yield from _breaks(statement.body, is_nested=True)
+            case If():
+                yield from _breaks([*statement.body, *statement.otherwise], is_nested)
+            case Value(op="break"):
+                yield statement, is_nested

@@ -127,15 +127,13 @@ class Workbench(Builder):
             return self.constant(value.detail, value.dtype, value.lanes)
         if value.op == "shared":
             return self.place(value, value.dtype)
+        is_addition = (value.op, value.detail) == ("atomic_update", "add")
+        if is_addition and value.operands[0].type.space == "shared":  # one core needs no lock
+            place, amount = operands
+            old = self.load(place)
+            self.store(place, 0, old + amount)
+            return old
         return self.emit(value.op, operands, value.type, value.detail)
-
-    def update(self, atomic: Value, place: Value, operand: Value) -> Value:
-        """A group runs on one core, so adding to its shared memory needs no lock."""
-        if atomic.detail != "add" or atomic.operands[0].type.space != "shared":
-            return self.copy(atomic, [place, operand])
-        old = self.load(place)
-        self.store(place, 0, old + operand)
-        return old
 
     def uniform(self, value: Value) -> Value:
         for needed in unknown_sources(value, self.values):
