@@ -1,5 +1,6 @@
 """The example's repository, with a table of vectors in the place of MiniLM."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -7,20 +8,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 from serving import onnx_model, serving, write_model
-from tokenizers import Tokenizer, models, pre_tokenizers
 from tritonclient.utils import InferenceServerException
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "embeddings"
 WORDS = {"[PAD]": 0, "clay": 1, "kiln": 2, "fire": 3}
+TOKENIZER = {
+    "version": "1.0",
+    "truncation": {"direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0},
+    "padding": {"direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"},
+    "pre_tokenizer": {"type": "Whitespace"},
+    "model": {"type": "WordLevel", "vocab": WORDS, "unk_token": "[PAD]"},
+}
 TABLE = np.random.default_rng(0).standard_normal((len(WORDS), 384), np.float32)
 
 
 def test_text_goes_in_and_embeddings_come_out(tmp_path):
     skipped = shutil.ignore_patterns("*.onnx")
     repository = shutil.copytree(EXAMPLE / "models", tmp_path / "models", ignore=skipped)
-    tokenizer = Tokenizer(models.WordLevel(WORDS, "[PAD]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(repository / "tokenizer" / "1" / "tokenizer.json"))
+    (repository / "tokenizer" / "1" / "tokenizer.json").write_text(json.dumps(TOKENIZER))
     names = ["input_ids", "attention_mask", "token_type_ids"]
     inputs = dict.fromkeys(names, ("int64", ("batch", "tokens")))
     lookup = onnx_model(lambda op, ids, *_: {"last_hidden_state": op.Gather(TABLE, ids)}, **inputs)

@@ -92,7 +92,7 @@ class Compiled:
             _Runner,
             executable,
             self._run_batch,
-            replicas=sum(group.count or 1 for group in config.instance_group) or 1,
+            replicas=sum(group.count for group in config.instance_group),
             max_queue=batching.default_queue_policy.max_queue_size or max_queue,
             max_wait=batching.max_queue_delay_microseconds * MICROSECOND,
         )

@@ -17,6 +17,7 @@ import uvloop
 
 from tensorkiln.errors import KilnError
 from tensorkiln.serve.http.app import App, MetricsApp
+from tensorkiln.serve.http.connection import Connection
 from tensorkiln.serve.rpc import Service
 from tensorkiln.serve.server import Server
 
@@ -119,7 +120,7 @@ class _Web(uvicorn.Server):
     def __init__(self, app: App, endpoints: Endpoints) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             interface="asgi3",

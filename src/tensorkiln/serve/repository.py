@@ -88,6 +88,8 @@ class Repository:
         else:
             entry = Entry(config, path, _find_files(config, path), uploads=uploads)
         review_settings(config)
+        if config.platform != "ensemble":
+            _complete_instances(config)
         return entry
 
 
@@ -160,6 +162,14 @@ def _settle_backend(config: ModelConfig, filename: str) -> None:
         )
     if config.backend == "onnxruntime":
         config.platform = ONNX_PLATFORM
+
+
+def _complete_instances(config: ModelConfig) -> None:
+    """Clients and Python models expect to find these spelled out."""
+    for position, group in enumerate(config.instance_group or [config.instance_group.add()]):
+        group.name, group.count = group.name or f"{config.name}_{position}", group.count or 1
+        if group.kind == group.KIND_AUTO:
+            group.kind = group.KIND_GPU if group.gpus else group.KIND_CPU
 
 
 def _inside(name: str) -> PurePosixPath:

@@ -182,3 +182,10 @@ def test_hanging_up_cancels_the_request(served, tmp_path):
         [running] = served.server.model("gate").requests
     eventually(lambda: running.is_cancelled)
     (tmp_path / "go").touch()
+
+
+def test_an_offer_of_http_2_is_declined(served):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    text = "\r\nUpgrade: h2c"
+    status, reply = served.fetch(INFER, request("BYTES", (1, 1), data=[text]), headers)
+    assert status == 200 and json.loads(reply)["outputs"][0]["data"] == [text]

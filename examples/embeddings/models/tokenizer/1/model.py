@@ -1,5 +1,6 @@
 """Turns text into MiniLM's inputs."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,13 @@ FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_id
 
 class TritonPythonModel:
     def initialize(self, args):
-        self.tokenizer = Tokenizer.from_file(str(Path(__file__).with_name("tokenizer.json")))
-        self.tokenizer.enable_truncation(MOST_TOKENS)
+        settings = json.loads(Path(__file__).with_name("tokenizer.json").read_bytes())
+        settings["truncation"]["max_length"] = MOST_TOKENS
         # Only requests of one length can share a batch, so few lengths make for full batches.
-        self.tokenizer.enable_padding(pad_to_multiple_of=8)
+        settings["padding"] |= {"strategy": "BatchLongest", "pad_to_multiple_of": 8}
+        self.tokenizer = Tokenizer.from_str(json.dumps(settings))
+        if hasattr(self.tokenizer, "compile"):  # from tokenizers 1.0 on
+            self.tokenizer = self.tokenizer.compile()
 
     def execute(self, requests):
         return [self.tokenize(request) for request in requests]
