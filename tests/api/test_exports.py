@@ -38,7 +38,8 @@ CLASSES = {
         "to_onnx": "(self, outputs, *, metadata=None)",
     },
     "DeviceArray": {
-        **dict.fromkeys(["shape", "dtype", "device", "nbytes"], "property"),
+        **dict.fromkeys(["shape", "dtype", "device", "size", "nbytes"], "property"),
+        "copy": "(self)",
         "numpy": "(self)",
     },
     "Runner": {

@@ -89,7 +89,8 @@ def compile_on(gpu: str | None, model: Program | Source, **options: Any) -> Exec
     from tensorkiln.runtime.gpu.finding import open_device, target_for
 
     device = open_device(gpu)
-    executable = compile(model, **options | {"target": target_for(device)})
+    options["target"] = target_for(device)
+    executable = compile(model, **options)
     executable._engine = executable._loaded().on_device(device)  # type: ignore[attr-defined]
     return executable
 

@@ -5,7 +5,8 @@ from dataclasses import asdict
 import tensorkiln as kiln
 from tensorkiln.cli.options import Json
 from tensorkiln.cli.printing import format_bytes, print_json, print_table, say
-from tensorkiln.runtime.gpu.finding import HARDWARE, devices_of
+from tensorkiln.runtime.gpu.device import HARDWARE
+from tensorkiln.runtime.gpu.finding import devices_of
 
 
 def devices(as_json: Json = False) -> None:

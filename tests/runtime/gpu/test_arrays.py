@@ -135,7 +135,7 @@ def test_idle_memory_is_bounded_and_given_up_when_it_is_needed(kind, gpus):
 def test_an_array_moves_between_devices():
     array = DeviceArray([[1, 2]], "sim")
     assert DeviceArray(array, "sim:0") is array
-    assert repr(array) == "<tensorkiln.DeviceArray int64[1, 2] on sim:0>"
+    assert repr(array) == "<tensorkiln.DeviceArray int64[1, 2] on sim>"
 
 
 def test_what_cannot_be_on_a_device():
@@ -146,5 +146,5 @@ def test_what_cannot_be_on_a_device():
 
 
 def test_code_for_the_cpu_refuses_a_device_array():
-    with pytest.raises(kiln.InputError, match="'x' .* it is on sim:0"):
+    with pytest.raises(kiln.InputError, match=r"'x' .* it is on sim,"):
         build(lambda x: -x, x=(5, 8)).run(x=DeviceArray(X, "sim"))

@@ -29,7 +29,11 @@ def test_device_arrays_give_device_arrays_that_later_runs_leave_alone(kind):
     (first,) = executable.run({"x": DeviceArray(X, kind)})
     (second,) = executable.run({"x": first})
     executable.run({"x": -X})
-    assert (first.device, first.shape, first.dtype) == (f"{kind}:0", X.shape, X.dtype)
+    assert (first.device, first.shape, first.dtype) == (
+        f"{kind}:0".replace("sim:0", "sim"),
+        X.shape,
+        X.dtype,
+    )
     assert_close(first.numpy(), layer(X))
     assert_close(second.numpy(), layer(layer(X)))
 
@@ -176,7 +180,7 @@ FILLER = graph_of(lambda n: ops.full(ops.measure(n), 1, float32), n=(int64, 1))
 
 def test_a_size_that_the_device_cannot_hold_is_an_error(kind):
     executable = executable_for(kind, FILLER)
-    with pytest.raises(MemoryError, match=f"can't allocate .* GiB on {kind}:0"):
+    with pytest.raises(MemoryError, match=f"can't allocate .* GiB on {kind}"):
         executable.run({"n": np.array([1 << 45])})
     assert executable.run({"n": np.array([3])})[0].tolist() == [1, 1, 1]
 

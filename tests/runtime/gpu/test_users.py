@@ -96,7 +96,7 @@ def test_the_commands_take_a_gpu_target(tmp_path, no_gpus, monkeypatch):
     (path := tmp_path / "model.onnx").write_bytes(BYTES)
     assert "cuda is missing" in str(command("run", "--target", "cuda:sm_90").exception or "")
     monkeypatch.undo()
-    assert "Running on sim:0" in command("verify", "--target", "sim").output
+    assert "Running on sim (" in command("verify", "--target", "sim").output
     timed = command("bench", "--target", "sim", "--profile", "--rounds", "1", "--json")
     assert all(kernel["seconds"] > 0 for kernel in json.loads(timed.output)["kernels"])
 
@@ -105,7 +105,7 @@ def test_a_request_for_a_gpu_fails_without_one(no_gpus):
     for provider in (*PROVIDERS.values(), "DmlExecutionProvider"):
         with pytest.raises(kiln.DeviceError, match=f"'{provider}' is not available"):
             ort.InferenceSession(BYTES, providers=[provider])
-    with pytest.raises(kiln.DeviceError, match="(?s)no GPU.*amdgpu is missing.*cuda is missing"):
+    with pytest.raises(kiln.DeviceError, match=r"(?s)no GPU.*amdgpu is missing.*cuda is missing"):
         migraphx.get_target("gpu")
     assert not onnx_backend.supports_device("CUDA")
     assert (ort.get_available_providers(), ort.get_device()) == ([CPU], "CPU")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
@@ -27,8 +29,13 @@ class DeviceArray:
     """
 
     # Whatever may still be writing it comes before the end of the device's default stream.
-
-    __slots__ = ("_address", "_device", "_dtype", "_is_writable", "_owner", "_shape", "_strides")
+    _device: Device
+    _address: int
+    _owner: object  # keeps the memory
+    _shape: tuple[int, ...]
+    _dtype: DType
+    _strides: tuple[int, ...] | None  # in bytes, unless it is contiguous
+    _is_writable: bool
 
     def __new__(cls, value: Any, device: str) -> Self:
         wanted = open_device(device)
@@ -50,15 +57,9 @@ class DeviceArray:
         cls, device: Device, address: int, shape: tuple[int, ...], dtype: DType, owner: object
     ) -> Self:
         self = object.__new__(cls)
-        self._fill(device, address, shape, dtype, owner)
-        return self
-
-    def _fill(
-        self, device: Device, address: int, shape: tuple[int, ...], dtype: DType, owner: object
-    ) -> None:
         self._device, self._address, self._owner = device, address, owner
-        self._shape, self._dtype, self._is_writable = shape, dtype, True
-        self._strides: tuple[int, ...] | None = None  # in bytes, unless it is contiguous
+        self._shape, self._dtype, self._strides, self._is_writable = shape, dtype, None, True
+        return self
 
     @classmethod
     def _empty(cls, device: Device, shape: tuple[int, ...], dtype: DType, purpose: str) -> Self:
@@ -74,8 +75,14 @@ class DeviceArray:
             return None
         device = open_device(name)
         layout, owner = exchange.take(value, device)
-        self = cls._at(device, layout.ctypes.data, layout.shape, layout.dtype, owner)
-        self._is_writable = layout.flags.writeable
+        return cls._like(layout, device, layout.ctypes.data, owner)
+
+    @classmethod
+    def _like(
+        cls, layout: Array, device: Device, address: int, owner: object, is_writable: bool = True
+    ) -> Self:
+        self = cls._at(device, address, layout.shape, layout.dtype, owner)
+        self._is_writable = is_writable and layout.flags.writeable
         self._strides = None if layout.flags.c_contiguous else layout.strides
         return self
 
@@ -92,18 +99,28 @@ class DeviceArray:
         return self._device.properties.name
 
     @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self._shape) * self._dtype.itemsize
+        return self.size * self._dtype.itemsize
+
+    def copy(self) -> DeviceArray:
+        """A contiguous copy on the same device."""
+        result = self._copied(DEFAULT_STREAM)
+        self._device.wait(DEFAULT_STREAM)
+        return result
 
     def numpy(self) -> Array:
         """A copy in the host's memory."""
         if self._strides is None:
             return self._download(np.empty(self._shape, self._dtype), DEFAULT_STREAM)
-        start, end = np.lib.array_utils.byte_bounds(self._layout())
-        span = np.empty(end - start, np.uint8)
-        self._device.download(span.ctypes.data, start, span.size, DEFAULT_STREAM)
-        offset = self._address - start
-        return np.ndarray(self._shape, self._dtype, span.data, offset, self._strides).copy()
+        twin = self._twin()
+        start, end = byte_bounds(twin)
+        source = self._address + start - twin.ctypes.data
+        self._device.download(start, source, end - start, DEFAULT_STREAM)
+        return twin.copy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -127,7 +144,7 @@ class DeviceArray:
         if dl_device not in (None, place):
             raise BufferError(f"an array on {self.device} can't be viewed from another device")
         if copy:
-            return DeviceArray(self.numpy(), self.device).__dlpack__(max_version=max_version)
+            return self.copy().__dlpack__(max_version=max_version)
         if stream != exchange.UNORDERED:
             self._device.wait(DEFAULT_STREAM)
         if isinstance(self._owner, Lease):
@@ -147,6 +164,31 @@ class DeviceArray:
     def _layout(self) -> Array:
         place = self._address, not self._is_writable
         return exchange.layout(place, self._shape, self._strides, self._dtype, owner=self)
+
+    def _twin(self) -> Array:
+        """An array on the host with the same strides, whose elements aren't set."""
+        if self._strides is None:
+            return np.empty(self._shape, self._dtype)
+        start, end = byte_bounds(self._layout())
+        memory = np.empty(end - start, np.uint8).data
+        return np.ndarray(self._shape, self._dtype, memory, self._address - start, self._strides)
+
+    def _view(self, function: Callable[[Array], Array]) -> DeviceArray:
+        """What a function that slices or reshapes arrays gives: a view, wherever NumPy's is one."""
+        view = function(twin := self._twin())
+        if not np.may_share_memory(view, twin):
+            return DeviceArray(function(self.numpy()), self.device)
+        address = self._address + view.ctypes.data - twin.ctypes.data
+        return self._like(view, self._device, address, self._owner, self._is_writable)
+
+    def _copied(self, stream: int) -> DeviceArray:
+        """No kernel gathers strided elements, so they go by way of the host."""
+        result = DeviceArray._empty(self._device, self._shape, self._dtype, "a copy")
+        if self._strides is None:
+            result._copy_from(self, stream)
+        else:
+            result._upload(self.numpy(), stream)
+        return result
 
     # These three are for contiguous arrays, with the same shape and dtype on both sides.
 

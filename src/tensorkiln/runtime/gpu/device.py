@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from tensorkiln.errors import KilnError
 from tensorkiln.targets import Target
 
+HARDWARE = ("cuda", "amdgpu")  # the kinds that a machine may have several of
+
 ALIGNMENT = 256  # of every allocation
 DEFAULT_STREAM = 0
 
@@ -30,7 +32,7 @@ class Properties:
 
     @property
     def name(self) -> str:
-        return f"{self.kind}:{self.number}"
+        return f"{self.kind}:{self.number}" if self.kind in HARDWARE else self.kind
 
 
 class Module(NamedTuple):

@@ -156,13 +156,10 @@ class GpuEngine(BaseEngine):
 
 def _for_kernels(tensor: Tensor, device: Device, stream: int) -> DeviceArray:
     """The tensor itself, or else a contiguous and aligned copy on the device."""
-    if isinstance(tensor, DeviceArray) and tensor._suits_kernels:
-        return tensor
+    if isinstance(tensor, DeviceArray):
+        return tensor if tensor._suits_kernels else tensor._copied(stream)
     array = DeviceArray._empty(device, tensor.shape, tensor.dtype, "an input")
-    if isinstance(tensor, DeviceArray) and tensor._strides is None:
-        array._copy_from(tensor, stream)
-    else:
-        array._upload(np.asarray(tensor), stream)
+    array._upload(tensor, stream)
     return array
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.runtime.dlpack import BFLOAT, HOST, description, from_dlpack
-from tensorkiln.runtime.gpu.device import Device
+from tensorkiln.runtime.gpu.device import HARDWARE, Device
 
 DEVICE_TYPES = {"cuda": 2, "amdgpu": 10, "sim": 12}  # the last is for extensions
 _KINDS = {code: kind for kind, code in DEVICE_TYPES.items()}
@@ -20,6 +20,8 @@ _KINDS = {code: kind for kind, code in DEVICE_TYPES.items()}
 # What `__dlpack__` calls each kind's default stream, and its request for no ordering at all.
 DEFAULT_STREAMS = {"cuda": 1, "amdgpu": 0, "sim": None}
 UNORDERED = -1
+
+_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 
 def dlpack_device(device: Device) -> tuple[int, int]:
@@ -31,7 +33,8 @@ def device_name(value: Any) -> str | None:
     if type(value) is np.ndarray or not hasattr(value, "__dlpack_device__"):
         return None
     code, number = value.__dlpack_device__()
-    return f"{_KINDS[code]}:{number}" if code in _KINDS else None
+    kind = _KINDS.get(code)
+    return f"{kind}:{number}" if kind in HARDWARE else kind
 
 
 def layout(
@@ -42,8 +45,8 @@ def layout(
     owner: object,
 ) -> Array:
     """`place` is an address, and whether it is read-only."""
-    interface = {"data": place, "shape": shape, "strides": strides, "version": 3}
-    interface["typestr"] = f"|V{dtype.itemsize}"
+    item = f"|V{dtype.itemsize}"
+    interface = {"data": place, "shape": shape, "strides": strides, "typestr": item, "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
@@ -62,9 +65,9 @@ def give(array: Array, device: tuple[int, int], max_version: tuple[int, int] | N
 def take(tensor: Any, device: Device) -> tuple[Array, object]:
     """The tensor's layout, and what keeps its memory. The default stream waits for its writers."""
     disguised = _Disguised(tensor, DEFAULT_STREAMS[device.properties.kind])
-    owner: Any = from_dlpack(disguised)
-    array = owner
+    array = from_dlpack(disguised)
     disguised.described.device[:] = dlpack_device(device)  # its deleter may look
+    owner: object = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
     return array, owner
@@ -80,6 +83,3 @@ class _Disguised:
         self.described = description(capsule)
         self.described.device[:] = HOST
         return capsule
-
-
-_HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"

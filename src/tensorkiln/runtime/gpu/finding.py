@@ -5,12 +5,11 @@ import threading
 from importlib import import_module
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.gpu.device import Device
+from tensorkiln.runtime.gpu.device import HARDWARE, Device
 from tensorkiln.targets import GPU_TARGETS, Target
 
 # Each has `find_devices()`, which gives at least one device or raises `DeviceError`.
 BACKENDS = {"cuda": "cuda", "amdgpu": "hip", "sim": "simulated"}
-HARDWARE = ("cuda", "amdgpu")
 
 # A device is known by its identity, so there must never be two objects for one.
 _found: dict[str, tuple[Device, ...]] = {}

@@ -1,7 +1,7 @@
 """Runs batches on an engine, and gives each caller its own rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,12 @@ def replicas_of(
 
     assert isinstance(engine, GpuEngine)
     gpus = map(open_device, place_on_gpus(places, engine.image.target))
-    return [partial(nullcontext, _Executor(engine.on_device(x), batching).execute) for x in gpus]
+    return [partial(_on_gpu, engine.on_device(device), batching) for device in gpus]
+
+
+@contextmanager
+def _on_gpu(engine: BaseEngine, batching: Batching | None) -> Iterator[Execute]:
+    yield _Executor(engine, batching).execute
 
 
 @contextmanager

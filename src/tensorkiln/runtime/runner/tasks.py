@@ -85,7 +85,8 @@ def _task_on_gpu(image: Image, given: Mapping[str, Any], out: Any) -> Task | Non
     if not (resident or resident_out):
         return None
     inputs: list[Any] = input_tensors(image.inputs, {**given, **resident} if resident else given)
-    return Task(inputs, {**out, **resident_out} if resident_out else out, Form(1, None, ()))
+    buffers: Any = {**out, **resident_out} if resident_out else out
+    return Task(inputs, buffers, Form(1, None, ()))
 
 
 def _form(image: Image, batching: Batching | None, shapes: Shapes) -> Form:
