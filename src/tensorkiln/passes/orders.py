@@ -52,7 +52,11 @@ def natural_layouts(graph: Graph, pinned: dict[Node, Layout]) -> dict[Node, Layo
         order = leader and _order_after(node, layouts[leader].order)
         if node.op is ops.GATHER and [index.rank for index in node.inputs[1:]] == [1]:
             order = layouts[node.inputs[0]].order  # it only resamples one axis
-        layouts[node] = pinned.get(node) or Layout(tuple(order or range(node.rank)))
+        natural = Layout(tuple(order or range(node.rank)))
+        pin = pinned.get(node, natural)
+        # A reduction walks its operand in this order, so its axes of size 1 must keep their places.
+        is_free = node.op is ops.REDUCE and pin.agrees_with(natural, node.shape)
+        layouts[node] = natural if is_free else pin
     return layouts
 
 
