@@ -65,7 +65,9 @@ def find_arrays(kernel: Function) -> dict[Value, list[Array]]:
             elif statement.op == "extent":
                 extents = extents | {statement.operands[0]: statement.operands[1]}
             elif _is_scattered(statement):
-                raise UnsupportedError(f"{kernel.name}: a kernel's vectors must be whole.")
+                raise UnsupportedError(
+                    f"{kernel.name}: a vector access is neither masked nor strided on a GPU."
+                )
             elif statement.op in ACCESSES and (arrays := follow(pointer_of(statement), extents)):
                 found[statement] = arrays
 
