@@ -87,7 +87,9 @@ def test_a_view_outlives_its_channel(pair):
 
 
 def test_a_large_block_goes_back_to_the_system(pair):
-    x = pair.carry(x=np.broadcast_to(np.uint8(1), SPARE_BYTES + 1))["x"]
+    sent = np.arange(SPARE_BYTES // 8 + 1)
+    x = pair.carry(before=np.arange(3), x=sent)["x"]
+    assert np.array_equal(x, sent)
     assert pair.resident_bytes() > SPARE_BYTES
     del x
     assert pair.reminders

@@ -169,6 +169,23 @@ def test_waiting_requests_are_limited_timed_out_and_cancelled(host):
     assert (running.y(), patient.y()) == ([0, 1], [3, 1])
 
 
+def test_a_cancelled_request_that_was_sent_ahead_is_not_executed(host):
+    model = host.add("""
+    def execute(self, requests):
+        touch("begun")
+        while not requests[0].is_cancelled():
+            time.sleep(0.002)
+        return [answer(1)]
+    """)
+    model.instances[0].last_duration = 0  # as after a quick batch
+    running, ahead = host.send(0), host.send(0)
+    host.wait_until(lambda: len(model.instances[0].batches) == 2 and host.file("begun").exists())
+    host.run(cancel(ahead))
+    host.run(cancel(running))
+    assert running.y() == [1]
+    assert ahead.error().status == Status.CANCELLED
+
+
 async def cancel(pending):
     pending.request.cancel()
 

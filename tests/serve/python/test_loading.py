@@ -29,6 +29,10 @@ def test_a_model_is_initialized_and_finalized_in_each_of_its_processes(host):
     assert (first["model_version"], first["model_instance_kind"]) == ("1", "CPU")
     config = json.loads(first["model_config"])
     assert (config["max_batch_size"], config["input"][0]["dims"]) == (0, [-1])
+    assert (config["instance_group"][0]["kind"], config["default_model_filename"]) == (
+        "KIND_CPU",
+        "model.py",
+    )
     assert config["parameters"]["k"]["string_value"] == "v"
     assert not {"onnx", "llvmlite", "grpc", "google.protobuf", "ml_dtypes"} & {*first["modules"]}
 

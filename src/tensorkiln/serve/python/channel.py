@@ -112,8 +112,12 @@ class Channel:
         start = end + -end % ALIGNMENT
         handle = self.pool.allocate(start + length)
         self.pool.memory[handle : handle + end] = _HEADER.pack(length, len(text)) + text
-        for offset, array in parcel.pieces if parcel else ():
-            self.pool.write(handle + start + offset, array)
+        try:
+            for offset, array in parcel.pieces if parcel else ():
+                self.pool.write(handle + start + offset, array)
+        except BaseException:
+            self.pool.free(handle)
+            raise
         return self.receipts() + _WORD.pack(handle)
 
     def receipts(self) -> bytes:

@@ -165,27 +165,33 @@ class Instance:
     async def _supervise(self) -> None:
         name = self._placement.name
         while True:
+            birth = time.monotonic()
             while not (await asyncio.wait([self.process.ended], timeout=CHECK_INTERVAL))[0]:
                 self.process.check()
                 self._check_progress()
             self._is_initialized = False
+            if time.monotonic() - birth > LAST_BACKOFF:
+                self._backoff = FIRST_BACKOFF
             problem = f"The worker of '{name}' {self.process.ended.result()}."
             self.batches.clear()
             self._fail_all(problem)
             self._model.report_failure(problem)
-            while not self._is_initialized:
-                log.error("%s Starting another in %g s.", problem, self._backoff)
-                await asyncio.sleep(self._backoff)
-                self._backoff = min(2 * self._backoff, LAST_BACKOFF)
-                try:
-                    self._spawn()
-                    await self.import_model()
-                    await self.initialize()
-                except Exception as error:
-                    self.process.kill()
-                    problem = f"The worker of '{name}' failed to start: {error}"
-                    self._model.report_failure(problem)
+            await self._restart(problem)
             self._model.dispatch()
+
+    async def _restart(self, problem: str) -> None:
+        while not self._is_initialized:
+            log.error("%s Starting another in %g s.", problem, self._backoff)
+            await asyncio.sleep(self._backoff)
+            self._backoff = min(2 * self._backoff, LAST_BACKOFF)
+            try:
+                self._spawn()
+                await self.import_model()
+                await self.initialize()
+            except Exception as error:
+                self.process.kill()
+                problem = f"The worker of '{self._placement.name}' failed to start: {error}"
+                self._model.report_failure(problem)
 
     def _check_progress(self) -> None:
         limit = self._settings.worker_timeout

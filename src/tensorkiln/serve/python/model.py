@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import Self
 
 from google.protobuf.json_format import ParseError
+from tritonclient.grpc.model_config_pb2 import DataType
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.runtime.runner.backlog import Backlog
@@ -52,6 +53,7 @@ class PythonModel:
         return model
 
     async def _start(self) -> None:
+        _fill_defaults(self.config, self.source.file.name)
         self.instances.extend(Instance(self, x) for x in _placements(self.config))
         await asyncio.gather(*(instance.import_model() for instance in self.instances))
         given = json.dumps(config_as_json(self.config))
@@ -100,8 +102,8 @@ class PythonModel:
         ticket = Ticket(request, respond, key, self._withdraw)
         self._backlog.add(ticket)
         self.dispatch()
-        if ticket.deadline < self._alarm_time:
-            self._set_alarm(ticket.deadline)
+        if request.timeout is not None:
+            self._wake_by(ticket.deadline)
 
     def _key(self, request: Request) -> Hashable:
         """Models join the requests of a batch, trusting that only their rows differ."""
@@ -119,8 +121,8 @@ class PythonModel:
             batch = backlog.full_batch() if is_early else backlog.oldest_batch()
             # Once a request is with a worker, its time can't run out.
             if not batch or (instance.batches and any(x.deadline < math.inf for x in batch)):
-                if patience > 0 and now + patience < self._alarm_time:
-                    self._set_alarm(now + patience)
+                if patience > 0:
+                    self._wake_by(now + patience)
                 return
             for ticket in batch:
                 backlog.remove(ticket)
@@ -135,11 +137,12 @@ class PythonModel:
         idle = [x for x in self.instances if not x.batches and x.has_room]
         return min(idle, key=len, default=None)
 
-    def _set_alarm(self, when: float) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm_time = when
-        self._alarm = asyncio.get_running_loop().call_later(when - time.monotonic(), self._wake)
+    def _wake_by(self, when: float) -> None:
+        if when < self._alarm_time:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm_time = when
+            self._alarm = asyncio.get_running_loop().call_later(when - time.monotonic(), self._wake)
 
     def _wake(self) -> None:
         self._alarm_time, now = math.inf, time.monotonic()
@@ -147,10 +150,7 @@ class PythonModel:
             message = f"The request didn't start within {ticket.request.timeout:.3g} s."
             self._drop(ticket, message, Status.UNAVAILABLE)
         self.dispatch()
-        if (
-            deadline := min((x.deadline for x in self._backlog), default=math.inf)
-        ) < self._alarm_time:
-            self._set_alarm(deadline)
+        self._wake_by(min((ticket.deadline for ticket in self._backlog), default=math.inf))
 
     def _withdraw(self, ticket: Ticket) -> None:
         self._drop(ticket, "The request was cancelled.", Status.CANCELLED)
@@ -174,12 +174,9 @@ class PythonModel:
         """An output passes as it is, as in Triton, whose own examples rely on that."""
         for name, number, _, _, _ in outputs or ():
             if self._types.get(name, number) != number:
-                names = self.config.output[0].DESCRIPTOR.fields_by_name["data_type"].enum_type
-                given, declared = (
-                    names.values_by_number[n].name for n in (number, self._types.pop(name))
-                )
+                declared = DataType.Name(self._types.pop(name))  # so that it warns only once
                 message = "'%s' gives '%s' as %s, but its config says %s."
-                log.warning(message, self.config.name, name, given, declared)
+                log.warning(message, self.config.name, name, DataType.Name(number), declared)
 
     async def close(self) -> None:
         if self._alarm:
@@ -191,13 +188,20 @@ class PythonModel:
             self.metrics.close()
 
 
+def _fill_defaults(config: ModelConfig, filename: str) -> None:
+    """As Triton does, since models read these."""
+    config.default_model_filename = config.default_model_filename or filename
+    if not config.instance_group:
+        config.instance_group.add(name=config.name)
+    for position, group in enumerate(config.instance_group):
+        group.name = group.name or f"{config.name}_{position}"
+        group.count, group.kind = group.count or 1, group.kind or group.KIND_CPU
+
+
 def _placements(config: ModelConfig) -> Iterator[Placement]:
     """A model is only told its device, and does with that what it likes."""
-    if not config.instance_group:
-        yield Placement(f"{config.name}_0", "CPU", 0)
-    for position, group in enumerate(config.instance_group):
-        kind = {group.KIND_GPU: "GPU", group.KIND_MODEL: "MODEL"}.get(group.kind, "CPU")
+    for group in config.instance_group:
+        kind = group.Kind.Name(group.kind).removeprefix("KIND_")
         devices = (group.gpus or [0]) if kind == "GPU" else [0]
-        name = group.name or f"{config.name}_{position}"
-        for number, device in enumerate([*devices] * max(group.count, 1)):
-            yield Placement(f"{name}_{number}", kind, device)
+        for number, device in enumerate([*devices] * group.count):
+            yield Placement(f"{group.name}_{number}", kind, device)

@@ -2,13 +2,17 @@
 
 import logging
 from collections.abc import Mapping
+from enum import IntEnum
 
 from tensorkiln.serve.python.worker.errors import TritonModelException, as_text
 from tensorkiln.serve.python.worker.link import current
 
 
 class Logger:
-    VERBOSE, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
+    class LogLevel(IntEnum):
+        VERBOSE, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
+
+    VERBOSE, INFO, WARNING, ERROR = LogLevel
 
     @staticmethod
     def log(message: object, level: int = logging.INFO) -> None:
