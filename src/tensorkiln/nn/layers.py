@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, ops
+from tensorkiln.graph import Node
 from tensorkiln.nn.modules import Module
 from tensorkiln.tensor import Tensor
 from tensorkiln.tensor.layers.base import Sizes, as_tuple
-from tensorkiln.tensor.layers.products import dense
 from tensorkiln.tensor.layers.windows import Padding
 
 
@@ -25,6 +25,12 @@ def _shifts(shape: Sizes, wanted: bool) -> Tensor | None:
     return Tensor.zeros(*as_tuple(shape), requires_grad=True) if wanted else None
 
 
+def _dense(x: Node, weight: Node, bias: Node | None) -> Node:
+    """With the transpose in the same operation, the gradient is made as the weight lies."""
+    y = ops.matmul(x, ops.swap_last(weight))
+    return y if bias is None else y + bias
+
+
 class Linear(Module):
     """`x @ weight.T + bias`."""
 
@@ -33,7 +39,7 @@ class Linear(Module):
         self.bias = _uniform(out_features, fan_in=in_features) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return x._layer(dense, self.weight, self.bias)
+        return x._layer(_dense, self.weight, self.bias)
 
 
 class Conv2d(Module):

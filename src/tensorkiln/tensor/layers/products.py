@@ -6,26 +6,8 @@ from typing import Self
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
-from tensorkiln.symbolic import product
 from tensorkiln.tensor.layers.activations import draws_for, dropped
 from tensorkiln.tensor.layers.base import Base
-
-
-def dense(x: Node, weight: Node, bias: Node | None) -> Node:
-    """`x @ weight.T + bias`.
-
-    Weights that may change are packed at every call. For one row that would cost far more than the
-    product, so it is a sum along each of their rows, read where they lie.
-    """
-    if product(x.shape[:-1]) == 1 and x.shape[-1:] == weight.shape[1:]:
-        sums = ops.reduce(ops.reshape(x, x.shape[-1:]) * weight, "add", [1])
-        sums = sums if bias is None else sums + ops.reshape(bias, sums.shape)
-        return ops.reshape(sums, (*x.shape[:-1], weight.shape[0]))
-    return _with_bias(ops.matmul(x, ops.swap_last(weight)), bias)
-
-
-def _with_bias(y: Node, bias: Node | None) -> Node:
-    return y if bias is None else y + bias
 
 
 def _shared(x: Node, queries: Node) -> Node:
@@ -61,7 +43,8 @@ class Products(Base):
         """`self @ weight + bias`, so the weight is (inputs, outputs). A vector only scales."""
 
         def build(x: Node, weight: Node, bias: Node | None) -> Node:
-            return _with_bias(x * weight if weight.rank == 1 else ops.matmul(x, weight), bias)
+            y = x * weight if weight.rank == 1 else ops.matmul(x, weight)
+            return y if bias is None else y + bias
 
         return self._layer(build, weight, bias)
 
