@@ -213,7 +213,7 @@ def main() -> None:
     )
     parser.add_argument("which", choices=["python", "minilm"])
     parser.add_argument("--triton", type=Path, metavar="VENV", help="has nvidia-pytriton")
-    parser.add_argument("--seconds", type=int, default=3, help="for each measurement")
+    parser.add_argument("--seconds", type=int, default=5, help="for each measurement")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if not shutil.which("wrk"):

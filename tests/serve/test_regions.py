@@ -51,6 +51,8 @@ def test_shared_and_inline_outputs_mix(client, memory):
     assert_array_equal(result.as_numpy("z"), abs(X))
     if client.protocol == "grpc":
         assert list(result.get_response().raw_output_contents) == [b"", abs(X).tobytes()]
+    else:
+        assert result.get_output("y") == {"name": "y", "datatype": "FP32", "shape": [1, 3]}
 
 
 def test_regions_are_listed_until_they_are_unregistered(client, memory, key):

@@ -31,14 +31,6 @@ class Delivery:
             self.span.write(name, encode_raw(array))
         return array
 
-    def shared_parameters(self, array: Array) -> dict[str, int | str]:
-        assert self.span
-        return {
-            REGION: self.span.region.name,
-            "shared_memory_byte_size": len(encode_raw(array)),
-            "shared_memory_offset": self.span.offset,
-        }
-
 
 def deliveries(
     outputs: Iterable[tuple[str, Parameters]], regions: Regions, is_binary: bool

@@ -138,8 +138,8 @@ def _output(
         "shape": array.shape,
     }
     if delivery.span:
-        output["parameters"] = delivery.shared_parameters(array)
-    elif delivery.is_binary:
+        return output  # to Triton's C++ client, any parameters mean that binary data follows
+    if delivery.is_binary:
         binaries.append(encode_raw(array))
         output["parameters"] = {BINARY_SIZE: len(binaries[-1])}
     else:

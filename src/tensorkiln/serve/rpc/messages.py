@@ -94,9 +94,5 @@ def encode_response(
     for name, array in (response.outputs or {}).items():
         delivery = wanted.get(name, _RAW)
         array = delivery.prepare(model, name, array)
-        output = message.outputs.add(
-            name=name, datatype=datatype_of(name, array), shape=array.shape
-        )
-        if delivery.span:
-            write_parameters(output.parameters, delivery.shared_parameters(array))
+        message.outputs.add(name=name, datatype=datatype_of(name, array), shape=array.shape)
         message.raw_output_contents.append(b"" if delivery.span else bytes(encode_raw(array)))

@@ -55,7 +55,8 @@ class Service:
                 serialized: bytes = reply.SerializeToString()
                 return serialized
             except Exception as error:
-                return await _abort(context, as_serve_error(error))
+                _fail(context, as_serve_error(error))
+                return b""
 
         return handle
 
@@ -68,7 +69,7 @@ class Service:
                 async for reply in replies:
                     await context.write(reply.SerializeToString())
         except ServeError as error:
-            await _abort(context, error)
+            _fail(context, error)
 
     def _authorize(self, context: Context) -> None:
         if self._server.settings.token:
@@ -161,5 +162,7 @@ def _metadata(context: Context, key: str) -> str:
     return next((str(x[1]) for x in context.invocation_metadata() or () if x[0] == key), "")
 
 
-async def _abort(context: Context, error: ServeError) -> bytes:
-    return await context.abort(grpc.StatusCode[error.status.grpc], status_text(error))
+def _fail(context: Context, error: ServeError) -> None:
+    """`abort` would do, but its exception keeps the request's tensors until the next collection."""
+    context.set_code(grpc.StatusCode[error.status.grpc])
+    context.set_details(status_text(error))
