@@ -12,7 +12,7 @@ MODELS := core suite
 export KILN_ZOO
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-ray conformance lint format wheel models test-models bench clean
+.PHONY: demo test test-ray conformance lint format wheel models test-models test-gpu bench clean
 
 demo: $(VENV)/.base
 	$(BIN)/kiln run examples/digits/digits.onnx --input images=examples/digits/images.npy
@@ -48,6 +48,11 @@ models: $(VENV)/.dev
 
 test-models: models
 	$(BIN)/python -m benchmarks.accuracy $(MODELS)
+
+# With TARGET=sim it needs no GPU.
+test-gpu: models
+	$(INSTALL) -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks.gpu $(if $(TARGET),--target $(TARGET)) $(MODELS)
 
 bench: models $(VENV)/.openvino
 	$(BIN)/python -m benchmarks.speed $(MODELS)
