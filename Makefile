@@ -13,6 +13,7 @@ export KILN_ZOO
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-ray conformance lint format wheel models test-models test-gpu bench clean
+.PHONY: gpu-tools gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/kiln run examples/digits/digits.onnx --input images=examples/digits/images.npy
@@ -57,6 +58,13 @@ test-gpu: models
 bench: models $(VENV)/.openvino
 	$(BIN)/python -m benchmarks.speed $(MODELS)
 
+# What checks GPU code without a GPU. This is the one target that installs outside .venv.
+gpu-tools: $(VENV)/.ptxas
+	tools/install_llvm.sh
+
+gpu-compile: models $(VENV)/.ptxas
+	$(BIN)/python -m benchmarks.gpu_compile $(MODELS)
+
 clean:
 	rm -rf $(VENV) build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
@@ -80,4 +88,9 @@ $(VENV)/.ray: $(VENV)/.dev
 # Besides NumPy, its only dependency is its telemetry client, and it works without that.
 $(VENV)/.openvino: $(VENV)/.dev
 	$(INSTALL) --no-deps openvino
+	touch $@
+
+# The rest of NVIDIA's compiler is in the wheels that this depends on.
+$(VENV)/.ptxas: $(VENV)/.created
+	$(INSTALL) --no-deps 'nvidia-cuda-nvcc>=13,<14'
 	touch $@

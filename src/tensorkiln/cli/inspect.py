@@ -1,6 +1,7 @@
 """`kiln inspect`: what a model takes and gives, and what each stage of the compiler makes of it."""
 
 from collections import Counter
+from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +16,14 @@ from tensorkiln.signature import TensorSpec, input_slots, specs_of
 from tensorkiln.symbolic import format_shape
 
 _SIDES = {"inputs": "input", "defaults": "input with a default", "outputs": "output"}
+_RESOURCES = {
+    "registers": "registers",
+    "scalar_registers": "scalar registers",
+    "shared_bytes": "shared bytes",
+    "spills": "spills",
+    "scalar_spills": "scalar spills",
+    "stack_bytes": "stack bytes",
+}
 
 
 class Stage(StrEnum):
@@ -38,14 +47,17 @@ def inspect(
     target: options.Target = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Show a model's inputs, outputs and size, or its code."""
+    """Show a model's inputs, outputs and size, or its code. For a GPU, also what kernels use."""
     from tensorkiln.compiler import find_target
 
-    find_target(target)  # a bad name is an error even where nothing is compiled
+    kind = find_target(target).kind  # a bad name is an error even where nothing is compiled
     choice = options.choose_model(model, dims, shapes)
     program = choice.parse()
     if show is None:
-        (print_json if as_json else _print_summary)(_summary(choice.path, program))
+        summary = _summary(choice.path, program)
+        if kind in ("amdgpu", "cuda"):
+            summary["kernels"] = _gpu_kernels(program, target)
+        (print_json if as_json else _print_summary)(summary)
     elif as_json:
         print_json({"stage": show, "target": target, "text": _listing(program, show, target)})
     else:
@@ -96,6 +108,25 @@ def _summary(path: Path, program: kiln.Program) -> dict[str, Any]:
     }
 
 
+def _gpu_kernels(program: kiln.Program, target: str) -> list[dict[str, Any]]:
+    from tensorkiln.codegen.gpu import kernel_resources
+
+    image = kiln.compile(program, target=target)._image
+    assert image.device_code
+    launches = Counter(step.kernel for step in image.steps)
+    kernels = kernel_resources(image.device_code.binary, image.target)
+    return [asdict(kernel) | {"launches": launches[kernel.kernel]} for kernel in kernels]
+
+
+def _print_kernels(kernels: list[dict[str, Any]]) -> None:
+    known = {key: name for key, name in _RESOURCES.items() if kernels[0][key] is not None}
+    headings = ("launches", *known.values())
+    rows = ([kernel[key] for key in ("kernel", "launches", *known)] for kernel in kernels)
+    print_table(("kernel", *headings), rows, numeric=headings)
+    if "registers" not in known:
+        say("Registers and spills are settled by ptxas: `pip install nvidia-cuda-nvcc`.\n")
+
+
 def _describe(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "dtype": spec.type, "shape": spec.shape}
 
@@ -106,6 +137,8 @@ def _print_summary(summary: dict[str, Any]) -> None:
         print_table((heading, "dtype", "shape"), rows)
     print_table(("call into Python", "made by"), (call.values() for call in summary["host_calls"]))
     print_table(("metadata", "value"), summary["metadata"].items())
+    if summary.get("kernels"):
+        _print_kernels(summary["kernels"])
     operators = summary["operators"]
     kinds = ", ".join(f"{count} {name}" for name, count in operators.items())
     say(f"{counted(summary['weights'], 'weight')} in {format_bytes(summary['weight_bytes'])}")
