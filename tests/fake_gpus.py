@@ -373,13 +373,15 @@ def faking(kind, tmp_path_factory):
         elif kind == "amdgpu":
             patch.setattr(hip_library, "_open_library", lambda: hip_library_of(gpus))
         yield gpus
-        release_everything()
+        release_everything(gpus)
     surprises, SURPRISES[:] = SURPRISES[:], []
     assert not surprises
 
 
-def release_everything():
-    """Whatever is garbage goes back to the device."""
-    gc.collect()
-    for device in itertools.chain(*finding._found.values()):
-        memory._idle_on(device).clear()
+def release_everything(gpus):
+    """Whatever is garbage goes back to the device. A collection is slow, and seldom needed."""
+    for collect in (False, True):
+        if collect and (gpus.allocations or gpus.streams or gpus.modules):
+            gc.collect()
+        for device in itertools.chain(*finding._found.values()):
+            memory._idle_on(device).clear()

@@ -188,5 +188,5 @@ def test_a_size_that_the_device_cannot_hold_is_an_error(kind):
 @on_hardware
 def test_everything_goes_back_with_the_executable(kind, gpus):
     executable_for(kind, DOUBLING).run({"x": np.ones(3, float32), "most": np.float32([99])})
-    release_everything()
+    release_everything(gpus)
     assert (gpus.allocations, gpus.streams, gpus.modules) == ({}, {}, {})
