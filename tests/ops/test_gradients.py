@@ -226,6 +226,15 @@ def test_pools(seed):
     check(function, compile=seed < 2, x=(2, 2, *image))
 
 
+def test_a_large_window_finds_the_same_first_extreme():
+    window = {"sizes": (5, 4), "strides": (2, 3), "dilations": (1, 2), "pads": ((2, 1), (0, 3))}
+    check(lambda x: ops.pool(x, "minimum", **window), x=(2, 2, 9, 11))
+    x, window = np.zeros((1, 1, 6, 6)), {**window, "dilations": (1, 1), "pads": ((0, 0),) * 2}
+    x[0, 0, [1, 1, 2], [2, 3, 0]] = 1
+    gradient = gradient_at(lambda x: ops.pool(x, "maximum", **window), x)
+    assert np.argwhere(gradient).tolist() == [[0, 0, 1, 2]]
+
+
 @pytest.mark.parametrize("shape", [("n", 4, 7, 6), ("n", 4, "h", 6)])
 def test_windows_with_symbolic_sizes(shape):
     attrs = {"strides": (2, 1), "dilations": (1, 2), "pads": ((1, 1), (2, 1))}

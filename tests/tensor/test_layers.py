@@ -115,6 +115,20 @@ def test_norms():
     close(t.batchnorm(weight, None, bias, weight, axis=-1), (x - b) * w * w)
 
 
+def test_the_gradients_of_batch_norm():
+    arrays = [random(*shape, dtype=np.float64) for shape in [(4, 3, 2), (3,), (3,)]]
+    tensors = [Tensor(x, "float64", requires_grad=True) for x in arrays]
+    tensors[0].batch_norm(None, None, *tensors[1:], training=True).sin().sum().backward()
+
+    def loss(x, w, b):
+        return np.sin(standardized(x, (0, 2)) * w[:, None] + b[:, None]).sum()
+
+    for number, x in enumerate(arrays):
+        way = random(*x.shape, seed=1)
+        moved = [*arrays[:number], x + 1e-7 * way.astype(float), *arrays[number + 1 :]]
+        close((tensors[number].grad * Tensor(way)).sum(), (loss(*moved) - loss(*arrays)) / 1e-7)
+
+
 def attention(q, k, v, bias=0):
     return np.exp(log_softmax(q @ k.swapaxes(-1, -2) / math.sqrt(q.shape[-1]) + bias, -1)) @ v
 

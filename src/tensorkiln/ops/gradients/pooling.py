@@ -13,7 +13,10 @@ from tensorkiln.ops import Window
 from tensorkiln.ops.gradients.combining import through_own_products
 from tensorkiln.ops.gradients.convolution import seen_by, trimmed
 from tensorkiln.ops.gradients.movement import spaced
-from tensorkiln.ops.gradients.reverse import differentiates
+from tensorkiln.ops.gradients.reverse import differentiates, gradients
+
+# Finding an extreme takes a few nodes for each tap, so a larger window goes one axis at a time.
+MOST_TAPS_AT_ONCE = 16
 
 _flatten = itertools.chain.from_iterable
 
@@ -30,6 +33,8 @@ def pool(node: Node, g: Node, position: int) -> Node:
         return spread(g)
     if node.attrs["combine"] == "mul":
         return through_own_products(x, g, functools.partial(ops.pool, **vars(window)), spread)
+    if math.prod(window.sizes) > max(MOST_TAPS_AT_ONCE, *window.sizes):
+        return _axis_by_axis(node, g, window)
     winners = _with_phases(_first_extremes(node, window))
     return _add_windows(
         x, g, window, lambda taps: ops.where(ops.equal(winners, taps), _with_phases(g), 0)
@@ -47,6 +52,21 @@ def _through_sums(x: Node, g: Node, window: Window) -> Node:
     rank = len(pads)
     dense = Window(window.sizes, (1,) * rank, window.dilations, ((0, 0),) * rank)
     return ops.pool(ops.pad_or_crop(g, [(0, 0), (0, 0), *pads]), "add", **vars(dense))
+
+
+def _axis_by_axis(node: Node, g: Node, window: Window) -> Node:
+    """The first row that has the extreme, and the first place in it, is still the first of all."""
+    x = y = ops.detach(node.inputs[0])
+    idle = {"sizes": 1, "strides": 1, "dilations": 1, "pads": (0, 0)}
+    for axis in reversed(range(len(window.sizes))):
+        along = {
+            name: tuple(value if n == axis else idle[name] for n, value in enumerate(values))
+            for name, values in vars(window).items()
+        }
+        y = ops.POOL(y, combine=node.attrs["combine"], **along)
+    (result,) = gradients([y], [g], [x])
+    assert result is not None
+    return result
 
 
 def _first_extremes(node: Node, window: Window) -> Node:

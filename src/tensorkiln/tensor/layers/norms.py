@@ -1,6 +1,7 @@
 """Normalizations."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self, cast
 
 from tensorkiln import ops
@@ -30,6 +31,22 @@ def _ending_in(x: Node, shape: Sizes) -> tuple[Node, range]:
 def _off_channels(x: Node) -> tuple[int, ...]:
     check(x.rank >= 2, f"expected (batch, channels, ...), not {x.type}")
     return (0, *range(2, x.rank))
+
+
+def _over_batch(x: Node, weight: Node | None, bias: Node | None, eps: float) -> Node:
+    """`x` gets the gradient `gain * (g - mean(g) - normal * mean(g * normal))`.
+
+    The stand-in says so with the very sums that the bias and the weight need, so they are shared.
+    """
+    axes = _off_channels(x)
+    normal, _, gain = ops.standardize(ops.detach(x), axes, eps)
+    y = _affine_by_channel(normal, weight, bias)
+    scaled = x * (gain if weight is None else gain * per_channel(ops.detach(weight), x))
+    share = -1 / ops.dims(product(x.shape[axis] for axis in axes), x.dtype)
+    along_ones, along_normal = (
+        ops.reduce(z, "add", axes) * share for z in (scaled, scaled * normal)
+    )
+    return ops.detach(y, y + scaled + along_ones + normal * along_normal)
 
 
 def _batch_mean(x: Node) -> Node:
@@ -113,14 +130,12 @@ class Norms(Base):
             invstd = running_var._layer(lambda variance: 1 / ops.sqrt(variance + eps))
             return self.batchnorm(weight, bias, running_mean, invstd)
 
-        def build(x: Node, weight: Node | None, bias: Node | None) -> Node:
-            return _affine_by_channel(ops.standardize(x, _off_channels(x), eps)[0], weight, bias)
-
-        def moved(statistic: Any, running: Node, x: Node) -> Node:
+        def moved(statistic: Callable[[Node], Node], running: Node, x: Node) -> Node:
             current = ops.reshape(statistic(ops.cast(x, running.dtype)), running.shape)
             return (1 - momentum) * running + momentum * current
 
-        result, batch = self._layer(build, weight, bias), cast(Any, self).detach()
+        result = self._layer(functools.partial(_over_batch, eps=eps), weight, bias)
+        batch = cast(Any, self).detach()
         for running, statistic in ((running_mean, _batch_mean), (running_var, _batch_variance)):
             if running is not None:
                 update = running._layer(functools.partial(moved, statistic), raw=[batch])
