@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from simulated import at, build, new_kernel, thread_of
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, simulator
 from tensorkiln.errors import DeviceError
+from tensorkiln.targets import AVX2
 
 everywhere = pytest.mark.parametrize("target", ["sim:32", "cpu:32", "cpu:4"])
 
@@ -213,3 +214,27 @@ def test_every_group_finds_poison_in_what_it_has_not_written(space):
     b.store(array, 2, 1)
     build(b.function, "sim:32")(200, y)
     assert np.isnan(y).all()
+
+
+@pytest.mark.parametrize(
+    ("formula", "largest"),
+    [
+        (lambda t, i: t + i, 13),
+        (lambda t, i: 2 * t - i + 2, 24),
+        (lambda t, i: (t - 11) * (i - 2), 22),
+        (lambda t, i: (t * 5 + i) & 24, 24),
+        (lambda t, i: (t + 1) / 4, 3),
+        (lambda t, i: t >> 1, 5),
+        (lambda t, i: t.builder.apply("rem", t, 7), 6),
+    ],
+)
+def test_a_check_is_left_out_only_where_it_cannot_fail(formula, largest):
+    def kernel(size):
+        b, _ = numbered(12)
+        array = b.shared(dtypes.int32, size)
+        with b.range(3) as i:
+            b.store(array, at(formula(b.local_id(), b.index(i))), 1)
+        return b
+
+    assert not simulator.native(kernel(largest + 1).function, AVX2).manual.sites
+    assert f"writes index {largest} of" in fault(kernel(largest), target="cpu:32")

@@ -4,14 +4,18 @@ import math
 import operator
 import os
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from simulated import at, build, new_kernel, thread_of, wave_of
 
-from tensorkiln import dtypes
+from tensorkiln import codegen, dtypes
+from tensorkiln.compiler.simulating import native_module, simulated_module
 from tensorkiln.errors import DeviceError
 from tensorkiln.loops import For, If, Repeat
+from tensorkiln.runtime.linker import ObjectFile
+from tensorkiln.targets import AVX512, NEON, SSE
 
 GROUPS, INPUTS = 2, 256
 SHAPES = [(64,), (70,), (96,), (5, 3, 5), (16, 5), (1, 66), (3,)]
@@ -203,3 +207,14 @@ def test_a_random_kernel_does_what_the_interpreter_says(seed):
     else:
         with pytest.raises(DeviceError, match="divergent"):
             launch(GROUPS, *arrays.values())
+
+
+@pytest.mark.parametrize("target", [SSE, AVX512, NEON], ids=lambda target: target.name)
+def test_it_compiles_for_other_processors_too(target):
+    arrays = dict.fromkeys(["x", "y", "total"], np.zeros(INPUTS, np.int64))
+    kernels = [Author(3, 32, arrays).b.function]
+    for module in (
+        native_module(kernels, target),
+        simulated_module(kernels, replace(target, wave=32)),
+    ):
+        assert "kernel" in ObjectFile(codegen.object_code(module, target)).exports

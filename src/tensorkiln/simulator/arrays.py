@@ -31,6 +31,12 @@ def pointer_of(access: Value) -> Value:
     return access.operands[access.op == "store"]
 
 
+def root_of(pointer: Value) -> Value:
+    while pointer.op == "offset":
+        pointer = pointer.operands[0]
+    return pointer
+
+
 def size_of(access: Value) -> int:
     """In bytes."""
     data = access.operands[0] if access.op == "store" else access
@@ -50,6 +56,8 @@ def find_arrays(kernel: Function) -> dict[Value, list[Array]]:
         for value in reached:
             if value in extents or value.op in ("shared", "local"):
                 arrays.append(Array(value, extents.get(value, value.detail)))
+            elif value.op == "pointer" and value.operands[0].op in ("parameter", "load"):
+                return []
             elif value.op in LINKS or value.op == "variable":
                 sources = value.operands[:1] if value.op == "offset" else value.operands
                 reached += (x for x in (*sources, *assigned[value]) if x not in reached)

@@ -11,6 +11,7 @@ from tensorkiln.simulator import checks
 from tensorkiln.simulator.arrays import size_of
 from tensorkiln.simulator.checks import BLOCK, Head
 from tensorkiln.simulator.regions import RUNNING, Region
+from tensorkiln.simulator.spans import without_proven
 from tensorkiln.simulator.threads import Checked, OneByOne
 from tensorkiln.simulator.variation import Variation
 from tensorkiln.simulator.vectors import SideBySide
@@ -19,6 +20,7 @@ from tensorkiln.symbolic import Dim, minimum
 from tensorkiln.targets import Target
 
 NATIVE_WAVE = 32
+SLACK = 2 * BLOCK  # the idle lanes of a vector may read this far past the last array
 
 
 class Task(NamedTuple):
@@ -68,7 +70,7 @@ class _Groups(ABC):
                 carry = b.convert(wraps, dtypes.int64)
             self.start_group()
             self.steps(b.plan.steps)
-        return Task(b.function, Manual(b.shape, b.scratch_bytes, b.sites))
+        return Task(b.function, Manual(b.shape, b.scratch_bytes + SLACK, b.sites))
 
     def load_arguments(self) -> None:
         b = self.b
@@ -139,6 +141,7 @@ class _Groups(ABC):
 class _NativeGroups(_Groups):
     def __init__(self, kernel: Function, wave: int, lanes: int) -> None:
         super().__init__(kernel, wave)
+        self.b.arrays = without_proven(kernel, self.b.arrays)
         self.variation = Variation(kernel)
         fitting = min(lanes, 1 << (self.b.shape[0] - 1).bit_length())
         self.lanes = fitting if self.variation.suits_vectors(self.b.arrays) else 1

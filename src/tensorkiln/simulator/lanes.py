@@ -6,9 +6,8 @@ from typing import NamedTuple, TypeAlias
 from tensorkiln import dtypes
 from tensorkiln.loops import Value, ValueType
 from tensorkiln.simulator import checks
-from tensorkiln.simulator.arrays import ATOMICS, pointer_of
+from tensorkiln.simulator.arrays import ATOMICS, pointer_of, root_of
 from tensorkiln.simulator.checks import outside
-from tensorkiln.simulator.variation import root_of
 from tensorkiln.simulator.workbench import Workbench, array_bytes, unknown_sources
 from tensorkiln.symbolic import Dim
 

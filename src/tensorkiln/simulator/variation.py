@@ -3,13 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from tensorkiln.loops import Block, For, Function, If, Repeat, Value
-from tensorkiln.simulator.arrays import ATOMICS, Array, pointer_of
-
-
-def root_of(pointer: Value) -> Value:
-    while pointer.op == "offset":
-        pointer = pointer.operands[0]
-    return pointer
+from tensorkiln.simulator.arrays import ATOMICS, Array, pointer_of, root_of
 
 
 def _is_atomic(value: Value) -> bool:

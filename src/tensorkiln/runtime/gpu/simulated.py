@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.abi import MANUAL, POISON, Grid, Manual, Site
+from tensorkiln.abi import MANUAL, MOST_THREADS, POISON, Grid, Manual, Site
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DeviceError, KilnError, OutOfMemoryError
 from tensorkiln.runtime import system
@@ -166,7 +166,7 @@ class ThreadedDevice(SimulatedDevice):
 
     def __init__(self, pool_code: bytes, worker_code: bytes) -> None:
         super().__init__()
-        self.threads = system.usable_cores()
+        self.threads = min(system.usable_cores(), MOST_THREADS)
         model, architecture = system.processor_name(), system.architecture()
         memory = self.properties.memory
         self.properties = Properties("cpu", 0, model, architecture, memory, self.threads)
