@@ -45,7 +45,7 @@ class Arguments:
     def __init__(self, given: Any, convert: Callable[[Any], Core]) -> None:
         self.places: dict[Place, int] = {}
         self.known: dict[Known, Dim] = {}
-        self._parts: list[Hashable] = []
+        self._parts: list[Any] = []
         self._convert = convert
         self.given = self._visit(given)
         self.signature = tuple(self._parts)

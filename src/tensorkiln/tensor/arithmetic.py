@@ -17,6 +17,7 @@ from tensorkiln.symbolic import format_shape
 from tensorkiln.tensor import formulas, promotion, sizes
 from tensorkiln.tensor.core import DEVICES, SCALARS, Core, check_device, scalar_value
 from tensorkiln.tensor.errors import DTypeError
+from tensorkiln.tensor.recipes import Pattern
 from tensorkiln.tensor.values import Value, apply
 
 T = TypeVar("T", bound="Arithmetic")
@@ -105,8 +106,12 @@ class Arithmetic(Core):
     @classmethod
     def _combine(cls, function: Function, rule: Rule, *operands: Any) -> Self:
         dtype, values = joint_values(operands, rule)
-        check_broadcast(*values)
-        return cls._of(apply(promotion.in_dtype(function, dtype), *values))
+
+        def combined(*nodes: Node) -> Node:
+            check_broadcast(*values)
+            return promotion.in_dtype(function, dtype)(*nodes)
+
+        return cls._of(apply(combined, *values, pattern=Pattern((function, dtype))))
 
     __add__, __radd__ = _binary(formulas.add)
     __sub__, __rsub__ = _binary(ops.sub, _numeric)
@@ -202,7 +207,7 @@ class Arithmetic(Core):
 
     def to(self, target: Any = None, dtype: Any = None) -> Self:
         """The tensor on a device, or with a dtype."""
-        is_device = isinstance(target, str) and target.lower().startswith(DEVICES)
+        is_device = isinstance(target, str) and (":" in target or target.lower() in DEVICES)
         check_device(target if is_device else None)
         dtype = dtype if is_device or target is None else target
         return self if dtype is None else self.cast(dtype)

@@ -15,8 +15,8 @@ from tensorkiln.tensor.values import History, Value, apply, apply_many, behind, 
 
 def gradients_of(result: Value, seed: Value) -> dict[Place, Value]:
     """For each live float tensor behind the result, the gradient of the latest version used."""
+    _check_history(result)
     values = behind([result], lambda value: value.history)
-    _check_history(result, values)
     versions = _latest_versions(values)
     wanted = {value for group in versions.values() for value in group}
     leading = set(wanted)
@@ -38,10 +38,8 @@ def gradients_of(result: Value, seed: Value) -> dict[Place, Value]:
     return found
 
 
-def _check_history(result: Value, values: Sequence[Value]) -> None:
-    """A view has only what its storage has."""
-    made = (x for x in values if x.history and not (x.is_free and x.owner and x.owner.parent))
-    if not any(made) and result.legacy is not History.UNTIL_BACKWARD:
+def _check_history(result: Value) -> None:
+    if not result.history and result.legacy is not History.UNTIL_BACKWARD:
         raise UsageError(
             "this tensor has no history to pass gradients back through. History ends when a value"
             " is realized or read, and isn't kept inside no_grad.\n  To keep it until backward(),"

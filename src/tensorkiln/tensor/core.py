@@ -1,4 +1,4 @@
-"""What every part of `Tensor` builds on: its place, its contents, and how operations are applied."""
+"""What every part of `Tensor` builds on: its place, its contents, and how to apply operations."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from tensorkiln.tensor.values import History, Value, apply, apply_many
 from tensorkiln.tensor.variables import Variable, as_size, public
 
 SCALARS = (bool, int, float, np.generic, numbers.Real, Variable, Expr)
-DEVICES = ("cpu", "cuda", "amdgpu", "gpu", "sim")  # how their names begin
+DEVICES = ("cpu", "cuda", "amdgpu", "gpu", "sim")
 
 
 def scalar_value(number: Any, dtype: DType) -> Value:
@@ -144,10 +144,11 @@ class Core:
     @property
     def requires_grad(self) -> bool | None:
         """True keeps the history of results until `backward`, and False opts out of `grad`."""
-        flag = self._place.requires_grad
-        is_lasting = self._place.storage.value.history is History.UNTIL_BACKWARD
-        is_cut = any(view.is_detached for view in self._place.lineage)
-        return True if flag is None and is_lasting and not is_cut else flag
+        place = self._place
+        inherits = place.storage.value.legacy is History.UNTIL_BACKWARD
+        for view in place.lineage:
+            inherits = bool(view.requires_grad) or (inherits and not view.is_detached)
+        return True if place.requires_grad is None and inherits else place.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, flag: bool | None) -> None:
@@ -169,7 +170,9 @@ class Core:
     def realize(self, *others: Core) -> Self:
         """Compute it now, together with any others. While a function is traced it does nothing."""
         if not modes.tracing.get():
-            realize([x._place.storage.current() for x in (self, *others)])
+            realize(
+                [place.storage.current() for place in (self._place, *(x._place for x in others))]
+            )
         return self
 
     def numpy(self) -> Array:
@@ -197,6 +200,11 @@ class Core:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if not dtypes.is_integer(self.dtype) or self.ndim:
+            raise DTypeError(f"{self!r} is not an integer")
+        return int(self)
 
     def __float__(self) -> float:
         return float(self.item())

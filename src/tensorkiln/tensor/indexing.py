@@ -144,6 +144,8 @@ def slice_range(item: slice, shape: Shape, axis: int) -> Range:
     start, stop = (None if end is None else as_size(end) for end in (item.start, item.stop))
     if step == 0:
         raise InputError("slice step cannot be zero")
+    if size == 0:
+        return Range(0, 0)
     if start is None and stop is None and abs(step) == 1:
         return Range(0 if step > 0 else size - 1, size, step)
     if isinstance(size, int) and not isinstance(start, Expr) and not isinstance(stop, Expr):

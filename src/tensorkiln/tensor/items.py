@@ -25,7 +25,7 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[T, Any], T]:
         check_writable(place)
         if place.parent:
             assigned = other._place if isinstance(other, Core) else None
-            strictness.check_write(place.parent, assigned, through=place)
+            strictness.check_write(place.parent, [place, assigned])
         result = function(self, other)
         if promotion.category(result.dtype) != promotion.category(self.dtype) or (
             isinstance(other, Core) and result.dtype != self.dtype
@@ -68,7 +68,7 @@ class Items(Core):
         check_writable(place)
         assigned = value._place if isinstance(value, Core) else None
         if len(items) == 1 and self._fills_mask(items[0], value):
-            strictness.check_write(place, assigned)
+            strictness.check_write(place, [assigned, *items])
             write(place, apply(_masked, place.read(), items[0].read(), self._updates(value)))
         else:
             selection = indexing.select(place, items)
@@ -76,7 +76,7 @@ class Items(Core):
             if assigned and not selection.pickers and _coincide(assigned, selection.view):
                 return
             updates = self._updates(value)
-            strictness.check_write(place, assigned)
+            strictness.check_write(place, [assigned, *items])
             write(selection.view, updates, selection.pickers, selection.axis)
         self._write_back()
 

@@ -1,4 +1,4 @@
-"""Where a tensor's elements are: in a storage, whose contents are versioned, or in a view of one."""
+"""Where a tensor's elements are: in a storage with versioned contents, or in a view of one."""
 
 from __future__ import annotations
 
@@ -58,20 +58,14 @@ class Place:
 
     def view(self, *steps: Step, detach: bool = False) -> Place:
         """As in NumPy, a reshape that strides can't describe is a view of a copy."""
-        node, strides = Node(ops.INPUT, (), {}, *self.type), self.strides
+        type, strides = self.type, self.strides
         for step in steps:
-            try:
-                old, node = node.type, step(node)
-            except ModelError as error:
-                raise InputError(str(error)) from None
-            sizes.check(node.requires)
-            if trace := modes.tracing.get():
-                trace.requirements += node.requires
-            after = views.strides_after(step, old, strides, node.type)
+            old, type = type, _type_after(step, type)
+            after = views.strides_after(step, old, strides, type)
             if after is None:
                 return Storage(apply(partial(views.follow, steps=steps), self.read()))
             strides = after
-        return View(self, steps, node.type, strides, detach)
+        return View(self, steps, type, strides, detach)
 
     def read(self) -> Value:
         """Its contents now. Each live tensor on the way gets a value, so it can get a gradient."""
@@ -81,7 +75,9 @@ class Place:
         for place in self.lineage:
             steps += place.steps
             if place is self or place.is_live or place.is_detached or place.requires_grad:
-                value = apply(partial(views.follow, steps=steps), value)
+                value = apply(
+                    partial(views.follow, steps=steps), value, pattern=views.pattern_of(steps)
+                )
                 value.is_free, value.place, value.version = True, ref(place), root.serial
                 if place.is_detached:
                     value.history = History.NONE
@@ -100,6 +96,22 @@ class Place:
         data = self.storage.value.data
         assert data is not None
         return views.follow_array(data, self.path)
+
+
+def _type_after(step: Step, type: Type) -> Type:
+    """Indexing and reshaping have already checked whatever involves no variable."""
+    if step.op in (ops.SLICE, ops.RESHAPE):
+        starts = [start for start in step.attrs.get("starts", ()) if not sizes.is_offset(start)]
+        if all(isinstance(n, int) for n in (*type.shape, *step.attrs["shape"], *starts)):
+            return Type(type.dtype, step.attrs["shape"])
+    try:
+        node = step(Node(ops.INPUT, (), {}, *type))
+    except ModelError as error:
+        raise InputError(str(error)) from None
+    sizes.check(node.requires)
+    if trace := modes.tracing.get():
+        trace.requirements += node.requires
+    return node.type
 
 
 class View(Place):

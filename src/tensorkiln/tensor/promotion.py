@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -51,12 +51,15 @@ def _is_numpy(data: Any) -> bool:
     return hasattr(data, "dtype")
 
 
+@cache
 def category(dtype: DType) -> int:
     return 2 if dtypes.is_float(dtype) else 0 if dtype == dtypes.bool_ else 1
 
 
 def default_for(scalar: object) -> DType:
-    if isinstance(scalar, bool | np.bool_):
+    if type(scalar) in _PYTHON_TYPES:
+        return _PYTHON_TYPES[type(scalar)]
+    if isinstance(scalar, np.bool_):
         return dtypes.bool_
     is_float = isinstance(scalar, numbers.Real) and not isinstance(scalar, numbers.Integral)
     return dtypes.float32 if is_float else dtypes.int32

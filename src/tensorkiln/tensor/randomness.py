@@ -35,6 +35,11 @@ class Keys:
 KEYS = Keys(secrets.randbits(64))
 
 
+def _next_key() -> Value:
+    trace = modes.tracing.get()
+    return trace.draw_key() if trace else Value.of(KEYS.take())
+
+
 class Randomness(Creation):
     @staticmethod
     def manual_seed(seed: int = 0) -> None:
@@ -53,11 +58,8 @@ class Randomness(Creation):
         seed: int | None = None,
         **options: Any,
     ) -> Self:
-        dims, trace = new_shape(shape), modes.tracing.get()
-        if seed is not None:
-            key = Value.of(Keys(seed).take())
-        else:
-            key = trace.draw_key() if trace else Value.of(KEYS.take())
+        dims = new_shape(shape)
+        key = _next_key() if seed is None else Value.of(Keys(seed).take())
         return cls._made(apply(lambda x: draw(x, dims), key), **options)
 
     @classmethod
@@ -108,6 +110,21 @@ class Randomness(Creation):
             return ops.cast(low + ops.cast(offsets, dtypes.int64), promotion.as_dtype(dtype))
 
         return cls._drawn(draw, shape, **options)
+
+    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+        """Positions along the last axis, drawn in proportion to the weights there."""
+
+        def draw(weights: Node, key: Node) -> Node:
+            """In a race with exponential times, each wins in proportion to its rate."""
+            *rows, length = weights.shape
+            rates = ops.cast(weights, dtypes.float64)
+            if replacement:
+                rates = ops.broadcast_to(ops.unsqueeze(rates, [-2]), (*rows, num_samples, length))
+            times = -ops.log(ops.random_uniform(key, rates.shape, dtypes.float64)) / rates
+            winners = ops.argsort(times, -1, count=1 if replacement else num_samples)
+            return ops.reshape(winners, (*rows, num_samples))
+
+        return self._of(apply(draw, self._read(), _next_key()))
 
     def rand_like(self, **options: Any) -> Self:
         return self.rand(self._shape, **{"dtype": self.dtype, **options})

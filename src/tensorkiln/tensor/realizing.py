@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Container, Hashable, Iterable, Sequence
+from itertools import chain
 
 from tensorkiln.errors import InputError
 from tensorkiln.tensor import modes
@@ -21,9 +22,7 @@ def realize(targets: Sequence[Value], *, keep_history: bool = False) -> None:
     with modes.lock:
         if any(map(is_pending, targets)):
             with modes.setting(modes.tracing, None):
-                pieces, remembered = _plan(targets, keep_history)
-                while pieces:
-                    _run_piece(pieces.popleft(), set(targets), remembered)
+                _run_pieces(*_plan(targets, keep_history), set(targets))
         for target in () if keep_history else targets:
             if target.history is History.UNTIL_REALIZED:
                 target.end_history()
@@ -60,20 +59,28 @@ def _plan(targets: Sequence[Value], keep_history: bool) -> tuple[deque[list[Valu
     return pieces, remembered
 
 
-def _run_piece(piece: list[Value], targets: Container[Value], remembered: Container[int]) -> None:
-    """Whatever can be asked for later is stored, as it would have been had it run eagerly."""
+def _run_pieces(
+    pieces: deque[list[Value]], remembered: Container[int], targets: Container[Value]
+) -> None:
+    """Each piece is let go once it has run, so that what only it has read can be overwritten."""
+    while pieces:
+        try:
+            _run(_worth_storing(pieces[0], targets), remembered)
+        except InputError:
+            _cancel_bad_writes(chain(*pieces), remembered)
+            raise
+        pieces.popleft()
+
+
+def _worth_storing(piece: list[Value], targets: Container[Value]) -> list[Value]:
+    """Whatever can be asked for later, as it would have been stored had it run eagerly."""
     inside = set(piece)
-    outputs = [
+    return [
         value
         for value in piece
         if value in targets
         or (not value.is_free and (value.is_current or _is_awaited(value, inside)))
     ]
-    try:
-        _run(outputs, remembered)
-    except InputError:
-        _cancel_bad_writes(piece)
-        raise
 
 
 def _is_awaited(value: Value, inside: Container[Value]) -> bool:
@@ -84,12 +91,12 @@ def _is_awaited(value: Value, inside: Container[Value]) -> bool:
     )
 
 
-def _cancel_bad_writes(piece: Iterable[Value]) -> None:
+def _cancel_bad_writes(values: Iterable[Value], remembered: Container[int]) -> None:
     """A write with a bad index leaves its target as it was. Running each alone tells which."""
-    for write in piece:
-        if write.replaces and write.may_fail and (old := write.replaces()):
+    for write in values:
+        if write.replaces and (old := write.replaces()):
             try:
-                _run([write], remembered={write.serial} if write.history else ())
+                _run([write], remembered)
             except InputError:
                 unchanged = copy_of(old)
                 assert unchanged.call is not None

@@ -25,6 +25,8 @@ from tensorkiln.symbolic import Atom, Condition, Dim, Expr, substitute, symbols_
 from tensorkiln.tensor import sizes
 from tensorkiln.tensor.sizes import Known
 
+MOST_PATTERNS = 4096
+
 Renaming = Mapping[Atom, Dim]
 
 
@@ -82,6 +84,30 @@ def write_recipe(
         recipe = _recipes[key] = Recipe(tuple(used), inner, results, known)
     types = [node.type for node in results]
     return Written(recipe, list(map(ports.index, used)), known, types, bool(definitions))
+
+
+class Pattern(NamedTuple):
+    """Functions with equal keys build the same nodes from the same types, but for their offsets."""
+
+    key: Hashable
+    offsets: Sequence[Known] = ()
+
+
+_written: dict[Hashable, tuple[Written, Sequence[Known]]] = {}
+
+
+def recall_recipe(pattern: Pattern, types: Sequence[Type], write: Callable[[], Written]) -> Written:
+    """Building nodes costs more than running most small operations, so the usual ones skip it."""
+    key = pattern.key, *types
+    if (found := _written.get(key)) is None:
+        if len(_written) >= MOST_PATTERNS:
+            _written.clear()
+        found = _written[key] = write(), pattern.offsets
+    written, offsets = found
+    if not offsets:
+        return written
+    now = dict(zip(offsets, pattern.offsets, strict=True))
+    return written._replace(sizes=tuple([now.get(size, size) for size in written.sizes]))
 
 
 def _describe(

@@ -1,7 +1,7 @@
 """A finished trace: one compiled graph, and how to connect it with the tensors of a call."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from tensorkiln.tensor import modes, sizes
 from tensorkiln.tensor.arguments import Arguments, map_leaves
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.errors import UsageError
+from tensorkiln.tensor.histories import ReplayHistory
 from tensorkiln.tensor.lowering import Compiled
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.randomness import KEYS
@@ -21,7 +22,7 @@ from tensorkiln.tensor.realizing import realize
 from tensorkiln.tensor.recipes import Renaming, renamed
 from tensorkiln.tensor.sizes import Known
 from tensorkiln.tensor.tracing import Trace
-from tensorkiln.tensor.values import Value, copy_of
+from tensorkiln.tensor.values import History, Value, copy_of
 from tensorkiln.tensor.variables import Variable, as_size, public
 from tensorkiln.tensor.views import Step
 
@@ -73,6 +74,8 @@ class Replay:
         pending, given = trace.values_behind(outputs)
         self._arrays = [x.data for x in given if x.data is not None and x.data.size != 1]
         self._draws = len(trace.keys)
+        self._tracked = [n for n, value in enumerate(fresh) if value.history]
+        self._history, self._operands = _history(trace, [fresh[n] for n in self._tracked], outside)
         inputs = [
             *trace.inputs.values(),
             *trace.keys,
@@ -104,15 +107,25 @@ class Replay:
             self._grad_storage(_find(source, places)) if is_grad else _find(source, places).storage
             for source, is_grad in self._sources
         ]
+        keys = [KEYS.take() for _ in range(self._draws)]
         with modes.lock:
-            outputs = self._run(storages, [*arguments.known, *self._fixed])
+            outputs = self._run(storages, keys, [*arguments.known, *self._fixed])
 
         pairs = zip(self._formals, arguments.known, strict=True)
         renaming: dict[Atom, Dim] = {old: new for old, new in pairs if old is not new}
-        storages += [
-            Storage(Value(_actual_type(type, array, renaming), array))
+        fresh = [
+            Value(_actual_type(type, array, renaming), array)
             for type, array in zip(self._types, outputs, strict=True)
         ]
+        if self._history and any(
+            _is_flagged(_find(x, places)) for x, is_key in self._operands if not is_key
+        ):
+            operands = [
+                Value.of(keys[source]) if is_key else _find(source, places).read()
+                for source, is_key in self._operands
+            ]
+            self._history.attach([fresh[n] for n in self._tracked], operands, renaming)
+        storages += map(Storage, fresh)
         tensors: dict[Result, Core] = {}
 
         def imported(thing: Any) -> Any:
@@ -126,7 +139,9 @@ class Replay:
             _find(owner, places).grad = imported(grad)
         return map_leaves(self._returned, imported)
 
-    def _run(self, storages: Sequence[Storage], known: Sequence[Known]) -> list[Array]:
+    def _run(
+        self, storages: Sequence[Storage], keys: list[Array], known: Sequence[Known]
+    ) -> list[Array]:
         """Writes the storages, and gives the other outputs."""
         if pending := [x.value for x in storages if x.value.data is None]:
             realize(pending)
@@ -136,8 +151,7 @@ class Replay:
             arrays[n] = storages[n].own_memory()
             if storages[n].is_shared:
                 _refuse_overlap(n, arrays)
-        arrays += [KEYS.take() for _ in range(self._draws)]
-        outputs = self._compiled(arrays + self._arrays, known) if self._compiled else []
+        outputs = self._compiled(arrays + keys + self._arrays, known) if self._compiled else []
         for n, array in zip(self._written, outputs, strict=False):
             storages[n].replace(Value(storages[n].type, array))
         return outputs[len(self._written) :]
@@ -168,6 +182,11 @@ def _find(outside: Outside, places: Sequence[Place]) -> Place:
     return places[outside] if isinstance(outside, int) else outside
 
 
+def _is_flagged(place: Place) -> bool:
+    """A replay's results are realized, so only history that a flag asked for goes on."""
+    return bool(place.requires_grad) or place.storage.value.history is History.UNTIL_BACKWARD
+
+
 def _results(
     trace: Trace, places: Sequence[Place], arguments: dict[Place, int]
 ) -> tuple[dict[Place, Result], list[Value]]:
@@ -193,6 +212,33 @@ def _results(
         flag = place.requires_grad
         results[place] = Result(numbers[base], path, flag, original)
     return results, fresh
+
+
+def _history(
+    trace: Trace, results: Sequence[Value], outside: Callable[[Place], Outside]
+) -> tuple[ReplayHistory | None, list[tuple[Any, bool]]]:
+    """Also where a replay finds each operand: in a place, or else among its random keys.
+
+    Results that come from a written tensor get none, or else a cache could never be overwritten.
+    """
+
+    def is_source(value: Value) -> bool:
+        owner = value.owner
+        is_flagged_view = owner and owner.parent and owner.requires_grad and trace.is_outside(owner)
+        return bool(is_flagged_view) or (value.call is None and value.data is None)
+
+    if not results or trace.measures:
+        return None, []
+    history, unusable = (
+        ReplayHistory(results, is_source),
+        {*trace.written(), *trace.earlier_grads.values()},
+    )
+    if any(x.owner and x.owner.storage in unusable for x in history.sources):
+        return None, []
+    return history, [
+        (outside(x.owner), False) if x.owner else (trace.keys.index(x), True)
+        for x in history.sources
+    ]
 
 
 def known_sizes(trace: Trace, inputs: Sequence[Value], pending: Sequence[Value]) -> list[Known]:

@@ -6,6 +6,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import cache
+from typing import TypeGuard
 
 from tensorkiln.errors import InputError
 from tensorkiln.graph import next_serial
@@ -39,7 +40,7 @@ def offset(value: int, low: int, high: int) -> Dim:
     """Where a slice starts. One kernel then serves `t[0]`, `t[1]` and so on."""
     if low >= high or modes.tracing.get():
         return value
-    return Known.of(f"offset{next_serial()}", low, high, value)
+    return Known.of(f"(offset {next_serial()})", low, high, value)
 
 
 _lengths: dict[Hashable, set[int]] = defaultdict(set)
@@ -55,6 +56,10 @@ def length(value: int, site: Hashable) -> Dim:
     if len(seen) < MOST_FIXED_LENGTHS:
         seen.add(value)
     return value if value in seen else Known.of("(length)", 2, LONGEST, value)
+
+
+def is_offset(size: Dim) -> TypeGuard[Known]:
+    return isinstance(size, Known) and size.name.startswith("(offset")
 
 
 def is_length(symbol: Symbol) -> bool:

@@ -1,7 +1,7 @@
 """Finds the tensors that would make a write copy its target."""
 
 import inspect
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.errors import UsageError
@@ -9,20 +9,20 @@ from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.values import History, Value
 
 
-def check_write(target: Place, assigned: Place | None, *, through: Place | None = None) -> None:
-    """`through` is the view that an in-place operator on `target[...]` works on."""
+def check_write(target: Place, involved: Iterable[object]) -> None:
+    """The places that are `involved`, such as the assigned value's, don't count."""
     if not modes.strict.get():
         return
     storage = target.storage
-    excused = {storage, assigned.storage if assigned else None}
-    for culprit in _dependents(storage.current(), excused):
+    excused = [target, *(place for place in involved if isinstance(place, Place))]
+    for culprit in _dependents(storage.current(), {place.storage for place in excused}):
         raise UsageError(
             f"writing to {_describe(target)} needs a hidden copy, because {_describe(culprit)} was"
             " computed from it and is not realized.\n  Realize or delete that tensor first."
         )
     if storage.result and (result := storage.result()) and _is_unrealized(result):
         for alias in _live_places(storage):
-            if alias not in (target, assigned, through):
+            if alias not in excused:
                 raise UsageError(
                     f"{_describe(target)} is an unrealized result, and {_describe(alias)} is a live"
                     " view or alias of it.\n  Realize it before you write to it."
@@ -38,7 +38,7 @@ def _live_places(storage: Storage) -> list[Place]:
     return [place for place in (storage, *(storage.views or ())) if place.is_live]
 
 
-def _dependents(value: Value, excused: Container[Storage | None]) -> Iterator[Place]:
+def _dependents(value: Value, excused: Container[Storage]) -> Iterator[Place]:
     seen, stack = {value}, [value]
     while stack:
         for reader in list(stack.pop().readers or ()):

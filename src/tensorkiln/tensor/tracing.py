@@ -45,14 +45,19 @@ class Trace:
         return storage
 
     def capture(self, storage: Storage) -> Value:
-        if stand_in := self.stand_ins.get(storage):
-            self.aliases.add(storage)
-            return stand_in.storage.value
+        if storage in self.stand_ins:
+            return self._stand_in(storage).storage.value
         if storage not in self.inputs:
             realize([storage.value], keep_history=True)
             self.inputs[storage] = Value(storage.type)
             storage.replace(self.inputs[storage])
         return self.contents[storage]
+
+    def _stand_in(self, place: Place) -> Place:
+        """An argument is one tensor, however the function gets at it."""
+        if place in self.stand_ins:
+            self.aliases.add(place.storage)
+        return self.stand_ins.get(place, place)
 
     def replace(self, storage: Storage, value: Value) -> None:
         if stand_in := self.stand_ins.get(storage):
@@ -69,7 +74,14 @@ class Trace:
     def is_outside(self, place: Place) -> bool:
         return place.storage.trace is not self or place in self.stand_ins.values()
 
+    def write_grad(self, place: Place, grad: Core | None) -> None:
+        if self.is_outside(place):
+            self.grads[self._stand_in(place)] = grad
+        else:
+            place.grad = grad
+
     def read_grad(self, place: Place) -> Core | None:
+        place = self._stand_in(place)
         if not self.is_outside(place):
             return place.grad
         if place not in self.grads:
@@ -80,6 +92,7 @@ class Trace:
 
     def grad_to_add_to(self, place: Place, is_kept: bool) -> Core | None:
         """A replay gives zeros for a gradient that isn't there, so one trace serves either way."""
+        place = self._stand_in(place)
         if self.is_outside(place) and place not in self.grads:
             self.grads[place] = self._earlier_grad(place) if is_kept else None
             if not is_kept:
@@ -107,7 +120,9 @@ class Trace:
             made = (x for x in self.locals if x not in self.inputs and x.result is None)
             return any(x.is_live and x.value.replaces for x in made)
 
-        if is_left() and (gc.collect() or True) and is_left():
+        if is_left():
+            gc.collect()
+        if is_left():
             raise UsageError(
                 "the function made a tensor, wrote to it and kept it, but a replay can't see what"
                 " an earlier call left there.\n  Make that tensor before the function is traced."

@@ -79,8 +79,7 @@ class Training(Core):
 
 
 def _set_grad(place: Place, grad: Core | None) -> None:
-    trace = modes.tracing.get()
-    if trace and trace.is_outside(place):
-        trace.grads[place] = grad
+    if trace := modes.tracing.get():
+        trace.write_grad(place, grad)
     else:
         place.grad = grad

@@ -15,7 +15,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Type, next_serial
 from tensorkiln.tensor import modes
-from tensorkiln.tensor.recipes import Recipe, Written, write_recipe
+from tensorkiln.tensor.recipes import Pattern, Recipe, Written, recall_recipe, write_recipe
 from tensorkiln.tensor.sizes import Known
 
 if TYPE_CHECKING:
@@ -119,12 +119,9 @@ class Value:
                 self.unlink()
 
 
-def apply_many(
-    function: Callable[..., Sequence[Node]], *operands: Value, keep_first: bool = False
-) -> list[Value]:
+def apply_many(function: Callable[..., Sequence[Node]], *operands: Value) -> list[Value]:
     """The values that a function of nodes gives. It is called at once, and nothing is computed."""
-    types = [operand.type for operand in operands]
-    return follow_recipe(write_recipe(function, types, keep_first=keep_first), operands)
+    return follow_recipe(write_recipe(function, [x.type for x in operands]), operands)
 
 
 def follow_recipe(written: Written, operands: Sequence[Value]) -> list[Value]:
@@ -141,12 +138,23 @@ def follow_recipe(written: Written, operands: Sequence[Value]) -> list[Value]:
     return results
 
 
-def apply(function: Callable[..., Node], *operands: Value, keep_first: bool = False) -> Value:
-    return apply_many(lambda *nodes: [function(*nodes)], *operands, keep_first=keep_first)[0]
+def apply(
+    function: Callable[..., Node],
+    *operands: Value,
+    pattern: Pattern | None = None,
+    keep_first: bool = False,
+) -> Value:
+    """With `keep_first`, the first operand is realized before the result, even if it is unused."""
+    types = [operand.type for operand in operands]
+
+    def write() -> Written:
+        return write_recipe(lambda *nodes: [function(*nodes)], types, keep_first=keep_first)
+
+    return follow_recipe(recall_recipe(pattern, types, write) if pattern else write(), operands)[0]
 
 
 def copy_of(value: Value) -> Value:
-    return apply(lambda x: x, value)
+    return apply(lambda x: x, value, pattern=Pattern(copy_of))
 
 
 def detached(value: Value) -> Value:

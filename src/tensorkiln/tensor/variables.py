@@ -108,7 +108,7 @@ class Variable:
     __rtruediv__ = _arithmetic(operator.truediv, whole=False, reflected=True)
     __pow__ = _arithmetic(operator.pow, whole=False)
     __rpow__ = _arithmetic(operator.pow, whole=False, reflected=True)
-    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 

@@ -1,6 +1,6 @@
 """A view is a list of steps from a storage. Strides are only kept to know what NumPy would copy."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.graph import Node, Op, Type, map_dims, reshape_groups
 from tensorkiln.symbolic import Dim, Shape, product
 from tensorkiln.tensor import modes, sizes
+from tensorkiln.tensor.recipes import Pattern
 
 
 class Step(NamedTuple):
@@ -30,6 +31,21 @@ def reshape(shape: Iterable[Dim]) -> Step:
 
 def transpose(order: Iterable[int]) -> Step:
     return Step(ops.TRANSPOSE, {"order": tuple(order)})
+
+
+def pattern_of(steps: Iterable[Step]) -> Pattern:
+    key: list[Hashable] = []
+    offsets = []
+    for op, attrs in steps:
+        if op is ops.SLICE:
+            offsets += [start for start in attrs["starts"] if sizes.is_offset(start)]
+            starts = [
+                start.bounds if sizes.is_offset(start) else start for start in attrs["starts"]
+            ]
+            key.append((op, *starts, attrs["steps"], attrs["shape"]))
+        else:
+            key.append((op, *attrs.values()))
+    return Pattern(tuple(key), offsets)
 
 
 def follow(x: Node, steps: Iterable[Step]) -> Node:

@@ -10,6 +10,7 @@ from tensorkiln.symbolic import Shape, format_shape, product
 from tensorkiln.tensor import modes, sizes, views
 from tensorkiln.tensor.places import Place
 from tensorkiln.tensor.realizing import realize
+from tensorkiln.tensor.recipes import Pattern
 from tensorkiln.tensor.values import History, Value, apply, detached
 from tensorkiln.tensor.views import Step
 
@@ -22,12 +23,15 @@ def write(place: Place, updates: Value, pickers: Sequence[Value] = (), axis: int
         updates = detached(updates)
     old = storage.current()
     may_fail = any(x.data is None for x in pickers) or updates.may_fail
+    keep_first = may_fail or old.may_fail or storage.is_shared
+    key, offsets = views.pattern_of(path)
     new = apply(
         lambda data, values, *indices: _written(data, path, values, indices, axis),
         old,
         updates,
         *pickers,
-        keep_first=may_fail or old.may_fail or storage.is_shared,
+        pattern=Pattern((write, key, axis, keep_first), offsets),
+        keep_first=keep_first,
     )
     # Only a tensor's latest version gets a gradient, so the old one has just its history to give.
     kept = old.history if old in new.operands else History.NONE
