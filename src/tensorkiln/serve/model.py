@@ -34,6 +34,7 @@ class Model:
             if port.label_filename
         }
         self.requests: set[Request] = set()  # those that haven't had their final response
+        self._loop = asyncio.get_running_loop()
         self._is_idle = asyncio.Event()
         self._has_given_up = False
 
@@ -60,7 +61,7 @@ class Model:
 
     def ask(self, request: Request) -> asyncio.Future[Response]:
         """`submit`, for a model that isn't decoupled. If you stop waiting, cancel the request."""
-        answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Response] = self._loop.create_future()
         self.submit(request, partial(_resolve, answer))
         return answer
 

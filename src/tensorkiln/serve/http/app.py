@@ -12,6 +12,7 @@ from tensorkiln.serve.http.bodies import (
     receive_body,
     send_reply,
 )
+from tensorkiln.serve.http.hang_ups import HangUps
 from tensorkiln.serve.metrics import exposition
 from tensorkiln.serve.model import as_serve_error
 from tensorkiln.serve.server import Server
@@ -24,6 +25,7 @@ class App:
 
     def __init__(self, server: Server) -> None:
         self.server = server
+        self._hang_ups = HangUps()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -47,7 +49,8 @@ class App:
             refusal.headers = [(b"allow", method.encode())]
             return refusal
         body = await receive_body(receive, headers, server.settings.max_body)
-        return await handler(routes.Call(server, headers, body, receive, name, version))
+        call = routes.Call(server, self._hang_ups, headers, body, receive, name, version)
+        return await handler(call)
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()

@@ -11,21 +11,20 @@ from typing import Any
 import msgspec
 
 from tensorkiln.serve import reports
-from tensorkiln.serve.backend import Request, Response, ServeError, Status
+from tensorkiln.serve.backend import ServeError, Status
 from tensorkiln.serve.config import config_as_json
 from tensorkiln.serve.http import messages
 from tensorkiln.serve.http.bodies import Headers, Receive, Reply, decode_json, header_number
 from tensorkiln.serve.http.bodies import json_reply as reply
+from tensorkiln.serve.http.hang_ups import HangUps
 from tensorkiln.serve.inference import flag, parse_version, refuse_decoupled
 from tensorkiln.serve.server import Server
-
-# Watching for a client to hang up costs a task, which a request this short is spared.
-_WATCH_AFTER = 0.05
 
 
 @dataclass(slots=True)
 class Call:
     server: Server
+    hang_ups: HangUps
     headers: Headers
     body: bytes
     receive: Receive
@@ -47,28 +46,17 @@ async def infer(call: Call) -> Reply:
         deepest = server.settings.max_nesting
         decoded = messages.decode_request(call.body, json_size, server.regions, deepest)
     answer = model.ask(decoded.request)
-    watchers: list[asyncio.Task[None]] = []
-    timer = answer.get_loop().call_later(_WATCH_AFTER, _watch, call, decoded.request, watchers)
+    call.hang_ups.add(decoded.request, call.receive)
     try:
-        response: Response = await answer
+        response = await answer
     except asyncio.CancelledError:
         decoded.request.cancel()
         raise
     finally:
-        timer.cancel()
-        for watcher in watchers:
-            watcher.cancel()
+        call.hang_ups.remove(decoded.request)
     if response.error:
         return error_reply(response.error)
     return messages.encode_response(model, decoded, response)
-
-
-def _watch(call: Call, request: Request, watchers: list[asyncio.Task[None]]) -> None:
-    async def cancel_on_hang_up() -> None:
-        if (await call.receive())["type"] == "http.disconnect":
-            request.cancel()
-
-    watchers.append(asyncio.create_task(cancel_on_hang_up()))
 
 
 def error_reply(error: ServeError) -> Reply:

@@ -1,6 +1,7 @@
 """Tensors as JSON arrays."""
 
 import operator
+import struct
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any
@@ -38,7 +39,7 @@ def decode_values(name: str, datatype: str, shape: Sequence[int], data: Any, dee
         raise ServeError(f"'{name}' is {datatype}, but its element {position} is {found}.")
     try:
         return shaped(name, _converted(datatype, flat, types), shape)
-    except (OverflowError, FloatingPointError) as error:
+    except (OverflowError, struct.error) as error:
         raise ServeError(f"'{name}' has a value that {datatype} can't hold: {error}.") from None
 
 
@@ -70,10 +71,10 @@ def _converted(datatype: str, flat: list[Any], types: set[type]) -> Array:
         if dtype.kind == "b" and (odd := list({*flat} - {0, 1})):
             raise OverflowError(odd[0])
         return np.array(list(map(int, flat)) if float in types else flat, dtype)
-    with np.errstate(over="raise"):
-        if datatype == "BF16":
-            return np.array(flat, np.float32).astype(dtype)
-        return np.array(flat, dtype)
+    if datatype == "BF16":
+        return _converted("FP32", flat, types).astype(dtype)
+    # This is quicker than NumPy, and refuses a number that is too large instead of warning of it.
+    return np.frombuffer(struct.pack(f"={len(flat)}{dtype.char}", *flat), dtype)
 
 
 def encode_values(name: str, array: Array) -> list[Any]:
