@@ -16,6 +16,9 @@ from tensorkiln.cli.peers import onnxruntime_session
 
 BOUND = 1e-4
 LOOSER_BOUNDS = {"smollm2": 1e-3}  # thirty layers with large activations
+# Rounding activations is chaotic, so a quantized model is judged by its distance from its original.
+ORIGINALS = {"minilm-int8": "minilm"}
+MOST_EXCESS = 0.05  # of that distance, over ONNX Runtime's
 DECODING_STEPS = 32
 PROMPT_TOKENS = 8
 
@@ -59,6 +62,15 @@ def errors_of(model: str) -> Iterator[tuple[str, float]]:
         yield f"{DECODING_STEPS} steps from our own cache", decoding_error(executable, session)
 
 
+def excess_distance(model: str) -> Iterator[tuple[str, float]]:
+    executable = kiln.compile(zoo.path_of(model))
+    session, original = (onnxruntime_session(zoo.path_of(x), 1) for x in (model, ORIGINALS[model]))
+    feeds = zoo.make_feeds(executable, batch=8, tokens=128)
+    outputs = executable.run(feeds)[0], session.run(None, feeds)[0]
+    ours, theirs = (np.linalg.norm(y - original.run(None, feeds)[0]) for y in outputs)
+    yield "excess distance from float32", ours / theirs - 1
+
+
 def decoding_error(executable: kiln.Executable, session) -> float:
     """Continue two prompts, one padded. Each engine keeps its own cache, so errors can build up."""
     feeds = their_feeds = zoo.make_feeds(executable, batch=2, tokens=PROMPT_TOKENS, padded=True)
@@ -83,8 +95,9 @@ def main() -> None:
     failures = 0
     print(f"{'model':17}{'case':34}{'error':>8}{'bound':>8}")
     for model in models:
-        bound = LOOSER_BOUNDS.get(model, BOUND)
-        for case, error in errors_of(model):
+        is_quantized = model in ORIGINALS
+        bound = MOST_EXCESS if is_quantized else LOOSER_BOUNDS.get(model, BOUND)
+        for case, error in (excess_distance if is_quantized else errors_of)(model):
             failures += error > bound
             verdict = "  FAILED" if error > bound else ""
             print(f"{model:17}{case:34}{error:8.1e}{bound:8.0e}{verdict}", flush=True)

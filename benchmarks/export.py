@@ -16,6 +16,7 @@ CLASSIFIERS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch1
 DECODERS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 PUBLISHED = {
     "minilm": "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
+    "minilm-int8": "hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx",
     "piper": "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
 }
 IMAGE = (3, 224, 224)

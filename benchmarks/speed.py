@@ -16,7 +16,8 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import tensorkiln as kiln
-from benchmarks import suite, zoo
+from benchmarks import limits, suite, zoo
+from benchmarks.chart import chart
 from benchmarks.engines import ENGINES
 from tensorkiln.cli.timing import race
 from tensorkiln.runtime.system import usable_cores
@@ -29,6 +30,7 @@ WORKLOADS = {
         f"{batch} x {tokens} tokens": {"batch": batch, "tokens": tokens}
         for batch, tokens in ((1, 16), (1, 128), (16, 128))
     },
+    "minilm-int8": {"1 x 128 tokens": {"tokens": 128}},
     "gpt2": DECODE | {"128 tokens": {"tokens": 128}},
     "smollm2": DECODE,
 }
@@ -48,23 +50,33 @@ def engines_for(model: str) -> list[str]:
     return list(ENGINES)[:2] if model in suite.MODELS else list(ENGINES)
 
 
-def print_row(label: str, cells: list[str], last: str = "") -> None:
-    cells = [*cells, *[""] * (len(ENGINES) - len(cells)), last]
+def print_row(label: str, cells: list[str], *last: str) -> None:
+    cells = [*cells, *[""] * (len(ENGINES) - len(cells)), *last]
     print(f"{label:34}", *(f"{cell:>16}" for cell in cells), flush=True)
 
 
-def print_latencies(models: list[str], threads: int, rounds: int) -> None:
-    print_row("median ms", list(ENGINES), "ratio")
-    ratios = []
+def print_latencies(models: list[str], threads: int, rounds: int) -> dict[str, float]:
+    best = limits.measure(threads)
+    print(f"Limits: {best.flops / 1e9:.0f} GFLOP/s, and {best.bytes / 1e9:.1f} GB/s from memory\n")
+    print_row("median ms", list(ENGINES), "ratio", "of the limit")
+    ratios = {}
     for model in models:
-        runs = {name: ENGINES[name](zoo.path_of(model), threads) for name in engines_for(model)}
+        executable = kiln.compile(zoo.path_of(model), threads=threads)
+        peers = {
+            name: ENGINES[name](zoo.path_of(model), threads) for name in engines_for(model)[1:]
+        }
+        runs = {"kiln": executable.run, **peers}
         for workload, feeds in workloads_of(model):
             timings = race({name: partial(run, feeds) for name, run in runs.items()}, rounds)
-            ours, *peers = timings.values()
-            ratios.append(max(map(ours.ratio_to, peers)))
+            ours, *theirs = timings.values()
+            label = f"{model}, {workload}"
+            ratios[label] = max(map(ours.ratio_to, theirs))
             milliseconds = [f"{1e3 * median(x.calls):.4g}" for x in timings.values()]
-            print_row(f"{model}, {workload}", milliseconds, f"{ratios[-1]:.2f}")
-    print_row("geometric mean", [], f"{geometric_mean(ratios):.2f}")
+            least = 0 if model in suite.MODELS else best.least_seconds(executable, feeds)
+            share = f"{least / median(ours.calls):.0%}" if least else ""
+            print_row(label, milliseconds, f"{ratios[label]:.2f}", share)
+    print_row("geometric mean", [], f"{geometric_mean(ratios.values()):.2f}")
+    return ratios
 
 
 def cold_start(engine: str, path: Path, feeds: zoo.Feeds, threads: int) -> str:
@@ -92,9 +104,12 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     arguments = parser.parse_args()
     models = list(zoo.chosen_models(parser, arguments.models))
-    print_latencies(models, arguments.threads, arguments.rounds)
+    ratios = print_latencies(models, arguments.threads, arguments.rounds)
+    if arguments.chart:
+        arguments.chart.write_text(chart(ratios))
     print()
     print_cold_starts(models, arguments.threads)
 

@@ -17,7 +17,7 @@ from benchmarks.suite import Feeds
 
 FOLDER = Path(os.environ.get("KILN_ZOO") or "~/.cache/kiln-zoo").expanduser()
 GROUPS = {
-    "core": ("mlp", "mobilenetv2", "resnet50", "vit", "minilm", "gpt2", "smollm2"),
+    "core": ("mlp", "mobilenetv2", "resnet50", "vit", "minilm", "minilm-int8", "gpt2", "smollm2"),
     "suite": tuple(suite.MODELS),
 }
 MODELS = (*GROUPS["core"], *GROUPS["suite"])

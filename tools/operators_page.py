@@ -16,13 +16,17 @@ from onnx import defs
 from tensorkiln import dtypes
 from tensorkiln.frontend.onnx import element_types, finisher, importer, scope, tensors, wire
 from tensorkiln.frontend.onnx.functions import StandardFunction
-from tensorkiln.frontend.onnx.operators import gguf, grid_sample, windows
+from tensorkiln.frontend.onnx.operators import (
+    all_converters,
+    find_converter,
+    gguf,
+    grid_sample,
+    windows,
+)
 from tensorkiln.frontend.onnx.operators.registry import (
-    CONVERTERS,
     NEWEST_OPSET,
     OLDEST_OPSET,
     Converter,
-    find_converter,
 )
 from tensorkiln.ops import folding
 from tensorkiln.signature import MOST_PACKED_AXES
@@ -150,14 +154,14 @@ def section(domain: str, names: Sequence[str], history: dict[str, list[Any]]) ->
     whole, by_body, missing, rows = [], [], [], []
     for name in names:
         short, schemas = name.rpartition(".")[2], history.get(name, [])
-        if name not in CONVERTERS:
+        if name not in all_converters():
             has_body = StandardFunction.find(short, schemas[-1].since_version, domain)
             (by_body if has_body else missing).append(short)
             continue
         pairs = [(find_converter(name, s.since_version), s) for s in schemas if not s.deprecated]
         lacks = [gap for converter, schema in pairs if converter for gap in gaps(converter, schema)]
         limits = ". ".join(filter(None, [NOTES.get(name), *dict.fromkeys(lacks)]))
-        values = "; ".join(choices(CONVERTERS[name]))
+        values = "; ".join(choices(all_converters()[name]))
         whole += [] if limits or values else [short]
         rows += [f"| {short} | {limits} | {values} |"] if limits or values else []
     table = ["| Operator | Limits | The values that attributes may have |", "| --- | --- | --- |"]
@@ -193,7 +197,7 @@ def _wrapped(paragraph: str) -> str:
 
 def page() -> str:
     history, domains = schemas_by_name(), defaultdict(list)
-    for name in sorted(history.keys() | CONVERTERS.keys()):
+    for name in sorted(history.keys() | all_converters().keys()):
         domains[name.rpartition(".")[0]].append(name)
     sections = [section(domain, names, history) for domain, names in sorted(domains.items())]
     text = "\n\n".join([introduction().strip(), *sections, conformance()])

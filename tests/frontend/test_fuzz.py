@@ -13,7 +13,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import import_model
-from tensorkiln.frontend.onnx.operators.registry import CONVERTERS
+from tensorkiln.frontend.onnx.operators import all_converters
 from tensorkiln.frontend.onnx.ordering import subgraphs
 from tensorkiln.graph import verify
 
@@ -63,7 +63,7 @@ def damage_meaning(serialized, rng):
 def damage_node(graph, rng):
     node = rng.choice(graph.node)
     if rng.random() < 0.5:
-        node.domain, _, node.op_type = rng.choice(sorted(CONVERTERS)).rpartition(".")
+        node.domain, _, node.op_type = rng.choice(sorted(all_converters())).rpartition(".")
         del node.attribute[:]
     else:
         node.input[:] = rng.choices([*node.input, ""], k=len(node.input) + rng.randint(0, 1))

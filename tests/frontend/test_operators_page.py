@@ -1,6 +1,6 @@
 import operators_page
 
-from tensorkiln.frontend.onnx.operators.registry import CONVERTERS
+from tensorkiln.frontend.onnx.operators import all_converters
 
 
 def test_the_page_is_current():
@@ -8,4 +8,9 @@ def test_the_page_is_current():
 
 
 def test_its_notes_are_about_real_operators():
-    assert operators_page.NOTES.keys() <= CONVERTERS.keys()
+    assert operators_page.NOTES.keys() <= all_converters().keys()
+
+
+def test_one_family_has_all_the_versions_of_an_operator():
+    for name, versions in all_converters().items():
+        assert len({each.function.__module__ for each in versions}) == 1, name

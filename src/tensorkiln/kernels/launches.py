@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from tensorkiln import dtypes, ops, simulator
+from tensorkiln import dtypes, ops
 from tensorkiln.abi import DIVERGED, Grid
 from tensorkiln.graph import Node, unflatten
 from tensorkiln.graph.procedures import Procedure, Step
@@ -33,6 +33,8 @@ def on_gpu(k: Context) -> Schedule:
 
 def on_cpu(k: Context) -> Schedule:
     """Each task hands some groups to the function that the simulator makes of the kernel."""
+    from tensorkiln import simulator  # few models need it
+
     b, procedure, grid = k.b, k.anchor.attrs["procedure"], k.anchor.attrs["grid"]
     arguments = _arguments(k)
     inner = Builder(f"{k.name}_{procedure.name}", procedure.group)

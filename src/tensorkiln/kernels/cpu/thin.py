@@ -18,6 +18,7 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, pr
 
 MOST_COLUMNS = 1024  # in a task, whose sums then stay in L1
 LINES_AT_ONCE = 8
+BYTES_AHEAD = 1024  # in each stream
 
 
 def thin_matmul(k: Context) -> Schedule:
@@ -77,11 +78,15 @@ def _along_columns(
 def _along_depth(
     k: Context, item: Shape, rows: Sequence[Index], span: tuple[Dim, Dim], homes: Sequence[Value]
 ) -> None:
-    """Squares of the matrix are transposed in registers, which is quicker than memory is."""
+    """Squares of the matrix are transposed in registers, which is quicker than memory is.
+
+    A square's columns lie `gap` apart, so that each lane reads one long stream.
+    """
     b, (left, right) = k.b, k.anchor.inputs
     (columns, depth), lanes = right.shape[-2:], k.target.lanes(right.dtype)
-    with b.range(span[1], start=span[0], step=lanes, name="column") as first:
-        picks = (minimum(first + n, columns - 1) for n in range(lanes))
+    gap = b.let("gap", ceil_div(span[1] - span[0], lanes))
+    with b.range(span[0] + gap, start=span[0], name="column") as first:
+        picks = (minimum(first + n * gap, columns - 1) for n in range(lanes))
         starts = [k.locate(right, (*item, b.let("column", x, limit=columns), 0)) for x in picks]
         totals = [b.variable(b.constant(0, right.dtype, lanes)) for _ in rows]
 
@@ -91,14 +96,14 @@ def _along_depth(
 
         with b.range(depth // lanes, name="square") as square:
             for start in starts:
-                b.prefetch(start, lanes * depth + square * lanes)
+                b.prefetch(start, square * lanes + BYTES_AHEAD // right.dtype.itemsize)
             lines = transpose(b, [b.load(x, b.lanes(square * lanes, lanes)) for x in starts])
             for n, values in enumerate(lines):
                 add_line(square * lanes + n, values)
         if depth % lanes != 0:
             with b.range(depth, start=depth // lanes * lanes, name="line") as line:
-                with b.masked(b.lanes_below(first, lanes, columns)):
-                    values = k.load(right, (*item, b.lanes(first, lanes, columns), line))
-                add_line(line, values)
+                column = minimum(first + b.lanes(0, lanes) * gap, columns - 1)
+                add_line(line, k.load(right, (*item, column, line)))
         for home, total in zip(homes, totals, strict=True):
-            b.store(home, b.lanes(first - span[0], lanes), total.get())
+            for n in range(lanes):
+                b.store(home, first - span[0] + n * gap, b.extract(total.get(), n))

@@ -1,55 +1,63 @@
 """What each ONNX operator means, in terms of `ops`. Nothing here knows about protobuf.
 
-Importing a family's module registers its converters.
+Importing a family's module registers its converters. Most models need few of the families.
 """
 
-from tensorkiln.frontend.onnx.operators import (  # noqa: F401
-    activations,
-    arithmetic,
-    attention,
-    casts,
-    columns,
-    control,
-    determinants,
-    einsum,
-    gguf,
-    grid_sample,
-    indexing,
-    maps,
-    microsoft,
-    ml,
-    ngrams,
-    norms,
-    optimizers,
-    optionals,
-    padding,
-    pieces,
-    products,
-    quantization,
-    randomness,
-    recurrence,
-    reductions,
-    regions,
-    resize,
-    scattering,
-    selection,
-    sequences,
-    shapes,
-    signals,
-    slicing,
-    sources,
-    subgraphs,
-    suppression,
-    text,
-    transposed_conv,
-    windows,
-)
+import importlib
+import os
+import threading
+from collections.abc import Mapping, Sequence
+
 from tensorkiln.frontend.onnx.operators.registry import (
+    CONVERTERS,
     NEWEST_OPSET,
     OLDEST_OPSET,
     Converter,
     Subgraph,
-    find_converter,
 )
 
-__all__ = ["NEWEST_OPSET", "OLDEST_OPSET", "Converter", "Subgraph", "find_converter"]
+__all__ = [
+    "NEWEST_OPSET",
+    "OLDEST_OPSET",
+    "Converter",
+    "Subgraph",
+    "all_converters",
+    "find_converter",
+]
+
+# The commonest first. One family has all the versions of an operator.
+FAMILIES = (
+    *("arithmetic", "activations", "products", "shapes", "sources", "windows", "reductions"),
+    *("norms", "casts", "slicing", "indexing", "pieces", "padding", "quantization", "selection"),
+    *("resize", "scattering", "attention", "control", "subgraphs", "transposed_conv", "einsum"),
+    *("recurrence", "sequences", "optionals", "microsoft", "ml", "maps", "columns", "text"),
+    *("ngrams", "randomness", "grid_sample", "regions", "suppression", "signals", "determinants"),
+    *("gguf", "optimizers"),
+)
+
+_unread = list(reversed(FAMILIES))
+_reading = threading.Lock()  # so that no thread sees only some of an operator's versions
+os.register_at_fork(
+    before=_reading.acquire, after_in_parent=_reading.release, after_in_child=_reading.release
+)
+
+
+def _read_until(op_type: str | None) -> None:
+    with _reading:
+        while _unread and op_type not in CONVERTERS:
+            importlib.import_module(f"{__name__}.{_unread[-1]}")
+            _unread.pop()
+
+
+def all_converters() -> Mapping[str, Sequence[Converter]]:
+    _read_until(None)
+    return CONVERTERS
+
+
+def find_converter(op_type: str, opset: int) -> Converter | None:
+    """Optimizers use operators that are newer than a model's opset. They get the first meaning."""
+    _read_until(op_type)
+    versions = CONVERTERS.get(op_type)
+    if not versions:
+        return None
+    return next((each for each in reversed(versions) if each.since <= opset), versions[0])

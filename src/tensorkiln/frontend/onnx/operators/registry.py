@@ -150,11 +150,3 @@ def converts(op_type: str, *, since: int = 1) -> Callable[[Function], Function]:
         return function
 
     return register
-
-
-def find_converter(op_type: str, opset: int) -> Converter | None:
-    """Optimizers use operators that are newer than a model's opset. They get the first meaning."""
-    versions = CONVERTERS.get(op_type)
-    if not versions:
-        return None
-    return next((each for each in reversed(versions) if each.since <= opset), versions[0])
