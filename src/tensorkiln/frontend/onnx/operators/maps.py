@@ -4,11 +4,11 @@ from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.element_types import code_of
+from tensorkiln.frontend.onnx.operators import find_converter
 from tensorkiln.frontend.onnx.operators.registry import (
     NEWEST_OPSET,
     Ints,
     converts,
-    find_converter,
 )
 from tensorkiln.frontend.onnx.values import Map, Rows
 from tensorkiln.graph import Node
