@@ -42,6 +42,12 @@ class Stateful:
             for name in values:
                 own[name].realize()
 
+    def to(self, device: str) -> Self:
+        """Move its own tensors to a device."""
+        for tensor in self.state_dict().values():
+            tensor.to_(device)
+        return self
+
     def _members(self) -> Mapping[str, object]:
         return vars(self)
 

@@ -54,7 +54,7 @@ class Optimizer(Stateful):
 
     def _blanks(self) -> list[Tensor]:
         return [
-            Tensor.zeros(*each.shape, dtype=dtypes.widened(each.dtype), requires_grad=False)
+            each.zeros_like(dtype=dtypes.widened(each.dtype), requires_grad=False)
             for each in self.parameters
         ]
 
@@ -104,7 +104,7 @@ class Adam(Optimizer):
             raise ValueError(f"betas must be two numbers from 0 up to 1, not {betas}")
         self.betas, self.eps = betas, eps
         self.means, self.squares = self._blanks(), self._blanks()
-        self.steps = [Tensor(0, dtype=dtypes.int64) for _ in self.parameters]
+        self.steps = [Tensor(0, dtype=dtypes.int64, device=x.device) for x in self.parameters]
 
     def _updated(self, number: int, value: Tensor, gradient: Tensor, rate: Tensor) -> Tensor:
         if self.weight_decay:

@@ -78,7 +78,7 @@ class Arguments:
                     self._parts += self.places[place.parent], place.is_detached, *steps
                 else:
                     place.storage.current()  # which fails for a tensor that was left by a trace
-                    self._parts += place.type.dtype, self._plain(place.type.shape)
+                    self._parts += place.gpu, place.type.dtype, self._plain(place.type.shape)
                     self._parts += place.is_read_only, place.storage.is_shared and place.strides
                 self._parts.append(place.requires_grad)
         return self.places[last]
@@ -107,7 +107,7 @@ class Arguments:
                 new = trace.stand_ins[place.parent].view(*steps, detach=place.is_detached)
             else:
                 shape = map_dims(place.type.shape, _with_fixed_lengths)
-                new = trace.placeholder(Type(place.type.dtype, shape))
+                new = trace.placeholder(Type(place.type.dtype, shape), place.gpu)
                 new.is_read_only = place.is_read_only
                 new.strides = map_dims(place.strides, _with_fixed_lengths)
             new.requires_grad, trace.stand_ins[place] = place.requires_grad, new

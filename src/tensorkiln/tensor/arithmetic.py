@@ -15,7 +15,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.symbolic import format_shape
 from tensorkiln.tensor import formulas, promotion, sizes
-from tensorkiln.tensor.core import DEVICES, SCALARS, Core, check_device, scalar_value
+from tensorkiln.tensor.core import DEVICES, SCALARS, Core, scalar_value
 from tensorkiln.tensor.errors import DTypeError
 from tensorkiln.tensor.recipes import Pattern
 from tensorkiln.tensor.values import Value, apply
@@ -208,9 +208,9 @@ class Arithmetic(Core):
     def to(self, target: Any = None, dtype: Any = None) -> Self:
         """The tensor on a device, or with a dtype."""
         is_device = isinstance(target, str) and (":" in target or target.lower() in DEVICES)
-        check_device(target if is_device else None)
+        tensor = self._on(target) if is_device else self
         dtype = dtype if is_device or target is None else target
-        return self if dtype is None else self.cast(dtype)
+        return tensor if dtype is None else tensor.cast(dtype)
 
     def float(self) -> Self:
         return self.cast(dtypes.float32)

@@ -10,7 +10,7 @@ from tensorkiln.ops.gradients import gradients
 from tensorkiln.tensor import modes, promotion
 from tensorkiln.tensor.errors import UsageError
 from tensorkiln.tensor.places import Place
-from tensorkiln.tensor.values import History, Value, apply, apply_many, behind, copy_of
+from tensorkiln.tensor.values import History, Value, apply, apply_many, behind, copy_of, moved
 
 
 def gradients_of(result: Value, seed: Value) -> dict[Place, Value]:
@@ -31,7 +31,7 @@ def gradients_of(result: Value, seed: Value) -> dict[Place, Value]:
             if value in parts:
                 totals[value] = _sum(parts.pop(value))
                 for operand, part in _passed_back(value, totals[value], leading):
-                    parts[operand].append(part)
+                    parts[operand].append(moved(part, operand.gpu))
         reached = {place: [totals[x] for x in xs if x in totals] for place, xs in versions.items()}
         found = {place: copy_of(_sum(each)) for place, each in reached.items() if each}
     _end_lasting_history(result, values)
@@ -79,7 +79,8 @@ def _passed_back(value: Value, gradient: Value, leading: set[Value]) -> list[tup
         reached.extend(call.operands[n] for n, x in zip(positions, found, strict=True) if x)
         return [x for x in found if x]
 
-    parts = apply_many(back, gradient, *call.operands) if positions else []
+    operands = [moved(x, gradient.gpu) if x.gpu and gradient.gpu else x for x in call.operands]
+    parts = apply_many(back, gradient, *operands) if positions else []
     return list(zip(reached, parts, strict=True))
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from tensorkiln import ops
-from tensorkiln.api import Executable, Program, compile
+from tensorkiln.api import Executable, Program
+from tensorkiln.api.compiling import compile_on
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.graph import Graph, Measured, Node, Type
 from tensorkiln.runtime.arguments import wrong_names
@@ -15,6 +16,7 @@ from tensorkiln.signature import input_slots
 from tensorkiln.symbolic import Atom, Dim, Symbol, format_shape, require_equal
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.devices import Gpu, joint, placed
 from tensorkiln.tensor.errors import from_run
 from tensorkiln.tensor.realizing import realize
 from tensorkiln.tensor.recipes import Written, renamed, renamed_conditions, splice, write_recipe
@@ -22,7 +24,7 @@ from tensorkiln.tensor.values import Value, apply_many, follow_recipe
 
 MOST_SHAPES_KEPT = 64
 
-_executables: WeakKeyDictionary[Graph, Executable] = WeakKeyDictionary()
+_executables: WeakKeyDictionary[Graph, dict[Gpu, Executable]] = WeakKeyDictionary()
 _recipes: WeakKeyDictionary[Graph, dict[tuple[Type, ...], Written]] = WeakKeyDictionary()
 
 
@@ -53,14 +55,17 @@ def call(program: Program, given: Mapping[str, Any], kind: type[Core]) -> Output
 
 def _computed(program: Program, tensors: Sequence[Core]) -> list[Value]:
     """One executable serves every shape. The nodes are only joined in to serve as history."""
-    graph = program._graph
-    if graph not in _executables:
-        _executables[graph] = compile(program)
+    graph, gpu = program._graph, joint(x._place.gpu for x in tensors)
+    executables = _executables.setdefault(graph, {})
+    if gpu not in executables:
+        executables[gpu] = compile_on(gpu, program)
     with modes.lock:
         realize([x._place.storage.current() for x in tensors], keep_history=True)
-        given = {port.name: x._place.array() for port, x in zip(graph.inputs, tensors, strict=True)}
+        given = {
+            port.name: x._place.memory() for port, x in zip(graph.inputs, tensors, strict=True)
+        }
         try:
-            arrays = list(_executables[graph].run(given))
+            arrays = [placed(y, gpu) for y in executables[gpu].run(given)]
         except InputError as error:
             raise from_run(error) from None
     operands = [x._read() for x in tensors]

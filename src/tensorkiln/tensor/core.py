@@ -14,12 +14,14 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DeviceError, InputError
 from tensorkiln.graph import Node
 from tensorkiln.runtime.dlpack import from_dlpack
+from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.symbolic import Expr, Shape, format_shape, product
 from tensorkiln.tensor import modes, promotion, sizes
+from tensorkiln.tensor.devices import gpu_named, placed
 from tensorkiln.tensor.errors import BadIndexError, DTypeError
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.realizing import realize
-from tensorkiln.tensor.values import History, Value, apply, apply_many
+from tensorkiln.tensor.values import History, Value, apply, apply_many, moved
 from tensorkiln.tensor.variables import Variable, as_size, public
 
 SCALARS = (bool, int, float, np.generic, numbers.Real, Variable, Expr)
@@ -38,9 +40,12 @@ def scalar_value(number: Any, dtype: DType) -> Value:
     )
 
 
-def check_device(device: str | None) -> None:
-    if device is not None and str(device).lower() != "cpu":
-        raise DeviceError(f"tensors can only be on 'cpu', not on {device!r}")
+def born_on(device: object, value: Value) -> Value:
+    """Put a value that nothing has read yet on a device, if one is named."""
+    if device is not None:
+        value.gpu = gpu_named(device)
+        value.data = None if value.data is None else placed(value.data, value.gpu)
+    return value
 
 
 class Core:
@@ -56,7 +61,6 @@ class Core:
         requires_grad: bool | None = None,
     ) -> None:
         """A copy of a number, nested lists, an array, a bound variable or another tensor."""
-        check_device(device)
         dtype = None if dtype is None else promotion.as_dtype(dtype)
         if isinstance(data, Core):
             value = apply(lambda x: ops.cast(x, dtype or x.dtype), data._read())
@@ -64,12 +68,14 @@ class Core:
         elif isinstance(data, Variable | Expr):
             value = scalar_value(data, dtype or dtypes.int32)
         else:
+            if resident := DeviceArray._of(data):
+                data, device = resident.numpy(), device or resident.device
             if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
                 data = from_dlpack(data)
             value = Value.of(
                 promotion.as_array(memoryview(data) if isinstance(data, bytes) else data, dtype)
             )
-        self._settle(Storage(value, is_result=False))
+        self._settle(Storage(born_on(device, value), is_result=False))
         self.requires_grad = requires_grad
 
     def _settle(self, place: Place) -> None:
@@ -139,7 +145,32 @@ class Core:
 
     @property
     def device(self) -> str:
-        return "cpu"
+        return self._place.gpu or "cpu"
+
+    def _on(self, device: object) -> Self:
+        if (gpu := gpu_named(device)) == self._place.gpu:
+            return self
+        value = moved(self._read(), gpu)
+        if not modes.tracing.get():  # a copy that is made now needs no kernel
+            with modes.lock:
+                realize([self._place.storage.current()], keep_history=True)
+                value.data, value.may_fail = placed(self._place.memory(), gpu), False
+                if not value.history:
+                    value.end_history()
+        return self._of(value)
+
+    def to_(self, device: str) -> Self:
+        """Move its storage to a device, along with every view of that. Its history ends."""
+        modes.refuse_in_trace("A tensor's memory")
+        storage, gpu = self._place.storage, gpu_named(device)
+        if gpu != storage.gpu:
+            if storage.is_shared:
+                raise DeviceError("a tensor that shares its memory can't move. Use .to() instead")
+            with modes.lock:
+                storage.replace(Value(storage.type, placed(storage.own_memory(), gpu)))
+        if self._place.grad is not None:
+            self._place.grad.to_(device)
+        return self
 
     @property
     def requires_grad(self) -> bool | None:

@@ -14,7 +14,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.symbolic import Shape, format_shape
 from tensorkiln.tensor import modes, promotion, sizes
-from tensorkiln.tensor.core import Core, check_device, scalar_value
+from tensorkiln.tensor.core import Core, born_on, scalar_value
 from tensorkiln.tensor.places import Storage
 from tensorkiln.tensor.values import Value, apply
 from tensorkiln.tensor.variables import as_size
@@ -43,7 +43,7 @@ class Creation(Core):
     def _made(
         cls, value: Value, *, device: str | None = None, requires_grad: bool | None = None
     ) -> Self:
-        check_device(device)
+        value = born_on(device, value)
         return cls._at(Storage(value, is_result=False)).requires_grad_(requires_grad)
 
     @classmethod
@@ -81,6 +81,7 @@ class Creation(Core):
     invalids = empty
 
     def full_like(self, fill_value: Any, dtype: Any = None, **options: Any) -> Self:
+        options.setdefault("device", self.device)
         return self.full(self._shape, fill_value, self.dtype if dtype is None else dtype, **options)
 
     def zeros_like(self, **options: Any) -> Self:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
+from tensorkiln.tensor.devices import placed
 from tensorkiln.tensor.lowering import expand
 from tensorkiln.tensor.recipes import Renaming, Written, renamed, write_recipe
 from tensorkiln.tensor.values import Call, History, Value, behind, is_pending
@@ -25,7 +26,7 @@ class ReplayHistory:
             nodes = dict(zip(self.sources, operands, strict=True))
             for value in self._others:
                 if value.call is None:
-                    nodes[value] = ops.constant(value.data)
+                    nodes[value] = ops.constant(placed(value.data, None))
                 else:
                     expand([value], nodes, {size: size for size in value.call.sizes})
                     if not value.history and dtypes.is_float(value.type.dtype):

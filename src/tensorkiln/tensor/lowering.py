@@ -1,7 +1,6 @@
 """Joins the recipes of pending values into one graph, and compiles and runs that."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 
 import numpy as np
 
@@ -11,10 +10,14 @@ from tensorkiln.dtypes import Array, bool_
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph, Node
 from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.gpu.arrays import DeviceArray
+from tensorkiln.runtime.gpu.engine import GpuEngine
+from tensorkiln.runtime.gpu.finding import open_device, target_for
+from tensorkiln.runtime.planning import BaseEngine
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Atom, Condition, Dim, Symbol
-from tensorkiln.targets import Target
 from tensorkiln.tensor import sizes
+from tensorkiln.tensor.devices import placed
 from tensorkiln.tensor.errors import from_run
 from tensorkiln.tensor.recipes import Renaming, renamed, renamed_conditions
 from tensorkiln.tensor.sizes import Known
@@ -50,7 +53,7 @@ class Compiled:
         constants: Iterable[Value] = (),
         requirements: Iterable[Condition] = (),
     ) -> None:
-        from tensorkiln.compiler import compile_graph
+        from tensorkiln.compiler import compile_graph, find_target
 
         # A size travels as the length of an array without elements, so it can't be negative.
         self._shifts = [min(int(symbol.bounds[0]), 0) for symbol in known]
@@ -61,7 +64,7 @@ class Compiled:
             renaming[symbol] = length + shift
             carriers.append(Port(symbol.label + f"#{n}", bool_, (length, 0)))
 
-        nodes = {value: ops.constant(value.data) for value in constants}
+        nodes = {value: ops.constant(placed(value.data, None)) for value in constants}
         ports = []
         for n, value in enumerate(inputs):
             shape = renamed(value.type.shape, renaming)
@@ -78,9 +81,18 @@ class Compiled:
 
         graph = Graph.of(ports + carriers, results, renamed_conditions(requirements, renaming))
         names = {f"out{n}": f"in{target}" for n, target in overwrites.items()}
+        # If any of it is for a GPU, all of it runs there. Each output then goes where it belongs.
+        self._gpu = next((x.gpu for x in (*outputs, *pending, *inputs) if x.gpu), None)
+        self._homes = [value.gpu for value in outputs]
+        device = open_device(self._gpu) if self._gpu else None
         with _without_collections():
-            image = compile_graph(graph, _target(), overwrites=names)
-        self._engine = Engine(image, thread_count(None))
+            target = find_target(target_for(device) if device else "cpu")
+            image = compile_graph(graph, target, overwrites=names)
+        self._engine: BaseEngine = (
+            GpuEngine(image).on_device(device, keeps_outputs=True)
+            if device
+            else Engine(image, thread_count(None))
+        )
         self._names = [port.name for port in graph.inputs]
         self._overwrites = dict(overwrites)
 
@@ -89,8 +101,10 @@ class Compiled:
             np.empty((symbol.value - shift, 0), bool_)
             for symbol, shift in zip(known, self._shifts, strict=True)
         ]
+        if self._gpu:
+            given = [placed(x, self._gpu) if isinstance(x, DeviceArray) else x for x in given]
         # Only memory that came through DLPack can have gaps.
-        gapped = [(n, at) for n, at in self._overwrites.items() if not given[at].flags.c_contiguous]
+        gapped = [(n, at) for n, at in self._overwrites.items() if _has_gaps(given[at])]
         for _, at in gapped:
             given[at] = given[at].copy()
         try:
@@ -100,11 +114,8 @@ class Compiled:
         for n, at in gapped:
             arrays[at][...] = results[n]
             results[n] = arrays[at]
-        return results
+        return list(map(placed, results, self._homes)) if self._gpu else results
 
 
-@cache
-def _target() -> Target:
-    from tensorkiln.compiler import find_target
-
-    return find_target("cpu")
+def _has_gaps(data: object) -> bool:
+    return isinstance(data, np.ndarray) and not data.flags.c_contiguous

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
+
+import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import Node, Type
+from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.symbolic import Shape
 from tensorkiln.tensor import modes, sizes, views
+from tensorkiln.tensor.devices import Gpu
 from tensorkiln.tensor.errors import UsageError
 from tensorkiln.tensor.realizing import has_readers, realize
 from tensorkiln.tensor.values import History, Value, apply, copy_of
@@ -38,6 +42,10 @@ class Place:
     @property
     def storage(self) -> Storage:
         raise NotImplementedError
+
+    @property
+    def gpu(self) -> Gpu:
+        return self.storage.value.gpu
 
     @property
     def is_live(self) -> bool:
@@ -88,14 +96,19 @@ class Place:
     def snapshot(self, contents: Value) -> Value:
         """A copy of a realized place's contents. Its history is a view's, so it needs no data."""
         value = copy_of(contents)
-        value.is_free, value.data = True, self.array().copy()
+        value.is_free, value.data = True, self.memory().copy()
         return value
 
-    def array(self) -> Array:
-        """The memory itself. The storage must have been realized."""
-        data = self.storage.value.data
-        assert data is not None
+    def memory(self) -> Any:
+        """An array or a `DeviceArray`, which is no copy. The storage must have been realized."""
+        data: Any = self.storage.value.data
+        if isinstance(data, DeviceArray):
+            return data._view(partial(views.follow_array, steps=self.path)) if self.parent else data
         return views.follow_array(data, self.path)
+
+    def array(self) -> Array:
+        """The memory itself, or a copy of it if that is on a GPU."""
+        return np.asarray(self.memory())
 
 
 def _type_after(step: Step, type: Type) -> Type:

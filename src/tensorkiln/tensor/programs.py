@@ -15,6 +15,7 @@ from tensorkiln.signature import Port
 from tensorkiln.symbolic import Atom, Dim, Symbol, bounds, require_at_most
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.devices import placed
 from tensorkiln.tensor.errors import UsageError
 from tensorkiln.tensor.lowering import expand
 from tensorkiln.tensor.places import Storage
@@ -112,7 +113,7 @@ def _outputs(record: Trace, returned: Any, storages: Mapping[str, Storage]) -> d
 def _graph(record: Trace, storages: Mapping[str, Storage], outputs: Mapping[str, Value]) -> Graph:
     ports = [Port(name, *storage.type) for name, storage in storages.items()]
     pending, given = record.values_behind(outputs.values())
-    nodes = {value: ops.constant(value.data) for value in given}
+    nodes = {value: ops.constant(placed(value.data, None)) for value in given}
     nodes |= {key: ops.random_key() for key in record.keys}
     for name, storage in storages.items():
         nodes[record.inputs[storage]] = ops.graph_input(name, *storage.type)

@@ -115,7 +115,7 @@ def _run(outputs: Sequence[Value], remembered: Container[int]) -> None:
     for value in pending:
         assert value.call is not None
         recipe, operands, sizes = value.call
-        key += recipe, value.position
+        key += recipe, value.position, value.gpu
         key += [
             numbers[x] if x in numbers else ~inputs.setdefault(x, len(inputs)) for x in operands
         ]

@@ -9,10 +9,12 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Measured, Type, symbols_in
+from tensorkiln.runtime.gpu.arguments import layouts
 from tensorkiln.symbolic import Atom, Dim
 from tensorkiln.tensor import modes, sizes
 from tensorkiln.tensor.arguments import Arguments, map_leaves
 from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.devices import placed
 from tensorkiln.tensor.errors import UsageError
 from tensorkiln.tensor.histories import ReplayHistory
 from tensorkiln.tensor.lowering import Compiled
@@ -62,7 +64,7 @@ class Replay:
         self._grads = [(outside(place), exported(grad)) for place, grad in grads.items()]
         self._had_grad = [(outside(place), had) for place, had in trace.had_grad.items()]
         self._aliases = {arguments.places[storage]: storage for storage in trace.aliases}
-        self._captured = set(trace.contents)
+        self._captured = {storage: storage.gpu for storage in trace.contents}
         owners = {storage: place for place, storage in trace.earlier_grads.items()}
         self._sources = [(outside(owners.get(x, x)), x in owners) for x in trace.inputs]
         self._types = [value.type for value in fresh]
@@ -97,7 +99,8 @@ class Replay:
         places = list(arguments.places)
         return (
             all(places[n] is storage for n, storage in self._aliases.items())
-            and (not self._written or self._captured.isdisjoint(places))
+            and (not self._written or self._captured.keys().isdisjoint(places))
+            and all(storage.value.gpu == gpu for storage, gpu in self._captured.items())
             and all((_find(x, places).grad is not None) == had for x, had in self._had_grad)
         )
 
@@ -160,7 +163,7 @@ class Replay:
     def _grad_storage(place: Place) -> Storage:
         if place.grad is None:
             zeros = np.zeros(sizes.actual_shape(place.type.shape), place.type.dtype)
-            return Storage(Value(place.type, zeros))
+            return Storage(Value(place.type, placed(zeros, place.gpu)))
         grad = place.grad._place
         return Storage(copy_of(grad.read())) if grad.parent else grad.storage
 
@@ -257,6 +260,7 @@ def _actual_type(type: Type, array: Array, renaming: Renaming) -> Type:
 
 
 def _refuse_overlap(written: int, arrays: Sequence[Array]) -> None:
+    arrays = layouts(arrays)
     others = (array for n, array in enumerate(arrays) if n != written)
     if any(np.shares_memory(arrays[written], other) for other in others):
         raise UsageError(

@@ -8,12 +8,14 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Type
 from tensorkiln.runtime import dlpack
+from tensorkiln.runtime.gpu.arguments import layouts
+from tensorkiln.runtime.gpu.arrays import DeviceArray
+from tensorkiln.runtime.gpu.exchange import dlpack_device
+from tensorkiln.runtime.gpu.finding import open_device
 from tensorkiln.tensor import modes, promotion
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.places import Storage
 from tensorkiln.tensor.values import Value
-
-CPU_DEVICE = (1, 0)  # in DLPack's terms
 
 
 class Sharing(Core):
@@ -22,9 +24,10 @@ class Sharing(Core):
         """A tensor in another library's memory. Each side sees the other's writes at once."""
         if isinstance(source, Core):
             return cls._at(source._place.view(detach=True))
-        array = dlpack.from_dlpack(source)
+        data: Any = DeviceArray._of(source) or dlpack.from_dlpack(source)
+        (array,) = layouts([data])
         with modes.setting(modes.tracing, None):
-            storage = Storage(Value(Type(promotion.as_dtype(array.dtype), array.shape), array))
+            storage = Storage(Value(Type(promotion.as_dtype(array.dtype), array.shape), data))
         storage.is_shared, storage.strides = True, array.strides
         storage.is_read_only = not array.flags.writeable
         return cls._at(storage)
@@ -35,12 +38,17 @@ class Sharing(Core):
         with modes.lock:
             storage.replace(Value(storage.type, storage.own_memory()))
             storage.is_shared = True
+        if storage.gpu:
+            view = self._place.memory()._view(lambda whole: whole)
+            view._is_writable = not self._place.is_read_only
+            return view.__dlpack__(**options)
         array = self._place.array().view()
         array.flags.writeable = not self._place.is_read_only
         return _export(array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return CPU_DEVICE
+        gpu = self._place.gpu
+        return dlpack_device(open_device(gpu)) if gpu else dlpack.HOST
 
 
 def _export(array: Array, **options: Any) -> Any:
@@ -48,5 +56,5 @@ def _export(array: Array, **options: Any) -> Any:
     if array.dtype.name != "bfloat16":
         return array.__dlpack__(**options)
     capsule = array.view(dtypes.uint16).__dlpack__(**options)
-    dlpack.kind_code(capsule, dlpack._capsule_name(capsule)).value = dlpack.BFLOAT
+    dlpack.description(capsule).code = dlpack.BFLOAT
     return capsule

@@ -11,6 +11,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph import Type
 from tensorkiln.symbolic import Condition
 from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.devices import Gpu
 from tensorkiln.tensor.errors import UsageError
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.realizing import realize
@@ -39,8 +40,8 @@ class Trace:
         self.had_grad: dict[Place, bool] = {}  # wherever the function looked
         self.unkept_grads: set[Place] = set()
 
-    def placeholder(self, type: Type) -> Storage:
-        storage = Storage(Value(type), is_result=False)
+    def placeholder(self, type: Type, gpu: Gpu = None) -> Storage:
+        storage = Storage(Value(type, gpu=gpu), is_result=False)
         self.inputs[storage] = storage.value
         return storage
 
@@ -49,7 +50,7 @@ class Trace:
             return self._stand_in(storage).storage.value
         if storage not in self.inputs:
             realize([storage.value], keep_history=True)
-            self.inputs[storage] = Value(storage.type)
+            self.inputs[storage] = Value(storage.type, gpu=storage.gpu)
             storage.replace(self.inputs[storage])
         return self.contents[storage]
 
@@ -100,7 +101,7 @@ class Trace:
         return self.read_grad(place)
 
     def _earlier_grad(self, place: Place) -> Core:
-        self.earlier_grads[place] = self.placeholder(place.type)
+        self.earlier_grads[place] = self.placeholder(place.type, place.gpu)
         return self.wrap(self.earlier_grads[place]).requires_grad_(False)
 
     def written(self) -> dict[Storage, Value]:

@@ -15,6 +15,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Type, next_serial
 from tensorkiln.tensor import modes
+from tensorkiln.tensor.devices import Gpu, gpu_of, joint
 from tensorkiln.tensor.recipes import Pattern, Recipe, Written, recall_recipe, write_recipe
 from tensorkiln.tensor.sizes import Known
 
@@ -41,12 +42,14 @@ class Value:
 
     One that `is_free`, like a view or a range, costs less to work out again than to store.
     One that `may_fail` depends on indices that haven't been checked.
+    One that has a `gpu` is computed there, and its data is then a `DeviceArray`.
     """
 
     __slots__ = (
         "__weakref__",
         "call",
         "data",
+        "gpu",
         "history",
         "is_free",
         "may_fail",
@@ -59,8 +62,8 @@ class Value:
         "version",
     )
 
-    def __init__(self, type: Type, data: Array | None = None) -> None:
-        self.type, self.data = type, data
+    def __init__(self, type: Type, data: Array | None = None, gpu: Gpu = None) -> None:
+        self.type, self.data, self.gpu = type, data, gpu or gpu_of(data)
         self.serial = self.version = next_serial()
         self.call: Call | None = None
         self.position = 0  # among the call's results
@@ -127,7 +130,8 @@ def apply_many(function: Callable[..., Sequence[Node]], *operands: Value) -> lis
 def follow_recipe(written: Written, operands: Sequence[Value]) -> list[Value]:
     call = Call(written.recipe, tuple([operands[n] for n in written.used]), written.sizes)
     legacies = [x.legacy for x in call.operands] if modes.recording.get() else []
-    results = [Value(type) for type in written.types]
+    gpu = joint([x.gpu for x in operands])
+    results = [Value(type, gpu=gpu) for type in written.types]
     for position, result in enumerate(results):
         result.link(call, position)
         result.may_fail = any(x.may_fail for x in call.operands)
@@ -155,6 +159,14 @@ def apply(
 
 def copy_of(value: Value) -> Value:
     return apply(lambda x: x, value, pattern=Pattern(copy_of))
+
+
+def moved(value: Value, gpu: Gpu) -> Value:
+    if value.gpu == gpu:
+        return value
+    result = copy_of(value)
+    result.gpu = gpu
+    return result
 
 
 def detached(value: Value) -> Value:

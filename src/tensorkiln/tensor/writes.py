@@ -11,7 +11,7 @@ from tensorkiln.tensor import modes, sizes, views
 from tensorkiln.tensor.places import Place
 from tensorkiln.tensor.realizing import realize
 from tensorkiln.tensor.recipes import Pattern
-from tensorkiln.tensor.values import History, Value, apply, detached
+from tensorkiln.tensor.values import History, Value, apply, detached, moved
 from tensorkiln.tensor.views import Step
 
 
@@ -22,6 +22,7 @@ def write(place: Place, updates: Value, pickers: Sequence[Value] = (), axis: int
     if not modes.recording.get() or any(view.is_detached for view in place.lineage):
         updates = detached(updates)
     old = storage.current()
+    updates, *pickers = (moved(x, old.gpu) if x.gpu else x for x in (updates, *pickers))
     may_fail = any(x.data is None for x in pickers) or updates.may_fail
     keep_first = may_fail or old.may_fail or storage.is_shared
     key, offsets = views.pattern_of(path)

@@ -68,11 +68,12 @@ def refuse_shared_memory(
     inputs: Sequence[Tensor],
 ) -> None:
     """The host and its devices have one space of addresses, so all can be compared together."""
-    theirs = dict(zip(outputs, _layouts(outputs.values()), strict=True))
-    refuse_overlaps(theirs, callers_arrays(ports, given, _layouts(inputs)), ())
+    theirs = dict(zip(outputs, layouts(outputs.values()), strict=True))
+    refuse_overlaps(theirs, callers_arrays(ports, given, layouts(inputs)), ())
 
 
-def _layouts(tensors: Iterable[Tensor]) -> list[Array]:
+def layouts(tensors: Iterable[Tensor]) -> list[Array]:
+    """Arrays that tell which memory each one has. They must never be read."""
     return [x._layout() if isinstance(x, DeviceArray) else x for x in tensors]
 
 
