@@ -8,10 +8,22 @@ import sys
 
 import llvmlite.binding as llvm
 
+SWITCHES = (
+    # Local arrays would take shared memory, and need the dispatch packet to find their place in it.
+    "-disable-promote-alloca-to-lds",
+    # Only a short loop is unrolled, so that a local array that it indexes can be in registers.
+    # Unrolling a tile's loop doubles its registers, and triples the compile time.
+    "-unroll-threshold=150",
+    "-unroll-runtime=false",
+    "-unroll-allow-partial=false",
+    "-amdgpu-unroll-threshold-local=0",
+    "-amdgpu-unroll-threshold-if=0",
+)
+
 
 def compile_module(module: str, triple: str, processor: str, features: str, form: str) -> bytes:
-    # That would spend shared memory on local arrays, and read the dispatch packet to place them.
-    llvm.set_option("", "-disable-promote-alloca-to-lds")
+    for switch in SWITCHES:
+        llvm.set_option("", switch)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(

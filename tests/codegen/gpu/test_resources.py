@@ -85,6 +85,19 @@ def test_a_local_array_takes_no_shared_memory(length):
     assert resources_of(b, GFX942).shared_bytes == 0
 
 
+@each(GFX942, GFX1100, SM_90)
+def test_a_local_array_in_short_loops_stays_in_registers(target):
+    if target.kind == "cuda":
+        need("ptxas")
+    b, x, y, thread = start("unrolled")
+    mine = b.local(dtypes.float32, 8)
+    with b.range(8) as i:
+        b.store(mine, i, b.load(x, i * GROUP + thread))
+    with b.range(8) as i:
+        b.store(y, i * GROUP + thread, b.load(mine, 7 - i))
+    assert resources_of(b, target).stack_bytes == 0
+
+
 def test_without_ptxas_only_the_registers_are_unknown(monkeypatch):
     monkeypatch.setattr(resources, "find_ptxas", lambda: None)
     kernel = resources_of(reversal(), SM_90)

@@ -10,7 +10,8 @@ class NvidiaWriter(KernelWriter):
     device_scope = "device"
 
     def attributes(self) -> str:
-        return f'"nvvm.reqntid"="{",".join(map(str, self.group))}"'
+        """Unless one group is said to be enough, `ptxas` spills to make room for a second."""
+        return f'"nvvm.reqntid"="{",".join(map(str, self.group))}" "nvvm.minctasm"="1"'
 
     def position(self, op: str, axis: int) -> str:
         return self.intrinsic(f"nvvm.read.ptx.sreg.{REGISTERS[op]}.{'xyz'[axis]}", "i32")

@@ -122,7 +122,7 @@ def _from_ptx(entry: str) -> Resources:
     arrays = re.findall(r"\.shared \.align \d+ \.[a-z](\d+) [\w$]+(?:\[(\d+)\])?", body)
     return Resources(
         kernel=heading.partition("(")[0],
-        group=tuple(map(int, heading.partition(".reqntid")[2].split(","))),
+        group=tuple(map(int, heading.partition(".reqntid")[2].splitlines()[0].split(","))),
         arguments=tuple(arguments),
         argument_bytes=end,
         shared_bytes=sum(int(bits) // 8 * int(count or 1) for bits, count in arrays),
