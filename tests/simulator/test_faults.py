@@ -116,8 +116,8 @@ def test_only_like_reads_or_atomics_may_meet_between_barriers(first, second):
         return
     assert fault(b, grid=2) == (
         "Kernel 'kernel' has a race in shared memory at k.py:3.\n"
-        f"  Thread 40 of group 1 {second} index 6 of the shared array from k.py:1, "
-        f"and thread 3 {first} it at k.py:2 with no barrier between."
+        f"  Thread 40 of group 1 {second} index 6 of the shared array from k.py:1,\n"
+        f"  and thread 3 {first} it at k.py:2 with no barrier between."
     )
 
 

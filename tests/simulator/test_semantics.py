@@ -177,3 +177,15 @@ def test_a_vector_access_must_be_whole(target):
     b.store(array, 2 * b.lanes(0, 4), 1)
     with pytest.raises(UnsupportedError, match="neither masked nor strided"):
         build(b.function, target)
+
+
+def test_a_value_from_before_a_barrier_meets_a_counter_from_after_it(target):
+    x = np.arange(8)
+    b, array = new_kernel(8, x=x)
+    t, counter = thread_of(b), b.variable(b.index(0))
+    value = b.load(array, t)
+    b.barrier()
+    counter.set(5)
+    b.store(array, t, value + 2 * counter.get())
+    build(b.function, target)(1, x)
+    np.testing.assert_array_equal(x, np.arange(8) + 10)

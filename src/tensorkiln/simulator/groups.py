@@ -114,6 +114,8 @@ class _Groups(ABC):
                     b.call(checks.move(), b.marks(), b.threads, *step.detail)
                 case Value(op="break"):
                     b.leave()
+                case Value(op="variable" | "get" | "set"):
+                    b.values[step] = b.copy(step, list(map(b.uniform, step.operands)))
                 case Value(op="barrier" | "exchange"):
                     self.meet(step)
 

@@ -13,7 +13,7 @@ takes another way is *parked* with a mark, and sits out the regions until that m
                           region: d()
 """
 
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +21,13 @@ from tensorkiln import dtypes
 from tensorkiln.loops import Block, Builder, For, Function, If, Repeat, Statement, Value, ValueType
 from tensorkiln.loops.arithmetic import INDEX
 from tensorkiln.loops.ir import PURE
+from tensorkiln.simulator.arrays import ACCESSES
+from tensorkiln.simulator.blocks import breaks, contains, escapes, operands_of, statements
+from tensorkiln.simulator.variation import Variation
 
 RUNNING, RETURNED = 0, -1  # other marks are positive
 MEETINGS = ("barrier", "exchange")
+PERSONAL = ("local_id", "local", "exchange", *ACCESSES)
 ENDLESS = 2**63 - 1
 
 
@@ -37,51 +41,24 @@ class Region:
         return {"break": self.break_mark, "return": RETURNED}.get(exit.op, exit.detail)
 
 
-def statements(block: Block) -> Iterator[Statement]:
-    """Those of a block, and of the blocks in it."""
-    for statement in block:
-        yield statement
-        if not isinstance(statement, Value):
-            yield from statements(statement.body)
-        if isinstance(statement, If):
-            yield from statements(statement.otherwise)
-
-
-def contains(block: Block, *ops: str) -> bool:
-    return any(isinstance(x, Value) and x.op in ops for x in statements(block))
-
-
-def escapes(block: Block) -> bool:
-    """Whether a thread may leave it before its end."""
-    for statement in block:
-        match statement:
-            case Value(op="break" | "return" | "park"):
-                return True
-            case Repeat() if contains(statement.body, "return"):
-                return True
-            case For() | If() if escapes(statement.body):
-                return True
-            case If() if escapes(statement.otherwise):
-                return True
-    return False
-
-
-def operands_of(statement: Statement) -> tuple[Value, ...]:
-    match statement:
-        case Value():
-            return statement.operands
-        case For():
-            return (statement.count,)
-        case If():
-            return (statement.condition,)
-    return ()
+def _private_variables(block: Block) -> set[Value]:
+    """Those that are used inside control flow that won't be lifted."""
+    found: set[Value] = set()
+    for statement in (x for x in block if not isinstance(x, Value)):
+        if contains([statement], *MEETINGS):
+            found |= _private_variables([*statement.body, *getattr(statement, "otherwise", ())])
+        else:
+            uses = (x for each in statements([statement]) for x in operands_of(each))
+            found.update(x for x in uses if x.op == "variable")
+    return found
 
 
 class Plan:
     """What a group does. Its `steps` are control flow around these instructions:
 
     `region`, `barrier`, `exchange`, `move` (every thread with one mark gets another), `anyone`
-    (whether a thread is running) and `break`. Regions gain `park`, and `post`, which offers a value
+    (whether a thread is running), `break`, and those for variables that the whole group agrees on,
+    such as the counter of a lifted loop. Regions gain `park`, and `post`, which offers a value
     to the `exchange` that starts the next one.
     """
 
@@ -90,6 +67,10 @@ class Plan:
         self.uniform = set(kernel.parameters)  # the same in the whole group
         self.derived = set(kernel.parameters)  # from numbers of threads too, so never stored
         self.regions: list[Region] = []
+        self._uses = Counter(x for each in statements(kernel.body) for x in operands_of(each))
+        private = _private_variables(kernel.body)
+        self._variation = Variation(kernel, lambda x: x.op in PERSONAL or x in private)
+        self._common_exits: set[Statement] = set()  # each `break` that the whole group takes
         self.steps = self._cut(kernel.body, 0, RETURNED)
         last = self.steps[-1].detail if self.steps and isinstance(self.steps[-1], Value) else None
         self.parks = any(escapes(x.body) for x in self.regions if x is not last)
@@ -113,31 +94,43 @@ class Plan:
     def _cut(self, block: Block, mark: int, break_mark: int) -> Block:
         """Marks up to `mark` are in use."""
         steps: Block = []
-        pending: Block = []
+        bodies: list[Block] = [[]]
+        homes: dict[Statement, int] = {}  # the first body that can use each value
+
+        def add(statement: Statement) -> None:
+            homes[statement] = len(bodies) - 1
+            bodies[-1].append(statement)
 
         def end_region() -> None:
-            if pending:
-                self.regions.append(Region(pending.copy(), break_mark))
+            if bodies[-1]:
+                self.regions.append(Region(bodies[-1], break_mark))
                 steps.append(self._new("region", detail=self.regions[-1]))
-                pending.clear()
+                bodies.append([])
 
         for statement in block:
-            if not contains([statement], *MEETINGS):
+            if isinstance(statement, Value) and self._is_common(statement):
+                self.uniform.add(statement)
+                self.derived.add(statement)
+                steps.append(statement)
+                homes[statement] = len(bodies) - 1
+            elif not self._is_lifted(statement):
                 for inner in statements([statement]):
                     if isinstance(inner, Value):
                         self._classify(inner)
-                if statement not in self.derived:
-                    pending.append(statement)
+                if statement in self.derived:
+                    homes[statement] = max([0, *(homes.get(x, 0) for x in operands_of(statement))])
+                elif not self._hoist(statement, bodies, homes):
+                    add(statement)
             elif isinstance(statement, Value):
                 if statement.op == "exchange":
-                    pending.append(self._new("post", statement.operands[0], detail=statement))
+                    add(self._new("post", statement.operands[0], detail=statement))
                 end_region()
                 steps.append(statement)
                 if statement.op == "exchange":
-                    pending.append(statement)
+                    add(statement)
             else:
                 if isinstance(statement, If) and not self.is_uniform(statement.condition):
-                    pending.append(If(statement.condition, [], [self._park(mark + 1)]))
+                    add(If(statement.condition, [], [self._park(mark + 1)]))
                 end_region()
                 if isinstance(statement, If):
                     steps += self._branch(statement, mark, break_mark)
@@ -145,6 +138,27 @@ class Plan:
                     steps += self._loop(statement, mark, break_mark)
         end_region()
         return steps
+
+    def _is_common(self, value: Value) -> bool:
+        variable = value.operands[0] if value.op in ("get", "set") else value
+        return variable.op == "variable" and variable not in self._variation.varying
+
+    def _is_lifted(self, statement: Statement) -> bool:
+        is_exit = not self._common_exits.isdisjoint(statements([statement]))
+        return is_exit or contains([statement], *MEETINGS)
+
+    def _hoist(self, value: Statement, bodies: list[Block], homes: dict[Statement, int]) -> bool:
+        """Moves a pure value back to its operands, if then no more needs to be carried."""
+        if not isinstance(value, Value) or value.op not in PURE or value.op in ("div", "rem"):
+            return False
+        home = max(homes.get(x, 0) for x in value.operands)
+        body = bodies[home]
+        near = [x for x in value.operands if homes.get(x) == home and x not in self.derived]
+        if body is bodies[-1] or all(self._uses[x] > 1 for x in near):
+            return False
+        body.insert(1 + max(map(body.index, near)), value)
+        homes[value] = home
+        return True
 
     def _park(self, mark: int) -> Value:
         return self._new("park", detail=mark)
@@ -175,6 +189,8 @@ class Plan:
         done = mark + 1
         until_idle = self._if_anyone([], [self._new("break")])
         if isinstance(loop, Repeat):
+            if not self._variation.parts(loop):
+                self._common_exits.update(exit for exit, _ in breaks(loop.body))
             body = self._cut(loop.body, done, done)
             return [Repeat([*body, *until_idle]), self._move(done, RUNNING)]
         self.uniform.add(loop.index)

@@ -6,7 +6,7 @@ from itertools import product
 from tensorkiln import dtypes
 from tensorkiln.loops import For, Function, Value
 from tensorkiln.simulator.arrays import Array, pointer_of, root_of, size_of
-from tensorkiln.simulator.regions import statements
+from tensorkiln.simulator.blocks import statements
 
 Span = tuple[int, int]
 

@@ -7,8 +7,9 @@ from tensorkiln.abi import Fault
 from tensorkiln.loops import Block, For, If, Repeat, Value, ValueType, Variable
 from tensorkiln.simulator import checks, watching
 from tensorkiln.simulator.arrays import ACCESSES, pointer_of, size_of
+from tensorkiln.simulator.blocks import contains, escapes
 from tensorkiln.simulator.checks import Head
-from tensorkiln.simulator.regions import RUNNING, Region, contains, escapes
+from tensorkiln.simulator.regions import RUNNING, Region
 from tensorkiln.simulator.watching import Use
 from tensorkiln.simulator.workbench import Workbench, array_bytes, unknown_sources
 from tensorkiln.symbolic import Dim
@@ -39,7 +40,7 @@ class OneByOne:
                 b.leave()
 
     def start_thread(self) -> None:
-        """For subclasses."""
+        """Only a checked thread has anything to do."""
 
     def block(self, block: Block) -> None:
         for statement in block:

@@ -1,9 +1,10 @@
-"""Finds what may differ among threads that are neighbours along axis 0, and so share vectors."""
+"""Finds what may differ among threads: by default, those that are neighbours along axis 0."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from tensorkiln.loops import Block, For, Function, If, Repeat, Value
 from tensorkiln.simulator.arrays import ATOMICS, Array, pointer_of, root_of
+from tensorkiln.simulator.blocks import breaks
 
 
 def _is_atomic(value: Value) -> bool:
@@ -45,7 +46,7 @@ class Variation:
 
     def parts(self, loop: Repeat) -> bool:
         """Whether its threads may leave it at different times. From a `for`, they are taken to."""
-        return any(x in self.parting or is_nested for x, is_nested in _breaks(loop.body))
+        return any(x in self.parting or is_nested for x, is_nested in breaks(loop.body))
 
     def _visit(self, block: Block, depth: int, loops: list[int]) -> None:
         """`depth` counts the varying control flow around the block.
@@ -77,15 +78,3 @@ def _is_plain(value: Value) -> bool:
     if value.type.space:
         return value.op in ("offset", "shared", "local")
     return value.op != "address" and all(x.lanes == 1 for x in (value, *value.operands))
-
-
-def _breaks(block: Block, is_nested: bool = False) -> Iterator[tuple[Value, bool]]:
-    """Each that leaves the block, and whether it is inside a `for`."""
-    for statement in block:
-        match statement:
-            case For():
-                yield from _breaks(statement.body, is_nested=True)
-            case If():
-                yield from _breaks([*statement.body, *statement.otherwise], is_nested)
-            case Value(op="break"):
-                yield statement, is_nested

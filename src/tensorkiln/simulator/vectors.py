@@ -10,15 +10,9 @@ from typing import NamedTuple
 from tensorkiln import dtypes
 from tensorkiln.loops import Block, For, If, Repeat, Statement, Value, ValueType, Variable
 from tensorkiln.simulator.arrays import ACCESSES
+from tensorkiln.simulator.blocks import contains, escapes, statements
 from tensorkiln.simulator.lanes import Lanes, Lanewise, Ramp
-from tensorkiln.simulator.regions import (
-    ENDLESS,
-    RUNNING,
-    Region,
-    contains,
-    escapes,
-    statements,
-)
+from tensorkiln.simulator.regions import ENDLESS, RUNNING, Region
 from tensorkiln.simulator.variation import Variation
 from tensorkiln.simulator.workbench import Workbench
 

@@ -10,8 +10,9 @@ from tensorkiln.dtypes import DType
 from tensorkiln.loops import Builder, For, Function, Statement, Value, ValueType, pointer_to
 from tensorkiln.loops.ir import PURE
 from tensorkiln.simulator.arrays import find_arrays, pointer_of, size_of
+from tensorkiln.simulator.blocks import operands_of, statements
 from tensorkiln.simulator.checks import ARRAY_ALIGNMENT, BLOCK, WORDS, Head
-from tensorkiln.simulator.regions import Plan, operands_of, statements
+from tensorkiln.simulator.regions import Plan
 from tensorkiln.symbolic import Dim
 
 ACTIONS = {"load": "reads", "store": "writes", "barrier": "barrier", "exchange": "exchange"}

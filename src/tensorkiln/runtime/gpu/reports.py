@@ -25,7 +25,7 @@ def fault_in(kernel: str, manual: Manual, grid: Sequence[int]) -> DeviceError:
         case Fault.RACE:
             rival = manual.sites[grid[Grid.OTHER_SITE]]
             what = "a race in shared memory"
-            how = f"{access}, and {other} {rival.action} it{_at(rival)} with no barrier between."
+            how = f"{access},\n  and {other} {rival.action} it{_at(rival)} with no barrier between."
         case _:
             what = f"a divergent {site.action}"
             team = "group" if site.action == "barrier" else "wave"
