@@ -104,6 +104,7 @@ def miscellany():
         b.store(y, row * GROUP + thread, position(axis))
     halves = b.load(b.pointer(b.load(x, 4), dtypes.int16), b.lanes(8 * thread, 8))
     sums = b.dot_pairs(halves, b.shuffle(halves, halves, range(7, -1, -1)))
+    sums = b.dot_quads(sums, b.bitcast(halves, dtypes.uint8), b.bitcast(halves, dtypes.int8))
     b.store(b.pointer(y, dtypes.bool_), thread, b.any(sums > 0))
     b.store(x, thread, tries.get() + b.convert(b.extract(sums, 1), dtypes.int64))
     return b.function
