@@ -20,7 +20,7 @@ MOST_TASKS = 256
 COST_OF_A_LOOP = 1 << 12
 
 
-def on_gpu(k: Context) -> Schedule:
+def launch_on_gpu(k: Context) -> Schedule:
     b, procedure, grid = k.b, k.anchor.attrs["procedure"], k.anchor.attrs["grid"]
     b.function.group = procedure.group
     given = _arguments(k)
@@ -31,7 +31,7 @@ def on_gpu(k: Context) -> Schedule:
     return Schedule(product(grid))
 
 
-def on_cpu(k: Context) -> Schedule:
+def launch_on_cpu(k: Context) -> Schedule:
     """Each task hands some groups to the function that the simulator makes of the kernel."""
     from tensorkiln import simulator  # few models need it
 

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,9 +19,9 @@ from tensorkiln.lang.library import LIBRARY, OPERATORS
 from tensorkiln.lang.numbers import Scalar, describe, negation, truth
 from tensorkiln.lang.sequences import subscript, unpacked
 from tensorkiln.lang.source import Refusal, Source
-from tensorkiln.lang.writer import Conflict, Names, Writer
+from tensorkiln.lang.writer import UNSET, Conflict, Names, Writer
 
-T = TypeVar("T")
+VALUE = "<value>"  # no variable can have this name
 
 ARRAY_ATTRIBUTES = ("shape", "ndim", "size", "dtype")
 _CONSTRUCTS = {
@@ -159,24 +159,25 @@ class Expressions(ABC):
             raise Refusal(f"this {result.reason}")
         return result
 
-    def branch(self, condition: Scalar | bool, then: Callable[[], T], other: Callable[[], T]) -> T:
-        """Each side starts from the same variables, and leaves them as the side before did."""
+    def branch(
+        self, condition: Scalar | bool, then: Callable[[], Any], other: Callable[[], Any]
+    ) -> Any:
+        """Translate each side that may run, and join their variables and their values."""
         if not isinstance(condition, Scalar):
             return then() if condition else other()
         before = self.names
 
-        def side(write: Callable[[], T], is_taken: Any) -> tuple[Names, T]:
+        def side(write: Callable[[], Any], is_taken: Any) -> Names:
             start = _shielded(before, is_taken) if self.writer.group is None else before
             self.names = dict(start)
-            result = write()
-            return {
-                x: before[x] if x in start and y is start[x] else y for x, y in self.names.items()
-            }, result
+            value = write()
+            changes = {n: x for n, x in self.names.items() if x is not start.get(n, UNSET)}
+            return before | changes | {VALUE: value}
 
-        self.names, result = self.writer.branch(
+        self.names = self.writer.branch(
             condition, lambda: side(then, condition), lambda: side(other, negation(condition))
         )
-        return result
+        return self.names.pop(VALUE)
 
     def _call(self, callee: Any, arguments: list[Any], keywords: Names) -> Any:
         if isinstance(callee, Hashable) and (callee in LIBRARY or callee in INTRINSICS):

@@ -12,7 +12,7 @@ from tensorkiln.graph.procedures import Space, Storage
 from tensorkiln.lang import numbers
 from tensorkiln.lang.arrays import View, element_dtype
 from tensorkiln.lang.numbers import Scalar, add, as_index, as_node, known_count, multiply
-from tensorkiln.lang.source import Refusal
+from tensorkiln.lang.source import Refusal, assigned_name
 from tensorkiln.lang.writer import Writer, current_writer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -95,7 +95,9 @@ def _allocate(space: Space, writer: Writer, shape: Any, dtype: Any) -> Any:
     key = (*writer.places, sizes, element)
     if key not in writer.arrays:
         handle, nodes = ops.parameter(dtypes.carrier(element)), tuple(map(as_index, sizes))
-        writer.arrays[key] = Storage(writer.target_name or space, space, handle, nodes, writer.line)
+        writer.arrays[key] = Storage(
+            assigned_name(writer.places) or space, space, handle, nodes, writer.line
+        )
     return View.of(writer.arrays[key], element)
 
 

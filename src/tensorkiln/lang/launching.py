@@ -17,9 +17,10 @@ from tensorkiln.lang.specializing import is_constant
 from tensorkiln.runtime.dlpack import from_dlpack
 from tensorkiln.runtime.gpu.arguments import common_device
 from tensorkiln.runtime.gpu.arrays import DeviceArray
-from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
+from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, HARDWARE, Device
 from tensorkiln.runtime.gpu.finding import open_device, unable_to_run
 from tensorkiln.targets import Target
+from tensorkiln.tensor.variables import Variable
 
 MOST_GROUPS = (2**31 - 1, 65535, 65535)  # along each axis, on every GPU
 
@@ -30,6 +31,8 @@ def as_argument(name: str, value: Any) -> Any:
     """A number, a constant, or a view of an array's own memory."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    if isinstance(value, Variable):
+        return int(value)
     if isinstance(value, Known) or is_constant(value):
         return value
     try:
@@ -46,11 +49,9 @@ def find_place(name: str | None, arguments: Mapping[str, Any]) -> tuple[Target, 
     resident = common_device(arguments.items())
     name = name or (resident.properties.name if resident else "cpu")
     kind, _, number = name.partition(":")
-    if number.isdecimal() and name not in ("sim:32", "sim:64") and kind != "cpu":
+    if kind in HARDWARE and (number or "0").isdecimal():
         device = open_device(name)
-        target = target_named(
-            "sim" if kind == "sim" else f"{kind}:{device.properties.architecture}"
-        )
+        target = target_named(f"{kind}:{device.properties.architecture}")
     else:
         target = target_named(name)
         is_resident = resident and resident.properties.kind == target.kind

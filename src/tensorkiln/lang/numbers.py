@@ -130,7 +130,7 @@ def folding(meaning: Callable[..., Any], function: Callable[..., Any]) -> Callab
 def truth(value: Any) -> Scalar | bool:
     if isinstance(value, Scalar):
         return value if value.node.dtype == bool_ else Scalar(ops.bit_not(ops.equal(value.node, 0)))
-    if isinstance(value, np.ndarray) or hasattr(value, "description"):
+    if isinstance(value, np.ndarray) or (isinstance(value, tuple) and hasattr(value, "storage")):
         raise Refusal("an array is neither true nor false")
     return bool(value)
 
@@ -178,8 +178,10 @@ def _power(base: object, exponent: object) -> Scalar:
 
 
 def _comparison(meaning: Callable[..., Any], function: Callable[..., Node]) -> Callable[..., Any]:
-    def compare(a: object, b: object) -> Any:
-        if not (isinstance(a, Scalar) or isinstance(b, Scalar)):
+    def compare(a: Any, b: Any) -> Any:
+        if type(a) is type(b) is tuple and meaning is operator.eq:
+            return len(a) == len(b) and reduce(both, map(compare, a, b), True)
+        if not (isinstance(a, Scalar | tuple) or isinstance(b, Scalar | tuple)):
             return meaning(a, b)
         first, second = kind_of(a).dtype, kind_of(b).dtype
         if {first.kind, second.kind} != {"i", "u"} or uint64 not in (first, second):

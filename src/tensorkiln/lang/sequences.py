@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -117,10 +116,13 @@ def _pick(table: Any, keys: tuple[Any, ...]) -> Any:
             f"a run-time index can pick among at most {MOST_CHOICES} constants. "
             "Pass the table to the kernel as an array"
         )
-    position = Scalar(as_index(key), True)
-    choices = [_pick(item, rest) for item in table]
-    return reduce(
-        lambda other, n: numbers.choose(numbers.equal(position, n), choices[n], other),
-        range(1, len(choices)),
-        choices[0],
-    )
+    return _among([_pick(item, rest) for item in table], Scalar(as_index(key), True))
+
+
+def _among(choices: list[Any], position: Scalar) -> Any:
+    if all(type(x) in (tuple, list, np.ndarray) and len(x) == len(choices[0]) for x in choices):
+        return tuple(_among(list(column), position) for column in zip(*choices, strict=True))
+    result = choices[0]
+    for number, choice in enumerate(choices[1:], 1):
+        result = numbers.choose(numbers.equal(position, number), choice, result)
+    return result

@@ -3,8 +3,10 @@
 import ast
 import builtins
 import linecache
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from types import CodeType, FunctionType
+from typing import Any
 
 from tensorkiln.errors import UnsupportedError
 
@@ -63,6 +65,16 @@ class Source:
         return f"  {self.file}:{node.lineno}, in {self.name}\n    {line.lstrip()}\n    {carets}"
 
 
+def assigned_name(path: Sequence[Any]) -> str:
+    """The variable, if any, that gets the last node's value. Each node is inside the one before."""
+    match path[-3:]:
+        case [*_, ast.Assign([ast.Name(name), *_]), _]:
+            return name
+        case [ast.Assign([ast.Tuple(targets)]), ast.Tuple(values), node]:
+            return getattr(dict(zip(values, targets, strict=False)).get(node), "id", "")
+    return ""
+
+
 @lru_cache(maxsize=16)
 def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
     """Outer ones come first."""
@@ -75,7 +87,7 @@ def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
 
 def _is_source_of(tree: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
     if isinstance(tree, ast.FunctionDef):
-        first = min(x.lineno for x in (tree, *tree.decorator_list))
+        first = min([tree.lineno, *(x.lineno for x in tree.decorator_list)])
         return (tree.name, first) == (code.co_name, code.co_firstlineno)
     if (code.co_name, code.co_firstlineno) != ("<lambda>", tree.lineno):
         return False

@@ -87,7 +87,6 @@ class Statements(Expressions):
     def _statement(self, node: ast.stmt) -> None:
         match node:
             case ast.Assign(targets, value):
-                self.writer.target_name = getattr(targets[0], "id", "")
                 result = self.value(value)
                 for target in targets:
                     self._assign(target, result)

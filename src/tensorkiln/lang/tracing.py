@@ -14,6 +14,11 @@ from tensorkiln.graph.procedures import Procedure
 from tensorkiln.lang.numbers import Kind, Known, as_node
 from tensorkiln.lang.specializing import ArgumentType, Constant, is_constant, three_sizes, type_of
 from tensorkiln.symbolic import Dim, Expr, Shape
+from tensorkiln.tensor import modes
+from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.variables import Variable
+
+Specializer = Callable[[Mapping[str, ArgumentType]], Procedure]
 
 
 class Operand:
@@ -43,6 +48,8 @@ class Operand:
 
 
 def as_size(size: Any) -> Dim:
+    if isinstance(size, Variable):
+        return size._size
     return size if isinstance(size, Expr) else operator.index(size)
 
 
@@ -55,18 +62,36 @@ def zeros(shape: Any, dtype: Any) -> Operand:
 
 
 def is_traced(values: Iterable[object]) -> bool:
-    return any(isinstance(value, Operand) for value in values)
+    kinds = Operand | Core if modes.tracing.get() else Operand
+    return any(isinstance(value, kinds) for value in values)
 
 
-def launch(
-    specialized: Callable[[Mapping[str, ArgumentType]], Procedure],
-    grid: object,
-    given: Mapping[str, Any],
-) -> None:
+def launch(specialized: Specializer, grid: object, given: Mapping[str, Any]) -> None:
+    if not (tensors := list({id(x): x for x in given.values() if isinstance(x, Core)}.values())):
+        return _launch_on_operands(specialized, grid, given)
+    written: list[Any] = []
+
+    def add_to_graph(*nodes: Node) -> list[Node]:
+        operands = {id(x): Operand(node) for x, node in zip(tensors, nodes, strict=True)}
+        _launch_on_operands(
+            specialized, grid, {n: operands.get(id(x), x) for n, x in given.items()}
+        )
+        pairs = zip(tensors, nodes, strict=True)
+        written[:] = (x for x, old in pairs if operands[id(x)]._node is not old)
+        return [operands[id(x)]._node for x in written]
+
+    results = tensors[0]._apply_many(add_to_graph, *tensors)
+    for tensor, result in zip(written, results, strict=True):
+        tensor.assign(result)
+    return None
+
+
+def _launch_on_operands(specialized: Specializer, grid: object, given: Mapping[str, Any]) -> None:
     """Each operand that the kernel writes stands for its new contents from now on."""
     types: dict[str, ArgumentType] = {}
     nodes: dict[str, Node] = {}
-    for name, value in given.items():
+    for name, argument in given.items():
+        value = as_size(argument) if isinstance(argument, Variable) else argument
         if not (isinstance(value, Operand | Expr | Known | np.ndarray) or is_constant(value)):
             raise InputError(f"'{name}' is a {type(value).__name__}, which a graph can't hold.")
         types[name] = Kind(dtypes.int64, True) if isinstance(value, Expr) else type_of(name, value)

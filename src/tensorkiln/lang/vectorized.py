@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import api, ops
+from tensorkiln import api, dtypes, ops
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph, Node, requirements_of, topological
 from tensorkiln.lang import launching, tracing
@@ -19,6 +19,7 @@ from tensorkiln.runtime.gpu.arguments import common_device
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Expr, Symbol
 from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.variables import Variable
 
 
 class Vectorized:
@@ -47,8 +48,7 @@ class Vectorized:
         results: list[Any]
         if tensor := next((type(x) for x in operands.values() if isinstance(x, Core)), None):
             tensors = [
-                x if isinstance(x, Core) else tensor(np.asarray(x), requires_grad=False)
-                for x in operands.values()
+                x if isinstance(x, Core) else _as_tensor(tensor, x) for x in operands.values()
             ]
             results = tensor._apply_many(formula, *tensors)
         elif is_lazy:
@@ -67,7 +67,10 @@ class Vectorized:
 
     def _run(self, formula: Formula, operands: Mapping[str, Any], target: str | None) -> list[Any]:
         """The code serves all shapes that broadcast in the same way."""
-        arrays = {n: np.asarray(x) if isinstance(x, Known) else x for n, x in operands.items()}
+        arrays = {
+            n: np.asarray(launching.as_argument(n, x)) if isinstance(x, Known | Variable) else x
+            for n, x in operands.items()
+        }
         try:
             np.broadcast_shapes(*(x.shape for x in arrays.values()))
         except ValueError:
@@ -93,13 +96,19 @@ class Vectorized:
 
 
 def _as_operand(name: str, value: Any) -> Any:
-    if isinstance(value, Core | tracing.Operand | Expr):
+    if isinstance(value, Core | tracing.Operand | Expr | Variable):
         return value
     return launching.as_argument(name, np.asarray(value) if isinstance(value, list) else value)
 
 
+def _as_tensor(tensor: type[Core], value: Any) -> Core:
+    if isinstance(value, Variable):
+        return tensor(value, dtypes.int64)
+    return tensor(np.asarray(value), requires_grad=False)
+
+
 def _type_of(name: str, value: Any) -> Kind | Constant:
-    type = type_of(name, 0 if isinstance(value, Expr) else value)
+    type = type_of(name, 0 if isinstance(value, Expr | Variable) else value)
     if isinstance(type, ArrayType) or isinstance(value, np.generic):
         return Kind(value.dtype.newbyteorder("="), False)
     return type

@@ -104,7 +104,7 @@ class Formula:
         def write(writer: Writer, names: Names) -> None:
             position, arrays = intrinsics.global_id(), [names.pop(name) for name in outputs]
 
-            def compute() -> None:
+            def compute() -> Names:
                 given = {
                     n: x if isinstance(x, Scalar) else x.read(position) for n, x in names.items()
                 }
@@ -113,7 +113,8 @@ class Formula:
                     arrays, result if self.gives_tuple else [result], strict=True
                 ):
                     array.at(position).write(each)
+                return {}
 
-            writer.branch(numbers.less(position, arrays[0].size), compute, lambda: None)
+            writer.branch(numbers.less(position, arrays[0].size), compute, dict)
 
         return specialize(self._source.name, types | outputs, (GROUP, 1, 1), WAVE, write)

@@ -1,10 +1,10 @@
 """Collects a kernel's steps, and joins the values of variables where paths meet."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
@@ -13,7 +13,6 @@ from tensorkiln.graph.procedures import Block, Step, Storage
 from tensorkiln.lang.numbers import Known, Scalar, as_node, describe, is_number, kind_of, promote
 from tensorkiln.lang.source import Refusal
 
-T = TypeVar("T")
 Names = dict[str, Any]
 
 UNSET: Any = object()
@@ -39,9 +38,8 @@ class Writer:
         self.local_ids, self.group_ids, self.group_counts = (
             tuple(ops.parameter(dtypes.int64) for _ in range(3)) for _ in range(3)
         )
-        self.places: list[Any] = []  # the expressions that are being translated, outermost first
+        self.places: list[Any] = []  # the syntax that is being translated, outermost first
         self.line = ""
-        self.target_name = ""  # of the latest assignment, which names any array that it makes
         self.work = 0  # how many statements have been translated
 
     @contextmanager
@@ -57,7 +55,7 @@ class Writer:
         self.steps.append(Step(action, operands, results, line=self.line))
         return results[0] if results else None
 
-    def _aside(self, write: Callable[[], T]) -> tuple[tuple[Step, ...], T]:
+    def _aside(self, write: Callable[[], Names]) -> tuple[tuple[Step, ...], Names]:
         outer, self.steps = self.steps, []
         try:
             result = write()
@@ -65,9 +63,10 @@ class Writer:
         finally:
             self.steps = outer
 
-    def branch(self, condition: Scalar | bool, then: Callable[[], T], other: Callable[[], T]) -> T:
-        if not isinstance(condition, Scalar):
-            return then() if condition else other()
+    def branch(
+        self, condition: Scalar, then: Callable[[], Names], other: Callable[[], Names]
+    ) -> Names:
+        """Each side gives the variables that it ends with."""
         (first, a), (second, b) = self._aside(then), self._aside(other)
         rows: list[tuple[Node, Node, Node]] = []
 
@@ -79,7 +78,7 @@ class Writer:
             rows.append((ops.parameter(dtype), *sides))
             return Scalar(rows[-1][0], is_weak)
 
-        joined: T = _join(a, b, meet)
+        joined = _join_all(a, b, meet)
         if first or second:
             results, xs, ys = (tuple(row[n] for row in rows) for n in range(3))
             blocks = Block(first, xs), Block(second, ys)
@@ -105,12 +104,14 @@ class Writer:
         for _ in range(MOST_PASSES):
             self.work = work
             steps, after = self._aside(lambda: trip(dict(state)))  # noqa: B023
-            before, state = state, _join(state, after, meet)
-            if _is_same(before, state):
+            before, state = state, _join_all(state, after, meet)
+            if all(_is_same(before.get(name, UNSET), x) for name, x in state.items()):
                 break
         else:
             raise Refusal("the types of this loop's variables keep changing")
-        firsts, nexts = dict(_leaves(state, initial)), dict(_leaves(state, after))
+        firsts, nexts = (
+            dict(_leaves(tuple(state.values()), tuple(map(x.get, state)))) for x in (initial, after)
+        )
         live = [x for x in carried if x in firsts]
         operands = tuple(as_node(_or(firsts[x], False), x.node.dtype) for x in live)
         results = tuple(as_node(_or(nexts[x], x), x.node.dtype) for x in live)
@@ -132,17 +133,17 @@ def _or(value: object, default: object) -> object:
 def _is_same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_is_same(a[name], b[name]) for name in a)
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(_is_same, a, b))
     return isinstance(a, Known | str | range) and repr(a) == repr(b)
 
 
+def _join_all(a: Names, b: Names, meet: Callable[[Any, Any], Scalar]) -> Names:
+    return {name: _join(a.get(name, UNSET), b.get(name, UNSET), meet) for name in a | b}
+
+
 def _join(a: Any, b: Any, meet: Callable[[Any, Any], Scalar]) -> Any:
     """A number that only one path sets is 0 on the other."""
-    if isinstance(a, dict):
-        return {name: _join(a.get(name, UNSET), b.get(name, UNSET), meet) for name in a | b}
     if isinstance(a, Conflict) or _is_same(a, b):
         return a
     if isinstance(b, Conflict):
@@ -170,9 +171,6 @@ def _leaves(state: Any, values: Any) -> Iterator[tuple[Scalar, object]]:
     """Each scalar of the state, with whatever has its place among the values."""
     if isinstance(state, Scalar):
         yield state, values
-    elif isinstance(state, Mapping):
-        for name in state:
-            yield from _leaves(state[name], values.get(name))
     elif isinstance(state, tuple):
         for position, part in enumerate(state):
             yield from _leaves(part, values[position] if isinstance(values, tuple) else None)

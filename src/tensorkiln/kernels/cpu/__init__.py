@@ -23,7 +23,7 @@ TEMPLATES: dict[str, Template] = {
     "attention": attention.attention,
     "depthwise": channelwise.depthwise,
     "elementwise": maps.elementwise,
-    "launch": launches.on_cpu,
+    "launch": launches.launch_on_cpu,
     "pool": channelwise.pool,
     "reduce": rows.reduce,
     "scan": rows.scan,

@@ -10,7 +10,7 @@ TEMPLATES: dict[str, Template] = {
     "conv": products.conv,
     "depthwise": maps.channelwise,
     "elementwise": maps.elementwise,
-    "launch": launches.on_gpu,
+    "launch": launches.launch_on_gpu,
     "matmul": products.matmul,
     "pool": maps.channelwise,
     "reduce": rows.reduce,
