@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -37,6 +39,16 @@ def test_a_program_is_called_by_position_by_name_or_with_a_dict(model):
     for result in (model(x), model(x=x), model({"x": x})["y"], kiln.jit(model)(x)):
         assert result.tolist() == expected
     assert model(x[1:2]).tolist() == expected[1:2]
+
+
+def test_a_state_that_goes_round_through_a_program_leaves_no_history_behind():
+    step = kiln.trace(lambda x: (x + 1, x.sum()), {"x": X})
+    state, _ = step(Tensor(X))
+    first = weakref.ref(state._read())
+    for _ in range(4):
+        state, total = step(state)
+        total.item()
+    assert first() is None
 
 
 def test_gradients_pass_through_a_program(model):

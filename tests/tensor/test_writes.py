@@ -179,6 +179,13 @@ def test_a_loop_of_writes_compiles_a_few_graphs(reads, interpreted, compiles):
     assert len(compiles) < 25
 
 
+def test_masks_of_any_count_compile_a_few_graphs(interpreted, compiles):
+    t = Tensor.arange(40).realize()
+    for n in range(40):
+        assert t[t < n].tolist() == list(range(n))
+    assert len(compiles) < 12
+
+
 def test_a_long_chain_compiles_a_few_graphs(interpreted, compiles):
     t = Tensor([0])
     for i in range(2000):

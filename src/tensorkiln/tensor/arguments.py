@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.graph import Type, map_dims
-from tensorkiln.symbolic import Atom, Dim, substitute, symbols_of
+from tensorkiln.symbolic import Dim, substitute, symbols_of
 from tensorkiln.tensor import sizes
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.places import Place
@@ -88,7 +88,7 @@ class Arguments:
 
     def _anonymous(self, size: Dim) -> Hashable:
         """Variables match by name and bounds."""
-        size = _with_fixed_lengths(size)
+        size = sizes.with_fixed_lengths(size)
         symbols = [x for x in sorted(symbols_of(size), key=str) if isinstance(x, Known)]
         for symbol in symbols:
             if symbol not in self.known:
@@ -103,13 +103,13 @@ class Arguments:
         for place in self.places:
             new: Place
             if place.parent:
-                steps = [Step(op, map_dims(x, _with_fixed_lengths)) for op, x in place.steps]
+                steps = [Step(op, map_dims(x, sizes.with_fixed_lengths)) for op, x in place.steps]
                 new = trace.stand_ins[place.parent].view(*steps, detach=place.is_detached)
             else:
-                shape = map_dims(place.type.shape, _with_fixed_lengths)
+                shape = map_dims(place.type.shape, sizes.with_fixed_lengths)
                 new = trace.placeholder(Type(place.type.dtype, shape), place.gpu)
                 new.is_read_only = place.is_read_only
-                new.strides = map_dims(place.strides, _with_fixed_lengths)
+                new.strides = map_dims(place.strides, sizes.with_fixed_lengths)
             new.requires_grad, trace.stand_ins[place] = place.requires_grad, new
             if place.requires_grad:
                 tensors[place] = trace.wrap(new)
@@ -121,12 +121,6 @@ class Arguments:
             return tensors[thing._place] if isinstance(thing, Core) else thing
 
         return map_leaves(self.given, stand_in)
-
-
-def _with_fixed_lengths(size: Dim) -> Dim:
-    """The user never asked for these to vary, so the traced function sees them as numbers."""
-    lengths: dict[Atom, Dim] = {x: sizes.actual(x) for x in symbols_of(size) if sizes.is_length(x)}
-    return substitute(size, lengths) if lengths else size
 
 
 def _is_hashable(thing: object) -> bool:

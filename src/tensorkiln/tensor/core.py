@@ -132,7 +132,7 @@ class Core:
     def shape(self) -> tuple[Any, ...]:
         """Integers. While a function is traced, a size that varies is a `Variable`."""
         if modes.tracing.get() or self._place.storage.trace:
-            return tuple(map(public, self._shape))
+            return tuple(public(sizes.with_fixed_lengths(size)) for size in self._shape)
         return sizes.actual_shape(self._shape)
 
     @property
@@ -195,7 +195,7 @@ class Core:
         return self.shape if dim is None else self.shape[self._axis(dim)]
 
     def numel(self) -> Any:
-        count = product(self._shape)
+        count = sizes.with_fixed_lengths(product(self._shape))
         return public(count) if modes.tracing.get() else sizes.actual(count)
 
     def realize(self, *others: Core) -> Self:

@@ -14,7 +14,8 @@ from tensorkiln.tensor import modes, sizes, views
 from tensorkiln.tensor.errors import BadIndexError
 from tensorkiln.tensor.places import Place
 from tensorkiln.tensor.realizing import realize
-from tensorkiln.tensor.values import Value, apply, apply_many
+from tensorkiln.tensor.recipes import Pattern, recall_recipe, write_recipe
+from tensorkiln.tensor.values import Value, apply, apply_many, follow_recipe
 from tensorkiln.tensor.variables import Variable, as_size
 from tensorkiln.tensor.views import Step
 
@@ -212,9 +213,12 @@ def nonzero(mask: Place) -> list[Value]:
     def coordinates(x: Node) -> list[Node]:
         return ops.nonzero(x if x.rank else ops.reshape(x, [1]))
 
-    found = apply_many(coordinates, mask.read())
     if modes.tracing.get():
-        return found
+        return apply_many(coordinates, mask.read())
+    # Each new recipe has its own symbol for the count, so it would be compiled again.
+    types = [mask.type]
+    written = recall_recipe(Pattern(nonzero), types, lambda: write_recipe(coordinates, types))
+    found = follow_recipe(written, [mask.read()])
     realize(found, keep_history=True)
     return [_held(x.data, mask.type.shape) for x in found if x.data is not None]
 

@@ -16,7 +16,6 @@ from tensorkiln.runtime.gpu.finding import open_device, target_for
 from tensorkiln.runtime.planning import BaseEngine
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Atom, Condition, Dim, Symbol
-from tensorkiln.tensor import sizes
 from tensorkiln.tensor.devices import placed
 from tensorkiln.tensor.errors import from_run
 from tensorkiln.tensor.recipes import Renaming, renamed, renamed_conditions
@@ -60,9 +59,10 @@ class Compiled:
         renaming: dict[Atom, Dim] = {}
         carriers = []
         for n, (symbol, shift) in enumerate(zip(known, self._shifts, strict=True)):
-            length = sizes.numbered(n, symbol.bounds[0] - shift, symbol.bounds[1] - shift)
+            name = f"{symbol.label or 'size'}#{n}"
+            length = Symbol(name, symbol.bounds[0] - shift, symbol.bounds[1] - shift)
             renaming[symbol] = length + shift
-            carriers.append(Port(symbol.label + f"#{n}", bool_, (length, 0)))
+            carriers.append(Port(name, bool_, (length, 0)))
 
         nodes = {value: ops.constant(placed(value.data, None)) for value in constants}
         ports = []

@@ -20,7 +20,6 @@ from tensorkiln.tensor.errors import UsageError
 from tensorkiln.tensor.lowering import expand
 from tensorkiln.tensor.places import Storage
 from tensorkiln.tensor.recipes import renamed_conditions
-from tensorkiln.tensor.replaying import known_sizes
 from tensorkiln.tensor.tensor import Tensor
 from tensorkiln.tensor.tracing import Trace
 from tensorkiln.tensor.values import Value, apply
@@ -119,7 +118,7 @@ def _graph(record: Trace, storages: Mapping[str, Storage], outputs: Mapping[str,
         nodes[record.inputs[storage]] = ops.graph_input(name, *storage.type)
     for storage in record.contents:
         nodes[record.inputs[storage]] = ops.constant(storage.array().copy())
-    fixed: dict[Atom, Dim] = {x: x.value for x in known_sizes(record, [], pending)}
+    fixed: dict[Atom, Dim] = {x: x.value for x in record.known_sizes([], pending)}
     expand(pending, nodes, fixed)
     results = {name: nodes[value] for name, value in outputs.items()}
     return Graph.of(ports, results, renamed_conditions(record.requirements, fixed))

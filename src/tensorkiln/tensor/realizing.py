@@ -20,6 +20,8 @@ _compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
 def realize(targets: Sequence[Value], *, keep_history: bool = False) -> None:
     """Give the values their data. `keep_history` is for when the user didn't ask for that."""
     with modes.lock:
+        if not keep_history:
+            _end_leftover_history(targets)
         if any(map(is_pending, targets)):
             with modes.setting(modes.tracing, None):
                 _run_pieces(*_plan(targets, keep_history), set(targets))
@@ -28,19 +30,25 @@ def realize(targets: Sequence[Value], *, keep_history: bool = False) -> None:
                 target.end_history()
 
 
+def _end_leftover_history(targets: Sequence[Value]) -> None:
+    """A value that was computed without being asked for keeps its history while a tensor has it.
+
+    After that, in a loop such as `x = f(x); x.sum().item()`, its history could only pile up.
+    """
+    nearest = [value for value in behind(targets, is_pending) if value.data is not None]
+    further = behind((x for value in nearest for x in value.operands), is_pending)
+    for value in (*nearest, *further):
+        is_left_over = value.data is not None and not value.is_free and not value.is_current
+        if is_left_over and value.history is History.UNTIL_REALIZED:
+            value.end_history()
+
+
 def _plan(targets: Sequence[Value], keep_history: bool) -> tuple[deque[list[Value]], set[int]]:
     """The pending values in pieces, and the serial numbers of those that keep their history.
 
     A piece writes each storage once at most, so any run of writes is made of the same few pieces.
     """
-    values = behind(targets, is_pending)
-    pending = dict.fromkeys(filter(is_pending, values))
-    for value in () if keep_history else values:
-        # It was computed along with an earlier result. By now its history could only pile up.
-        is_left_over = value.data is not None and not value.is_free and not value.is_current
-        if is_left_over and value.history is History.UNTIL_REALIZED:
-            value.end_history()
-
+    pending = dict.fromkeys(filter(is_pending, behind(targets, is_pending)))
     remembered: set[int] = set()
     asked = set(targets)
     for value in reversed(pending):

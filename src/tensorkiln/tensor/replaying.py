@@ -1,14 +1,11 @@
 """A finished trace: one compiled graph, and how to connect it with the tensors of a call."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
-from tensorkiln.graph import Measured, Type, symbols_in
 from tensorkiln.runtime.gpu.arguments import layouts
 from tensorkiln.symbolic import Atom, Dim
 from tensorkiln.tensor import modes, sizes
@@ -21,24 +18,12 @@ from tensorkiln.tensor.lowering import Compiled
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.randomness import KEYS
 from tensorkiln.tensor.realizing import realize
-from tensorkiln.tensor.recipes import Renaming, renamed
+from tensorkiln.tensor.recipes import renamed
+from tensorkiln.tensor.results import Outside, Result, actual_type, describe_results, find
 from tensorkiln.tensor.sizes import Known
 from tensorkiln.tensor.tracing import Trace
 from tensorkiln.tensor.values import History, Value, copy_of
 from tensorkiln.tensor.variables import Variable, as_size, public
-from tensorkiln.tensor.views import Step
-
-Outside = Place | int  # a captured place, or the number of an argument's
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    """A tensor that leaves the call: a view of one of the inputs, followed by the new outputs."""
-
-    storage: int
-    path: Sequence[Step]
-    requires_grad: bool | None
-    original: Outside | None = None  # if it is one that came in
 
 
 class Replay:
@@ -53,7 +38,7 @@ class Replay:
         leaving: list[Any] = []
         map_leaves([returned, *grads.values()], leaving.append)
         places = list(dict.fromkeys(x._place for x in leaving if isinstance(x, Core)))
-        results, fresh = _results(trace, places, numbers)
+        results, fresh = describe_results(trace, places, numbers)
 
         def exported(thing: Any) -> Any:
             if isinstance(thing, Variable):
@@ -83,7 +68,7 @@ class Replay:
             *trace.keys,
             *(x for x in given if x.data is not None and x.data.size != 1),
         ]
-        self._fixed = [x for x in known_sizes(trace, inputs, pending) if x not in self._formals]
+        self._fixed = [x for x in trace.known_sizes(inputs, pending) if x not in self._formals]
         self._compiled = outputs and Compiled(
             inputs,
             [*self._formals, *self._fixed],
@@ -101,13 +86,13 @@ class Replay:
             all(places[n] is storage for n, storage in self._aliases.items())
             and (not self._written or self._captured.keys().isdisjoint(places))
             and all(storage.value.gpu == gpu for storage, gpu in self._captured.items())
-            and all((_find(x, places).grad is not None) == had for x, had in self._had_grad)
+            and all((find(x, places).grad is not None) == had for x, had in self._had_grad)
         )
 
     def __call__(self, arguments: Arguments) -> Any:
         places = list(arguments.places)
         storages = [
-            self._grad_storage(_find(source, places)) if is_grad else _find(source, places).storage
+            self._grad_storage(find(source, places)) if is_grad else find(source, places).storage
             for source, is_grad in self._sources
         ]
         keys = [KEYS.take() for _ in range(self._draws)]
@@ -117,14 +102,14 @@ class Replay:
         pairs = zip(self._formals, arguments.known, strict=True)
         renaming: dict[Atom, Dim] = {old: new for old, new in pairs if old is not new}
         fresh = [
-            Value(_actual_type(type, array, renaming), array)
+            Value(actual_type(type, array, renaming), array)
             for type, array in zip(self._types, outputs, strict=True)
         ]
         if self._history and any(
-            _is_flagged(_find(x, places)) for x, is_key in self._operands if not is_key
+            _is_flagged(find(x, places)) for x, is_key in self._operands if not is_key
         ):
             operands = [
-                Value.of(keys[source]) if is_key else _find(source, places).read()
+                Value.of(keys[source]) if is_key else find(source, places).read()
                 for source, is_key in self._operands
             ]
             self._history.attach([fresh[n] for n in self._tracked], operands, renaming)
@@ -135,11 +120,13 @@ class Replay:
             if isinstance(thing, Variable):
                 return public(renamed(thing._size, renaming))
             if isinstance(thing, Result) and thing not in tensors:
-                tensors[thing] = self._tensor(thing, places, storages, renaming)
+                place = thing.rebuilt(places, storages, renaming)
+                tensor = place.tensor() if place.tensor else None
+                tensors[thing] = self._wrap(place) if tensor is None else tensor
             return tensors[thing] if isinstance(thing, Result) else thing
 
         for owner, grad in self._grads:
-            _find(owner, places).grad = imported(grad)
+            find(owner, places).grad = imported(grad)
         return map_leaves(self._returned, imported)
 
     def _run(
@@ -167,54 +154,10 @@ class Replay:
         grad = place.grad._place
         return Storage(copy_of(grad.read())) if grad.parent else grad.storage
 
-    def _tensor(
-        self, result: Result, places: list[Place], storages: list[Storage], renaming: Renaming
-    ) -> Core:
-        if result.original is not None:
-            place = _find(result.original, places)
-        else:
-            place = storages[result.storage]
-            if result.path:
-                place = place.view(*(Step(op, renamed(x, renaming)) for op, x in result.path))
-            place.requires_grad = result.requires_grad
-        tensor = place.tensor() if place.tensor else None
-        return self._wrap(place) if tensor is None else tensor
-
-
-def _find(outside: Outside, places: Sequence[Place]) -> Place:
-    return places[outside] if isinstance(outside, int) else outside
-
 
 def _is_flagged(place: Place) -> bool:
     """A replay's results are realized, so only history that a flag asked for goes on."""
     return bool(place.requires_grad) or place.storage.value.history is History.UNTIL_BACKWARD
-
-
-def _results(
-    trace: Trace, places: Sequence[Place], arguments: dict[Place, int]
-) -> tuple[dict[Place, Result], list[Value]]:
-    """How to make each place again, and the new values that this takes."""
-    for place in places:
-        place.storage.current()
-    numbers: dict[Place, int] = {storage: n for n, storage in enumerate(trace.inputs)}
-    numbers |= {x: numbers[trace.stand_ins[x]] for x in trace.aliases}
-    sharers = Counter(place.storage for place in places)
-    results, fresh = {}, list[Value]()
-    for place in places:
-        base: Place = place.storage
-        is_measured = any(
-            isinstance(x, Measured) for step in place.path for x in symbols_in(step.attrs)
-        )
-        if is_measured or (base not in numbers and sharers[place.storage] == 1):
-            base = place
-        if base not in numbers:
-            numbers[base] = len(trace.inputs) + len(fresh)
-            fresh.append(base.read())
-        original = arguments.get(place, place if place in trace.contents else None)
-        path = [] if base is place else place.path
-        flag = place.requires_grad
-        results[place] = Result(numbers[base], path, flag, original)
-    return results, fresh
 
 
 def _history(
@@ -242,21 +185,6 @@ def _history(
         (outside(x.owner), False) if x.owner else (trace.keys.index(x), True)
         for x in history.sources
     ]
-
-
-def known_sizes(trace: Trace, inputs: Sequence[Value], pending: Sequence[Value]) -> list[Known]:
-    symbols = symbols_in(tuple(value.type.shape for value in inputs))
-    symbols += [size for value in pending if value.call for size in value.call.sizes]
-    symbols += [size for need in trace.requirements for size in need.symbols]
-    return [symbol for symbol in dict.fromkeys(symbols) if isinstance(symbol, Known)]
-
-
-def _actual_type(type: Type, array: Array, renaming: Renaming) -> Type:
-    """A size that came from data is now a number."""
-    if type.shape == array.shape:
-        return type
-    pairs = zip(renamed(type.shape, renaming), array.shape, strict=True)
-    return Type(type.dtype, tuple(n if sizes.peek(size) is None else size for size, n in pairs))
 
 
 def _refuse_overlap(written: int, arrays: Sequence[Array]) -> None:

@@ -10,7 +10,16 @@ from typing import TypeGuard
 
 from tensorkiln.errors import InputError
 from tensorkiln.graph import next_serial
-from tensorkiln.symbolic import Atom, Condition, Dim, Shape, Symbol, evaluate, symbols_of
+from tensorkiln.symbolic import (
+    Atom,
+    Condition,
+    Dim,
+    Shape,
+    Symbol,
+    evaluate,
+    substitute,
+    symbols_of,
+)
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.errors import BadIndexError
 
@@ -62,13 +71,15 @@ def is_offset(size: Dim) -> TypeGuard[Known]:
     return isinstance(size, Known) and size.name.startswith("(offset")
 
 
-def is_length(symbol: Symbol) -> bool:
-    return symbol.name.startswith("(length)")
+def with_fixed_lengths(size: Dim) -> Dim:
+    """The user never asked for these to vary, so a traced function sees them as numbers."""
+    lengths = [symbol for symbol in symbols_of(size) if symbol.name.startswith("(length)")]
+    return substitute(size, {symbol: actual(symbol) for symbol in lengths}) if lengths else size
 
 
 @cache
 def numbered(number: int, low: float, high: float) -> Symbol:
-    """What a graph calls its known size of that number."""
+    """What a key calls its known size of that number."""
     return Symbol(f"size{number}", low, high)
 
 

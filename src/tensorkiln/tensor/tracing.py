@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakSet
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
-from tensorkiln.graph import Type
+from tensorkiln.graph import Type, symbols_in
 from tensorkiln.symbolic import Condition
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.devices import Gpu
@@ -113,6 +113,12 @@ class Trace:
         """Those to compute, and those that were made with their data."""
         values = behind([*self.measures, *outputs], is_pending)
         return list(filter(is_pending, values)), [x for x in values if x.data is not None]
+
+    def known_sizes(self, inputs: Sequence[Value], pending: Sequence[Value]) -> list[Known]:
+        symbols = symbols_in(tuple(value.type.shape for value in inputs))
+        symbols += [size for value in pending if value.call for size in value.call.sizes]
+        symbols += [size for need in self.requirements for size in need.symbols]
+        return [symbol for symbol in dict.fromkeys(symbols) if isinstance(symbol, Known)]
 
     def refuse_new_state(self) -> None:
         """State that the function made for later calls would start afresh in every replay."""
