@@ -1,3 +1,4 @@
+import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import ray
 import tensorkiln as kiln
 from tensorkiln.ray import infer
 
-FILES, ROWS = 24, 100
+BLOCKS, ROWS = 16, 128
 WEIGHTS = np.random.default_rng(0).standard_normal((8, 3), np.float32)
 
 
@@ -28,8 +29,7 @@ def wait_until(condition):
 
 
 def workers():
-    children = psutil.Process().children(recursive=True)
-    return [child for child in children if child.is_running() and "(Infer)" in title(child)]
+    return {x for x in psutil.Process().children(recursive=True) if "(Infer)" in title(x)}
 
 
 def title(process):
@@ -67,33 +67,35 @@ def test_mistakes_are_named(cluster):
         infer(dataset, mixing)
     with pytest.raises(Exception, match="needs a column 'x'"):
         infer(dataset, projection("batch")).take_all()
+    gc.collect()  # the error's frames hold the worker, and so its core
 
 
 @pytest.mark.parametrize("victim", ["worker", "node"])
 def test_no_row_is_lost_or_doubled_when_one_is_killed(cluster, tmp_path, victim):
     executable = projection("batch")
-    x = np.random.default_rng(2).standard_normal((FILES * ROWS, 8), np.float32)
-    (tmp_path / "in").mkdir()
-    for start in range(0, len(x), ROWS):
-        table = pa.table({"id": range(start, start + ROWS), "x": x[start:][:ROWS].tolist()})
-        pq.write_table(table, tmp_path / "in" / f"{start:05}.parquet")
+    x = np.random.default_rng(2).standard_normal((BLOCKS * ROWS, 8), np.float32)
+    pq.write_table(pa.table({"id": range(len(x)), "x": x.tolist()}), tmp_path / "in.parquet")
     gate, out = tmp_path / "gate", tmp_path / "out"
 
     def hold_second_half(table):
-        while table["id"][0].as_py() >= len(x) // 2 and not gate.exists():
+        (tmp_path / f"seen{table['id'][0]}").touch()
+        while len(list(tmp_path.glob("seen*"))) > BLOCKS // 2 and not gate.exists():
             time.sleep(0.05)
         return table
 
-    wait_until(lambda: not workers())
-    source = ray.data.read_parquet(tmp_path / "in", override_num_blocks=FILES)
-    source = source.map_batches(hold_second_half, batch_format="pyarrow", num_cpus=0.5)
+    earlier = workers()
+    source = ray.data.read_parquet(tmp_path / "in.parquet").repartition(
+        target_num_rows_per_block=ROWS
+    )
+    alone = ray.data.TaskPoolStrategy(size=1)
+    source = source.map_batches(hold_second_half, batch_format="pyarrow", compute=alone, num_cpus=0)
     dataset = infer(source, executable, workers=2, scheduling_strategy="SPREAD")
     with ThreadPoolExecutor(1) as threads:
         writing = threads.submit(dataset.write_parquet, out)
         try:
             second = cluster.second.all_processes["raylet"][0].process.pid
-            wait_until(lambda: any(out.glob("*.parquet")) and len(workers()) == 2)
-            (worker,) = (process for process in workers() if process.ppid() == second)
+            wait_until(lambda: any(out.glob("*.parquet")) and len(workers() - earlier) == 2)
+            (worker,) = (x for x in workers() - earlier if x.ppid() == second)
             worker.suspend()  # so that it dies with batches in hand
         finally:
             gate.touch()

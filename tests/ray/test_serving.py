@@ -26,7 +26,8 @@ class TritonPythonModel:
 """
 CONFIG = """
 input { name: "x" data_type: TYPE_FP32 dims: -1 }
-output [{ name: "y" data_type: TYPE_FP32 dims: -1 }, { name: "replica" data_type: TYPE_INT64 dims: 1 }]
+output { name: "y" data_type: TYPE_FP32 dims: -1 }
+output { name: "replica" data_type: TYPE_INT64 dims: 1 }
 """
 
 
@@ -56,15 +57,14 @@ def ask(client, model, x):
     return result
 
 
-def await_replicas(client, condition):
-    """Their process ids. Any answer that comes meanwhile must be right."""
-    seen, deadline = set(), time.monotonic() + 180
-    while not condition(seen):
-        assert time.monotonic() < deadline, seen
+def answering_replica(client):
+    """Its process id. Requests may fail meanwhile, but any answer must be right."""
+    deadline = time.monotonic() + 180
+    while True:
+        assert time.monotonic() < deadline, "no replica answered"
         with contextlib.suppress(InferenceServerException):
-            x = np.random.default_rng(len(seen)).random(4, np.float32)
-            seen.add(ask(client, "caller", x).as_numpy("replica").item())
-    return seen
+            return ask(client, "caller", np.arange(4, dtype=np.float32)).as_numpy("replica").item()
+        time.sleep(0.1)
 
 
 def test_tritons_client_reaches_the_same_application(client):
@@ -77,13 +77,16 @@ def test_tritons_client_reaches_the_same_application(client):
         client.get_model_metadata("absent")
 
 
-def test_a_killed_replica_takes_its_workers_along_and_is_replaced(client):
-    first = await_replicas(client, lambda seen: len(seen) == 2)
-    replica = psutil.Process(min(first))
-    (worker,) = replica.children()
-    replica.kill()
-    await_replicas(client, lambda seen: seen - first)
-    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+def test_killed_replicas_take_their_workers_along_and_are_replaced(client):
+    killed, workers = set(), []
+    for _ in range(2):  # as many as there are
+        replica = psutil.Process(answering_replica(client))
+        workers += replica.children()
+        replica.kill()
+        killed.add(replica.pid)
+    assert answering_replica(client) not in killed
+    assert len(workers) == len(killed) == 2
+    assert not any(x.is_running() and x.status() != psutil.STATUS_ZOMBIE for x in workers)
 
 
 def test_what_would_reach_only_one_replica_is_refused():
