@@ -60,9 +60,10 @@ def test_an_error_shows_the_line(statement, words, marked):
 
 def test_an_error_in_a_device_function_shows_its_caller_too():
     @lang.device
-    def halve(n):  # noqa: RET503
+    def halve(n):
         if n > 0:
             return n / 2
+        return None
 
     @lang.device
     def outer(n):

@@ -3,7 +3,7 @@
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple, cast
 
 from tensorkiln import dtypes, ops
@@ -134,20 +134,19 @@ class ProcedureWriter:
         shape = self._storage[handle].shape
         indices, values = rest[: len(shape)], list(map(self._value, rest[len(shape) :]))
         place = flatten(list(map(self._dim, indices)), tuple(map(self._dim, shape)))
-        operands = self._values[handle], place * self._strides.get(handle, 1), *values
+        place *= self._strides.get(handle, 1)
+        access = partial(self._access, step.action, self._values[handle], place, *values)
         tests = [
             (number, self._value(index), self._value(size))
             for axis, (index, size) in enumerate(zip(indices, shape, strict=True))
             if self._checks and (number := self._checks.number(step, axis)) is not None
         ]
         if not (self._checks and tests):
-            return self._access(step.action, *operands)
+            return access()
         variables = [b.variable(b.constant(0, handle.dtype)) for _ in step.results]
         fits = [b.bitcast(i, dtypes.uint64) < b.bitcast(n, dtypes.uint64) for _, i, n in tests]
         with b.when(reduce(lambda x, y: x & y, fits)):
-            for variable, value in zip(
-                variables, self._access(step.action, *operands), strict=True
-            ):
+            for variable, value in zip(variables, access(), strict=True):
                 variable.set(value)
         with b.otherwise():
             for (number, index, size), is_fine in zip(tests, fits, strict=True):

@@ -108,7 +108,7 @@ class CompiledKernel:
         return len(self._checks) - 1
 
     def _launch(self, device: Device, grid: Sequence[int], values: Sequence[Any]) -> None:
-        """`values` has a number or an address for each argument. It returns when the work is done."""
+        """`values` has a number or an address for each argument. It waits for the work."""
         if device not in self._handles:
             module = device.load(self.binary(), [self.name])
             on_release(self, device.unload, module)

@@ -4,7 +4,7 @@ import ast
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -180,7 +180,7 @@ class Expressions(ABC):
         return self.names.pop(VALUE)
 
     def _call(self, callee: Any, arguments: list[Any], keywords: Names) -> Any:
-        if isinstance(callee, Hashable) and (callee in LIBRARY or callee in INTRINSICS):
+        if callable(callee) and callee.__hash__ and (callee in LIBRARY or callee in INTRINSICS):
             try:
                 return LIBRARY.get(callee, callee)(*arguments, **keywords)
             except TypeError:

@@ -54,16 +54,14 @@ def find_place(name: str | None, arguments: Mapping[str, Any]) -> tuple[Target, 
         target = target_named(f"{kind}:{device.properties.architecture}")
     else:
         target = target_named(name)
-        is_resident = resident and resident.properties.kind == target.kind
-        device = (
-            host_device()
-            if target.kind == "cpu"
-            else resident
-            if is_resident
-            else open_device(target)
-        )
-    if resident not in (None, device):
-        where = resident and resident.properties.name
+        if target.kind == "cpu":
+            device = host_device()
+        elif resident and resident.properties.kind == target.kind:
+            device = resident
+        else:
+            device = open_device(target)
+    if resident and resident is not device:
+        where = resident.properties.name
         raise InputError(f"A kernel for {name} can't use arrays that are on {where}.")
     if target.kind == "cpu" and target != target_named("cpu"):
         raise DeviceError(f"A kernel can be compiled for {name}, but is launched on 'cpu'.")

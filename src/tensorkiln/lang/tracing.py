@@ -1,4 +1,4 @@
-"""Launches that become nodes of a graph: in a custom operator, or on a traced function's tensors."""
+"""Launches that become nodes of a graph: in a custom operator, or in a traced function."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping

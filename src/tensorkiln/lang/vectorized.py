@@ -35,7 +35,7 @@ class Vectorized:
         update_wrapper(self, function)
 
     def __call__(self, *arguments: Any, target: str | None = None, **keywords: Any) -> Any:
-        """Tensors give a Tensor. Arrays give an array, computed on the `target` or where they are."""
+        """Tensors give a Tensor. Arrays give an array, made on the `target` or where they are."""
         bound = self._signature.bind(*arguments, **keywords)
         bound.apply_defaults()
         given = dict(bound.arguments)

@@ -7,7 +7,7 @@ lie there flat and in order, and each of their elements is at the start of one o
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,7 +70,7 @@ def _evaluate_launch(
     for parameter, source in sources(procedure, shapes).items():
         if isinstance(source, Packed):
             stride = packed.itemsize // parameter.dtype.itemsize
-            elements = packed.view(parameter.dtype)[::stride][source.start :]
+            elements: Any = packed.view(parameter.dtype)[::stride][source.start :]
             arguments.append(elements[: math.prod(source.shape)].reshape(source.shape))
         else:
             arguments.append(operands[source])
