@@ -76,18 +76,18 @@ class Compiled:
             nodes[value] = ops.reshape(ops.graph_input(f"in{n}", value.type.dtype, plain), shape)
         expand(pending, nodes, renaming)
         results = {f"out{n}": nodes[value] for n, value in enumerate(outputs)}
-        for n, target in overwrites.items():
-            results[f"out{n}"] = ops.reshape(results[f"out{n}"], ports[target].shape)
+        for n, at in overwrites.items():
+            results[f"out{n}"] = ops.reshape(results[f"out{n}"], ports[at].shape)
 
         graph = Graph.of(ports + carriers, results, renamed_conditions(requirements, renaming))
-        names = {f"out{n}": f"in{target}" for n, target in overwrites.items()}
+        names = {f"out{n}": f"in{at}" for n, at in overwrites.items()}
         # If any of it is for a GPU, all of it runs there. Each output then goes where it belongs.
         self._gpu = next((x.gpu for x in (*outputs, *pending, *inputs) if x.gpu), None)
         self._homes = [value.gpu for value in outputs]
         device = open_device(self._gpu) if self._gpu else None
         with _without_collections():
-            target = find_target(target_for(device) if device else "cpu")
-            image = compile_graph(graph, target, overwrites=names)
+            machine = find_target(target_for(device) if device else "cpu")
+            image = compile_graph(graph, machine, overwrites=names)
         self._engine: BaseEngine = (
             GpuEngine(image).on_device(device, keeps_outputs=True)
             if device
