@@ -198,7 +198,8 @@ class Client:
         except InferenceServerException as error:
             if is_bad and "negative on purpose" in str(error):
                 return "raised on purpose"
-            return "lost its worker" if "killed by SIGKILL" in str(error) else f"WRONG: {error}"
+            is_lost = re.search("killed by SIGKILL|is restarting", str(error))
+            return "lost its worker" if is_lost else f"WRONG: {error}"
         is_right = not is_bad and np.array_equal(y, expected)
         return "answered" if is_right else f"WRONG: an answer from {model}"
 
