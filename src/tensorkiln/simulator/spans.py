@@ -1,6 +1,7 @@
 """Proves accesses to be in bounds, from the least and the most that each integer can be."""
 
 import operator
+from collections.abc import Callable
 from itertools import product
 
 from tensorkiln import dtypes
@@ -9,10 +10,12 @@ from tensorkiln.simulator.arrays import Array, pointer_of, root_of, size_of
 from tensorkiln.simulator.blocks import statements
 
 Span = tuple[int, int]
+Functions = dict[str, Callable[[int, int], int]]
 
 # These have their extremes at the corners. The shrinking ones do if nothing is negative.
-MONOTONIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
-SHRINKING = {"div": operator.floordiv, "shr": operator.rshift}
+MONOTONIC: Functions = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+MONOTONIC |= {"min": min, "max": max}
+SHRINKING: Functions = {"div": operator.floordiv, "shr": operator.rshift}
 
 
 def without_proven(kernel: Function, arrays: dict[Value, list[Array]]) -> dict[Value, list[Array]]:
