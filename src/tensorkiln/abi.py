@@ -70,7 +70,7 @@ DIVERGED = -1  # as the size: only some threads of a user's kernel came to a bar
 RAISED = -1
 
 # Requests other than the image's own. `GROW` takes a slot, a size and the bytes to keep, and gives
-# the new address. `POLL` only lets Python handle signals.
+# the new address. `POLL` lets Python handle signals, and on a GPU raises for any fault so far.
 GROW, POLL = -1, -2
 # For a GPU. `READ` and `COPY` take a destination, a source on the device and a count of bytes.
 # The first waits for all that was launched, and writes host memory. `REFUSED` takes the number of

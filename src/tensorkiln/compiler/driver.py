@@ -67,6 +67,9 @@ class Driver:
     def copy(self, destination: Value, source: Value, size: Dim) -> None:
         self.b.call(_copy_function(), destination, source, size)
 
+    def _stop_at_faults(self) -> None:
+        """A run that has met a bad index leaves its inputs alone. This one has returned already."""
+
     def _callers_tensor(self, number: int) -> Value:
         b = self.b
         handle = b.load(self._frame, len(Frame) + len(self._symbols) + number)
@@ -107,6 +110,8 @@ class Driver:
         for group in fused.groups:
             if group.is_kernel:
                 run.place(group.root)
+                if fused.owner_of(group.root).op is ops.INPUT:
+                    self._stop_at_faults()
                 self._launch(group, [run.address(x) for x in (*group.inputs, group.root)])
             else:
                 control.EMITTERS[group.root.op](run, group.root)

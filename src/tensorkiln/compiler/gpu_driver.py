@@ -3,7 +3,7 @@
 from functools import cache
 
 from tensorkiln import dtypes
-from tensorkiln.abi import COPY, FAULT_BYTES, RAISED, READ, REFUSED, TIMED, Frame, Gpu
+from tensorkiln.abi import COPY, FAULT_BYTES, POLL, RAISED, READ, REFUSED, TIMED, Frame, Gpu
 from tensorkiln.compiler.driver import Driver
 from tensorkiln.compiler.services import call_runtime
 from tensorkiln.compiler.threading import WORDS
@@ -17,6 +17,8 @@ INVALID_VALUE = 1  # the status, in CUDA and HIP alike, of a launch with too lar
 
 
 class GpuDriver(Driver):
+    _may_have_faults = False  # among the launches that the runtime hasn't waited for
+
     @property
     def _device(self) -> Value:
         return self.b.pointer(self.b.load(self._frame, Frame.POOL), dtypes.int64)
@@ -32,6 +34,11 @@ class GpuDriver(Driver):
     def copy(self, destination: Value, source: Value, size: Dim) -> None:
         self.services.call(COPY, (destination, source, size))
 
+    def _stop_at_faults(self) -> None:
+        if self._may_have_faults:
+            self.services.call(POLL, ())
+        self._may_have_faults = False
+
     def _launch(self, group: Group, addresses: list[Value]) -> None:
         b, launch, number = self.b, self._launches[group], self._numbers[group]
         words = [*addresses, *map(b.index, launch.symbols[1:])]
@@ -42,6 +49,7 @@ class GpuDriver(Driver):
         threads = launch.kernel.function.group or ()
         with b.when(b.call(_launch_function(), self._frame, number, *job, *threads).differs(0)):
             b.return_(RAISED)
+        self._may_have_faults |= bool(launch.kernel.checks)
         with b.when(b.load(self._frame, Frame.TALLIES).differs(0)):
             self.services.call(TIMED, (number, launch.size(launch.kernel.schedule.flops)))
 

@@ -137,6 +137,16 @@ def test_an_output_may_overwrite_its_input(kind):
         assert_close(np.asarray(x), ops.interpret(INCREMENT, {"x": X})["y"])
 
 
+WRITE = graph_of(lambda x, at: ops.scatter(x, [at], weight(2, 8)) + 1, x=("n", 8), at=(int64, 2))
+
+
+def test_a_bad_index_leaves_an_overwritten_input_as_it_was(kind):
+    executable, x = executable_for(kind, WRITE, overwrites=(("y", "x"),)), DeviceArray(X, kind)
+    with pytest.raises(kiln.InputError, match="Index 77"):
+        executable.run({"x": x, "at": np.array([0, 77])})
+    assert_close(x.numpy(), X)
+
+
 def test_runs_that_overlap_share_the_weights(kind, gpus):
     executable, inputs = executable_for(kind, LAYER), [random(n, 8) for n in range(1, 25)]
     with ThreadPoolExecutor(4) as threads:
