@@ -10,6 +10,7 @@ import tensorkiln as kiln
 from tensorkiln import lang
 from tensorkiln.codegen.gpu import kernel_resources
 from tensorkiln.runtime.gpu.arrays import DeviceArray
+from tensorkiln.targets import GPU_TARGETS
 
 EXPORTS = {
     **dict.fromkeys(["kernel", "device", "vectorize"], "function"),
@@ -71,7 +72,8 @@ def test_code_for_a_gpu_that_is_not_here(target, start, barrier):
     compiled = reverse.compile(*[np.zeros(1, "f")] * 2, group=64, target=target)
     assert compiled.binary().startswith(start) and compiled.target == target
     assert barrier in compiled.assembly() and "@reverse(" in compiled.llvm_ir()
-    assert atomics.compile(*[np.zeros(1, "i")] * 3, group=32, target=target).binary()
+    binary = atomics.compile(*[np.zeros(1, "i")] * 3, group=32, target=target).binary()
+    assert not kernel_resources(binary, GPU_TARGETS[target])[0].spills
 
 
 @pytest.mark.parametrize("target", ["cpu", "cpu:aarch64", "sim"])

@@ -69,9 +69,7 @@ def test_an_error_in_a_device_function_shows_its_caller_too():
     def outer(n):
         return halve(n) + 1
 
-    with pytest.raises(
-        kiln.UnsupportedError, match=r"(?s)None on one path.*halve\(n\).*outer\(n\)"
-    ):
+    with pytest.raises(kiln.UnsupportedError, match=r"(?s)None on another.*halve\(n\).*outer\(n\)"):
         lang.kernel(lambda n: outer(n)).compile(1, group=1)
     assert outer(4) == 3
 

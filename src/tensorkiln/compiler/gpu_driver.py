@@ -71,7 +71,7 @@ def _launch_function() -> Function:
     status = b.variable(b.index(INVALID_VALUE))
     with b.when(b.index(groups) <= MOST_THREADS / threads[0]):
         handle, stream = b.load(device, int(Gpu.KERNELS) + kernel), b.load(device, Gpu.STREAM)
-        sizes = groups, 1, 1, *threads, 0
+        sizes: list[Value | Dim] = [groups, 1, 1, *threads, 0]
         result = b.call(b.load(device, Gpu.LAUNCH), handle, *sizes, stream, pointers, 0)
         status.set(result & 0xFFFFFFFF)
     with b.when(status.get().differs(0)):
