@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import api
+from tensorkiln.api.saving import load_program
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ClosedError, InputError, ModelError, QueueFullError
 from tensorkiln.formats.files import is_saved_file
@@ -21,6 +22,7 @@ from tensorkiln.runtime.runner.scheduler import Execute, Replica
 from tensorkiln.serve.backend import Host, Request, Respond, Response, ServeError, Source, Status
 from tensorkiln.serve.completion import complete_config
 from tensorkiln.serve.config import ModelConfig
+from tensorkiln.serve.gpus import assign_gpus, common_target
 from tensorkiln.serve.model import MICROSECOND, as_serve_error
 
 log = logging.getLogger(__name__)
@@ -35,12 +37,15 @@ async def load_compiled(source: Source, host: Host, *, recompile: bool) -> "Comp
     config = source.config
     if config.model_transaction_policy.decoupled:
         raise ModelError("model_transaction_policy: only a Python model can be decoupled.")
-    if any(group.kind == group.KIND_GPU for group in config.instance_group):
-        log.warning("'%s' asks for KIND_GPU, and runs on the CPU", config.name)
     threads = _thread_count(config) or host.settings.threads
-    executable = await asyncio.wrap_future(_COMPILER.submit(_open, source.file, threads, recompile))
+    gpus = await asyncio.to_thread(assign_gpus, config)
+    if gpus and any(group.kind != group.KIND_GPU for group in config.instance_group):
+        log.warning("'%s' runs on its GPUs alone, without its other instances", config.name)
+    opening = _COMPILER.submit(_open, source.file, gpus, threads, recompile)
+    executable = await asyncio.wrap_future(opening)
     complete_config(config, executable)
-    return Compiled(source, executable, host.settings.max_queue)
+    replicas = gpus or sum(group.count for group in config.instance_group)
+    return Compiled(source, executable, replicas, host.settings.max_queue)
 
 
 def _thread_count(config: ModelConfig) -> int:
@@ -51,11 +56,16 @@ def _thread_count(config: ModelConfig) -> int:
     return int(text)
 
 
-def _open(file: Path, threads: int | None, recompile: bool) -> api.Executable:
+def _open(file: Path, gpus: list[str], threads: int | None, recompile: bool) -> api.Executable:
+    target = common_target(gpus) if gpus else "cpu"
     thing = api.load(file, threads=threads, recompile=recompile) if is_saved_file(file) else file
     if isinstance(thing, np.ndarray):
         raise ModelError(f"'{file.name}' holds an array, not a model.")
-    return thing if isinstance(thing, api.Executable) else api.compile(thing, threads=threads)
+    if isinstance(thing, api.Executable):
+        if not gpus or thing.target == target:
+            return thing
+        thing = load_program(file)
+    return api.compile(thing, target=target, threads=threads)
 
 
 class _Runner(api.Runner):
@@ -79,20 +89,25 @@ class _Runner(api.Runner):
 class Compiled:
     is_ready = True
 
-    def __init__(self, source: Source, executable: api.Executable, max_queue: int) -> None:
+    def __init__(
+        self, source: Source, executable: api.Executable, replicas: int | list[str], max_queue: int
+    ) -> None:
         self.config, self._statistics = source.config, source.statistics
+        self.target = executable.target
         self._post = asyncio.get_running_loop().call_soon_threadsafe
         self._unanswered: dict[Future[Any], tuple[Request, Respond]] = {}
         self._running: set[Future[Any]] = set()
-        self._runner = self._start_runner(executable, max_queue)
+        self._runner = self._start_runner(executable, replicas, max_queue)
 
-    def _start_runner(self, executable: api.Executable, max_queue: int) -> api.Runner:
+    def _start_runner(
+        self, executable: api.Executable, replicas: int | list[str], max_queue: int
+    ) -> api.Runner:
         config, batching = self.config, self.config.dynamic_batching
         runner = partial(
             _Runner,
             executable,
             self._run_batch,
-            replicas=sum(group.count for group in config.instance_group),
+            replicas=replicas,
             max_queue=batching.default_queue_policy.max_queue_size or max_queue,
             max_wait=batching.max_queue_delay_microseconds * MICROSECOND,
         )

@@ -2,18 +2,23 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 
+from tensorkiln.errors import DeviceError
 from tensorkiln.serve.backend import Backend, Host, Source
 from tensorkiln.serve.compiled import load_compiled
 from tensorkiln.serve.config import ModelConfig
 from tensorkiln.serve.ensemble import Ensemble
+from tensorkiln.serve.gpus import assign_gpus
 from tensorkiln.serve.model import Model
 from tensorkiln.serve.repository import Entry
 from tensorkiln.serve.statistics import Statistics
 from tensorkiln.serve.wiring import version_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -51,6 +56,10 @@ async def _load_backend(source: Source, host: Host, is_downloaded: bool) -> Back
     if source.config.backend == "python":
         from tensorkiln.serve.python import load_backend
 
+        try:
+            await asyncio.to_thread(assign_gpus, source.config)
+        except DeviceError as error:  # its own libraries may know of GPUs that we don't
+            log.warning("'%s' must find a GPU by itself. %s", source.config.name, error)
         return await load_backend(source, host)
     return await load_compiled(source, host, recompile=is_downloaded)
 
