@@ -9,7 +9,9 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import grpc
 import uvicorn
@@ -17,7 +19,7 @@ import uvloop
 
 from tensorkiln.errors import KilnError
 from tensorkiln.serve.http.app import App, MetricsApp
-from tensorkiln.serve.http.connection import Connection
+from tensorkiln.serve.http.connection import Connection, InferenceConnection
 from tensorkiln.serve.rpc import Service
 from tensorkiln.serve.server import Server
 
@@ -79,7 +81,10 @@ async def listening(server: Server, endpoints: Endpoints) -> AsyncIterator[Endpo
         _bound(endpoints, endpoints.http_port) as main,
         _bound(endpoints, endpoints.metrics_port) as other,
     ):
-        web = {main: _Web(App(server), endpoints), other: _Web(MetricsApp(server), endpoints)}
+        web = {
+            main: _Web(App(server), partial(InferenceConnection, server), endpoints),
+            other: _Web(MetricsApp(server), Connection, endpoints),
+        }
         rpc, grpc_port = _rpc_server(server, endpoints)
         ports = main.getsockname()[1], grpc_port, other.getsockname()[1]
         serving: list[asyncio.Task[None]] = []
@@ -107,6 +112,7 @@ async def listening(server: Server, endpoints: Endpoints) -> AsyncIterator[Endpo
 def _bound(endpoints: Endpoints, port: int) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_INET6 if ":" in endpoints.host else socket.AF_INET) as bound:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # finds clients that vanished
         try:
             bound.bind((endpoints.host, port))
         except OSError as error:
@@ -117,10 +123,10 @@ def _bound(endpoints: Endpoints, port: int) -> Iterator[socket.socket]:
 
 
 class _Web(uvicorn.Server):
-    def __init__(self, app: App, endpoints: Endpoints) -> None:
+    def __init__(self, app: App, connection: Any, endpoints: Endpoints) -> None:
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=connection,
             ws="none",
             lifespan="off",
             interface="asgi3",

@@ -113,7 +113,7 @@ async def send_reply(send: Send, reply: Reply, accepted: bytes | None) -> None:
     parts, size = reply.parts, sum(map(len, reply.parts))
     headers = [(b"content-type", reply.content_type), *reply.headers]
     # Triton's clients read an error without decompressing it.
-    if accepted and size and reply.status == 200 and (encoding := _preferred(accepted)):
+    if accepted and size and reply.status == 200 and (encoding := preferred_encoding(accepted)):
         if size > _PIECE:
             parts = [await asyncio.to_thread(_compress, parts, encoding)]
         else:
@@ -131,7 +131,7 @@ async def send_reply(send: Send, reply: Reply, accepted: bytes | None) -> None:
     await send({"type": "http.response.body", "body": b"".join(parts)})
 
 
-def _preferred(accepted: bytes) -> bytes | None:
+def preferred_encoding(accepted: bytes) -> bytes | None:
     """Of "deflate;q=0.5, gzip, br", gzip."""
     offers = re.findall(rb"([\w*-]+)\s*(?:;\s*q=(\d(?:\.\d*)?))?", accepted.lower())
     weights = {x: float(q or 1) for x, q in offers if x in _WINDOW_BITS or x == b"identity"}

@@ -1,10 +1,13 @@
-"""Two adjustments to how uvicorn treats a connection."""
+"""Adjusts how uvicorn treats connections. It uses internals, hence the upper bound on uvicorn."""
 
 import asyncio
 import re
 from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tensorkiln.serve.http.shortcut import Shortcut
+from tensorkiln.serve.server import Server
 
 _UPGRADE = re.compile(rb"\r\nupgrade: *h2c", re.IGNORECASE)
 
@@ -20,6 +23,53 @@ class Connection(HttpToolsProtocol):
             head, gap, body = data.partition(b"\r\n\r\n")
             data = _UPGRADE.sub(b"", head) + gap + body
         super().data_received(data)
+
+
+class InferenceConnection(Connection):
+    """Lets requests take the shortcut. uvicorn queues any that come while one is unanswered."""
+
+    def __init__(self, server: Server, **options: Any) -> None:
+        super().__init__(**options)
+        self._server = server
+        self._shortcut: Shortcut | None = None
+
+    def on_headers_complete(self) -> None:
+        parser = self.parser
+        if (
+            (self.cycle is None or self.cycle.response_complete)
+            and not self.flow.write_paused
+            and self.scheme == "http"  # encrypting a large response at one go would stall the rest
+            and parser.get_method() == b"POST"
+            and parser.get_http_version() == "1.1"
+            and parser.should_keep_alive()
+            and (shortcut := Shortcut.of(self._server, self.url, dict(self.headers)))
+        ):
+            self._shortcut, self.cycle = shortcut, cast(Any, shortcut)
+        else:
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if (shortcut := self._shortcut) and shortcut.more_body:
+            shortcut.more_body = False
+            shortcut.start(self._send)
+        else:
+            super().on_message_complete()
+
+    def _send(self, response: list[bytes | memoryview]) -> None:
+        shortcut, self._shortcut = self._shortcut, None
+        if not shortcut or self.transport.is_closing():
+            return
+        self.transport.writelines(response)
+        if not shortcut.keep_alive:
+            self.transport.close()
+        elif self.pipeline:
+            self.on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        shortcut, self._shortcut = self._shortcut, None
+        super().connection_lost(exc)
+        if shortcut and shortcut.request:
+            shortcut.request.cancel()
 
 
 class _Joining:
@@ -40,6 +90,11 @@ class _Joining:
         else:
             self._held = data
             self._soon(self._flush)
+
+    def writelines(self, parts: list[bytes | memoryview]) -> None:
+        if self._held:
+            self._flush()
+        self._transport.writelines(parts)
 
     def _flush(self) -> None:
         data, self._held = self._held, b""

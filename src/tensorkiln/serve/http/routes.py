@@ -11,13 +11,14 @@ from typing import Any
 import msgspec
 
 from tensorkiln.serve import reports
-from tensorkiln.serve.backend import ServeError, Status
+from tensorkiln.serve.backend import Response, ServeError, Status
 from tensorkiln.serve.config import config_as_json
 from tensorkiln.serve.http import messages
 from tensorkiln.serve.http.bodies import Headers, Receive, Reply, decode_json, header_number
 from tensorkiln.serve.http.bodies import json_reply as reply
 from tensorkiln.serve.http.hang_ups import HangUps
 from tensorkiln.serve.inference import flag, parse_version, refuse_decoupled
+from tensorkiln.serve.model import Model
 from tensorkiln.serve.server import Server
 
 
@@ -36,15 +37,8 @@ Handler = Callable[[Call], Awaitable[Reply]]
 
 
 async def infer(call: Call) -> Reply:
-    server = call.server
-    model = server.model(call.name, call.version)
-    refuse_decoupled(model)
-    json_size = header_number(call.headers, messages.HEADER_LENGTH)
-    if json_size == 0:
-        decoded = messages.decode_bare_request(call.body, model)
-    else:
-        deepest = server.settings.max_nesting
-        decoded = messages.decode_request(call.body, json_size, server.regions, deepest)
+    model = call.server.model(call.name, call.version)
+    decoded = decode_inference(call.server, model, call.headers, call.body)
     answer = model.ask(decoded.request)
     call.hang_ups.add(decoded.request, call.receive)
     try:
@@ -54,6 +48,20 @@ async def infer(call: Call) -> Reply:
         raise
     finally:
         call.hang_ups.remove(decoded.request)
+    return inference_reply(model, decoded, response)
+
+
+def decode_inference(
+    server: Server, model: Model, headers: Headers, body: bytes
+) -> messages.Decoded:
+    refuse_decoupled(model)
+    json_size = header_number(headers, messages.HEADER_LENGTH)
+    if json_size == 0:
+        return messages.decode_bare_request(body, model)
+    return messages.decode_request(body, json_size, server.regions, server.settings.max_nesting)
+
+
+def inference_reply(model: Model, decoded: messages.Decoded, response: Response) -> Reply:
     if response.error:
         return error_reply(response.error)
     return messages.encode_response(model, decoded, response)

@@ -1,0 +1,97 @@
+"""Small requests take a shortcut past ASGI, and clients mustn't be able to tell."""
+
+import contextlib
+import json
+import socket
+
+import numpy as np
+import pytest
+from serving import eventually
+
+DETOUR = "Content-Encoding: identity\r\n"  # which changes nothing but the road
+
+
+def post(model, tensor, header="", **fields):
+    body = json.dumps({"inputs": [tensor], **fields})
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\n{header}Content-Length: {len(body)}\r\n"
+    return f"{head}\r\n{body}".encode()
+
+
+def row(value):
+    return {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [value] * 3}
+
+
+def gate(path):
+    return {"name": "path", "datatype": "BYTES", "shape": [1], "data": [str(path)]}
+
+
+@contextlib.contextmanager
+def connected(served):
+    address = ("127.0.0.1", served.endpoints.http_port)
+    with socket.create_connection(address, 60) as client, client.makefile("rb") as replies:
+        yield client.sendall, replies
+
+
+def read(replies):
+    status = int(replies.readline().split()[1])
+    headers = dict(line.rstrip().split(b": ") for line in iter(replies.readline, b"\r\n"))
+    return status, headers, replies.read(int(headers[b"content-length"]))
+
+
+@pytest.mark.parametrize(
+    ("model", "tensor", "is_binary", "status"),
+    [
+        ("negate", row(1), False, 200),
+        ("negate/versions/1", row(1), True, 200),
+        ("negate", row("one"), False, 400),
+        ("negate", gate("."), False, 400),
+        ("negate/versions/2", row(1), False, 404),
+        ("counter", row(1), False, 400),
+    ],
+)
+def test_both_roads_give_the_same_response(served, model, tensor, is_binary, status):
+    answers, parameters = [], {"binary_data_output": is_binary}
+    with connected(served) as (send, replies):
+        for header in ("", DETOUR, ""):
+            send(post(model, tensor, header, parameters=parameters))
+            answers.append(read(replies))
+    assert answers == [answers[1]] * 3 and answers[0][0] == status
+
+
+def test_a_small_request_never_reaches_asgi(served, monkeypatch):
+    monkeypatch.delattr("tensorkiln.serve.http.app.App._answer")
+    assert served.fetch("/v2/models/negate/infer", {"inputs": [row(1)]})[0] == 200
+
+
+@pytest.mark.parametrize("piece", [1, 97, 10_000])
+def test_pipelined_requests_are_answered_in_order(served, piece):
+    random = np.random.default_rng(piece)
+    models, headers = random.choice(["negate", "none"], 20), random.choice(["", "", DETOUR], 20)
+    sent = b"".join(post(x, row(n), headers[n]) for n, x in enumerate(models))
+    with connected(served) as (send, replies):
+        for start in range(0, len(sent), piece):
+            send(sent[start : start + piece])
+        for n, model in enumerate(models):
+            status, _, body = read(replies)
+            assert (
+                status == 404
+                if model == "none"
+                else json.loads(body)["outputs"][1]["data"] == [n] * 3
+            )
+
+
+@pytest.mark.parametrize("header", ["", DETOUR])
+def test_hanging_up_cancels_on_either_road(served, tmp_path, header):
+    model = served.server.model("gate")
+    with connected(served) as (send, _):
+        send(post("gate", gate(tmp_path / "open"), header))
+        eventually((tmp_path / "open.waiting").exists)
+    eventually(lambda: all(request.is_cancelled for request in model.requests))
+    (tmp_path / "open").touch()
+    eventually(lambda: not model.requests)
+
+
+def test_a_client_may_ask_for_the_connection_to_close(served):
+    with connected(served) as (send, replies):
+        send(post("negate", row(1), "Connection: close\r\n"))
+        assert read(replies)[0] == 200 and replies.read() == b""
