@@ -14,6 +14,7 @@ from pathlib import Path
 
 import tensorkiln as kiln
 from benchmarks import zoo
+from tensorkiln import dtypes
 from tensorkiln.codegen.gpu import Resources, kernel_resources, tools
 
 TARGETS = ("amdgpu:gfx942", "amdgpu:gfx1100", "cuda:sm_90")
@@ -66,6 +67,9 @@ def main() -> None:
     print(f"{'model':17}{'target':16}{'seconds':>8}{'kernels':>9}{'registers':>11}{'spilling':>10}")
     for model in models:
         program = kiln.parse_onnx(zoo.path_of(model))
+        if any(spec.dtype == dtypes.string for spec in program.inputs):
+            print(f"{model:17}takes strings, which no GPU target does")
+            continue
         for target in arguments.target or TARGETS:
             try:
                 faults = check(model, program, target)
