@@ -86,7 +86,8 @@ class Contract:
 
     def deliver(self, request: Request, outputs: dict[str, Array]) -> dict[str, Array]:
         """The outputs that were asked for, as the client is to see them."""
-        outputs = {name: outputs[name] for name in request.outputs if name in outputs}
+        if self._reshaped_outputs or tuple(outputs) != request.outputs:
+            outputs = {name: outputs[name] for name in request.outputs if name in outputs}
         for port in self._reshaped_outputs:
             if (array := outputs.get(port.name)) is None:
                 continue

@@ -95,3 +95,22 @@ def test_a_client_may_ask_for_the_connection_to_close(served):
     with connected(served) as (send, replies):
         send(post("negate", row(1), "Connection: close\r\n"))
         assert read(replies)[0] == 200 and replies.read() == b""
+
+
+def test_a_repeated_head_may_have_another_body(served):
+    with connected(served) as (send, replies):
+        for value in (1, 2, 3, 40, 50, 6):
+            send(post("negate", row(value)))
+            assert json.loads(read(replies)[2])["outputs"][1]["data"] == [value] * 3
+
+
+def test_a_repeated_head_inside_a_body_is_only_data(served):
+    request = post("negate", row(1))
+    with connected(served) as (send, replies):
+        send(request)
+        assert read(replies)[0] == 200
+        send(b"POST /v2/repository/index HTTP/1.1\r\nContent-Length: %d\r\n" % len(request))
+        send(b"Expect: 100-continue\r\n\r\n")
+        assert b" 100 " in replies.readline() + replies.readline()
+        send(request)
+        assert b"malformed JSON" in read(replies)[2]

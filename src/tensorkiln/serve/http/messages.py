@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -47,7 +47,7 @@ _encode = msgspec.json.Encoder().encode
 _AS_JSON, _AS_BINARY = Delivery(is_binary=False), Delivery(is_binary=True)
 
 
-class Decoded(NamedTuple):
+class Decoded(msgspec.Struct):
     request: Request
     deliveries: dict[str, Delivery]
     default: Delivery  # for when no output is named
@@ -83,7 +83,7 @@ def decode_request(body: bytes, json_size: int | None, regions: Regions, deepest
     if position < len(body):
         raise ServeError(f"The body ends in {len(body) - position} bytes that no input claims.")
     parameters = message.parameters or {}
-    is_binary = flag(parameters, "binary_data_output")
+    is_binary = flag(parameters, "binary_data_output") if parameters else False
     wanted = {}
     if message.outputs:
         outputs = [(output.name, output.parameters or {}) for output in message.outputs]
@@ -108,17 +108,16 @@ def decode_bare_request(body: bytes, model: Model) -> Decoded:
 
 
 def encode_response(model: Model, decoded: Decoded, response: Response) -> Reply:
-    request, wanted, default = decoded
+    request, wanted, default = decoded.request, decoded.deliveries, decoded.default
     message: dict[str, Any] = {"model_name": model.name, "model_version": str(model.version)}
     if request.id:
         message["id"] = request.id
     if response.parameters:
         message["parameters"] = dict(response.parameters)
     binaries: list[memoryview] = []
-    message["outputs"] = [
-        _output(model, name, array, wanted.get(name, default), binaries)
-        for name, array in (response.outputs or {}).items()
-    ]
+    message["outputs"] = outputs = []
+    for name, array in (response.outputs or {}).items():
+        outputs.append(_output(model, name, array, wanted.get(name, default), binaries))
     text = _encode(message)
     if b"null" in text:  # which is how the fast encoder writes NaN and Infinity
         text = json.dumps(message, separators=(",", ":")).encode()

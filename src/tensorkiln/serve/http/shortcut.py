@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable
 from functools import lru_cache, partial
 from http import HTTPStatus
+from typing import NamedTuple
 
 from tensorkiln.serve.backend import Request, Response, ServeError
 from tensorkiln.serve.http import messages, routes
@@ -21,6 +22,28 @@ _UNUSUAL = frozenset({b"content-encoding", b"expect", b"upgrade"})
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 
 
+Send = Callable[[list[bytes | memoryview]], None]
+
+
+class Head(NamedTuple):
+    name: str
+    version: int | None
+    headers: Headers
+    length: int  # of the body
+
+
+def plain_head(url: bytes, headers: Headers, max_body: int) -> Head | None:
+    """Of a POST, if it can take the shortcut."""
+    length = headers.get(b"content-length", b"")
+    if not (length.isdigit() and len(length) < 8 and _UNUSUAL.isdisjoint(headers)):
+        return None
+    if int(length) > min(LARGEST_BODY, max_body):
+        return None
+    if (accepted := headers.get(b"accept-encoding")) and preferred_encoding(accepted):
+        return None
+    return Head(*model, headers, int(length)) if (model := _model_at(url)) else None
+
+
 class Shortcut:
     """One request. To uvicorn it is a `RequestResponseCycle`, whose attributes these are."""
 
@@ -29,30 +52,18 @@ class Shortcut:
     more_body = keep_alive = True
     response_started = response_complete = disconnected = False
 
-    request: Request | None = None
+    def __init__(self, server: Server, head: Head) -> None:
+        self._server, self.head = server, head
+        self.request: Request | None = None  # while the model has it
 
-    def __init__(self, server: Server, headers: Headers, name: str, version: int | None) -> None:
-        self._server, self._headers, self._name, self._version = server, headers, name, version
-
-    @classmethod
-    def of(cls, server: Server, url: bytes, headers: Headers) -> "Shortcut | None":
-        """For a POST, if it can take the shortcut."""
-        length = headers.get(b"content-length", b"")
-        if not (length.isdigit() and len(length) < 8 and _UNUSUAL.isdisjoint(headers)):
-            return None
-        if int(length) > min(LARGEST_BODY, server.settings.max_body):
-            return None
-        if (accepted := headers.get(b"accept-encoding")) and preferred_encoding(accepted):
-            return None
-        return cls(server, headers, *model) if (model := _model_at(url)) else None
-
-    def start(self, send: Callable[[list[bytes | memoryview]], None]) -> None:
-        """`send` is given the whole response, perhaps before this returns."""
-        server, headers, body, self.body = self._server, self._headers, self.body, b""
+    def start(self, send: Send) -> None:
+        """The body is complete. `send` is given the response, perhaps before this returns."""
+        server, (name, version, headers, _), body = self._server, self.head, self.body
+        self.body, self.more_body = b"", False
         try:
             if server.settings.token:
                 server.authorize(headers.get(b"authorization", b""))
-            model = server.model(self._name, self._version)
+            model = server.model(name, version)
             decoded = routes.decode_inference(server, model, headers, body)
         except Exception as error:
             send(self._finish(routes.error_reply(as_serve_error(error))))
@@ -61,11 +72,7 @@ class Shortcut:
             model.submit(decoded.request, partial(self._respond, send, model, decoded))
 
     def _respond(
-        self,
-        send: Callable[[list[bytes | memoryview]], None],
-        model: Model,
-        decoded: messages.Decoded,
-        response: Response,
+        self, send: Send, model: Model, decoded: messages.Decoded, response: Response
     ) -> None:
         try:
             reply = routes.inference_reply(model, decoded, response)
