@@ -168,7 +168,7 @@ class Grid(IntEnum):
     FAULT = 6
     GROUP = 7
     THREAD = 8
-    PLACE = 9  # in bytes from the start of the array
+    PLACE = 9  # in bytes from the start of the array, or 1 if a missing thread has returned
     OTHER = 10  # the array's bytes, or another thread
     OTHER_SITE = 11
 

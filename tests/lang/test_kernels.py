@@ -228,6 +228,44 @@ def test_a_fault_names_the_kernel_and_the_line(fault, target, words):
     assert whole[:4].all() and whole[36:].all()
 
 
+@lang.kernel
+def rotate(x, turns):
+    """Each thread takes its neighbour's element. Spare ones leave, and then one in each turn."""
+    tile, t = lang.shared(70, x.dtype), lang.local_id(0)
+    if t >= len(x):
+        return
+    for turn in range(turns):
+        tile[t] = x[t]
+        lang.barrier()  # the first
+        x[t] = tile[(t + 1) % len(x)]
+        if t == turn:
+            return
+        lang.barrier()
+
+
+def rotated(x, turns):
+    x, tile = x.copy(), x.copy()
+    for turn in range(turns):
+        tile[turn:] = x[turn:]
+        x[turn:] = np.roll(tile, -1)[turn:]
+    return x
+
+
+@pytest.mark.parametrize("size", [1, 37, 70])
+def test_a_barrier_does_not_wait_for_a_thread_that_has_returned(size):
+    expected = rotated(x := random(size), 3)
+    traced = kiln.jit(lambda x: (rotate[1, 70](y := x + 0, 3), y)[1])
+    np.testing.assert_array_equal(traced(kiln.Tensor(x)).numpy(), expected)
+    rotate[1, 70](x, 3, target="cpu")
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_the_simulator_misses_a_thread_that_has_returned():
+    with pytest.raises(kiln.DeviceError, match="but thread 37 has returned") as caught:
+        rotate[1, 70](random(37), 3, target="sim")
+    assert line_of(rotate, "# the first") in str(caught.value)
+
+
 ONES = np.ones(4)
 READ_ONLY = np.broadcast_to(ONES, 4)
 

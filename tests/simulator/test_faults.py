@@ -167,7 +167,7 @@ def test_races_are_told_byte_by_byte(overlaps):
 
 
 @everywhere
-@pytest.mark.parametrize("way", ["if", "else", "return", "for", "break"])
+@pytest.mark.parametrize("way", ["if", "else", "for", "break"])
 def test_a_barrier_needs_the_whole_group(target, way):
     b, t = numbered(70)
     stays = b.index(t) < 65
@@ -177,10 +177,6 @@ def test_a_barrier_needs_the_whole_group(target, way):
             b.barrier()
         with b.otherwise():
             b.barrier() if way == "else" else None
-    elif way == "return":
-        with b.when(~stays):
-            b.return_()
-        b.barrier()
     elif way == "for":
         with b.range(at(b.select(stays, 3, 2))):
             b.barrier()

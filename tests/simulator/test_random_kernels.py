@@ -200,11 +200,13 @@ def test_a_random_kernel_does_what_the_interpreter_says(seed):
     arrays = {"x": x, "y": np.zeros(GROUPS * 96, np.int64), "total": np.zeros(2, np.int64)}
     expected = [array.copy() for array in arrays.values()]
     kernel = Author(seed, wave_of(target), arrays).b.function
-    launch = build(kernel, target)
     if interpret(kernel, wave_of(target), expected):
-        launch(GROUPS, *arrays.values())
+        build(kernel, target)(GROUPS, *arrays.values())
         np.testing.assert_equal(list(arrays.values()), expected)
     else:
+        # Like the interpreter, only the simulator misses a thread that has returned.
+        returns = any(x.op == "return" for x in kernel.instructions())
+        launch = build(kernel, f"sim:{wave_of(target)}" if returns else target)
         with pytest.raises(DeviceError, match="divergent"):
             launch(GROUPS, *arrays.values())
 

@@ -51,6 +51,7 @@ class Step:
       It stops when the first of them is false.
     - "shuffle" takes a value and a lane, and gives the value that this lane of the wave has.
     - "barrier" waits for the whole group.
+    - "return" ends the thread, so that no barrier waits for it.
     """
 
     action: str

@@ -98,6 +98,9 @@ class ProcedureWriter:
             case "barrier":
                 self.b.barrier()
                 return ()
+            case "return":
+                self.b.return_()
+                return ()
             case "shuffle":
                 return [self._shuffle(*map(self._value, step.operands))]
         return self._checked_access(step)

@@ -22,7 +22,16 @@ def prune(body: Block) -> Block:
         if (node := pending.pop()) not in needed:
             needed.add(node)
             pending += sources.get(node, node.inputs)
-    return _pruned(body, body.results, needed)
+    has_barriers = any(step.action == "barrier" for step in body.walk())
+    return _pruned(body if has_barriers else _without_returns(body), body.results, needed)
+
+
+def _without_returns(block: Block) -> Block:
+    """Only a barrier can tell a thread that has returned from one that skips all the rest."""
+    steps = (x for x in block.steps if x.action != "return")
+    return replace(
+        block, steps=tuple(replace(x, blocks=tuple(map(_without_returns, x.blocks))) for x in steps)
+    )
 
 
 def _pruned(block: Block, results: tuple[Node, ...], needed: set[Node]) -> Block:

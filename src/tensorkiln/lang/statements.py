@@ -1,7 +1,8 @@
 """Translates a function's statements. A call is replaced by the body of what it calls.
 
 The result has no jumps. `continue`, `break` and `return` set a hidden variable instead, and what
-follows them runs only while that says to go on.
+follows them runs only while that says to go on. The kernel's own `return` is a step as well, for
+the sake of its barriers.
 """
 
 import ast
@@ -114,8 +115,10 @@ class Statements(Expressions):
                 self.names[EXIT] = Exit.BREAK
             case ast.Return(value):
                 result = value and self.value(value)
-                if result is not None and self._depth == 0 and self.writer.group:
-                    raise Refusal("a kernel can't return a value. Write it into an array")
+                if self._depth == 0 and self.writer.group:
+                    if result is not None:
+                        raise Refusal("a kernel can't return a value. Write it into an array")
+                    self.writer.emit("return")
                 self.names |= {RESULT: result, EXIT: Exit.RETURN}
             case ast.Assert(test):
                 if (holds := self.condition(test)) is not True:

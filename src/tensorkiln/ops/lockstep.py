@@ -64,6 +64,7 @@ class _Threads:
         )
         names = (*procedure.local_ids, *procedure.group_ids, *procedure.group_counts)
         given.update(zip(names, ids, strict=True))
+        self.has_returned = np.zeros(self.number.shape, bool)
         self.values = ChainMap({x: np.broadcast_to(y, self.number.shape) for x, y in given.items()})
 
     def run(self) -> None:
@@ -85,6 +86,7 @@ class _Threads:
         return results
 
     def step(self, step: Step, active: Array) -> Sequence[Array]:
+        active = active & ~self.has_returned
         match step.action:
             case "if":
                 holds = self.value(step.operands[0])
@@ -92,12 +94,15 @@ class _Threads:
                 return [np.where(holds, a, b) for a, b in zip(*sides, strict=True)]
             case "while":
                 state = list(map(self.value, step.operands))
-                while (going := active & state[0]).any():
+                while (going := active & ~self.has_returned & state[0]).any():
                     self.values.update(zip(step.results, state, strict=True))
                     after = self.block(step.blocks[0], going)
                     state = [np.where(going, a, b) for a, b in zip(after, state, strict=True)]
                 return state
             case "barrier":
+                return ()
+            case "return":
+                self.has_returned |= active
                 return ()
             case "shuffle":
                 value, lane = map(self.value, step.operands)

@@ -105,7 +105,7 @@ class _Checker:
                 return takes == [bool_]
             case "while":
                 return takes == gives and takes[:1] == [bool_]
-            case "barrier":
+            case "barrier" | "return":
                 return not takes and not gives
             case "shuffle":
                 return len(gives) == 1 and takes == [*gives, int64]

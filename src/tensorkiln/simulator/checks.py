@@ -6,8 +6,8 @@ from functools import cache
 from tensorkiln import dtypes
 from tensorkiln.abi import Fault, Grid
 from tensorkiln.loops import Builder, Function, Value, ValueType, pointer_to
-from tensorkiln.simulator.regions import RUNNING
-from tensorkiln.symbolic import ceil_div
+from tensorkiln.simulator.regions import RETURNED, RUNNING
+from tensorkiln.symbolic import minimum
 
 WORDS, MARKS = pointer_to(dtypes.int64), pointer_to(dtypes.int16)
 ARRAY_ALIGNMENT = 16  # and no access needs more
@@ -91,24 +91,34 @@ def move() -> Function:
 
 
 @cache
-def meet() -> Function:
-    """In each run of `width` threads, all or none must be running. Gives 1 after a fault."""
-    b = Builder("simulator.meet")
+def meet(excused: int) -> Function:
+    """In each run of `width` threads, all or none must be running, but for those with one mark.
+
+    Gives 1 after a fault.
+    """
+    b = Builder(f"simulator.meet.{excused & 0xFFFF}")
     head, site, marks = b.parameter("head", WORDS), b.parameter("site"), b.parameter("marks", MARKS)
     count, width = b.size_parameter("count"), b.let("width", b.parameter("width"), low=1)
-    with b.range(ceil_div(count, width), name="run") as run:
-        leader = run * width
-        leads = b.load(marks, leader).equals(RUNNING)
-        with b.range(leader + width, start=leader, step=CHUNK) as first:
-            runs = b.load(marks, b.lanes(first, CHUNK)).equals(RUNNING)
-            is_parted = b.any((runs ^ leads) & b.lanes_below(first, CHUNK, count))
-            with (
-                b.when(is_parted),
-                b.range(first + CHUNK, start=first) as thread,
-                b.when(b.load(marks, thread).equals(RUNNING) ^ leads),
-            ):
-                b.store(head, Head.THREAD, b.select(leads, leader, thread))
-                absent = b.select(leads, thread, leader)
-                b.call(report(), head, site, Fault.DIVERGENCE, 0, absent, 0)
-                b.return_(1)
+
+    def sides(mark: Value) -> tuple[Value, Value]:
+        """Whether a thread is here, and whether it is missed."""
+        return mark.equals(RUNNING), mark.differs(RUNNING) & mark.differs(excused)
+
+    with b.range(count, step=width, name="leader") as leader:
+        end = minimum(leader + width, count)
+        found = [b.variable(b.constant(False, dtypes.bool_)) for _ in range(2)]
+        with b.range(end, start=leader, step=CHUNK) as first:
+            chunk, exists = b.load(marks, b.lanes(first, CHUNK)), b.lanes_below(first, CHUNK, count)
+            for flag, side in zip(found, sides(chunk), strict=True):
+                flag.set(flag.get() | b.any(side & exists))
+        with b.when(found[0].get() & found[1].get()):
+            here, missed = firsts = [b.variable(b.index(end)) for _ in range(2)]
+            with b.range(end, start=leader) as thread:
+                for lowest, side in zip(firsts, sides(b.load(marks, thread)), strict=True):
+                    lowest.set(b.select(side & (lowest.get() > thread), thread, lowest.get()))
+            has_returned = b.load(marks, b.let("missed", missed.get())).equals(RETURNED)
+            b.store(head, Head.THREAD, here.get())
+            details = b.convert(has_returned, dtypes.int64), missed.get(), 0
+            b.call(report(), head, site, Fault.DIVERGENCE, *details)
+            b.return_(1)
     return b.function

@@ -10,7 +10,7 @@ from tensorkiln.loops import Block, For, Function, If, Repeat, Value
 from tensorkiln.simulator import checks
 from tensorkiln.simulator.arrays import size_of
 from tensorkiln.simulator.checks import BLOCK, Head
-from tensorkiln.simulator.regions import RUNNING, Region
+from tensorkiln.simulator.regions import RETURNED, RUNNING, Region
 from tensorkiln.simulator.spans import without_proven
 from tensorkiln.simulator.threads import Checked, OneByOne
 from tensorkiln.simulator.variation import Variation
@@ -39,6 +39,8 @@ def native(kernel: Function, target: Target, wave: int = NATIVE_WAVE) -> Task:
 
 
 class _Groups(ABC):
+    excuses_returns = False  # whether a barrier does without the threads that have returned
+
     def __init__(self, kernel: Function, wave: int) -> None:
         self.kernel, self.b = kernel, Workbench(kernel, wave)
 
@@ -134,13 +136,17 @@ class _Groups(ABC):
     def meet(self, meeting: Value) -> None:
         b = self.b
         if b.plan.parks:
-            width = b.wave if meeting.op == "exchange" else b.seats
-            failed = b.call(checks.meet(), b.head, b.site(meeting), b.marks(), b.threads, width)
+            is_barrier = meeting.op == "barrier"
+            check = checks.meet(RETURNED if is_barrier and self.excuses_returns else RUNNING)
+            width = b.seats if is_barrier else b.wave
+            failed = b.call(check, b.head, b.site(meeting), b.marks(), b.threads, width)
             with b.when(failed.differs(0)):
                 b.return_()
 
 
 class _NativeGroups(_Groups):
+    excuses_returns = True
+
     def __init__(self, kernel: Function, wave: int, lanes: int) -> None:
         super().__init__(kernel, wave)
         self.b.arrays = without_proven(kernel, self.b.arrays)

@@ -29,7 +29,8 @@ def fault_in(kernel: str, manual: Manual, grid: Sequence[int]) -> DeviceError:
         case _:
             what = f"a divergent {site.action}"
             team = "group" if site.action == "barrier" else "wave"
-            how = f"{thread} reaches it, but {other} doesn't. The whole {team} must."
+            absence = "has returned" if grid[Grid.PLACE] else "doesn't"
+            how = f"{thread} reaches it, but {other} {absence}. The whole {team} must."
     return DeviceError(f"Kernel {kernel!r} has {what}{_at(site)}.\n  {how}")
 
 
