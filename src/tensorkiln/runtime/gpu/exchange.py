@@ -65,7 +65,8 @@ def give(array: Array, device: tuple[int, int], max_version: tuple[int, int] | N
 def take(tensor: Any, device: Device) -> tuple[Array, object]:
     """The tensor's layout, and what keeps its memory. The default stream waits for its writers."""
     disguised = _Disguised(tensor, DEFAULT_STREAMS[device.properties.kind])
-    array = from_dlpack(disguised)
+    with device.current():  # a stream's number means one of the current device's
+        array = from_dlpack(disguised)
     disguised.described.device[:] = dlpack_device(device)  # its deleter may look
     owner: object = array
     while isinstance(owner, np.ndarray):

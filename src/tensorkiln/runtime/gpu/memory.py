@@ -58,7 +58,7 @@ class Lease:
 
     def __init__(self, device: Device, size: int, purpose: str) -> None:
         self._idle: _Idle | None = None
-        if device.properties.kind == "sim":  # it tells an overrun by an allocation's exact size
+        if device.properties.kind == "sim":  # only new memory is poisoned
             self.allocation = Allocation(device, size, purpose)
             return
         idle, size = _idle_on(device), with_headroom(max(size, LEAST_BYTES))
