@@ -106,6 +106,20 @@ def test_scan_sort_and_scatter():
     assert_matches_at(build(function, SIM, x=("m", "n"), i=(int64, 40)), m=[0, 3], n=[10, 300])
 
 
+@pytest.mark.parametrize("width", [3, 40])
+def test_updates_of_one_place_take_effect_in_order(width):
+    def function(x, i, u):
+        return [ops.scatter(x, [i], u, combine=combine) for combine in (None, "add")]
+
+    model = build(function, SIM, x=("m", width), i=(int64, "n"), u=("n", width))
+    for m, n in [(5, 0), (1, 256), (7, 257), (900, 700)]:
+        x, u, i = random(m, width), random(n, width), np.random.default_rng(n).integers(-m, m, n)
+        last, total = x.copy(), x.copy()
+        for place, update in zip(i, u, strict=True):
+            last[place], total[place] = update, total[place] + update
+        np.testing.assert_array_equal(list(model.run(x=x, i=i, u=u).values()), [last, total])
+
+
 def test_a_bad_index_is_reported_and_the_next_run_works():
     model = build(lambda x, i: ops.gather(x, [i]), SIM, x=(4, 3), i=(int64, 2))
     with pytest.raises(InputError, match="Index 4 is out of range"):

@@ -1,6 +1,6 @@
 """The parts of templates that are the same on every kind of machine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
@@ -35,15 +35,19 @@ def scan_row(k: Context, positions: dict[int, Dim]) -> None:
 def scatter_all(k: Context, positions: dict[int, Dim]) -> None:
     """Write an update for every index, in order, at one place along the other axes."""
     node, output = k.anchor, k.output
-    _, updates, *indices = node.inputs
-    with nest(k.b, indices[0].shape) as pick:
-        index = as_index(updates.rank, positions | dict(enumerate(pick, node.attrs["axis"])))
-        elements = k.elements()
-        place = output.offset(elements.picked(node, indices, index))
-        value = elements.at(updates, index)
+    with nest(k.b, node.inputs[2].shape) as pick:
+        place, value = update_at(k, positions, pick)
         if combine := node.attrs["combine"]:
             value = SCALARS[combine](k.b.load(output.pointer, place), value)
         k.b.store(output.pointer, place, value)
+
+
+def update_at(k: Context, positions: dict[int, Dim], pick: Sequence[Dim]) -> tuple[Dim, Value]:
+    """Where in the output one of a scatter's updates goes, and its value."""
+    node, elements = k.anchor, k.elements()
+    _, updates, *indices = node.inputs
+    index = as_index(updates.rank, positions | dict(enumerate(pick, node.attrs["axis"])))
+    return k.output.offset(elements.picked(node, indices, index)), elements.at(updates, index)
 
 
 def sort_entry(k: Context, row: dict[int, Dim], i: Dim) -> Entry:

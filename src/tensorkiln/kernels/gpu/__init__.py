@@ -2,7 +2,7 @@
 
 from tensorkiln.kernels import launches
 from tensorkiln.kernels.context import Template
-from tensorkiln.kernels.gpu import attention, maps, products, rows
+from tensorkiln.kernels.gpu import attention, maps, products, rows, scattering
 
 TEMPLATES: dict[str, Template] = {
     "argsort": maps.argsort,
@@ -15,5 +15,5 @@ TEMPLATES: dict[str, Template] = {
     "pool": maps.channelwise,
     "reduce": rows.reduce,
     "scan": maps.scan,
-    "scatter": maps.scatter,
+    "scatter": scattering.scatter,
 }

@@ -1,8 +1,8 @@
-"""The templates in which each thread works alone: maps, gathers, windows, scans and scatters."""
+"""The templates in which each thread works alone: maps, gathers, windows, scans and sorts."""
 
 from tensorkiln import ops
 from tensorkiln.graph import unflatten
-from tensorkiln.kernels.common import combiner_of, is_before, scan_row, scatter_all, sort_entry
+from tensorkiln.kernels.common import combiner_of, is_before, scan_row, sort_entry
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.gpu.grid import groups_for, only_if, positions_of_thread
 from tensorkiln.kernels.indexing import as_index, is_inside
@@ -49,16 +49,6 @@ def scan(k: Context) -> Schedule:
     walk = node.shape, [axis for axis in range(node.rank) if axis != node.attrs["axis"]]
     with positions_of_thread(k, *walk) as positions:
         scan_row(k, positions)
-    return Schedule(groups_for(*walk))
-
-
-def scatter(k: Context) -> Schedule:
-    """Threads divide the axes that aren't indexed. Each takes all the indices, in order."""
-    _, updates, index, *_ = k.anchor.inputs
-    first = k.anchor.attrs["axis"]
-    walk = updates.shape, [*range(first), *range(first + index.rank, updates.rank)]
-    with positions_of_thread(k, *walk) as positions:
-        scatter_all(k, positions)
     return Schedule(groups_for(*walk))
 
 
