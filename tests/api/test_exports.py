@@ -64,18 +64,18 @@ TENSOR_MEMBERS = """
     chunk clamp clip clone contiguous conv1d conv2d conv3d conv_transpose1d conv_transpose2d
     conv_transpose3d copy_ cos cross_entropy cumprod cumsum detach device div div_ dot double
     dropout dtype elu empty empty_like eq erf exp exp2 expand expm1 eye fill_ flatten flip float
-    floor fmod from_dlpack full full_like gather ge gelu grad group_norm gt half hardsigmoid
-    hardswish hardtanh huber_loss int invalids is_contiguous isfinite isinf isnan item l1_loss
-    layer_norm layernorm le leaky_relu linear linspace log log10 log1p log2 log_softmax logical_and
-    logical_not logical_or logsigmoid logsumexp long lt manual_seed masked_fill matmul max
-    max_pool1d max_pool2d max_pool3d maximum mean min minimum mish mod mse_loss mul mul_ multinomial
-    narrow ndim ne neg nll_loss no_grad nonzero normal numel numpy ones ones_like pad permute pow
-    prod quick_gelu rand rand_like randint randn randn_like realize reciprocal relu relu6 repeat
-    requires_grad requires_grad_ reshape rms_norm round rsqrt scaled_dot_product_attention selu
-    shape shrink sigmoid sign silu sin size smooth_l1_loss softmax softplus softsign sort
-    sparse_categorical_crossentropy split sqrt square squeeze stack std sub sub_ sum swish tan tanh
-    to to_ tolist topk transpose tril triu trunc unflatten uniform unsqueeze var view where zero_
-    zeros zeros_like
+    floor fmod from_dlpack full full_like gather ge gelu grad gradient group_norm gt half
+    hardsigmoid hardswish hardtanh huber_loss int invalids is_contiguous isfinite isinf isnan item
+    l1_loss layer_norm layernorm le leaky_relu linear linspace log log10 log1p log2 log_softmax
+    logical_and logical_not logical_or logsigmoid logsumexp long lt manual_seed masked_fill matmul
+    max max_pool1d max_pool2d max_pool3d maximum mean min minimum mish mod mse_loss mul mul_
+    multinomial narrow ndim ne neg nll_loss no_grad nonzero normal numel numpy one_hot ones
+    ones_like pad permute pow prod quick_gelu rand rand_like randint randn randn_like realize
+    reciprocal relu relu6 repeat requires_grad requires_grad_ reshape rms_norm round rsqrt
+    scaled_dot_product_attention scatter selu shape shrink sigmoid sign silu sin size smooth_l1_loss
+    softmax softplus softsign sort sparse_categorical_crossentropy split sqrt square squeeze stack
+    std sub sub_ sum swish tan tanh to to_ tolist topk transpose tril triu trunc unflatten uniform
+    unsqueeze var view where zero_ zeros zeros_like
 """
 DTYPES = """
     bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64

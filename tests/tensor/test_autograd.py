@@ -141,3 +141,18 @@ class TestBookkeeping:
             w.realize()
         np.testing.assert_allclose(w.numpy(), [1, -2])
         assert len(compiles) < 8
+
+    def test_history_can_serve_more_than_once(self):
+        w, unused = Tensor([3.0], requires_grad=True), Tensor([1.0])
+        loss = (w * w).sum().realize()
+        assert [x.item() for x in loss.gradient(w, loss)] == [6, 1]
+        with pytest.raises(RuntimeError, match="no gradient"):
+            loss.gradient(unused)
+        assert w.grad is None
+        loss.backward(retain_graph=True).backward()
+        assert w.grad.item() == 12
+
+    def test_equal_elements_get_no_gradient_from_their_deviation(self):
+        x = Tensor([[1.0, 1, 1], [1, 2, 3]])
+        x.std(1).sum().backward()
+        assert x.grad.tolist() == [[0, 0, 0], [-0.5, 0, 0.5]]

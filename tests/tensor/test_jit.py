@@ -237,3 +237,72 @@ def test_flagged_history_passes_through_a_jitted_function(interpreted):
         w.grad = None
         function(w * n).sum().backward()
         assert w.grad.item() == 18 * n
+
+
+def test_unflagged_tensors_get_gradients_unless_a_training_step_has_no_use_for_them(interpreted):
+    w, bias, x = Tensor([2.0], requires_grad=True), Tensor([1.0]), Tensor([3.0])
+
+    @jit
+    def step(x, update):
+        (w * x + bias).sum().backward()
+        if update:
+            w.assign(w.detach() - bias.grad)
+
+    step(x, False)
+    step(x, False)
+    assert (w.grad.item(), x.grad.item(), bias.grad.item()) == (6, 4, 2)
+    step(x, True)
+    assert (w.item(), x.grad.item(), bias.grad.item()) == (-1, 4, 3)
+
+
+@pytest.mark.parametrize("text", ["cache.assign(x)", "cache.add_(1) * x", "x[x > 0]"])
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_history_that_a_replay_loses_is_an_error(text, is_computed, interpreted):
+    w, cache = Tensor([3.0], requires_grad=True), Tensor([0.0])
+    result = jit(lambda x, cache: eval(text))(w * 2 if is_computed else w, cache)
+    with pytest.raises(RuntimeError, match="jitted call"):
+        (result + w).sum().backward()
+    assert w.grad is None
+    (result.detach() + w).sum().backward()
+    assert w.grad.item() == 1
+
+
+def test_a_reshaped_tensor_has_the_signature_of_a_plain_one(interpreted):
+    bump, base = counted(lambda x: x.add_(1)), Tensor.arange(2)
+    for x in (Tensor.arange(2).reshape(1, 2), Tensor([[0, 1]]), (base * 1)[None]):
+        assert bump(x) is x
+        assert x.tolist() == [[1, 2]]
+    assert bump.traces == 1
+    bump(base[None])
+    assert base.tolist() == [1, 2]
+
+
+def test_a_reshaped_tensor_stays_what_other_functions_captured(interpreted):
+    x = Tensor.arange(2).reshape(1, 2)
+    total = jit(lambda: x.sum())
+    assert total().item() == 1
+    jit(lambda y: y.add_(1))(x)
+    assert total().item() == 3
+
+
+def test_an_array_that_is_an_argument_is_written_too(interpreted):
+    target, source = np.zeros(2), np.broadcast_to(np.ones(1), 2)
+    jit(lambda x, y: x.add_(y))(target, source)
+    assert target.tolist() == [1, 1]
+
+
+def test_a_programs_outputs_go_in_and_come_out(interpreted):
+    program = kiln.trace(lambda x: {"a": x + 1, "b": x * 2}, {"x": Tensor([0])})
+    inner, outer = counted(program), counted(lambda outputs: outputs["a"] - outputs["b"])
+    assert [outer(inner(Tensor([n]))).item() for n in (1, 5)] == [0, -4]
+    assert inner.traces == outer.traces == 1
+    assert [x.name for x in kiln.trace(program, {"x": Tensor([0])}).outputs] == ["a", "b"]
+
+
+def test_a_replay_says_which_variable_is_wrong(interpreted):
+    function, x = jit(lambda x, n: x[:n].max()), Tensor([1, 2])
+    assert function(x, at(2)).item() == 2
+    with pytest.raises(IndexError, match="position=3"):
+        function(x, at(3))
+    with pytest.raises(ValueError, match="position=0"):
+        function(x, at(0))

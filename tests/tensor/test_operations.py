@@ -144,3 +144,15 @@ def test_a_tensor_is_on_the_cpu():
 def test_a_tensor_survives_pickling():
     t = pickle.loads(pickle.dumps(Tensor(X, requires_grad=True)))
     assert (t.tolist(), t.requires_grad) == (X.tolist(), True)
+
+
+def test_scatter_writes_a_copy_where_gather_reads():
+    t, index = Tensor.zeros(2, 3, dtype="int"), Tensor([[2, 0], [1, 1]])
+    assert t.scatter(1, index, Tensor([[1, 2, 9], [3, 4, 9]])).tolist() == [[2, 0, 1], [0, 4, 0]]
+    assert t.scatter(-2, index[1:], 7).tolist() == [[0, 0, 0], [7, 7, 0]]
+    assert not t.any()
+
+
+def test_one_hot_and_negative_padding():
+    assert Tensor([[2], [0]]).one_hot(3).tolist() == [[[0, 0, 1]], [[1, 0, 0]]]
+    assert Tensor([1, 2, 3]).pad((-1, 1), 9).tolist() == [2, 3, 9]

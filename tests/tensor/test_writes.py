@@ -223,6 +223,48 @@ def test_strict_writes_names_a_tensor_that_needs_the_old_values(interpreted):
     assert (t.tolist(), view.tolist()) == ([4, 5, 4], [4, 5])
 
 
+def test_strict_writes_counts_an_index_only_if_it_has_a_name(interpreted):
+    t = Tensor([1, 2, 3])
+    with kiln.strict_writes():
+        t[t > 2] = 4
+        small = t < 2
+        with pytest.raises(RuntimeError, match="'small'"):
+            t[small] = 5
+        t[small.realize()] = 5
+    assert t.tolist() == [5, 2, 4]
+
+
+def test_a_live_value_from_its_own_target_keeps_its_history_and_needs_no_copy():
+    t = Tensor(np.arange(8, dtype=np.float32).reshape(4, 2))
+    memory = t._place.array()
+    row = t[1] * t[2]
+    t[1] = row
+    assert t.tolist() == memory.tolist() == [[0, 1], [8, 15], [4, 5], [6, 7]]
+    row.sum().backward()
+    assert t.grad.tolist() == [[0, 0], [4, 5], [2, 3], [0, 0]]
+
+
+def test_an_element_of_integers_takes_fractions_as_in_numpy(interpreted):
+    t, array = Tensor([7, -7, 3]), np.array([7, -7, 3])
+    for x in (t, array):
+        x[0] /= 2
+        x[1] += 1.5
+        element = x[2]
+        element /= 2
+        assert element.item() == 1.5
+    assert t.tolist() == array.tolist() == [3, -5, 3]
+    with pytest.raises(TypeError):
+        t[0].div_(2)
+
+
+def test_in_place_methods_of_an_element_reach_its_tensor(interpreted):
+    t = Tensor([1, 2, 3])
+    t[0].add_(4).mul_(2)
+    element = t[1]
+    element += 1
+    assert (t.tolist(), f"{element:02d}") == ([10, 2, 3], "03")
+
+
 def test_strict_writes_refuses_an_unrealized_result_with_a_live_view(interpreted):
     result = Tensor([1, 2, 3]) + 1
     with kiln.strict_writes():

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.dtypes import Array
 from tensorkiln.graph import Type, map_dims
+from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.symbolic import Dim, substitute, symbols_of
 from tensorkiln.tensor import sizes
 from tensorkiln.tensor.core import Core
-from tensorkiln.tensor.places import Place
+from tensorkiln.tensor.places import Place, View
 from tensorkiln.tensor.sizes import Known
 from tensorkiln.tensor.tracing import Trace
+from tensorkiln.tensor.values import Value
 from tensorkiln.tensor.variables import Variable, as_size
 from tensorkiln.tensor.views import Step
 
@@ -20,10 +23,15 @@ def map_leaves(thing: Any, function: Callable[[Any], Any]) -> Any:
     """The same lists, tuples and dicts, with the function applied to all else that is in them."""
     if isinstance(thing, dict):
         return {name: map_leaves(item, function) for name, item in thing.items()}
-    if isinstance(thing, list | tuple):
-        items = [map_leaves(item, function) for item in thing]
-        return getattr(type(thing), "_make", type(thing))(items)
+    if isinstance(thing, list | tuple | Outputs):
+        return _refilled(thing, [map_leaves(item, function) for item in thing])
     return function(thing)
+
+
+def _refilled(sequence: Any, items: list[Any]) -> Any:
+    if isinstance(sequence, Outputs):
+        return Outputs(items, sequence._positions)
+    return getattr(type(sequence), "_make", type(sequence))(items)
 
 
 class _Identity:
@@ -47,22 +55,35 @@ class Arguments:
         self.known: dict[Known, Dim] = {}
         self._parts: list[Any] = []
         self._convert = convert
+        self._copies: list[tuple[Array, Core, Value]] = []
         self.given = self._visit(given)
         self.signature = tuple(self._parts)
 
+    def update_arrays(self) -> None:
+        """An array is passed as a copy, so what the call wrote there has to be copied back."""
+        for array, tensor, original in self._copies:
+            if tensor._read() is not original:
+                array[...] = tensor.numpy()
+
     def _visit(self, thing: Any) -> Any:
         if isinstance(thing, Core):
+            # So that `arange(6).reshape(2, 3)` has the signature of any other such tensor.
+            if isinstance(thing._place, View) and (storage := thing._place.as_storage()):
+                thing._settle(storage)
             self._parts.append((Place, self._number(thing._place)))
         elif isinstance(thing, Variable):
             self._parts.append((Variable, self._anonymous(as_size(thing))))
         elif isinstance(thing, dict):
             self._parts.append((dict, *thing))
             return {name: self._visit(item) for name, item in thing.items()}
-        elif isinstance(thing, list | tuple):
-            self._parts.append((type(thing), len(thing)))
-            return getattr(type(thing), "_make", type(thing))([*map(self._visit, thing)])
+        elif isinstance(thing, list | tuple | Outputs):
+            names = thing.keys() if isinstance(thing, Outputs) else ()
+            self._parts.append((type(thing), len(thing), *names))
+            return _refilled(thing, [*map(self._visit, thing)])
         elif isinstance(thing, np.ndarray):
-            return self._visit(self._convert(thing))
+            tensor = self._convert(thing)
+            self._copies.append((thing, tensor, tensor._read()))
+            return self._visit(tensor)
         elif isinstance(thing, float):
             self._parts.append((type(thing), thing.hex()))
         else:

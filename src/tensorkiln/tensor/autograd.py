@@ -13,10 +13,10 @@ from tensorkiln.tensor.places import Place
 from tensorkiln.tensor.values import History, Value, apply, apply_many, behind, copy_of, moved
 
 
-def gradients_of(result: Value, seed: Value) -> dict[Place, Value]:
+def gradients_of(result: Value, seed: Value, *, keep_history: bool) -> dict[Place, Value]:
     """For each live float tensor behind the result, the gradient of the latest version used."""
-    _check_history(result)
     values = behind([result], lambda value: value.history)
+    _check_history(result, values)
     versions = _latest_versions(values)
     wanted = {value for group in versions.values() for value in group}
     leading = set(wanted)
@@ -34,11 +34,18 @@ def gradients_of(result: Value, seed: Value) -> dict[Place, Value]:
                     parts[operand].append(moved(part, operand.gpu))
         reached = {place: [totals[x] for x in xs if x in totals] for place, xs in versions.items()}
         found = {place: copy_of(_sum(each)) for place, each in reached.items() if each}
-    _end_lasting_history(result, values)
+    if not keep_history:
+        _end_lasting_history(result, values)
     return found
 
 
-def _check_history(result: Value) -> None:
+def _check_history(result: Value, values: Sequence[Value]) -> None:
+    if any(value.history and value.call is None for value in values):
+        raise UsageError(
+            "gradients can't pass back through a jitted call to what it wrote, to results that come"
+            " from a tensor that it wrote, or if its sizes depend on data.\n  Call backward()"
+            " inside the function, call the function without jit, or detach() what it gave."
+        )
     if not result.history and result.legacy is not History.UNTIL_BACKWARD:
         raise UsageError(
             "this tensor has no history to pass gradients back through. History ends when a value"

@@ -240,6 +240,9 @@ class Core:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a tensor without axes has no length")

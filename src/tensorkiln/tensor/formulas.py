@@ -61,6 +61,11 @@ def variance(x: Node, axes: Sequence[int], correction: float, keepdims: bool) ->
     return total / ops.maximum(count - correction, 0)
 
 
+def deviation(variance: Node) -> Node:
+    """Equal elements get a gradient of 0, as in PyTorch, where a plain root would give NaN."""
+    return ops.sqrt(ops.where(ops.equal(variance, 0), 0, variance))
+
+
 def take_along(x: Node, indices: Node, axis: int) -> Node:
     """PyTorch's `gather`."""
     places = [indices if n == axis else ops.positions(indices.shape, n) for n in range(x.rank)]

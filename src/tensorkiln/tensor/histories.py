@@ -1,6 +1,6 @@
 """Lets gradients pass back through a replay, as if it had been one operation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from tensorkiln import dtypes, ops
@@ -41,3 +41,25 @@ class ReplayHistory:
         for position, result in enumerate(results):
             result.link(call, position)
             result.history = History.UNTIL_BACKWARD
+
+
+class LostHistory:
+    """Marks the outputs that should have history but can't, so that `backward` fails there."""
+
+    def __init__(self, inputs: Iterable[Value], outputs: dict[int, Value]) -> None:
+        reach = {value: 1 << n for n, value in enumerate(inputs)}  # a bit for each input
+        for value in behind(outputs.values(), lambda value: value.history):
+            for operand in value.operands if value.history else ():
+                reach[value] = reach.get(value, 0) | reach.get(operand, 0)
+        self._outputs = [
+            (n, value.history is History.UNTIL_BACKWARD, reach.get(value, 0))
+            for n, value in outputs.items()
+            if value.history
+        ]
+
+    def positions(self, inputs: Iterable[Value]) -> list[int]:
+        """Of the outputs to mark in a replay with these inputs."""
+        if not self._outputs:
+            return []
+        lasting = sum(1 << n for n, x in enumerate(inputs) if x.history is History.UNTIL_BACKWARD)
+        return [n for n, is_flagged, reach in self._outputs if is_flagged or reach & lasting]

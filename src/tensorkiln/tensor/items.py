@@ -19,14 +19,20 @@ from tensorkiln.tensor.writes import check_writable, fitted, write
 T = TypeVar("T", bound="Items")
 
 
-def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[T, Any], T]:
+def _in_place(
+    function: Callable[[Any, Any], Any], *, is_operator: bool = True
+) -> Callable[[T, Any], T]:
     def method(self: T, other: Any) -> T:
         place = self._place
         check_writable(place)
         if place.parent:
             assigned = other._place if isinstance(other, Core) else None
-            strictness.check_write(place.parent, [place, assigned])
-        result = function(self, other)
+            strictness.check_write(place.parent, assigned, through=place)
+        result: T = function(self, other)
+        is_number = (self._source or self._is_number) and isinstance(other, SCALARS)
+        if is_operator and is_number and result.dtype != self.dtype:
+            result._is_number = True
+            return result
         if promotion.category(result.dtype) != promotion.category(self.dtype) or (
             isinstance(other, Core) and result.dtype != self.dtype
         ):
@@ -40,6 +46,8 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[T, Any], T]:
             if result.dtype == self.dtype
             else apply(lambda x: ops.cast(x, self.dtype), value),
         )
+        if not is_operator:
+            self._write_back()
         return self
 
     return method
@@ -47,6 +55,7 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[T, Any], T]:
 
 class Items(Core):
     _source: Place | None = None  # where an element was copied from
+    _is_number = False  # it takes a target's dtype, so that `t[0] /= 2` works on integers
 
     def __getitem__(self, key: Any) -> Self:
         """As in NumPy: a view, unless arrays pick the elements or numbers pick just one."""
@@ -68,7 +77,7 @@ class Items(Core):
         check_writable(place)
         assigned = value._place if isinstance(value, Core) else None
         if len(items) == 1 and self._fills_mask(items[0], value):
-            strictness.check_write(place, [assigned, *items])
+            strictness.check_write(place, assigned, items)
             write(place, apply(_masked, place.read(), items[0].read(), self._updates(value)))
         else:
             selection = indexing.select(place, items)
@@ -76,7 +85,7 @@ class Items(Core):
             if assigned and not selection.pickers and _coincide(assigned, selection.view):
                 return
             updates = self._updates(value)
-            strictness.check_write(place, [assigned, *items])
+            strictness.check_write(place, assigned, items)
             write(selection.view, updates, selection.pickers, selection.axis)
         self._write_back()
 
@@ -103,6 +112,8 @@ class Items(Core):
             write(self._source, self._read())
 
     def _updates(self, value: Any) -> Value:
+        if isinstance(value, Items) and value._is_number:
+            return apply(lambda x: ops.cast(x, self.dtype), value._read())
         if isinstance(value, Core):
             if value.dtype != self.dtype:
                 raise DTypeError(
@@ -127,7 +138,10 @@ class Items(Core):
     __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
     __ixor__ = _in_place(operator.xor)
     __ilshift__, __irshift__ = _in_place(operator.lshift), _in_place(operator.rshift)
-    add_, sub_, mul_, div_ = __iadd__, __isub__, __imul__, __itruediv__
+    add_ = _in_place(operator.add, is_operator=False)
+    sub_ = _in_place(operator.sub, is_operator=False)
+    mul_ = _in_place(operator.mul, is_operator=False)
+    div_ = _in_place(operator.truediv, is_operator=False)
 
 
 def _places_in(key: Any) -> Sequence[Any]:

@@ -51,6 +51,7 @@ class Jitted(Generic[P, R]):
         if replay is None:
             replays.append(replay := self._traced(arguments))
         result: R = replay(arguments)
+        arguments.update_arrays()
         return result
 
     def _traced(self, arguments: Arguments) -> Replay:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 from tensorkiln import dtypes, ops
@@ -13,7 +14,7 @@ from tensorkiln.tensor import formulas, indexing, promotion, sizes, views
 from tensorkiln.tensor.arithmetic import joint_values
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.creation import as_shape
-from tensorkiln.tensor.errors import BadIndexError
+from tensorkiln.tensor.errors import BadIndexError, DTypeError
 from tensorkiln.tensor.items import Items
 from tensorkiln.tensor.values import apply
 from tensorkiln.tensor.variables import as_size
@@ -165,23 +166,53 @@ class Movement(Items):
         return self._apply(tile, self)
 
     def pad(self, padding: Sequence[Any], value: float = 0) -> Self:
-        """A pair or None for each axis, or PyTorch's flat list, which starts at the last axis."""
+        """A pair or None for each axis, or PyTorch's flat list, which starts at the last axis.
+
+        A negative amount takes elements off.
+        """
         if not any(pair is None or isinstance(pair, Sequence) for pair in padding):
             pairs = list(zip(padding[::2], padding[1::2], strict=True))
             padding = [None] * (self.ndim - len(pairs)) + pairs[::-1]
         pads = [(as_size(pair[0]), as_size(pair[1])) if pair else (0, 0) for pair in padding]
-        return self._apply(lambda x: ops.pad(x, pads, value), self)
+        return self._apply(lambda x: ops.pad_or_crop(x, pads, value), self)
 
     def gather(self, dim: int, index: Core) -> Self:
         """PyTorch's: along `dim`, the element that `index` has at each position."""
-        axis = self._axis(dim)
+        axis = self._axis_along(dim, index)
+        result = self._apply(lambda x, indices: formulas.take_along(x, indices, axis), self, index)
+        result._read().may_fail = True
+        return result
+
+    def scatter(self, dim: int, index: Core, src: Any) -> Self:
+        """A copy, with a number or the elements of `src` where `gather` would read."""
+        axis, result = self._axis_along(dim, index), self.clone()
+        if isinstance(src, Movement) and src.ndim:
+            src = src.shrink([(0, size) for size in index.shape])
+        key = [
+            index if n == axis else self._apply(partial(_positions, axis=n), index)
+            for n in range(self.ndim)
+        ]
+        result[tuple(key)] = src
+        return result
+
+    def _axis_along(self, dim: int, index: Core) -> int:
         if index.ndim != self.ndim or not dtypes.is_integer(index.dtype):
             raise BadIndexError(
                 f"{index!r} can't index {self!r}: it needs as many axes of integers"
             )
-        result = self._apply(lambda x, indices: formulas.take_along(x, indices, axis), self, index)
-        result._read().may_fail = True
-        return result
+        return self._axis(dim)
+
+    def one_hot(self, num_classes: Any) -> Self:
+        """A new last axis of int64 zeros, with a 1 at the position that each element names."""
+        if not dtypes.is_integer(self.dtype):
+            raise DTypeError(f"classes must be integers, not {self.dtype}")
+        shape = (*self._shape, as_size(num_classes))
+
+        def mark(x: Node) -> Node:
+            classes = ops.unsqueeze(ops.cast(x, dtypes.int64), [-1])
+            return ops.cast(ops.equal(classes, ops.positions(shape, -1)), dtypes.int64)
+
+        return self._apply(lambda x: ops.broadcast_to(mark(x), shape), self)
 
     def nonzero(self) -> Self:
         """A row of int64 coordinates for each element that isn't zero."""
@@ -201,6 +232,10 @@ class Movement(Items):
             return ops.where(ops.less_equal(side * distance, 0), x, 0)
 
         return self._apply(keep, self, Core(diagonal, dtypes.int64))
+
+
+def _positions(x: Node, axis: int) -> Node:
+    return ops.positions(x.shape, axis)
 
 
 def _pieces(first: Any, others: Sequence[Any], dim: int) -> tuple[list[Any], int]:

@@ -143,12 +143,31 @@ class View(Place):
     def storage(self) -> Storage:
         return self._storage
 
+    def as_storage(self) -> Storage | None:
+        """An equal storage, if it is only a reshape of one that nothing else can see."""
+        base, lineage = self._storage, self.lineage
+        is_plain = all(op is ops.RESHAPE for op, _ in self.path) and all(
+            isinstance(size, int) for size in self.type.shape
+        )
+        is_alone = len(base.views or ()) == len(lineage) and not any(
+            place.is_live or place.requires_grad for place in (base, *lineage[:-1])
+        )
+        if not (is_plain and is_alone) or base.is_shared or base.is_captured:
+            return None
+        if base.current().readers or base.value.history is History.UNTIL_BACKWARD:
+            return None
+        realize([base.value])
+        storage = Storage(Value(self.type, self.memory()), is_result=False)
+        storage.requires_grad, storage.grad = self.requires_grad, self.grad
+        return storage
+
 
 class Storage(Place):
     """A write gives it a new value, and whatever was computed from the old one keeps that."""
 
     views: WeakSet[View] | None = None
     is_shared = False  # with another library, through DLPack
+    is_captured = False  # by a traced function
 
     def __init__(self, value: Value, *, is_result: bool = True) -> None:
         self.type, self.value = value.type, value

@@ -11,6 +11,7 @@ from tensorkiln.api.program import Program
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph, Node, Type
 from tensorkiln.passes import unify_sizes
+from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Atom, Dim, Symbol, bounds, require_at_most
 from tensorkiln.tensor import modes
@@ -88,8 +89,8 @@ def _call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
 
 
 def _outputs(record: Trace, returned: Any, storages: Mapping[str, Storage]) -> dict[str, Value]:
-    if isinstance(returned, Mapping):
-        named = dict(returned)
+    if isinstance(returned, Mapping | Outputs):
+        named: dict[Any, Any] = dict(returned.items())
     elif isinstance(returned, Sequence):
         named = {f"output_{n}": x for n, x in enumerate(returned)}
     else:

@@ -3,11 +3,12 @@
 from collections import OrderedDict, deque
 from collections.abc import Container, Hashable, Iterable, Sequence
 from itertools import chain
+from math import prod
 
 from tensorkiln.errors import InputError
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.lowering import Compiled
-from tensorkiln.tensor.sizes import Known
+from tensorkiln.tensor.sizes import Known, actual_shape
 from tensorkiln.tensor.values import History, Value, behind, copy_of, is_pending
 
 # A longer computation is cut up, so that a loop of any length compiles only a few graphs.
@@ -73,22 +74,37 @@ def _run_pieces(
     """Each piece is let go once it has run, so that what only it has read can be overwritten."""
     while pieces:
         try:
-            _run(_worth_storing(pieces[0], targets), remembered)
+            _run(_worth_storing(pieces[0], targets, remembered), remembered)
         except InputError:
             _cancel_bad_writes(chain(*pieces), remembered)
             raise
         pieces.popleft()
 
 
-def _worth_storing(piece: list[Value], targets: Container[Value]) -> list[Value]:
+def _worth_storing(
+    piece: list[Value], targets: Container[Value], remembered: Container[int]
+) -> list[Value]:
     """Whatever can be asked for later, as it would have been stored had it run eagerly."""
     inside = set(piece)
+    replaced = {value.replaces() for value in piece if value.replaces}
     return [
         value
         for value in piece
         if value in targets
         or (not value.is_free and (value.is_current or _is_awaited(value, inside)))
+        or (value.serial in remembered and _is_small_part(value, replaced))
     ]
+
+
+def _is_small_part(view: Value, wholes: Container[Value | None]) -> bool:
+    """In `row = t[0] * 2; t[1] = row`, the history of `row` needs a copy of `t[0]`, not of `t`."""
+    whole = view
+    while whole.is_free and whole.data is None and len(whole.operands) == 1:
+        whole = whole.operands[0]
+    if whole not in wholes:
+        return False
+    part, total = (prod(actual_shape(x.type.shape)) for x in (view, whole))
+    return 2 * part < total
 
 
 def _is_awaited(value: Value, inside: Container[Value]) -> bool:
@@ -130,12 +146,13 @@ def _run(outputs: Sequence[Value], remembered: Container[int]) -> None:
         key += [known.setdefault(size, len(known)) for size in sizes]
 
     forgotten = {value for value in outputs if value.serial not in remembered}
+    released = forgotten | {value for value in outputs if value.is_free}
     passing = numbers.keys() - outputs
     overwrites = {
         position: inputs[old]
         for position, value in enumerate(outputs)
         if value.replaces and (old := value.replaces()) in inputs
-        if _is_shared(value) or _is_spent(old, forgotten, passing)
+        if _is_shared(value) or _is_spent(old, released, passing)
     }
     signature = *key, None, *map(numbers.get, outputs), *overwrites.items()
     compiled = _compiled.pop(signature, None) or Compiled(
@@ -157,13 +174,13 @@ def _is_shared(value: Value) -> bool:
     return (owner := value.owner) is not None and owner.storage.is_shared
 
 
-def _is_spent(old: Value, forgotten: Container[Value], passing: Container[Value]) -> bool:
-    """Whether nothing needs its data once a run has computed these, and stored the forgotten."""
+def _is_spent(old: Value, released: Container[Value], passing: Container[Value]) -> bool:
+    """Whether nothing needs its data once a run has computed these, and stored the released."""
     seen, stack = {old}, [old]
     while stack:
         for reader in stack.pop().readers or ():
             is_snapshot = reader.is_free and reader.data is not None
-            if reader in forgotten or reader in seen or is_snapshot:
+            if reader in released or reader in seen or is_snapshot:
                 continue
             if reader not in passing and (reader.is_current or not reader.is_free):
                 return False

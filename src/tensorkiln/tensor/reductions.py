@@ -12,7 +12,8 @@ from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.ops.gradients import detach
 from tensorkiln.ops.reductions import Combiner
-from tensorkiln.tensor import formulas, promotion, sizes
+from tensorkiln.symbolic import require_at_most
+from tensorkiln.tensor import formulas, modes, promotion, sizes
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.variables import as_size
 
@@ -50,6 +51,10 @@ class Reductions(Core):
         axes = self._axes(axis if dim is None else dim)
         if needs_elements and any(sizes.peek(self._shape[n]) == 0 for n in axes):
             raise InputError("an axis without elements has no maximum or minimum")
+        if needs_elements and (trace := modes.tracing.get()):
+            for n in axes:
+                reason = "a maximum or minimum needs elements"
+                trace.requirements += require_at_most(1, self._shape[n], reason)
         reduced = promotion.in_dtype(lambda x: reducer(x, axes, keepdim or keepdims), dtype)
         return self._apply(reduced, self)
 
@@ -102,7 +107,7 @@ class Reductions(Core):
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1, **names: Any
     ) -> Self:
         variance = self.var(axis, keepdim, correction, **names)
-        return self._apply(promotion.in_dtype(ops.sqrt, variance.dtype), variance)
+        return self._apply(promotion.in_dtype(formulas.deviation, variance.dtype), variance)
 
     def logsumexp(self, axis: Axes = None, keepdim: bool = False, **names: Any) -> Self:
         def reducer(x: Node, axes: Sequence[int], keep: bool) -> Node:
@@ -147,17 +152,30 @@ class Reductions(Core):
 
         return self._apply(promotion.in_dtype(scan, _total_dtype(self.dtype, dtype)), self)
 
-    def sort(self, dim: int = -1, descending: bool = False, *, axis: int | None = None) -> Sorted:
-        """The values and their int64 positions. It is stable, and NaN is the largest."""
+    def sort(
+        self,
+        dim: int = -1,
+        descending: bool = False,
+        *,
+        axis: int | None = None,
+        stable: bool = True,
+    ) -> Sorted:
+        """The values and their int64 positions. It is always stable, and NaN is the largest."""
         return self._ordered(dim if axis is None else axis, None, descending)
 
-    def argsort(self, dim: int = -1, descending: bool = False, *, axis: int | None = None) -> Any:
-        return self.sort(dim, descending, axis=axis).indices
+    def argsort(self, dim: int = -1, descending: bool = False, **names: Any) -> Any:
+        return self.sort(dim, descending, **names).indices
 
     def topk(
-        self, k: Any, dim: int = -1, largest: bool = True, *, axis: int | None = None
+        self,
+        k: Any,
+        dim: int = -1,
+        largest: bool = True,
+        sorted: bool = True,
+        *,
+        axis: int | None = None,
     ) -> Sorted:
-        """The first `k` of `sort`."""
+        """The first `k` of `sort`, so they are always sorted."""
         return self._ordered(dim if axis is None else axis, as_size(k), largest)
 
     def _ordered(self, axis: int, count: Any, descending: bool) -> Sorted:

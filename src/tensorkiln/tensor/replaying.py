@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
 from tensorkiln.runtime.gpu.arguments import layouts
 from tensorkiln.symbolic import Atom, Dim
 from tensorkiln.tensor import modes, sizes
@@ -13,12 +14,12 @@ from tensorkiln.tensor.arguments import Arguments, map_leaves
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.devices import placed
 from tensorkiln.tensor.errors import UsageError
-from tensorkiln.tensor.histories import ReplayHistory
+from tensorkiln.tensor.histories import LostHistory, ReplayHistory
 from tensorkiln.tensor.lowering import Compiled
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.randomness import KEYS
 from tensorkiln.tensor.realizing import realize
-from tensorkiln.tensor.recipes import renamed
+from tensorkiln.tensor.recipes import renamed, renamed_conditions
 from tensorkiln.tensor.results import Outside, Result, actual_type, describe_results, find
 from tensorkiln.tensor.sizes import Known
 from tensorkiln.tensor.tracing import Trace
@@ -34,7 +35,8 @@ class Replay:
         def outside(place: Place) -> Outside:
             return numbers.get(place, place)
 
-        grads = {x: grad for x, grad in trace.grads.items() if x not in trace.unkept_grads}
+        trace.drop_spare_grads()
+        grads = trace.grads
         leaving: list[Any] = []
         map_leaves([returned, *grads.values()], leaving.append)
         places = list(dict.fromkeys(x._place for x in leaving if isinstance(x, Core)))
@@ -63,6 +65,12 @@ class Replay:
         self._draws = len(trace.keys)
         self._tracked = [n for n, value in enumerate(fresh) if value.history]
         self._history, self._operands = _history(trace, [fresh[n] for n in self._tracked], outside)
+        # Only a parameter's latest version gets a gradient, so an update of one loses nothing.
+        parameters = {x.storage for x in (*trace.inputs, *grads) if x.requires_grad}
+        lost = {n: x for n, (at, x) in enumerate(written.items()) if at not in parameters}
+        lost |= {} if self._history else dict(enumerate(fresh, len(written)))
+        self._lost = LostHistory(trace.inputs.values(), lost)
+        self._requirements = trace.requirements
         inputs = [
             *trace.inputs.values(),
             *trace.keys,
@@ -96,15 +104,25 @@ class Replay:
             for source, is_grad in self._sources
         ]
         keys = [KEYS.take() for _ in range(self._draws)]
-        with modes.lock:
-            outputs = self._run(storages, keys, [*arguments.known, *self._fixed])
-
         pairs = zip(self._formals, arguments.known, strict=True)
         renaming: dict[Atom, Dim] = {old: new for old, new in pairs if old is not new}
+        lost = self._lost.positions(storage.value for storage in storages)
+        try:
+            with modes.lock:
+                outputs = self._run(storages, keys, [*arguments.known, *self._fixed])
+        except InputError:
+            # If a variable is to blame, this says so in the user's terms.
+            sizes.check(renamed_conditions(self._requirements, renaming))
+            raise
+
         fresh = [
             Value(actual_type(type, array, renaming), array)
             for type, array in zip(self._types, outputs, strict=True)
         ]
+        if lost:
+            values = [*(storages[n].value for n in self._written), *fresh]
+            for n in lost:
+                values[n].history = History.UNTIL_BACKWARD
         if self._history and any(
             _is_flagged(find(x, places)) for x, is_key in self._operands if not is_key
         ):

@@ -9,12 +9,15 @@ from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.values import History, Value
 
 
-def check_write(target: Place, involved: Iterable[object]) -> None:
-    """The places that are `involved`, such as the assigned value's, don't count."""
+def check_write(
+    target: Place, assigned: Place | None, key: Iterable[object] = (), through: Place | None = None
+) -> None:
+    """The assigned value doesn't count, nor does an index that is gone after the statement."""
     if not modes.strict.get():
         return
     storage = target.storage
-    excused = [target, *(place for place in involved if isinstance(place, Place))]
+    passing = [x for x in key if isinstance(x, Place) and not _name(x)]
+    excused = [place for place in (target, assigned, through, *passing) if place]
     for culprit in _dependents(storage.current(), {place.storage for place in excused}):
         raise UsageError(
             f"writing to {_describe(target)} needs a hidden copy, because {_describe(culprit)} was"
@@ -50,13 +53,18 @@ def _dependents(value: Value, excused: Container[Storage]) -> Iterator[Place]:
 
 
 def _describe(place: Place) -> str:
-    """With the name that the user's code has for the tensor, if any."""
+    name = _name(place)
+    return f"'{name}' ({place.type})" if name else f"a tensor of {place.type}"
+
+
+def _name(place: Place) -> str | None:
+    """What the user's code calls the tensor."""
     tensor = place.tensor() if place.tensor else None
     frame = inspect.currentframe()
     while frame and tensor is not None:
         if not frame.f_globals.get("__name__", "").startswith("tensorkiln."):
             for name, thing in (frame.f_globals | dict(frame.f_locals)).items():
                 if thing is tensor and name.isidentifier():
-                    return f"'{name}' {tensor!r}"
+                    return name
         frame = frame.f_back
-    return f"a tensor of {place.type}"
+    return None

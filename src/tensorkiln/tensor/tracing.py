@@ -38,7 +38,7 @@ class Trace:
         self.grads: dict[Place, Core | None] = {}
         self.earlier_grads: dict[Place, Storage] = {}
         self.had_grad: dict[Place, bool] = {}  # wherever the function looked
-        self.unkept_grads: set[Place] = set()
+        self.spare_grads: set[Place] = set()  # only `backward` has touched these
 
     def placeholder(self, type: Type, gpu: Gpu = None) -> Storage:
         storage = Storage(Value(type, gpu=gpu), is_result=False)
@@ -46,6 +46,7 @@ class Trace:
         return storage
 
     def capture(self, storage: Storage) -> Value:
+        storage.is_captured = True
         if storage in self.stand_ins:
             return self._stand_in(storage).storage.value
         if storage not in self.inputs:
@@ -56,6 +57,7 @@ class Trace:
 
     def _stand_in(self, place: Place) -> Place:
         """An argument is one tensor, however the function gets at it."""
+        place.storage.is_captured = True
         if place in self.stand_ins:
             self.aliases.add(place.storage)
         return self.stand_ins.get(place, place)
@@ -77,7 +79,9 @@ class Trace:
 
     def write_grad(self, place: Place, grad: Core | None) -> None:
         if self.is_outside(place):
-            self.grads[self._stand_in(place)] = grad
+            place = self._stand_in(place)
+            self.grads[place] = grad
+            self.spare_grads.discard(place)
         else:
             place.grad = grad
 
@@ -85,20 +89,31 @@ class Trace:
         place = self._stand_in(place)
         if not self.is_outside(place):
             return place.grad
+        self.spare_grads.discard(place)
         if place not in self.grads:
             original = next((x for x, y in self.stand_ins.items() if y is place), place)
             self.had_grad[place] = original.grad is not None
             self.grads[place] = self._earlier_grad(place) if self.had_grad[place] else None
         return self.grads[place]
 
-    def grad_to_add_to(self, place: Place, is_kept: bool) -> Core | None:
+    def grad_to_add_to(self, place: Place, is_spare: bool) -> Core | None:
         """A replay gives zeros for a gradient that isn't there, so one trace serves either way."""
         place = self._stand_in(place)
-        if self.is_outside(place) and place not in self.grads:
-            self.grads[place] = self._earlier_grad(place) if is_kept else None
-            if not is_kept:
-                self.unkept_grads.add(place)
-        return self.read_grad(place)
+        if not self.is_outside(place):
+            return place.grad
+        if place not in self.grads:
+            self.grads[place] = self._earlier_grad(place)
+            if is_spare:
+                self.spare_grads.add(place)
+        return self.grads[place]
+
+    def drop_spare_grads(self) -> None:
+        """A step that updates its parameters needn't pay for the gradient of its batch."""
+        updated = self.written().keys()
+        flagged = (place for place in self.grads if place.requires_grad)
+        if any(place.storage in updated for place in flagged):
+            for place in self.spare_grads:
+                del self.grads[place], self.inputs[self.earlier_grads.pop(place)]
 
     def _earlier_grad(self, place: Place) -> Core:
         self.earlier_grads[place] = self.placeholder(place.type, place.gpu)

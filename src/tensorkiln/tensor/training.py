@@ -13,7 +13,7 @@ from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.errors import DTypeError, UsageError
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.realizing import realize
-from tensorkiln.tensor.values import History, Value, apply
+from tensorkiln.tensor.values import History, Value, apply, copy_of
 from tensorkiln.tensor.writes import fitted, write
 
 
@@ -38,25 +38,15 @@ class Training(Core):
         """Results that are made inside keep no history. It also serves as a decorator."""
         return modes.no_grad()
 
-    def backward(self, gradient: Any = None) -> Self:
+    def backward(self, gradient: Any = None, retain_graph: bool = False) -> Self:
         """Add to the `grad` of each live float tensor that this one came from.
 
         Unless it has one element, `gradient` must say how much each of them counts.
+        With `retain_graph`, history from flagged tensors lasts until the next `backward`.
         """
-        if not dtypes.is_float(self.dtype):
-            raise DTypeError(f"only floats have gradients, and this is {self!r}")
-        if gradient is None and not all(sizes.may_equal(size, 1) for size in self._shape):
-            raise UsageError(f"backward() needs a gradient for {self!r}, which is not one number")
-        weights = (
-            gradient
-            if isinstance(gradient, Core)
-            else Core(1 if gradient is None else gradient, self.dtype)
-        )
-        with modes.no_grad():
-            seed = apply(lambda x: fitted(ops.cast(x, self.dtype), self._shape), weights._read())
-        result = self._read()
+        seed, result = self._seed(gradient), self._read()
         is_flagged = result.legacy is History.UNTIL_BACKWARD
-        found = gradients_of(result, seed)
+        found = gradients_of(result, seed, keep_history=retain_graph)
 
         trace = modes.tracing.get()
         if not trace:
@@ -64,10 +54,28 @@ class Training(Core):
             realize([place.grad._place.storage.value for place in found if place.grad is not None])
         with modes.no_grad():
             for place, value in found.items():
-                is_kept = bool(place.requires_grad) or not is_flagged
-                earlier = trace.grad_to_add_to(place, is_kept) if trace else place.grad
+                is_spare = is_flagged and not place.requires_grad
+                earlier = trace.grad_to_add_to(place, is_spare) if trace else place.grad
                 self._accumulate(place, earlier, value)
         return self
+
+    def gradient(self, *targets: Core, gradient: Any = None) -> list[Self]:
+        """What `backward` would add to each target's `grad`. No `grad` or history changes."""
+        found = gradients_of(self._read(), self._seed(gradient), keep_history=True)
+        for target in targets:
+            if target._place not in found:
+                raise UsageError(f"no gradient passes from {self!r} back to {target!r}")
+        return [self._of(copy_of(found[x._place])).requires_grad_(False) for x in targets]
+
+    def _seed(self, gradient: Any) -> Value:
+        if not dtypes.is_float(self.dtype):
+            raise DTypeError(f"only floats have gradients, and this is {self!r}")
+        if gradient is None and not all(sizes.may_equal(size, 1) for size in self._shape):
+            raise UsageError(f"backward() needs a gradient for {self!r}, which is not one number")
+        if not isinstance(gradient, Core):
+            gradient = Core(1 if gradient is None else gradient, self.dtype)
+        with modes.no_grad():
+            return apply(lambda x: fitted(ops.cast(x, self.dtype), self._shape), gradient._read())
 
     def _accumulate(self, place: Place, earlier: Core | None, value: Value) -> None:
         if earlier is None:

@@ -1,7 +1,7 @@
 """A value is one version of a tensor's contents. It never changes, so laziness can't be seen.
 
 It is either *pending*, with a call that would compute it, or has its data. One that has data keeps
-its call only as history, for gradients.
+its call only as history, for gradients. History without a call is some that a replay has lost.
 """
 
 from __future__ import annotations
