@@ -60,7 +60,7 @@ bench: models $(VENV)/.openvino
 
 # What checks GPU code without a GPU. This is the one target that installs outside .venv.
 gpu-tools: $(VENV)/.ptxas
-	tools/install_llvm.sh
+	tools/install_gpu_tools.sh $(VENV)/hip
 
 gpu-compile: models $(VENV)/.ptxas
 	$(BIN)/python -m benchmarks.gpu_compile $(MODELS)
@@ -90,7 +90,7 @@ $(VENV)/.openvino: $(VENV)/.dev
 	$(INSTALL) --no-deps openvino
 	touch $@
 
-# The rest of NVIDIA's compiler is in the wheels that this depends on.
+# They have ptxas and cuda.h. The rest of NVIDIA's compiler is in the wheels that they depend on.
 $(VENV)/.ptxas: $(VENV)/.created
-	$(INSTALL) --no-deps 'nvidia-cuda-nvcc>=13,<14'
+	$(INSTALL) --no-deps 'nvidia-cuda-nvcc>=13,<14' 'nvidia-cuda-runtime>=13,<14'
 	touch $@

@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -70,7 +71,8 @@ LAUNCH = (LaunchFunction._restype_, *LaunchFunction._argtypes_)
 
 
 def test_hips_signatures_and_constants(tmp_path):
-    folders = [Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "include"), "/usr/include"]
+    roots = [os.environ.get("ROCM_PATH", "/opt/rocm"), Path(sys.prefix, "hip/usr"), "/usr"]
+    folders = [Path(root, "include") for root in roots]
     layout = [
         "sizeof(hipDeviceProp_t)",
         "offsetof(hipDeviceProp_t, name) + sizeof(hipDeviceProp_t::name)",
