@@ -7,7 +7,7 @@ from harness import random
 from lang.references import defined, line_of
 
 import tensorkiln as kiln
-from tensorkiln import Tensor, lang
+from tensorkiln import Tensor, lang, ops
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 
 on_each_host = pytest.mark.parametrize("target", ["cpu", "sim", "sim:64"])
@@ -254,10 +254,21 @@ def rotated(x, turns):
 @pytest.mark.parametrize("size", [1, 37, 70])
 def test_a_barrier_does_not_wait_for_a_thread_that_has_returned(size):
     expected = rotated(x := random(size), 3)
-    traced = kiln.jit(lambda x: (rotate[1, 70](y := x + 0, 3), y)[1])
-    np.testing.assert_array_equal(traced(kiln.Tensor(x)).numpy(), expected)
     rotate[1, 70](x, 3, target="cpu")
     np.testing.assert_array_equal(x, expected)
+
+
+def test_a_saved_kernel_keeps_its_returns():
+    @lang.operator("test.Rotate")
+    def rotation(x):
+        rotate[1, 70](x, 3)
+        return x
+
+    b, x = kiln.Builder(), random(37)
+    program = b.finish({"y": b.domain("test").Rotate(b.input("x", "float32", ("n",)))})
+    loaded = kiln.load_buffer(kiln.save_buffer(program))
+    np.testing.assert_array_equal(kiln.compile(loaded).run({"x": x})["y"], rotated(x, 3))
+    np.testing.assert_array_equal(ops.interpret(loaded._graph, {"x": x})["y"], rotated(x, 3))
 
 
 def test_the_simulator_misses_a_thread_that_has_returned():

@@ -2,6 +2,7 @@
 
 from tensorkiln.codegen.instructions import emits
 from tensorkiln.codegen.writer import Writer, type_name
+from tensorkiln.dtypes import DType
 from tensorkiln.loops import Value
 
 # The operation for floats, for signed integers, and for unsigned ones.
@@ -16,9 +17,13 @@ UPDATES = {
 }
 
 
+def update_name(update: str, dtype: DType) -> str:
+    return UPDATES[update]["fiu".index(dtype.kind)]
+
+
 @emits("atomic_update")
 def atomic_update(w: Writer, value: Value) -> str:
-    operation = UPDATES[value.detail]["fiu".index(value.dtype.kind)]
+    operation = update_name(value.detail, value.dtype)
     return w.make(f"atomicrmw {operation} {', '.join(map(w.typed, value.operands))} monotonic")
 
 

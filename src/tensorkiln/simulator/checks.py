@@ -7,7 +7,7 @@ from tensorkiln import dtypes
 from tensorkiln.abi import Fault, Grid
 from tensorkiln.loops import Builder, Function, Value, ValueType, pointer_to
 from tensorkiln.simulator.regions import RETURNED, RUNNING
-from tensorkiln.symbolic import minimum
+from tensorkiln.symbolic import ceil_div, minimum
 
 WORDS, MARKS = pointer_to(dtypes.int64), pointer_to(dtypes.int16)
 ARRAY_ALIGNMENT = 16  # and no access needs more
@@ -104,8 +104,8 @@ def meet(excused: int) -> Function:
         """Whether a thread is here, and whether it is missed."""
         return mark.equals(RUNNING), mark.differs(RUNNING) & mark.differs(excused)
 
-    with b.range(count, step=width, name="leader") as leader:
-        end = minimum(leader + width, count)
+    with b.range(ceil_div(count, width), name="run") as run:
+        leader, end = run * width, minimum((run + 1) * width, count)
         found = [b.variable(b.constant(False, dtypes.bool_)) for _ in range(2)]
         with b.range(end, start=leader, step=CHUNK) as first:
             chunk, exists = b.load(marks, b.lanes(first, CHUNK)), b.lanes_below(first, CHUNK, count)

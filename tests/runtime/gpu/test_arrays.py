@@ -94,6 +94,21 @@ def test_a_run_waits_for_the_producers_work(kind, gpus):
     assert foreign.streams == [{"cuda": 1, "amdgpu": 0, "sim": None}[kind]]
 
 
+@on_hardware
+def test_a_producer_is_asked_with_its_own_device_current(kind, gpus):
+    """PyTorch refuses otherwise."""
+    array, contexts = DeviceArray(X, f"{kind}:1"), []
+
+    def export(**options):
+        contexts.append(gpus.contexts[-1])
+        return array.__dlpack__(**options)
+
+    foreign = Forwarding(array)
+    foreign.__dlpack__ = export
+    DeviceArray(foreign, f"{kind}:1")
+    assert contexts == [2]
+
+
 @pytest.mark.parametrize(
     "choose",
     [lambda x: x[::-2, 1:9], lambda x: x[:8, :5].T, lambda x: x.ravel()[1:41].reshape(5, 8)],

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from tensorkiln import dtypes
+from tensorkiln.codegen.atomics import update_name
 from tensorkiln.codegen.gpu.limits import ARRAY_ALIGNMENT
 from tensorkiln.codegen.module import FunctionWriter
 from tensorkiln.codegen.writer import element_name, type_name
@@ -16,17 +17,6 @@ from tensorkiln.targets import Target
 
 GLOBAL, SHARED = "addrspace(1)", "addrspace(3)"
 WIDEST_ACCESS = 16
-
-# The operation for floats, for signed integers, and for unsigned ones.
-UPDATES = {
-    "add": ("fadd", "add", "add"),
-    "min": ("fmin", "min", "umin"),
-    "max": ("fmax", "max", "umax"),
-    "and": ("", "and", "and"),
-    "or": ("", "or", "or"),
-    "xor": ("", "xor", "xor"),
-    "swap": ("xchg", "xchg", "xchg"),
-}
 
 
 class KernelWriter(FunctionWriter, ABC):
@@ -148,7 +138,7 @@ class KernelWriter(FunctionWriter, ABC):
         return self.make(f"bitcast {bits} {self.make(f'{narrow} i32 {word} to {bits}')} to {type}")
 
     def update(self, update: str, value: Value, ordering: str) -> str:
-        operation = UPDATES[update]["fiu".index(value.dtype.kind)]
+        operation = update_name(update, value.dtype)
         operands = ", ".join(map(self.typed, value.operands))
         scope = f'syncscope("{self.device_scope}")'
         return self.make(f"atomicrmw {operation} {operands} {scope} {ordering}{self.atomic_hints}")
