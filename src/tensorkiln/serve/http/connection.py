@@ -9,6 +9,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tensorkiln.serve.http.shortcut import Shortcut, plain_head
 from tensorkiln.serve.server import Server
 
+_SMALL = 4096  # bytes. Copying so few costs less than having the event loop gather them.
 _GAP = b"\r\n\r\n"  # between a head and a body
 _UPGRADE = re.compile(rb"\r\nupgrade: *h2c", re.IGNORECASE)
 
@@ -117,7 +118,10 @@ class _Joining:
     def writelines(self, parts: list[bytes | memoryview]) -> None:
         if self._held:
             self._flush()
-        self._transport.writelines(parts)
+        if len(parts) == 2 and len(parts[1]) <= _SMALL:
+            self._transport.write(b"".join(parts))
+        else:
+            self._transport.writelines(parts)
 
     def _flush(self) -> None:
         data, self._held = self._held, b""

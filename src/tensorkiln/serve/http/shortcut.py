@@ -82,13 +82,16 @@ class Shortcut:
 
     def _finish(self, reply: Reply) -> list[bytes | memoryview]:
         self.request, self.response_started, self.response_complete = None, True, True
-        status, size = reply.status, sum(map(len, reply.parts))
-        head = b"HTTP/1.1 %d %s\r\ncontent-type: %s\r\ncontent-length: %d\r\n" % (
-            (status, _PHRASES.get(status, b""), reply.content_type, size)
-        )
+        head = _head(reply.status, reply.content_type, sum(map(len, reply.parts)))
         for header in reply.headers:
             head += b"%s: %s\r\n" % header
         return [head + (b"\r\n" if self.keep_alive else b"connection: close\r\n\r\n"), *reply.parts]
+
+
+@lru_cache(1024)
+def _head(status: int, content_type: bytes, size: int) -> bytes:
+    fields = status, _PHRASES.get(status, b""), content_type, size
+    return b"HTTP/1.1 %d %s\r\ncontent-type: %s\r\ncontent-length: %d\r\n" % fields
 
 
 @lru_cache(1024)

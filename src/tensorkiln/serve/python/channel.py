@@ -138,10 +138,12 @@ class Channel:
 
     def _open(self, handle: int) -> tuple[Any, Block]:
         text = handle + _HEADER.size
-        length, text_length = _HEADER.unpack_from(self._theirs.up_to(text), handle)
+        memory = self._theirs.up_to(text)
+        length, text_length = _HEADER.unpack_from(memory, handle)
         end = text + text_length
         start = end + -end % ALIGNMENT
-        memory = self._theirs.up_to(start + length)
+        if start + length > len(memory):
+            memory = self._theirs.up_to(start + length)
         block = Block(length, dtypes.uint8, memory, start)
         block.channel, block.handle = self, handle
         return self._decode(memory[text:end]), block

@@ -89,6 +89,11 @@ class PythonModel:
     def submit(self, request: Request, respond: Respond) -> None:
         if request.is_cancelled:
             raise ServeError("The request was cancelled.", Status.CANCELLED)
+        if not (self._is_batched or self._backlog) and (idle := self._idlest()) is not None:
+            idle.execute(
+                [Ticket(request, respond, None, self._withdraw)]
+            )  # it has no need to queue
+            return
         if not self._is_serving():
             message = f"'{self.config.name}' is restarting. {self._problem}"
             raise ServeError(message, Status.UNAVAILABLE)
@@ -134,8 +139,15 @@ class PythonModel:
             (only,) = self.instances
             depth = MOST_AHEAD if only.last_duration < QUICK else 1
             return only if len(only.batches) < depth and only.has_room else None
-        idle = [x for x in self.instances if not x.batches and x.has_room]
-        return min(idle, key=len, default=None)
+        return self._idlest()
+
+    def _idlest(self) -> Instance | None:
+        """Of those that aren't executing, the one with the fewest requests open."""
+        best = None
+        for instance in self.instances:
+            if not instance.batches and instance.has_room:
+                best = instance if best is None or len(instance) < len(best) else best
+        return best
 
     def _wake_by(self, when: float) -> None:
         if when < self._alarm_time:

@@ -50,6 +50,9 @@ class Pool:
         return handle
 
     def write(self, offset: int, array: Array) -> None:
+        if array.nbytes <= mmap.PAGESIZE:  # copying it twice is quicker than making a view
+            self.memory[offset : offset + array.nbytes] = array.tobytes()
+            return
         if array.nbytes <= SPARE_BYTES // 2 or not array.flags.c_contiguous:
             np.ndarray(array.shape, array.dtype, self.memory, offset)[...] = array
             return

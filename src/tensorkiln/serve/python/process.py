@@ -75,12 +75,13 @@ class Process:
             self._channel = Channel(pools[0], pools[1], ToServer, self._remind)
             passed = [work[0], notices[0], lifeline[0], outgoing, *pools]
             command = [sys.executable, "-P", "-m", f"{__package__}.worker", name]
-            # In a session of its own, it isn't interrupted by the Ctrl-C that drains the server.
+            # In a group of its own, it isn't interrupted by the Ctrl-C that drains the server.
+            # In a session of its own, Linux would schedule it apart, and it couldn't yield to us.
             self._child = subprocess.Popen(
                 [*command, *map(str, passed)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=passed,
-                start_new_session=True,
+                process_group=0,
             )
             for descriptor in (work[1], notices[1]):
                 ours.callback(self._loop.remove_writer, descriptor)

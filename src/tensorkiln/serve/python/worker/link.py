@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import select
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 from tensorkiln.serve.python.channel import READ_SIZE, Block, Channel, Parcel
 from tensorkiln.serve.python.messages import Answer, Ask, Cancel, Message, ToWorker
+from tensorkiln.serve.python.spinning import Spin
 from tensorkiln.serve.python.worker.errors import TritonModelException
 
 MOST_CANCELLATIONS = 1 << 14
@@ -35,6 +37,8 @@ class Link:
         self._numbers = itertools.count(1)
         self._listeners: dict[int, Callable[[Any, Block], None]] = {}
         self._cancelled: dict[int, None] = {}
+        self._spin, self._arrivals = Spin(), select.poll()
+        self._arrivals.register(work, select.POLLIN)
         self.model_file, self.log_level = Path(), 0
         for task in (self._listen, self._do_chores):
             threading.Thread(target=task, name="kiln-link", daemon=True).start()
@@ -42,7 +46,12 @@ class Link:
 
     def work(self) -> Iterator[tuple[Any, Block]]:
         """Wait for some messages."""
-        return self._read(self._work)
+        if self._spin.begin():
+            while not self._arrivals.poll(0) and self._spin.go_on():
+                pass
+        messages = self._read(self._work)
+        self._spin.end()
+        return messages
 
     def send(self, message: Message, parcel: Parcel | None = None) -> None:
         if _link is not self:

@@ -1,0 +1,54 @@
+"""When a wait polls. The clock is made up."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from tensorkiln.serve.python import spinning
+from tensorkiln.serve.python.spinning import LONGEST, REST, Spin
+from tensorkiln.serve.python.system import change_core
+
+STEP = LONGEST / 20
+
+
+@pytest.fixture
+def polling(monkeypatch):
+    """For a series of waits, how long each polls."""
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr(spinning, "monotonic", lambda: clock.now)
+
+    def wait(spin, duration):
+        start, is_polling = clock.now, spin.begin()
+        while is_polling and clock.now < start + duration:
+            clock.now += STEP
+            is_polling = spin.go_on()
+        polled, clock.now = clock.now - start, start + duration
+        spin.end()
+        return polled
+
+    def series(durations):
+        spin = Spin()
+        return [wait(spin, duration) for duration in durations]
+
+    return series
+
+
+def test_short_waits_poll_and_long_ones_never_do(polling):
+    assert all(polling([LONGEST / 2] * 10)[1:])
+    assert not any(polling([LONGEST * 2] * 10))
+
+
+def test_polling_stops_when_requests_do(polling):
+    assert polling([STEP, STEP, 3600])[-1] == pytest.approx(LONGEST, abs=2 * STEP)
+
+
+def test_polling_in_vain_takes_a_small_share_of_the_time(polling):
+    durations = [STEP, LONGEST * 2] * 200
+    assert 0 < sum(polling(durations)[1::2]) < 1.1 * sum(durations) / REST
+
+
+def test_changing_core_leaves_the_affinity_as_it_was():
+    allowed = os.sched_getaffinity(0)
+    change_core()
+    assert os.sched_getaffinity(0) == allowed
