@@ -1,13 +1,11 @@
 """When a wait polls. The clock is made up."""
 
-import os
 from types import SimpleNamespace
 
 import pytest
 
 from tensorkiln.serve.python import spinning
 from tensorkiln.serve.python.spinning import LONGEST, REST, Spin
-from tensorkiln.serve.python.system import change_core
 
 STEP = LONGEST / 20
 
@@ -46,9 +44,3 @@ def test_polling_stops_when_requests_do(polling):
 def test_polling_in_vain_takes_a_small_share_of_the_time(polling):
     durations = [STEP, LONGEST * 2] * 200
     assert 0 < sum(polling(durations)[1::2]) < 1.1 * sum(durations) / REST
-
-
-def test_changing_core_leaves_the_affinity_as_it_was():
-    allowed = os.sched_getaffinity(0)
-    change_core()
-    assert os.sched_getaffinity(0) == allowed

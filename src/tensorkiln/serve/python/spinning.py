@@ -7,21 +7,13 @@ polls if the one before was short. Sparse requests never poll, and nor does an i
 import os
 from time import monotonic
 
-from tensorkiln.serve.python.system import change_core
-
 LONGEST = 500e-6  # seconds: a few times what the other side needs for a small request
 REST = 10  # polling in vain is followed by this many times as long without any
-
-# Linux tends to keep processes that wake each other on one core, where each evicts the other's
-# code from the caches. A yield that takes this long has let one of them run, so this one leaves.
-YIELDED = 20e-6
-SETTLING = 0.02  # the least time between two moves
-CROWDED = 1.0  # or this long, after meeting a process that keeps its core: moving would meet more
 
 
 class Spin:
     def __init__(self) -> None:
-        self._start = self._rested = self._settled = 0.0
+        self._start = self._rested = 0.0
         self._was_short = False
 
     def begin(self) -> bool:
@@ -31,17 +23,11 @@ class Spin:
 
     def go_on(self) -> bool:
         """Nothing has come yet. Should it poll again?"""
-        before = monotonic()
         os.sched_yield()  # the sender may need this very core
         now = monotonic()
         if now - self._start < LONGEST:
-            if now - before > YIELDED and now > self._settled:
-                self._settled = now + SETTLING
-                change_core()
             return True
         self._rested = now + REST * (now - self._start)
-        if now - before > 2 * LONGEST:
-            self._settled = now + CROWDED
         return False
 
     def end(self) -> None:

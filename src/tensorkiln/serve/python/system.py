@@ -1,13 +1,9 @@
 """What workers need from Linux in particular."""
 
-import contextlib
-import ctypes
 import fcntl
 import mmap
 import os
 import signal
-
-_current_core = ctypes.CDLL(None).sched_getcpu
 
 
 def shared_file(name: str) -> int:
@@ -21,15 +17,6 @@ def shared_file(name: str) -> int:
 def discard_pages(mapping: mmap.mmap, start: int, length: int) -> None:
     """Give part of a shared file back to the system. It reads as zeros afterwards."""
     mapping.madvise(mmap.MADV_REMOVE, start, length)
-
-
-def change_core() -> None:
-    """Move this thread to another core, if there is one, and leave it as free as it was."""
-    allowed = os.sched_getaffinity(0)
-    if others := allowed - {_current_core()}:
-        with contextlib.suppress(OSError):  # a sandbox may forbid it
-            os.sched_setaffinity(0, others)
-            os.sched_setaffinity(0, allowed)
 
 
 def die_with(lifeline: int) -> None:
