@@ -182,3 +182,20 @@ def test_four_bit_weights_stay_in_blocks(target):
 def test_a_long_sum_keeps_its_digits(shape):
     model = build(lambda x: ops.mean(x, [int(np.argmax(shape))]), x=shape)
     assert_matches_interpreter(model, x=np.abs(random(*shape)) + 100)
+
+
+@each_schedule
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(40, 1, 1), (200, 1, 2), (17, 3, 3)])
+def test_a_depthwise_convolution_is_fed_band_by_band(target, channels, taps, stride):
+    def function(x):
+        fed = conv(x, weight(channels, 3, taps, taps), pads=((taps // 2,) * 2,) * 2)
+        fed = ops.clip(fed + weight(channels, 1, 1), -1, 6)
+        return conv(fed, weight(channels, 1, 3, 3), ((4, 1), (1, 0)), (stride, 2), channels) + 1
+
+    small = replace(target, l2_bytes=1 << 16)
+    model = build(function, small, x=("n", 3, "h", "w"))
+    assert anchors(model, small) == ["fed_depthwise"]
+    assert_matches_at(model, n=[0, 2], h=[1, 29], w=[2, 37])
+    inputs = random_inputs(model.graph, n=1, h=30, w=9)
+    apart = build(function, replace(target, l2_bytes=1 << 30), x=(1, 3, 30, 9))
+    assert np.array_equal(model.run(**inputs)["y"], apart.run(**inputs)["y"])

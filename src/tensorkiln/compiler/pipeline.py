@@ -56,6 +56,7 @@ def fused_graph(
         if verify:
             graph.verify(program, outer)
     laid_out = passes.choose_layouts(program, target, in_place=bool(overwrites))
+    laid_out = laid_out if target.wave else passes.feed_by_bands(laid_out, target)
     laid_out, appends = (
         (laid_out, ()) if is_body or overwrites or target.wave else passes.leave_room(laid_out)
     )

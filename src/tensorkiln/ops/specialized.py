@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.graph import Node, Op, Type
+from tensorkiln.graph import Node, Op, Region, Type
+from tensorkiln.ops.evaluation import evaluate_region
 from tensorkiln.ops.movement import PAD, Padding
 from tensorkiln.ops.products import MATMUL
 from tensorkiln.ops.rules import Inferred, check
@@ -170,6 +171,23 @@ def _evaluate_winograd(x: Array, weights: Array, *, tile: int, outputs: int, pad
 
 WINOGRAD = Op("winograd", "other", _infer_winograd, _evaluate_winograd)
 """A 3x3 convolution, with `winograd_weights`, that makes `tile` by `tile` outputs at a time."""
+
+
+def _infer_fed(
+    x: Node, weights: Node, taps: Node, *_: Node, first: Any, between: Region, **attrs: Any
+) -> Inferred:
+    return CONV.infer(CONV(x, weights, **dict(first)), taps, **attrs)
+
+
+def _evaluate_fed(
+    x: Array, weights: Array, taps: Array, *extras: Array, first: Any, between: Region, **attrs: Any
+) -> Any:
+    fed = evaluate_region(between, CONV.evaluate(x, weights, **dict(first)), *extras)
+    return CONV.evaluate(fed, taps, **attrs)
+
+
+FED_DEPTHWISE = Op("fed_depthwise", "other", _infer_fed, _evaluate_fed)
+"""`depthwise(between(conv(x, weights), *extras), taps)`. `first` has the inner one's attributes."""
 
 MATMULS = (MATMUL, PAIRED_MATMUL, QUAD_MATMUL, BLOCK_MATMUL, THIN_MATMUL)
 CONVS = (CONV, PAIRED_CONV, QUAD_CONV)

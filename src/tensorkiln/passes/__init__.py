@@ -3,6 +3,7 @@
 from tensorkiln.passes.algorithms import choose_algorithms, keep_four_bit_weights
 from tensorkiln.passes.appending import leave_room
 from tensorkiln.passes.attention import recognize_attention
+from tensorkiln.passes.bands import feed_by_bands
 from tensorkiln.passes.carriers import use_carriers
 from tensorkiln.passes.composites import decompose, recognize_softmax
 from tensorkiln.passes.fusion import fuse
@@ -18,6 +19,7 @@ __all__ = [
     "choose_algorithms",
     "choose_layouts",
     "decompose",
+    "feed_by_bands",
     "find_row_mixing",
     "fuse",
     "keep_four_bit_weights",

@@ -4,28 +4,10 @@ Whatever happens to each score on the way, be it scaling, masking, capping or cl
 as a scalar function. No exporter's spelling has to be known, and none is approximated.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from tensorkiln import ops
-from tensorkiln.graph import Graph, Node, Op, Region, topological
+from tensorkiln.graph import Graph, Node
+from tensorkiln.passes.chains import as_region, chain_from
 from tensorkiln.passes.rewriting import Declined, log, rewrite
-
-LONGEST_CHAIN = 32
-
-
-class Chain(NamedTuple):
-    """Nodes that make each element of `end` from the same element of `start`, and from extras."""
-
-    start: Node
-    links: list[Node]
-    end: Node
-
-    @property
-    def extras(self) -> list[Node]:
-        inside = {self.start, *self.links}
-        operands = (operand for link in self.links for operand in link.inputs)
-        return [x for x in operands if x not in inside and ops.uniform_value(x) is None]
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -45,11 +27,11 @@ def _attention_ending_in(
     last: Node, users: dict[Node, list[Node]], outputs: set[Node]
 ) -> Node | Declined:
     weights, values = last.inputs
-    after = _chain_from(ops.SOFTMAX, weights)
+    after = chain_from(ops.SOFTMAX, weights)
     if after is None or after.start.attrs["axis"] != after.start.rank - 1:
         return Declined("its left operand is not a softmax of rows")
     softmax = after.start
-    before = _chain_from(ops.MATMUL, softmax.inputs[0])
+    before = chain_from(ops.MATMUL, softmax.inputs[0])
     if before is None:
         return Declined("the softmax is not of a product")
     first = before.start
@@ -69,42 +51,7 @@ def _attention_ending_in(
         keys,
         ops.reshape(values, first.shape[:-2] + values.shape[-2:]),
         *(ops.reshape(extra, first.shape) for extra in extras),
-        score=_as_region(before, extras),
-        weight=_as_region(after, extras),
+        score=as_region(before, extras),
+        weight=as_region(after, extras),
     )
     return ops.reshape(attention, last.shape)
-
-
-def _is_link(node: Node) -> bool:
-    """Reshapes may regroup the batch and the heads, as long as each matrix stays whole."""
-    if node.op is ops.RESHAPE:
-        return node.shape[-2:] == node.inputs[0].shape[-2:]
-    return node.op.kind == "elementwise"
-
-
-def _chain_from(op: Op, end: Node) -> Chain | None:
-    """The chain to `end` from the nearest node of that operator."""
-    seen = [end]
-    for node in seen:
-        if node.op is op and node.dtype == end.dtype:
-            chain = {node: None}
-            beyond = {operand for near in seen for operand in near.inputs}.difference(seen)
-            for link in topological([end], known=beyond):
-                if _is_link(link) and any(operand in chain for operand in link.inputs):
-                    chain[link] = None
-            return Chain(node, list(chain)[1:], end)
-        if _is_link(node) and len(seen) < LONGEST_CHAIN:
-            seen += [operand for operand in dict.fromkeys(node.inputs) if operand not in seen]
-    return None
-
-
-def _as_region(chain: Chain, extras: Sequence[Node]) -> Region:
-    scalars = {node: ops.parameter(node.dtype) for node in (chain.start, *extras)}
-    parameters = tuple(scalars.values())
-    for link in chain.links:
-        operands = [
-            scalars[x] if x in scalars else ops.constant(ops.uniform_value(x), x.dtype)
-            for x in link.inputs
-        ]
-        scalars[link] = operands[0] if link.op is ops.RESHAPE else link.op(*operands, **link.attrs)
-    return Region(parameters, scalars[chain.end])

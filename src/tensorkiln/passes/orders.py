@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from tensorkiln import ops
 from tensorkiln.graph import Graph, Layout, Node, reshape_groups
-from tensorkiln.ops.specialized import CONVS, MATMULS, WINOGRAD
+from tensorkiln.ops.specialized import CONVS, FED_DEPTHWISE, MATMULS, WINOGRAD
 from tensorkiln.symbolic import Shape
 
 Order = tuple[int, ...]
 
 UPDATES = (ops.SCATTER, ops.LAUNCH)  # these write over their first operand
-ANCHORS = (*MATMULS, *CONVS, WINOGRAD, ops.POOL, ops.ATTENTION, ops.SCAN, ops.ARGSORT, *UPDATES)
+WINDOWS = (*CONVS, WINOGRAD, FED_DEPTHWISE, ops.POOL)
+ANCHORS = (*MATMULS, *WINDOWS, ops.ATTENTION, ops.SCAN, ops.ARGSORT, *UPDATES)
 
 
 def _reshaped(order: Order, old: Shape, new: Shape) -> Order | None:
@@ -61,7 +62,7 @@ def natural_layouts(graph: Graph, pinned: dict[Node, Layout]) -> dict[Node, Layo
 
 
 def _order_after(node: Node, order: Order) -> Sequence[int] | None:
-    if node.op in (*CONVS, WINOGRAD, ops.POOL):
+    if node.op in WINDOWS:
         return Layout.channels_last(node.rank).order
     if node.op is ops.TRANSPOSE:
         return [node.attrs["order"].index(axis) for axis in order]

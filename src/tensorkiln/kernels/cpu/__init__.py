@@ -4,6 +4,7 @@ from tensorkiln.kernels import launches
 from tensorkiln.kernels.context import Template
 from tensorkiln.kernels.cpu import (
     attention,
+    bands,
     channelwise,
     maps,
     products,
@@ -24,6 +25,7 @@ TEMPLATES: dict[str, Template] = {
     "depthwise": channelwise.depthwise,
     "elementwise": maps.elementwise,
     "launch": launches.launch_on_cpu,
+    "fed_depthwise": bands.fed_depthwise,
     "pool": channelwise.pool,
     "reduce": rows.reduce,
     "scan": rows.scan,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import THREADS
-from tensorkiln.graph import Op, unflatten
+from tensorkiln.graph import Node, Op, unflatten
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.padding import filled_run, tap_address
 from tensorkiln.kernels.cpu.tasks import evened, share
@@ -73,7 +73,10 @@ def matmul(k: Context) -> Schedule:
 
 
 def conv(k: Context) -> Schedule:
-    node = k.anchor
+    return _multiply(k, conv_product(k, k.anchor))
+
+
+def conv_product(k: Context, node: Node) -> Product:
     x, weights = node.inputs
     window = ops.window_of(node)
     groups, outputs, inputs = weights.shape[:3]
@@ -97,7 +100,7 @@ def conv(k: Context) -> Schedule:
         return k.locate(weights, (group[0], *[0] * (weights.rank - 1)))
 
     sizes = product(pixels), outputs, hint(product(taps)), depth
-    return _multiply(k, Product((groups,), *sizes, run_address, panels, index))
+    return Product((groups,), *sizes, run_address, panels, index)
 
 
 def _multiply(k: Context, p: Product) -> Schedule:
@@ -123,16 +126,11 @@ def _multiply(k: Context, p: Product) -> Schedule:
     start = first_unit * unit
     stop = minimum(start + unit_count * unit, p.columns)
 
-    table = k.scratch(dtypes.int64, p.taps * most_rows)
-    with b.range(rows, name="row") as row, b.range(p.taps, name="tap") as tap:
-        b.store(table, tap * rows + row, p.left(item, first_row + row, tap))
-
     row_stride = most_units * unit
     sums = k.scratch(tiling.dtype, most_rows * row_stride)
-    panel_stride = p.taps * tiling.lines_per_tap(p.depth) * tiling.width
-    first_panel = b.offset(p.right(item), start // tiling.width * panel_stride)
-    right = Right(first_panel, panel_stride, ceil_div(stop - start, tiling.width))
-    multiply(b, tiling, Left(table, rows, p.taps, p.depth), right, Sums(sums, row_stride))
+    multiply_block(
+        k, tiling, p, item, (first_row, rows, most_rows), (start, stop), Sums(sums, row_stride)
+    )
 
     with b.range(rows, name="row") as row:
         whole_row = b.let("row", first_row + row, limit=p.rows)
@@ -144,6 +142,26 @@ def _multiply(k: Context, p: Product) -> Schedule:
     cost = columns * (p.rows + FETCH_COST) * (length + FINISH_COST) // tiling.lanes
     flops = columns * p.rows * length * {"pairs": 4, "quads": 8}.get(tiling.packing, 2)
     return Schedule(product(grid), cost, flops)
+
+
+def multiply_block(
+    k: Context,
+    tiling: Tiling,
+    p: Product,
+    item: Shape,
+    rows: tuple[Dim, Dim, Dim],
+    columns: tuple[Dim, Dim],
+    sums: Sums,
+) -> None:
+    """`rows` are the first, their count, and a bound on that. `columns` are a start and a stop."""
+    b, (first, count, most), (start, stop) = k.b, rows, columns
+    table = k.scratch(dtypes.int64, p.taps * most)
+    with b.range(count, name="row") as row, b.range(p.taps, name="tap") as tap:
+        b.store(table, tap * count + row, p.left(item, first + row, tap))
+    panel_stride = p.taps * tiling.lines_per_tap(p.depth) * tiling.width
+    first_panel = b.offset(p.right(item), start // tiling.width * panel_stride)
+    right = Right(first_panel, panel_stride, ceil_div(stop - start, tiling.width))
+    multiply(b, tiling, Left(table, count, p.taps, p.depth), right, sums)
 
 
 def _most_rows(tiling: Tiling, p: Product, columns: int) -> int:
