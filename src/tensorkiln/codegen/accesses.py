@@ -135,6 +135,12 @@ def prefetch(w: Writer, value: Value) -> str:
     return w.intrinsic("prefetch.p0", "void", pointer, for_reading, into_l2, as_data)
 
 
+@emits("keep_order")
+def keep_order(w: Writer, _: Value) -> str:
+    w.do('fence syncscope("singlethread") seq_cst')
+    return ""
+
+
 @emits("atomic_load")
 def atomic_load(w: Writer, value: Value) -> str:
     return w.make(f"load atomic i64, {w.typed(value.operands[0])} seq_cst, align 8")

@@ -34,7 +34,7 @@ PURE = frozenset(
 EFFECTS = frozenset(
     {"variable", "get", "set", "local", "load", "store", "gather", "scatter", "prefetch"}
     | {"atomic_load", "atomic_add", "atomic_swap", "compare_swap", "pause", "swap_float_mode"}
-    | {"call", "call_address", "break", "return"}
+    | {"keep_order", "call", "call_address", "break", "return"}
     | {"shared", "extent", "barrier", "exchange", "atomic_update", "atomic_replace"}
 )
 

@@ -139,6 +139,19 @@ class Memory(Arithmetic):
         few = self._effect("load", (self.offset(pointer, first),), ValueType(pointer.dtype, count))
         return self.shuffle(few, few, order)
 
+    def _pieces(self, index: Dim) -> list[Dim] | None:
+        """Scattered lanes may be a few contiguous runs, as when a vector spans two heads."""
+        vector, *others = self._vector_symbols(index)
+        if others or vector not in self._lane_starts or self._mask is not None:
+            return None
+        start, lanes = self._lane_starts[vector], self._atoms[vector].lanes
+        for length in (lanes // count for count in (2, 4, 8) if lanes >= 4 * count):
+            runs = (self.lanes(start + n, length, vector.limit) for n in range(0, lanes, length))
+            pieces = [substitute(index, {vector: run}) for run in runs]
+            if all((run := self.run_of(piece)) and run.stride == 1 for piece in pieces):
+                return pieces
+        return None
+
     def offset(self, pointer: Value, index: Dim) -> Value:
         if index != 0:
             for term in self._terms(index):
@@ -167,6 +180,12 @@ class Memory(Arithmetic):
             )
         if run is None and (repeating := self._load_repeating(pointer, index)) is not None:
             return repeating
+        if run is None and (pieces := self._pieces(index)):
+            parts = [self.load(pointer, piece) for piece in pieces]
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+            return parts[0]
         op, operands, lanes = self._vector_access(pointer, index, run, ("load", "gather"))
         return self._effect(op, operands, ValueType(pointer.dtype, lanes))
 
@@ -179,6 +198,12 @@ class Memory(Arithmetic):
         run = self.run_of(index)
         if run is not None and run.stride == 0:
             self._effect("store", (self.extract(value, 0), self.offset(pointer, run.first)))
+            return
+        if run is None and (pieces := self._pieces(index)):
+            whole, length = self.splat(value, self.lanes_in(index)), self.lanes_in(pieces[0])
+            for n, piece in enumerate(pieces):
+                part = self.shuffle(whole, whole, range(n * length, (n + 1) * length))
+                self.store(pointer, piece, part)
             return
         op, operands, lanes = self._vector_access(pointer, index, run, ("store", "scatter"))
         self._effect(op, (self.splat(value, lanes), *operands))
@@ -200,6 +225,10 @@ class Memory(Arithmetic):
         """Start to bring a cache line near. Any address is safe. Of a vector, the first lane's."""
         index = run.first if (run := self.run_of(index)) else index
         self._effect("prefetch", (self.offset(pointer, index),))
+
+    def keep_order(self) -> None:
+        """LLVM moves no access to memory across this. It is no instruction."""
+        self._effect("keep_order", ())
 
     # The atomic operations work on int64, and are sequentially consistent.
 

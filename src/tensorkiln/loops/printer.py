@@ -21,7 +21,7 @@ INFIX = {
     "eq": "==",
     "ne": "!=",
 }
-NO_RESULT = ("store", "scatter", "set", "prefetch", "pause", "break", "return", "barrier", "extent")
+NO_RESULT = ("store", "scatter", "set", "prefetch", "pause", "break", "return", "barrier", "extent", "keep_order")
 LONGEST_INLINE = 60
 
 

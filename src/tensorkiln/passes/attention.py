@@ -1,13 +1,15 @@
 """Recognises attention by its meaning: a product, a softmax of its rows, and another product.
 
 Whatever happens to each score on the way, be it scaling, masking, capping or clearing NaNs, is kept
-as a scalar function. No exporter's spelling has to be known, and none is approximated.
+as a scalar function. No exporter's spelling has to be known.
 """
 
-from tensorkiln import ops
-from tensorkiln.graph import Graph, Node
+from tensorkiln import dtypes, ops
+from tensorkiln.graph import Graph, Node, Region
 from tensorkiln.passes.chains import as_region, chain_from
 from tensorkiln.passes.rewriting import Declined, log, rewrite
+
+LARGEST_DIVISOR = 2.0**12  # so that its reciprocal is a normal number in any float dtype
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -51,7 +53,19 @@ def _attention_ending_in(
         keys,
         ops.reshape(values, first.shape[:-2] + values.shape[-2:]),
         *(ops.reshape(extra, first.shape) for extra in extras),
-        score=as_region(before, extras),
+        score=_without_divisions(as_region(before, extras)),
         weight=as_region(after, extras),
     )
     return ops.reshape(attention, last.shape)
+
+
+def _without_divisions(region: Region) -> Region:
+    """Dividing takes as long as the rest of the softmax. A reciprocal costs a score half an ulp."""
+    new: dict[Node, Node] = {}
+    for node in region.nodes:
+        new[node] = node.with_inputs([new[x] for x in node.inputs])
+        if node.op.name == "div" and dtypes.is_float(node.dtype):
+            divisor = ops.uniform_value(node.inputs[1])
+            if divisor is not None and 1 / LARGEST_DIVISOR < abs(divisor) < LARGEST_DIVISOR:
+                new[node] = new[node.inputs[0]] * (1 / float(divisor))
+    return Region(region.parameters, new[region.result])

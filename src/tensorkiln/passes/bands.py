@@ -10,8 +10,6 @@ from tensorkiln.passes.layouts import LaidOut
 from tensorkiln.symbolic import hint, product
 from tensorkiln.targets import Target
 
-LEAST = 1.0
-
 
 def feed_by_bands(laid_out: LaidOut, target: Target) -> LaidOut:
     graph = laid_out.graph
@@ -41,7 +39,7 @@ def _link_to(node: Node, graph: Graph, target: Target) -> Chain | None:
     if node.op is not ops.CONV or node.rank != 4 or not ops.is_channelwise(node):
         return None
     x = node.inputs[0]
-    if node.dtype != dtypes.float32 or hint(product(x.shape[1:])) * 4 < LEAST * target.l2_bytes:
+    if node.dtype != dtypes.float32 or hint(product(x.shape[1:])) * 4 < target.l2_bytes:
         return None
     link = chain_from(ops.CONV, x)
     if link is None or link.start.inputs[1].shape[0] != 1 or ops.is_channelwise(link.start):

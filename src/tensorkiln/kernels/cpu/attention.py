@@ -4,7 +4,8 @@ A task takes some queries of one head. It packs that head's keys and values thro
 so transposes, repeated heads and rotations cost no kernel of their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from tensorkiln import dtypes
 from tensorkiln.abi import THREADS
@@ -70,15 +71,14 @@ def attention(k: Context) -> Schedule:
                 b.store(loaded.first, row * depth + step.position, element)
 
         scores = times(loaded, depth, key_panels)
-        with b.range(height, name="row") as row:
-            _softmax(k, node, b.offset(scores.first, row * scores.row_stride), query(row))
+        scales = _softmax(k, scores, height, query)
         results = times(scores, memory, value_panels)
 
         with b.range(height, name="row") as row:
-            index = query(row)
+            index, scale = query(row), scales(row)
             for step in sweep(b, width, tiling.lanes):
                 result = b.load(results.first, row * results.row_stride + step.position)
-                k.finish((*index, step.position), result)
+                k.finish((*index, step.position), result if scale is None else result * scale)
 
     packed = product(heads) * memory * (depth + width)
     flops = 2 * rows * packed
@@ -134,31 +134,44 @@ def _pack_values(k: Context, tiling: Tiling, values: Node, head: Shape) -> Right
     return Right(panels, stride, ceil_div(columns, width))
 
 
-def _softmax(k: Context, node: Node, row: Value, query: Shape) -> None:
-    """Turn a row of products into a row of weights, in place."""
-    b, lanes = k.b, k.target.lanes(node.dtype)
-    memory, extras = node.inputs[1].shape[-1], node.inputs[3:]
-    widths = sweep_widths(lanes, unroll=2)
+def _softmax(
+    k: Context, scores: Sums, height: Dim, query: Callable[[Dim], Shape]
+) -> Callable[[Dim], Value | None]:
+    """Turn rows of products into rows of weights, in place. Gives what is left to scale each by.
 
-    # A NaN that the maximum drops still reaches every weight, through the sum.
-    peak = Total(
-        lambda a, c: b.apply("max", a, c), b.constant(dtypes.lowest(node.dtype), node.dtype), widths
-    )
-    for step in sweep(b, memory, lanes):
-        raw = b.load(row, step.position)
-        score = k.elements().apply(node.attrs["score"], raw, extras, (*query, step.position))
-        b.store(row, step.position, score)
-        peak.add(step, score)
+    Each pass goes through all the rows, since within one it would wait for the pass before.
+    """
+    b, node, lanes = k.b, k.anchor, k.target.lanes(k.anchor.dtype)
+    memory, extras, weight = node.inputs[1].shape[-1], node.inputs[3:], node.attrs["weight"]
+    widths, notes = sweep_widths(lanes, unroll=2), k.scratch(node.dtype, BLOCK_ROWS)
 
-    highest = peak.result()
-    total = Total(lambda a, c: a + c, b.constant(0, node.dtype), widths)
-    for step in sweep(b, memory, lanes):
-        power = math.exp_of_negative(b.load(row, step.position) - highest)
-        b.store(row, step.position, power)
-        total.add(step, power)
+    with b.range(height, name="row") as row:
+        line, index = b.offset(scores.first, row * scores.row_stride), query(row)
+        # A NaN that the maximum drops still reaches every weight, through the sum.
+        lowest = b.constant(dtypes.lowest(node.dtype), node.dtype)
+        peak = Total(partial(b.apply, "max"), lowest, widths)
+        for step in sweep(b, memory, lanes):
+            raw = b.load(line, step.position)
+            score = k.elements().apply(node.attrs["score"], raw, extras, (*index, step.position))
+            b.store(line, step.position, score)
+            peak.add(step, score)
+        b.store(notes, row, peak.result())
 
-    scale = 1 / total.result()
-    for step in sweep(b, memory, lanes):
-        raw = b.load(row, step.position) * scale
-        weight = k.elements().apply(node.attrs["weight"], raw, extras, (*query, step.position))
-        b.store(row, step.position, weight)
+    with b.range(height, name="row") as row:
+        line, highest = b.offset(scores.first, row * scores.row_stride), b.load(notes, row)
+        total = Total(Value.__add__, b.constant(0, node.dtype), widths)
+        for step in sweep(b, memory, lanes):
+            power = math.exp_of_negative(b.load(line, step.position) - highest)
+            b.store(line, step.position, power)
+            total.add(step, power)
+        b.store(notes, row, b.select(b.below(0, memory), 1 / total.result(), 0))
+
+    if weight.result is weight.parameters[0]:
+        return partial(b.load, notes)
+    with b.range(height, name="row") as row:
+        line, index = b.offset(scores.first, row * scores.row_stride), query(row)
+        scale = b.load(notes, row)
+        for step in sweep(b, memory, lanes):
+            raw = b.load(line, step.position) * scale
+            b.store(line, step.position, k.elements().apply(weight, raw, extras, (*index, step.position)))
+    return lambda _: None

@@ -28,8 +28,7 @@ from tensorkiln.symbolic import (
     round_up,
 )
 
-MOST_CHANNELS = 192
-SHARE = 4
+MOST_CHANNELS = 192  # in a task. With more, a band that fits in the cache would have too few rows
 
 
 def fed_depthwise(k: Context) -> Schedule:
@@ -43,7 +42,7 @@ def fed_depthwise(k: Context) -> Schedule:
     chunks = ceil_div(channels, MOST_CHANNELS)
     pitch = hint(round_up(ceil_div(channels, chunks), tiling.width))
     stride, extent = window.strides[0], window.extents[0]
-    fitting = k.target.l2_bytes // SHARE // (pitch * node.dtype.itemsize) // maximum(columns, 1)
+    fitting = k.target.l2_bytes // 4 // (pitch * node.dtype.itemsize) // maximum(columns, 1)
     tallest = maximum((fitting - extent) // stride + 1, extent)
     chunks = ceil_div(channels, pitch)
     bands = minimum(evened(ceil_div(height, tallest), images * chunks), height)

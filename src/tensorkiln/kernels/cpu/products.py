@@ -23,7 +23,8 @@ from tensorkiln.ops import specialized
 from tensorkiln.ops.specialized import BLOCK, BLOCK_MATMUL, BLOCK_WORDS
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product
 
-MOST_BLOCK_COLUMNS = 128
+# A block's rows are read again for each block of columns, so that has many, and several tiles.
+BLOCK_COLUMNS, LEAST_BLOCK_UNITS = 128, 3
 # With several tasks each, threads that fall behind can be helped out by the others.
 TASKS_PER_THREAD = 4
 # Roughly, in multiply-adds: bringing a weight in from afar, and finishing a sum.
@@ -109,7 +110,7 @@ def _multiply(k: Context, p: Product) -> Schedule:
     tiling = Tiling(node.dtype, k.target, k.stored(node.inputs[1]), PACKINGS.get(node.op, "plain"))
     unit = tiling.panels_at_once() * tiling.width  # columns are shared out in whole tiles
     units = ceil_div(p.columns, unit)
-    most_units = minimum(units, max(MOST_BLOCK_COLUMNS // unit, 1))
+    most_units = minimum(units, max(BLOCK_COLUMNS // unit, LEAST_BLOCK_UNITS))
     most_rows = _most_rows(tiling, p, hint(most_units) * unit)
 
     row_blocks = ceil_div(p.rows, most_rows)
@@ -171,5 +172,5 @@ def _most_rows(tiling: Tiling, p: Product, columns: int) -> int:
     distinct = depth * (p.taps if tiling.packing == "blocks" else min(p.taps, 3))  # windows overlap
     left_fits = target.l2_bytes // 2 // (size * min(distinct, tiling.pass_depth))
     # The longer the sums, the less it costs to fetch them back from L2.
-    sum_bytes = min(max(256 * depth * p.taps, target.l1_bytes // 2), target.l2_bytes // 8)
+    sum_bytes = min(max(256 * depth * p.taps, target.l1_bytes // 2), 2 * target.l1_bytes)
     return max(min(left_fits, sum_bytes // (size * max(columns, 1))) // TILE_ROWS, 1) * TILE_ROWS

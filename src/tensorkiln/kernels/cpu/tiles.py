@@ -149,6 +149,7 @@ def _tile_function(tiling: Tiling, rows: int) -> Function:
             with b.range(count // unroll, name="k") as k:
                 for i in range(unroll):
                     tile.add_line(runs, unroll * k + i, tap * lines + unroll * k + i)
+                    b.keep_order()  # or LLVM loads the next line early, and spills sums for it
                 # Tall tiles share the fetching with others, but short ones are alone.
                 covered = unroll * tiling.line_bytes // (2 if rows > TILE_ROWS // 2 else 1)
                 for panel in range(panels):

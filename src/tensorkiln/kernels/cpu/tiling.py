@@ -16,6 +16,7 @@ from tensorkiln.targets import Target
 # x86-64 has, so machines with 32 vector registers take more panels instead.
 TILE_ROWS = 6
 MOST_TILE_PANELS = 4
+MOST_BYTES_A_STEP_FROM_L2 = 128
 
 Packing = Literal["plain", "pairs", "quads", "blocks"]
 
@@ -66,9 +67,13 @@ class Tiling:
 
     @property
     def pass_depth(self) -> int:
-        """How much of a long sum is done in one pass. A tile's panels then fill an eighth of L2."""
+        """How much of a long sum is done in one pass. A tile's panels then fill an eighth of L2.
+
+        If they are read too fast for L2, they fill two thirds of L1 instead.
+        """
         step = self.panels_at_once() * self.width * self.dtype.itemsize
-        return self.target.l2_bytes // 8 // step
+        is_hungry = step > MOST_BYTES_A_STEP_FROM_L2
+        return (self.target.l1_bytes * 2 // 3 if is_hungry else self.target.l2_bytes // 8) // step
 
     def widen(self, b: Builder, stored: Value, step: int) -> Value:
         """What a vector of the right operand holds for one of its line's steps."""
