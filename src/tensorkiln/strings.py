@@ -6,17 +6,27 @@ hold tables of handles, so the hash is part of the file format.
 
 import hashlib
 from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
 
+LONGEST_WORD = 32
+
 
 def handle_of(text: str) -> int:
+    return _word_handle(text) if len(text) <= LONGEST_WORD else _hash(text)
+
+
+def _hash(text: str) -> int:
     if not text:
         return 0
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
+
+
+_word_handle = lru_cache(maxsize=1 << 14)(_hash)  # words come up again and again
 
 
 class StringTable:

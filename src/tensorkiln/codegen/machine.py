@@ -19,6 +19,8 @@ from tensorkiln.targets import Target
 # Scheduling and reassociating would reorder a tile that fills the registers, until it spills.
 SWITCHES = {"disable-lsr": True, "enable-misched": False, "x86-machine-combiner": False}
 
+EFFORT = 1  # kernels are as fast as at 2, and take a sixth less time to compile
+
 # What the GPU back ends are told besides. Whole registers for 16-bit values are what every
 # disassembler and emulator knows. PTX gets the oldest version that has the processor, by default.
 GPU_FEATURES = {"amdgpu": "-real-true16", "cuda": ""}
@@ -40,7 +42,14 @@ def llvm_version() -> str:
 def object_code(module: str, target: Target) -> bytes:
     if target.kind in GPU_FEATURES:
         return _for_gpu(module, target, "object")
-    machine = _machine(target)
+    machine = _machine(target, EFFORT)
+    with _prepared(module, machine) as parsed, _as_written():
+        return bytes(machine.emit_object(parsed))
+
+
+def quick_object_code(module: str, target: Target) -> bytes:
+    """For long code whose speed hardly matters. LLVM makes it in a tenth of the time."""
+    machine = _machine(target, effort=0 if target.architecture == "x86_64" else EFFORT)
     with _prepared(module, machine) as parsed, _as_written():
         return bytes(machine.emit_object(parsed))
 
@@ -48,13 +57,13 @@ def object_code(module: str, target: Target) -> bytes:
 def assembly(module: str, target: Target) -> str:
     if target.kind in GPU_FEATURES:
         return _for_gpu(module, target, "assembly").decode()
-    machine = _machine(target)
+    machine = _machine(target, EFFORT)
     with _prepared(module, machine) as parsed, _as_written():
         return str(machine.emit_assembly(parsed))
 
 
 def data_layout(target: Target) -> str:
-    return str(_machine(target).target_data)
+    return str(_machine(target, EFFORT).target_data)
 
 
 def _for_gpu(module: str, target: Target, form: str) -> bytes:
@@ -85,11 +94,11 @@ def _as_written() -> Iterator[None]:
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, effort: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=effort, reloc="pic", codemodel="small"
     )
 
 

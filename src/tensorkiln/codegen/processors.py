@@ -3,6 +3,7 @@
 from tensorkiln.codegen.instructions import emits, sums_of_products
 from tensorkiln.codegen.writer import Writer, type_name
 from tensorkiln.loops import Value
+from tensorkiln.targets import AVX512
 
 # MXCSR on x86-64, and FPCR on AArch64. Each rounds to nearest and traps on nothing.
 X86_MODES = {"ieee": 0x1F80, "flush": 0x9FC0}
@@ -48,3 +49,19 @@ def dot_quads(w: Writer, value: Value) -> str:
         return w.make(f"add {w.typed(total)}, {sums_of_products(w, a, b, value.type)}")
     operands = [(type_name(x.type), w.name(x)) for x in value.operands]
     return w.intrinsic(name, type_name(value.type), *operands)
+
+
+@emits("look_up")
+def look_up(w: Writer, value: Value) -> str:
+    table, positions = value.operands
+    type = type_name(value.type)
+    if "+avx512f" in w.target.features.split(",") or w.target.cpu == AVX512.cpu:
+        operands = [(type_name(x.type), w.name(x)) for x in value.operands]
+        return w.intrinsic("x86.avx512.permvar.sf.512", type, *operands)
+    result = "poison"  # another processor's schedule is being tried
+    for lane in range(value.lanes):
+        position = w.make(f"extractelement {w.typed(positions)}, i32 {lane}")
+        low = w.make(f"and i32 {position}, {value.lanes - 1}")
+        item = w.make(f"extractelement {w.typed(table)}, i32 {low}")
+        result = w.make(f"insertelement {type} {result}, float {item}, i32 {lane}")
+    return result

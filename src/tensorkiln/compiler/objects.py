@@ -1,10 +1,11 @@
 """Has LLVM make machine code on another core, while Python is still writing further kernels."""
 
 import sys
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 
-from tensorkiln.codegen import Module
+from tensorkiln.codegen import Module, object_code, quick_object_code
 from tensorkiln.compiler import cache
 from tensorkiln.loops import Function, reachable
 from tensorkiln.targets import Target
@@ -33,20 +34,26 @@ class Objects:
             if sum(map(self.module.lines_of, self._waiting)) >= LEAST_LINES:
                 self._flush()
 
-    def add_driver(self, driver: Function) -> None:
+    def add_driver(self, entry: Function) -> None:
+        """`entry` only wraps the driver proper, which spends its time in what it calls."""
+        (driver,) = entry.callees
         self._flush()
-        self.add(driver)
-        self._flush()
+        self._submit([x for x in reachable([driver])[1:] if x not in self.module])
+        self._submit([driver, entry], quick_object_code)
 
     def _flush(self) -> None:
         self._submit(self._waiting)
         self._waiting = []
 
-    def _submit(self, functions: list[Function]) -> None:
+    def _submit(
+        self, functions: list[Function], generate: Callable[[str, Target], bytes] = object_code
+    ) -> None:
         if functions:
             self.module.define(functions)
             text = self.module.text(functions)
-            self._objects.append(self._llvm.submit(cache.object_code, text, self.module.target))
+            self._objects.append(
+                self._llvm.submit(cache.object_code, text, self.module.target, generate)
+            )
 
     def code(self) -> tuple[bytes, ...]:
         return tuple(future.result() for future in self._objects)

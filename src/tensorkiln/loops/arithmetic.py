@@ -124,6 +124,10 @@ class Arithmetic:
         """Picks lanes from `a` and `b`, which are numbered as if they were joined."""
         return self._pure("shuffle", (a, b), ValueType(a.dtype, len(order)), tuple(order))
 
+    def look_up(self, table: Value, positions: Value) -> Value:
+        """Picks among 16 float32 lanes, by the low bits of as many int32 positions."""
+        return self._pure("look_up", (table, positions), table.type)
+
     def any(self, mask: Value) -> Value:
         """Whether any lane is true."""
         return mask if mask.lanes == 1 else self._pure("any", (mask,), ValueType(dtypes.bool_))

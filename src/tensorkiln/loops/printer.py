@@ -21,7 +21,18 @@ INFIX = {
     "eq": "==",
     "ne": "!=",
 }
-NO_RESULT = ("store", "scatter", "set", "prefetch", "pause", "break", "return", "barrier", "extent", "keep_order")
+NO_RESULT = (
+    "store",
+    "scatter",
+    "set",
+    "prefetch",
+    "pause",
+    "break",
+    "return",
+    "barrier",
+    "extent",
+    "keep_order",
+)
 LONGEST_INLINE = 60
 
 

@@ -173,5 +173,9 @@ def _softmax(
         scale = b.load(notes, row)
         for step in sweep(b, memory, lanes):
             raw = b.load(line, step.position) * scale
-            b.store(line, step.position, k.elements().apply(weight, raw, extras, (*index, step.position)))
+            b.store(
+                line,
+                step.position,
+                k.elements().apply(weight, raw, extras, (*index, step.position)),
+            )
     return lambda _: None

@@ -14,6 +14,7 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, pr
 
 # A square repeats the group's code for each of its lines.
 MOST_NODES_TRANSPOSED = 8
+MOVING_COST = 8  # instructions' worth of time, to read a vector and write one
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Walk:
 
 def elementwise(k: Context) -> Schedule:
     walk, inner = _choose_walk(k)
-    cost = product(walk.shape) * (len(k.group.nodes) + 2) // walk.lanes
+    cost = product(walk.shape) * (len(k.group.nodes) + MOVING_COST) // walk.lanes
     if not inner and (axis := _axis_to_transpose(k, walk)) is not None:
         return Schedule(_emit_squares(k, walk, axis), cost)
     _emit(k, walk, inner)

@@ -27,6 +27,8 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, pr
 BLOCK_COLUMNS, LEAST_BLOCK_UNITS = 128, 3
 # With several tasks each, threads that fall behind can be helped out by the others.
 TASKS_PER_THREAD = 4
+# A lone tile of rows only streams its weights, which goes best in fewer and wider blocks.
+LONE_TASKS_PER_THREAD, LONE_WIDENING = 2, 4
 # Roughly, in multiply-adds: bringing a weight in from afar, and finishing a sum.
 FETCH_COST, FINISH_COST = 3, 8
 
@@ -112,10 +114,13 @@ def _multiply(k: Context, p: Product) -> Schedule:
     units = ceil_div(p.columns, unit)
     most_units = minimum(units, max(BLOCK_COLUMNS // unit, LEAST_BLOCK_UNITS))
     most_rows = _most_rows(tiling, p, hint(most_units) * unit)
+    is_lone = 1 - minimum(p.rows // (TILE_ROWS + 1), 1)
+    most_units = minimum(units, most_units * (1 + is_lone * (LONE_WIDENING - 1)))
+    per_thread = TASKS_PER_THREAD + is_lone * (LONE_TASKS_PER_THREAD - TASKS_PER_THREAD)
 
     row_blocks = ceil_div(p.rows, most_rows)
     others = maximum(product(p.batch) * row_blocks, 1)
-    for_threads = ceil_div(TASKS_PER_THREAD * (THREADS - 1), others)
+    for_threads = ceil_div(per_thread * (THREADS - 1), others)
     wanted = maximum(ceil_div(units, most_units), for_threads)
     column_blocks = minimum(units, evened(wanted, others))
 
@@ -128,7 +133,7 @@ def _multiply(k: Context, p: Product) -> Schedule:
     stop = minimum(start + unit_count * unit, p.columns)
 
     row_stride = most_units * unit
-    sums = k.scratch(tiling.dtype, most_rows * row_stride)
+    sums = k.scratch(tiling.dtype, minimum(p.rows, most_rows) * row_stride)
     multiply_block(
         k, tiling, p, item, (first_row, rows, most_rows), (start, stop), Sums(sums, row_stride)
     )

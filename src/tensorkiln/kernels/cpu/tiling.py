@@ -18,6 +18,8 @@ TILE_ROWS = 6
 MOST_TILE_PANELS = 4
 MOST_BYTES_A_STEP_FROM_L2 = 128
 
+CODES = (*range(8), *range(-8, 0))  # what each pattern of four bits stands for
+
 Packing = Literal["plain", "pairs", "quads", "blocks"]
 
 
@@ -77,6 +79,9 @@ class Tiling:
 
     def widen(self, b: Builder, stored: Value, step: int) -> Value:
         """What a vector of the right operand holds for one of its line's steps."""
+        if self.packing == "blocks" and self.lanes == len(CODES):  # a step less than converting
+            table = b.convert(b.constant(CODES, dtypes.int32, self.lanes), self.dtype)
+            return b.look_up(table, stored >> 4 * step)
         if self.packing == "blocks":
             return b.convert(stored << 28 - 4 * step >> 28, self.dtype)
         if self.packing == "pairs":
