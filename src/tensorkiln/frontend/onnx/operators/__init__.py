@@ -50,8 +50,13 @@ def _read_until(op_type: str | None) -> None:
 
 
 def all_converters() -> Mapping[str, Sequence[Converter]]:
+    """The built-in ones, without those that a program has added."""
     _read_until(None)
-    return CONVERTERS
+    return {
+        name: versions
+        for name, versions in CONVERTERS.items()
+        if versions[0].function.__module__.startswith(__name__)
+    }
 
 
 def find_converter(op_type: str, opset: int) -> Converter | None:
