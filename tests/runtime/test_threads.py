@@ -16,7 +16,7 @@ import pytest
 from harness import HOST, assert_matches_at, build, graph_of, random, weight
 
 from tensorkiln import Executable, InputError, Program, compile, ops
-from tensorkiln.codegen import machine
+from tensorkiln.codegen import sharing
 from tensorkiln.compiler import compile_graph
 from tensorkiln.dtypes import int64
 
@@ -118,7 +118,7 @@ def test_a_child_forked_during_a_run_gets_workers_and_the_same_bits(image, expec
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_during_a_compile_can_compile(monkeypatch):
     monkeypatch.setenv("KILN_CACHE_BYTES", "0")
-    in_llvm, forked, as_written = threading.Event(), threading.Event(), machine._as_written
+    in_llvm, forked, as_written = threading.Event(), threading.Event(), sharing.as_written
 
     @contextlib.contextmanager
     def lingering():
@@ -136,7 +136,7 @@ def test_a_child_forked_during_a_compile_can_compile(monkeypatch):
         assert gc.isenabled()
         compile_and_check(5)
 
-    monkeypatch.setattr(machine, "_as_written", lingering)
+    monkeypatch.setattr(sharing, "as_written", lingering)
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     with ThreadPoolExecutor(1) as background:
         compiling = background.submit(compile_and_check, 4321)

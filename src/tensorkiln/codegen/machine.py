@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,13 +11,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tensorkiln.codegen import gpu_backend
+from tensorkiln.codegen import gpu_backend, sharing
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.targets import Target
-
-# Strength reduction takes a third of LLVM's time, and the builder has done its hoisting.
-# Scheduling and reassociating would reorder a tile that fills the registers, until it spills.
-SWITCHES = {"disable-lsr": True, "enable-misched": False, "x86-machine-combiner": False}
 
 EFFORT = 1  # kernels are as fast as at 2, and take a sixth less time to compile
 
@@ -25,14 +21,7 @@ EFFORT = 1  # kernels are as fast as at 2, and take a sixth less time to compile
 # disassembler and emulator knows. PTX gets the oldest version that has the processor, by default.
 GPU_FEATURES = {"amdgpu": "-real-true16", "cuda": ""}
 
-_switching = threading.Lock()
-
-# A fork waits for LLVM to finish its call, or the child could never compile. The last lock here is
-# taken first.
-for _lock in (llvm.ffi.lib._lock._lock, _switching):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+_idle_machines: dict[tuple[Target, int], list[Any]] = defaultdict(list)
 
 
 def llvm_version() -> str:
@@ -42,28 +31,35 @@ def llvm_version() -> str:
 def object_code(module: str, target: Target) -> bytes:
     if target.kind in GPU_FEATURES:
         return _for_gpu(module, target, "object")
-    machine = _machine(target, EFFORT)
-    with _prepared(module, machine) as parsed, _as_written():
-        return bytes(machine.emit_object(parsed))
+    return _for_cpu(module, target, EFFORT, as_object=True)
 
 
 def quick_object_code(module: str, target: Target) -> bytes:
     """For long code whose speed hardly matters. LLVM makes it in a tenth of the time."""
-    machine = _machine(target, effort=0 if target.architecture == "x86_64" else EFFORT)
-    with _prepared(module, machine) as parsed, _as_written():
-        return bytes(machine.emit_object(parsed))
+    effort = 0 if target.architecture == "x86_64" else EFFORT
+    return _for_cpu(module, target, effort, as_object=True)
 
 
 def assembly(module: str, target: Target) -> str:
     if target.kind in GPU_FEATURES:
         return _for_gpu(module, target, "assembly").decode()
-    machine = _machine(target, EFFORT)
-    with _prepared(module, machine) as parsed, _as_written():
-        return str(machine.emit_assembly(parsed))
+    return _for_cpu(module, target, EFFORT, as_object=False).decode()
 
 
 def data_layout(target: Target) -> str:
-    return str(_machine(target, EFFORT).target_data)
+    with _machine(target, EFFORT) as machine:
+        return str(machine.target_data)
+
+
+def _for_cpu(module: str, target: Target, effort: int, *, as_object: bool) -> bytes:
+    with (
+        _machine(target, effort) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(module, context) as parsed,
+    ):
+        _prepare(parsed, machine)
+        with sharing.as_written():
+            return sharing.emit(machine, parsed, as_object=as_object)
 
 
 def _for_gpu(module: str, target: Target, form: str) -> bytes:
@@ -81,30 +77,28 @@ def _for_gpu(module: str, target: Target, form: str) -> bytes:
 
 
 @contextmanager
-def _as_written() -> Iterator[None]:
-    """The switches are global, so they are put back for whoever else uses LLVM in this process."""
-    with _switching:
-        for name, wanted in SWITCHES.items():
-            llvm.set_option("", f"-{name}={str(wanted).lower()}")
-        try:
-            yield
-        finally:
-            for name, wanted in SWITCHES.items():
-                llvm.set_option("", f"-{name}={str(not wanted).lower()}")
+def _machine(target: Target, effort: int) -> Iterator[Any]:
+    """One that no other thread is using."""
+    idle = _idle_machines[target, effort]
+    try:
+        machine = idle.pop()
+    except IndexError:
+        _initialize()
+        machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, target.features, opt=effort, reloc="pic", codemodel="small"
+        )
+    yield machine
+    idle.append(machine)
 
 
 @cache
-def _machine(target: Target, effort: int) -> Any:
+def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=effort, reloc="pic", codemodel="small"
-    )
 
 
-def _prepared(module: str, machine: Any) -> Any:
+def _prepare(parsed: Any, machine: Any) -> None:
     """Variables move into registers and unused values go. The builder has done the rest."""
-    parsed = llvm.parse_assembly(module)
     parsed.data_layout = str(machine.target_data)
     with (
         llvm.create_pipeline_tuning_options(speed_level=0) as options,
@@ -115,4 +109,3 @@ def _prepared(module: str, machine: Any) -> Any:
         passes.add_aggressive_dce_pass()
         passes.add_simplify_cfg_pass()
         passes.run(parsed, builder)
-    return parsed

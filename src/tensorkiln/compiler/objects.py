@@ -1,4 +1,4 @@
-"""Has LLVM make machine code on another core, while Python is still writing further kernels."""
+"""Has LLVM make machine code on other cores, while Python is still writing further kernels."""
 
 import sys
 from collections.abc import Callable
@@ -8,12 +8,14 @@ from types import TracebackType
 from tensorkiln.codegen import Module, object_code, quick_object_code
 from tensorkiln.compiler import cache
 from tensorkiln.loops import Function, reachable
+from tensorkiln.runtime.system import usable_cores
 from tensorkiln.targets import Target
 
 # Each object costs LLVM a few milliseconds to set up, and this many lines take it about fifty.
 LEAST_LINES = 1000
-# LLVM's thread needs the GIL between its dozens of calls, and would wait 5 ms for it each time.
+# A thread in LLVM needs the GIL between its dozens of calls, and would wait 5 ms for it each time.
 SWITCH_SECONDS = 2**-12
+MOST_THREADS = 3  # Python can't write kernels fast enough for more
 
 
 class Objects:
@@ -23,7 +25,7 @@ class Objects:
         self.module = Module(target)
         self._waiting: list[Function] = []
         self._objects: list[Future[bytes]] = []
-        self._llvm = ThreadPoolExecutor(max_workers=1)
+        self._llvm = ThreadPoolExecutor(max_workers=min(usable_cores(), MOST_THREADS))
 
     def add(self, function: Function) -> None:
         """What it calls gets an object apart, which other models will find in the cache."""

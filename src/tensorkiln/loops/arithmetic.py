@@ -186,10 +186,10 @@ def _hoisting_order(value: Value) -> tuple[int, int]:
 
 
 def _fit(number: float, dtype: DType) -> float:
-    if dtype == dtypes.bool_:
+    if dtype.kind == "b":
         return bool(number)
-    if dtypes.is_float(dtype):
+    if dtype.kind not in "iu":
         return float(dtype.type(number))
     span = 1 << 8 * dtype.itemsize
-    lowest = int(dtypes.lowest(dtype))
+    lowest = -span // 2 if dtype.kind == "i" else 0
     return (int(number) - lowest) % span + lowest

@@ -14,7 +14,7 @@ from tensorkiln.kernels.cpu.vectors import sweep, transpose
 from tensorkiln.kernels.indexing import Index, split
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Value
-from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product, round_up
+from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product
 
 MOST_COLUMNS = 1024  # in a task, whose sums then stay in L1
 LINES_AT_ONCE = 8
@@ -26,7 +26,7 @@ def thin_matmul(k: Context) -> Schedule:
     batch, depth, columns = node.inputs[1].shape[:-2], node.inputs[0].shape[-1], node.shape[-1]
     row_shape, unit = node.shape[len(batch) : -1], 2 * k.target.lanes(node.dtype)
     units = ceil_div(columns, unit)
-    parts = minimum(round_up(ceil_div(columns, MOST_COLUMNS), THREADS), units)
+    parts = minimum(ceil_div(columns, MOST_COLUMNS * THREADS) * THREADS, units)
     *item, part = split(b, k.task, (*batch, parts))
     first, count = share(b, units, parts, part)
     span = first * unit, minimum((first + count) * unit, columns)

@@ -1,0 +1,65 @@
+"""Lets several threads use LLVM at once, beside forks and whoever else uses it in this process."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite.binding import ffi, set_option
+
+# Strength reduction takes a third of LLVM's time, and the builder has done its hoisting.
+# Scheduling and reassociating would reorder a tile that fills the registers, until it spills.
+SWITCHES = {"disable-lsr": True, "enable-misched": False, "x86-machine-combiner": False}
+
+_entrance, _changed = threading.Lock(), threading.Condition(threading.Lock())
+_users = 0
+
+
+@contextmanager
+def as_written() -> Iterator[None]:
+    """The switches are global, so the first thread in sets them, and the last restores them."""
+    with _entrance:
+        _count(1)
+    try:
+        yield
+    finally:
+        _count(-1)
+
+
+def _count(change: int) -> None:
+    global _users
+    with _changed:
+        before, _users = _users, _users + change
+        for name, wanted in SWITCHES.items() if 0 in (before, _users) else ():
+            set_option("", f"-{name}={str(wanted == bool(_users)).lower()}")
+        _changed.notify_all()
+
+
+def emit(machine: Any, module: Any, *, as_object: bool) -> bytes:
+    """Without llvmlite's lock. No other thread may be using the machine or the module's context."""
+    with ffi.OutputString() as error:
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, as_object, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+    code = ctypes.string_at(start, size)
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
+
+
+def _before_fork() -> None:
+    """A fork waits for LLVM to finish its calls, or the child could never compile."""
+    _entrance.acquire()
+    with _changed:
+        _changed.wait_for(lambda: not _users)
+    ffi.lib._lock._lock.acquire()
+
+
+def _after_fork() -> None:
+    ffi.lib._lock._lock.release()
+    _entrance.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
