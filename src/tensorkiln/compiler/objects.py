@@ -7,7 +7,7 @@ from types import TracebackType
 
 from tensorkiln.codegen import Module, object_code, quick_object_code
 from tensorkiln.compiler import cache
-from tensorkiln.loops import Function, reachable
+from tensorkiln.loops import Function
 from tensorkiln.runtime.system import usable_cores
 from tensorkiln.targets import Target
 
@@ -28,24 +28,35 @@ class Objects:
         self._llvm = ThreadPoolExecutor(max_workers=min(usable_cores(), MOST_THREADS))
 
     def add(self, function: Function) -> None:
-        """What it calls gets an object apart, which other models will find in the cache."""
         if function not in self.module:
-            self._submit([x for x in reachable([function])[1:] if x not in self.module])
-            self.module.define([function])
-            self._waiting.append(function)
-            if sum(map(self.module.lines_of, self._waiting)) >= LEAST_LINES:
-                self._flush()
+            self._add_callees(function)
+            self._queue(function, self._waiting)
 
     def add_driver(self, entry: Function) -> None:
         """`entry` only wraps the driver proper, which spends its time in what it calls."""
         (driver,) = entry.callees
-        self._flush()
-        self._submit([x for x in reachable([driver])[1:] if x not in self.module])
+        self._submit(self._waiting)
+        self._add_callees(driver)
         self._submit([driver, entry], quick_object_code)
 
-    def _flush(self) -> None:
-        self._submit(self._waiting)
-        self._waiting = []
+    def _add_callees(self, function: Function) -> None:
+        """They get objects apart, which other models will find in the cache."""
+        waiting: list[Function] = []
+
+        def visit(caller: Function) -> None:
+            for callee in (x for x in caller.callees if x not in self.module):
+                visit(callee)
+                self._queue(callee, waiting)
+
+        visit(function)
+        self._submit(waiting)
+
+    def _queue(self, function: Function, waiting: list[Function]) -> None:
+        self.module.define([function])
+        waiting.append(function)
+        if sum(map(self.module.lines_of, waiting)) >= LEAST_LINES:
+            self._submit(waiting)
+            waiting.clear()
 
     def _submit(
         self, functions: list[Function], generate: Callable[[str, Target], bytes] = object_code
