@@ -18,17 +18,27 @@ from tensorkiln.runtime.linker import Library
 CHAINS = 12  # enough independent sums to fill any processor's pipelines
 STREAMS = 8  # one core only reaches memory's speed while it reads several
 BYTES_PER_THREAD = 1 << 28
-TRIES = 20
+TRIES = 10
 
 
 class Limits(NamedTuple):
     flops: float  # in float32, each second
     bytes: float
 
-    def least_seconds(self, executable: kiln.Executable, feeds: Feeds) -> float:
-        """For the plain algorithms in float32. Winograd's and narrower weights can beat it."""
-        flops = sum(timing.flops for timing in executable._loaded().profile(feeds))
-        return max(flops / self.flops, _bytes_read(executable, feeds) / self.bytes)
+    def share(self, work: "Work", seconds: float) -> float:
+        return max(work.flops / self.flops, work.bytes / self.bytes) / seconds
+
+
+class Work(NamedTuple):
+    """For the plain algorithms. Winograd's, narrower weights and integers can beat the limits."""
+
+    flops: int
+    bytes: int
+
+
+def work_of(executable: kiln.Executable, feeds: Feeds) -> Work:
+    flops = sum(timing.flops for timing in executable._loaded().profile(feeds))
+    return Work(flops, _bytes_read(executable, feeds))
 
 
 def _bytes_read(executable: kiln.Executable, feeds: Feeds) -> int:

@@ -56,15 +56,12 @@ def print_row(label: str, cells: list[str], *last: str) -> None:
 
 
 def print_latencies(models: list[str], threads: int, rounds: int) -> dict[str, float]:
-    best = limits.measure(threads)
-    print(f"Limits: {best.flops / 1e9:.0f} GFLOP/s, and {best.bytes / 1e9:.1f} GB/s from memory\n")
-    print_row("median ms", list(ENGINES), "ratio", "of the limit")
-    ratios = {}
+    print_row("median ms", list(ENGINES), "ratio")
+    ratios, best_cases, measured = {}, {}, []
     for model in models:
-        executable = kiln.compile(zoo.path_of(model), threads=threads)
-        peers = {
-            name: ENGINES[name](zoo.path_of(model), threads) for name in engines_for(model)[1:]
-        }
+        path = zoo.path_of(model)
+        executable = kiln.compile(path, threads=threads)
+        peers = {name: ENGINES[name](path, threads) for name in engines_for(model)[1:]}
         runs = {"kiln": executable.run, **peers}
         for workload, feeds in workloads_of(model):
             timings = race({name: partial(run, feeds) for name, run in runs.items()}, rounds)
@@ -72,11 +69,21 @@ def print_latencies(models: list[str], threads: int, rounds: int) -> dict[str, f
             label = f"{model}, {workload}"
             ratios[label] = max(map(ours.ratio_to, theirs))
             milliseconds = [f"{1e3 * median(x.calls):.4g}" for x in timings.values()]
-            least = 0 if model in suite.MODELS else best.least_seconds(executable, feeds)
-            share = f"{least / median(ours.calls):.0%}" if least else ""
-            print_row(label, milliseconds, f"{ratios[label]:.2f}", share)
+            print_row(label, milliseconds, f"{ratios[label]:.2f}")
+            if model not in suite.MODELS:
+                best_cases[label] = limits.work_of(executable, feeds), min(ours.calls)
+                measured.append(limits.measure(threads))
     print_row("geometric mean", [], f"{geometric_mean(ratios.values()):.2f}")
+    if measured:
+        print_shares(limits.Limits(*map(max, zip(*measured, strict=True))), best_cases)
     return ratios
+
+
+def print_shares(best: limits.Limits, cases: dict[str, tuple[limits.Work, float]]) -> None:
+    """The machine's speed drifts, so its best moment is compared with each workload's best call."""
+    print(f"\nshare of {best.flops / 1e9:.0f} GFLOP/s, or of {best.bytes / 1e9:.1f} GB/s")
+    for label, case in cases.items():
+        print_row(label, [f"{best.share(*case):.0%}"])
 
 
 def cold_start(engine: str, path: Path, feeds: zoo.Feeds, threads: int) -> str:
