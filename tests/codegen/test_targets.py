@@ -1,11 +1,15 @@
 """Any machine can compile for every target, and gets that target's own vector instructions."""
 
 import re
+from dataclasses import replace
 
 import lanewise
 import pytest
+from harness import graph_of, weight
 
-from tensorkiln import codegen, dtypes, targets
+from tensorkiln import Executable, codegen, dtypes, ops, targets
+from tensorkiln.compiler import compile_graph
+from tensorkiln.dtypes import int32, uint8
 from tensorkiln.loops import Builder
 
 each_target = pytest.mark.parametrize("target", targets.TARGETS.values(), ids=targets.TARGETS)
@@ -64,3 +68,18 @@ def test_object_code_is_for_the_right_machine(target):
     code = codegen.object_code(module_of(abs, target), target)
     assert code[:4] == b"\x7fELF"
     assert int.from_bytes(code[18:20], "little") == ELF_MACHINES[target.architecture]
+
+
+@pytest.mark.parametrize(
+    ("family", "features", "factor", "instruction"),
+    [
+        (targets.AVX512, "+avx512vnni", "uint8", "vpdpbusd"),
+        (targets.AVX2, "+avxvnni", "uint8", "vpdpbusd"),
+        (targets.NEON, "+neon,+dotprod", "int8", "sdot"),
+    ],
+)
+def test_bytes_are_multiplied_in_one_instruction(family, features, factor, instruction):
+    target = replace(family, features=features, byte_factor=factor)
+    weights = weight(8, 8, dtype=int32)
+    graph = graph_of(lambda x: ops.matmul(ops.cast(x, int32), weights), x=(uint8, "n", 8))
+    assert instruction in Executable(compile_graph(graph, target), 1).assembly()

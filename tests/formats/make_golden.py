@@ -3,6 +3,7 @@
 cd tests && python -m formats.make_golden
 """
 
+import runpy
 from pathlib import Path
 
 from formats import samples
@@ -18,6 +19,9 @@ def main():
     program = samples.everything()
     executable = kiln.compile(program, target="cpu:x86-64-v3")
     things = {"program": program, "executable": executable, "array": samples.odd_floats()}
+    # A kernel keeps its file's name, which this way is a relative one.
+    builder, outputs = runpy.run_path("lang/test_operators.py")["summary_model"](offset=0.5)
+    things["kernel"] = builder.finish(outputs)
     for kind, thing in things.items():
         for format, suffix in SUFFIXES.items():
             if not (path := FOLDER / f"v{VERSION}-{kind}.{suffix}").exists():

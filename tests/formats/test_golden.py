@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from formats.make_golden import FOLDER, SUFFIXES
 from formats.samples import assert_gives_everything, odd_floats
+from harness import random
+from lang.test_operators import check_summary
 
 import tensorkiln as kiln
 
@@ -25,3 +27,8 @@ def test_an_array_of_version_1(suffix):
     array = kiln.load(FOLDER / f"v1-array.{suffix}")
     assert (array.dtype, array.shape) == (np.float32, (2, 2))
     assert array.tobytes() == odd_floats().tobytes()
+
+
+def test_a_users_kernel_of_version_1(suffix):
+    executable, x = kiln.compile(kiln.load(FOLDER / f"v1-kernel.{suffix}")), random(70, 5, 3)
+    check_summary(executable.run({"x": x}), x, offset=0.5)

@@ -56,6 +56,9 @@ def _offset_into(dtype: DType, x: Node, summed: range) -> Node | None:
     """What to add for `x` to fit in a byte. It is the same throughout each sum."""
     if _fits(x, dtype):
         return ops.constant(0, x.dtype)
+    low, high = _range_of(x)
+    if high - low <= 255:
+        return ops.constant(np.array(dtypes.lowest(dtype) - low).astype(x.dtype))
     if x.op.name != "sub" or x.inputs[1].op is not ops.BROADCAST:
         return None
     (low, high), (zero,) = _range_of(x.inputs[0]), x.inputs[1].inputs
