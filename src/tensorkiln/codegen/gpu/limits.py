@@ -17,7 +17,9 @@ from tensorkiln.targets import (
 
 ARRAY_ALIGNMENT = 16
 MOST_ARGUMENT_BYTES = 4 * KIB
-HOST_ONLY = frozenset({"call", "call_address", "function", "swap_float_mode"})
+HOST_ONLY = frozenset(
+    {"call", "call_address", "function", "keep_order", "look_up", "swap_float_mode"}
+)
 # What PTX takes for a name.
 NAME = re.compile(r"(?!WARP_SZ$)([A-Za-z]|_\w)\w*", re.ASCII)
 
