@@ -170,6 +170,11 @@ class Region:
     def __post_init__(self) -> None:
         object.__setattr__(self, "nodes", topological([self.result]))
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether it only gives its first parameter back."""
+        return self.result is self.parameters[0]
+
 
 def topological(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """The roots and what they depend on, operands first, short of the `known` nodes."""

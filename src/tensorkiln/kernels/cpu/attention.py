@@ -166,7 +166,7 @@ def _softmax(
             total.add(step, power)
         b.store(notes, row, b.select(b.below(0, memory), 1 / total.result(), 0))
 
-    if weight.result is weight.parameters[0]:
+    if weight.is_identity:
         return partial(b.load, notes)
     with b.range(height, name="row") as row:
         line, index = b.offset(scores.first, row * scores.row_stride), query(row)

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node, unflatten
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.padding import filled_run
+from tensorkiln.kernels.cpu.padding import filled_run, or_filler
 from tensorkiln.kernels.cpu.tasks import count_tasks, rows_of_task
 from tensorkiln.kernels.cpu.vectors import sweep
-from tensorkiln.kernels.indexing import is_inside
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.kernels.scalars import SCALARS
 from tensorkiln.loops import Value
@@ -104,14 +103,9 @@ def slide(
         *outer, first = window.source((*position, tile * pixels), unflatten(line, looped))
         for number, column in enumerate(columns):
             last = source.shape[-1] + window.pads[-1][1] - 1
-            pixel_at = (
-                *outer,
-                first + column if count == pixels else minimum(first + column, last),
-            )
-            address = source.address(image, pixel_at)
-            if filler is not None:
-                inside = is_inside(b, pixel_at, source.shape[2:], window.padded_axes)
-                address = b.select(inside, address, filler)
+            i = first + column if count == pixels else minimum(first + column, last)
+            address = source.address(image, at := (*outer, i))
+            address = or_filler(address, at, source.shape[2:], window.padded_axes, filler)
             b.store(table, line * len(columns) + number, address)
 
     for step in sweep(b, node.shape[1], k.target.lanes(node.dtype), unroll=1, part=channels):

@@ -24,8 +24,13 @@ def tap_address(
     k: Context, x: Node, index: Shape, padded: Sequence[bool], filler: Value | None
 ) -> Value:
     """The address of an element of `x`, or of the filler if the index is outside a padded axis."""
-    b = k.b
-    address = b.address(k.locate(x, index))
+    return or_filler(k.b.address(k.locate(x, index)), index[2:], x.shape[2:], padded, filler)
+
+
+def or_filler(
+    address: Value, position: Shape, sizes: Shape, padded: Sequence[bool], filler: Value | None
+) -> Value:
     if filler is None:
         return address
-    return b.select(is_inside(b, index[2:], x.shape[2:], padded), address, filler)
+    b = address.builder
+    return b.select(is_inside(b, position, sizes, padded), address, filler)

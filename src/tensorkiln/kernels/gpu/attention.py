@@ -46,7 +46,7 @@ class _Queries:
 
     def attend(self) -> None:
         weight: Region = self.node.attrs["weight"]
-        if weight.result is weight.parameters[0]:
+        if weight.is_identity:
             self._in_one_pass()
         else:
             self._in_two_passes(weight)
