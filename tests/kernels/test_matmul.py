@@ -37,6 +37,12 @@ def test_sizes_that_take_several_blocks(any_matmul, rows, depth, columns):
     assert_matches_at(any_matmul, rows=[rows], depth=[depth], columns=[columns])
 
 
+@pytest.mark.parametrize("depth", [1932, 1933, 8192, 11008, 14336])
+def test_sums_as_long_as_a_language_models(any_matmul, depth):
+    ones = {"a": np.ones((16, depth), np.float32), "b": np.ones((depth, 64), np.float32)}
+    np.testing.assert_array_equal(any_matmul.run(**ones)["y"], np.full((16, 64), depth))
+
+
 def test_nan_and_infinity_stay_in_their_own_rows_and_columns(any_matmul):
     a, b = random(7, 9), random(9, 19)
     a[6, 8], b[0, 18] = np.nan, np.inf

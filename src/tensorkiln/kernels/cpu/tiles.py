@@ -80,8 +80,10 @@ def _block_function(tiling: Tiling) -> Function:
     most = b.let("most", b.select(is_alone, maximum(taps * depth, 1), tiling.pass_depth))
     tap_passes = b.let("tap_passes", ceil_div(taps, maximum(most // depth, 1)))
     pass_taps = b.let("pass_taps", ceil_div(taps, tap_passes))
-    parts = b.let("parts", maximum(ceil_div(depth, most), 1))
-    part_depth = b.let("part_depth", round_up(ceil_div(depth, parts), UNROLL))
+    fewest = b.let("fewest", maximum(ceil_div(depth, most), 1))
+    part_depth = b.let("part_depth", round_up(maximum(ceil_div(depth, fewest), 1), UNROLL), low=1)
+    # Rounding each part up may leave nothing for the last few, so they are counted again.
+    parts = b.let("parts", maximum(ceil_div(depth, part_depth), 1))
     # While several tiles work on one panel, each fetches its share of the next from memory.
     pace = b.let("pace", tiling.line_bytes // tiles)
 
