@@ -46,6 +46,9 @@ SCHEDULES = {
     "avx2": schedule_of(targets.AVX2),
     "avx512": schedule_of(targets.AVX512),
     "neon": schedule_of(targets.NEON),
+    # With such caches, small inputs take the many blocks and passes that only large ones would.
+    "avx2, tiny caches": schedule_of(replace(targets.AVX2, l1_bytes=1024, l2_bytes=4096)),
+    "avx512, tiny caches": schedule_of(replace(targets.AVX512, l1_bytes=2560, l2_bytes=8192)),
 }
 
 

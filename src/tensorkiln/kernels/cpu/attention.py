@@ -12,18 +12,14 @@ from tensorkiln.abi import THREADS
 from tensorkiln.graph import Node
 from tensorkiln.kernels import math
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.tasks import share
+from tensorkiln.kernels.cpu.blocking import BLOCK_QUERIES, attention_blocks, attention_tasks
 from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
-from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Tiling
+from tensorkiln.kernels.cpu.tiling import Tiling
 from tensorkiln.kernels.cpu.vectors import Total, sweep, sweep_widths, transpose
 from tensorkiln.kernels.indexing import split
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Value
-from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, round_up
-
-# Packing costs as much as a dozen queries, so a task takes many if there are heads to go round.
-MOST_TASK_ROWS = 512
-BLOCK_ROWS = 8 * TILE_ROWS
+from tensorkiln.symbolic import Dim, Shape, ceil_div, minimum, product, round_up
 
 
 def attention(k: Context) -> Schedule:
@@ -36,20 +32,19 @@ def attention(k: Context) -> Schedule:
     sharing = _heads_sharing(k, batch)
     heads, rows = (*batch[:-1], *(size // sharing for size in batch[-1:])), sharing * length
 
-    wanted = ceil_div(2 * THREADS - 1, maximum(product(heads), 1))
-    chunks = maximum(ceil_div(rows, MOST_TASK_ROWS), minimum(wanted, rows // BLOCK_ROWS))
-    *position, chunk = split(b, k.task, (*heads, chunks))
-    first, count = share(b, rows, chunks, chunk)
+    chunks = attention_tasks(product(heads), rows, THREADS)
+    *position, chunk = split(b, k.task, (*heads, chunks.count))
+    first, count = chunks.piece(b.let, chunk)
 
     def head(member: Dim) -> Shape:
         return (*position[:-1], *(last * sharing + member for last in position[-1:]))
 
     key_panels = _pack_keys(k, tiling, keys, head(0))
     value_panels = _pack_values(k, tiling, values, head(0))
-    table = k.scratch(dtypes.int64, BLOCK_ROWS)
-    blocks = b.let("blocks", ceil_div(count, BLOCK_ROWS))
-    with b.range(blocks, name="block") as block:
-        start, height = share(b, count, blocks, block)
+    table = k.scratch(dtypes.int64, BLOCK_QUERIES)
+    blocks = attention_blocks(b.let, count)
+    with b.range(blocks.count, name="block") as block:
+        start, height = blocks.piece(b.let, block)
 
         def query(row: Dim) -> Shape:
             member, number = split(b, first + start + row, (sharing, length))
@@ -57,13 +52,13 @@ def attention(k: Context) -> Schedule:
 
         def times(left: Sums, inner: Dim, right: Right) -> Sums:
             stride = right.panels * tiling.width
-            sums = Sums(k.scratch(node.dtype, minimum(rows, BLOCK_ROWS) * stride), stride)
+            sums = Sums(k.scratch(node.dtype, minimum(rows, BLOCK_QUERIES) * stride), stride)
             with b.range(height, name="row") as row:
                 b.store(table, row, b.address(b.offset(left.first, row * left.row_stride)))
             multiply(b, tiling, Left(table, height, 1, inner), right, sums)
             return sums
 
-        loaded = Sums(k.scratch(node.dtype, BLOCK_ROWS * depth), depth)
+        loaded = Sums(k.scratch(node.dtype, BLOCK_QUERIES * depth), depth)
         with b.range(height, name="row") as row:
             index = query(row)
             for step in sweep(b, depth, tiling.lanes):
@@ -82,7 +77,7 @@ def attention(k: Context) -> Schedule:
 
     packed = product(heads) * memory * (depth + width)
     flops = 2 * rows * packed
-    return Schedule(product(heads) * chunks, cost=flops // tiling.lanes + packed, flops=flops)
+    return Schedule(product(heads) * chunks.count, cost=flops // tiling.lanes + packed, flops=flops)
 
 
 def _heads_sharing(k: Context, batch: Sequence[Dim]) -> int:
@@ -143,7 +138,7 @@ def _softmax(
     """
     b, node, lanes = k.b, k.anchor, k.target.lanes(k.anchor.dtype)
     memory, extras, weight = node.inputs[1].shape[-1], node.inputs[3:], node.attrs["weight"]
-    widths, notes = sweep_widths(lanes, unroll=2), k.scratch(node.dtype, BLOCK_ROWS)
+    widths, notes = sweep_widths(lanes, unroll=2), k.scratch(node.dtype, BLOCK_QUERIES)
 
     with b.range(height, name="row") as row:
         line, index = b.offset(scores.first, row * scores.row_stride), query(row)

@@ -5,11 +5,12 @@ tensor between the two never reaches memory. The rows where two bands meet are m
 """
 
 from tensorkiln import ops
+from tensorkiln.abi import THREADS
 from tensorkiln.kernels.context import Context
+from tensorkiln.kernels.cpu.blocking import band_channels, band_rows
 from tensorkiln.kernels.cpu.channelwise import Source, slide, tile_pixels, weighted
 from tensorkiln.kernels.cpu.padding import filled_run
 from tensorkiln.kernels.cpu.products import conv_product, multiply_block
-from tensorkiln.kernels.cpu.tasks import evened, share
 from tensorkiln.kernels.cpu.tiles import Sums
 from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Tiling
 from tensorkiln.kernels.cpu.vectors import sweep
@@ -22,13 +23,9 @@ from tensorkiln.symbolic import (
     ceil_div,
     clamp,
     hint,
-    maximum,
     minimum,
     product,
-    round_up,
 )
-
-MOST_CHANNELS = 192  # in a task. With more, a band that fits in the cache would have too few rows
 
 
 def fed_depthwise(k: Context) -> Schedule:
@@ -39,21 +36,17 @@ def fed_depthwise(k: Context) -> Schedule:
     tiling = Tiling(node.dtype, k.target, k.stored(weights))
     (images, channels, height, width), (*_, rows, columns) = node.shape, first.shape
 
-    chunks = ceil_div(channels, MOST_CHANNELS)
-    pitch = hint(round_up(ceil_div(channels, chunks), tiling.width))
-    stride, extent = window.strides[0], window.extents[0]
-    fitting = k.target.l2_bytes // 4 // (pitch * node.dtype.itemsize) // maximum(columns, 1)
-    tallest = maximum((fitting - extent) // stride + 1, extent)
-    chunks = ceil_div(channels, pitch)
-    bands = minimum(evened(ceil_div(height, tallest), images * chunks), height)
-    image, band, chunk = split(b, k.task, (images, bands, chunks))
-    top, count = share(b, height, bands, band)
+    chunks, stride, extent = band_channels(tiling, channels), window.strides[0], window.extents[0]
+    pitch, others = hint(chunks.step), images * chunks.count
+    bands = band_rows(tiling, height, columns * pitch, stride, extent, others, THREADS)
+    image, band, chunk = split(b, k.task, (images, bands.count, chunks.count))
+    top, count = bands.piece(b.let, band)
     span = chunk * pitch, minimum((chunk + 1) * pitch, channels)
 
     start = b.let("start", clamp(top * stride - window.pads[0][0], 0, rows))
     stop = clamp((top + count - 1) * stride + extent - window.pads[0][0], 0, rows)
     pixels = b.let("pixels", (stop - start) * columns)
-    band_pixels = minimum((tallest - 1) * stride + extent, rows) * columns
+    band_pixels = minimum((bands.capacity - 1) * stride + extent, rows) * columns
     fed = k.scratch(node.dtype, band_pixels * pitch)
 
     # A block's sums are still in L1 when they are finished.
@@ -87,4 +80,4 @@ def fed_depthwise(k: Context) -> Schedule:
     b.swap_float_mode(mode)
 
     steps = first.size * p.taps * p.depth + node.size * product(window.sizes)
-    return Schedule(images * bands * chunks, cost=steps // tiling.lanes, flops=2 * steps)
+    return Schedule(others * bands.count, cost=steps // tiling.lanes, flops=2 * steps)

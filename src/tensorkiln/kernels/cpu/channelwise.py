@@ -11,7 +11,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node, unflatten
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.cpu.padding import filled_run, or_filler
-from tensorkiln.kernels.cpu.tasks import count_tasks, rows_of_task
+from tensorkiln.kernels.cpu.partitions import count_tasks, rows_of_task
 from tensorkiln.kernels.cpu.vectors import sweep
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.kernels.scalars import SCALARS

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tensorkiln import ops
 from tensorkiln.graph import unflatten
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.tasks import GRAIN, count_tasks, rows_of_task
+from tensorkiln.kernels.cpu.partitions import GRAIN, count_tasks, rows_of_task
 from tensorkiln.kernels.cpu.vectors import sweep, transpose
 from tensorkiln.kernels.indexing import Index, as_index, nest
 from tensorkiln.kernels.kernel import Schedule

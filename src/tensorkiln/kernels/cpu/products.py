@@ -11,24 +11,18 @@ from tensorkiln import dtypes, ops
 from tensorkiln.abi import THREADS
 from tensorkiln.graph import Node, Op, unflatten
 from tensorkiln.kernels.context import Context
+from tensorkiln.kernels.cpu.blocking import matmul_blocks
 from tensorkiln.kernels.cpu.padding import filled_run, tap_address
-from tensorkiln.kernels.cpu.tasks import evened, share
 from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
-from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Packing, Tiling
+from tensorkiln.kernels.cpu.tiling import Packing, Tiling
 from tensorkiln.kernels.cpu.vectors import sweep
 from tensorkiln.kernels.indexing import split
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Value
 from tensorkiln.ops import specialized
 from tensorkiln.ops.specialized import BLOCK, BLOCK_MATMUL, BLOCK_WORDS
-from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product
+from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, product
 
-# A block's rows are read again for each block of columns, so that has many, and several tiles.
-BLOCK_COLUMNS, LEAST_BLOCK_UNITS = 128, 3
-# With several tasks each, threads that fall behind can be helped out by the others.
-TASKS_PER_THREAD = 4
-# A lone tile of rows only streams its weights, which goes best in fewer and wider blocks.
-LONE_TASKS_PER_THREAD, LONE_WIDENING = 2, 4
 # Roughly, in multiply-adds: bringing a weight in from afar, and finishing a sum.
 FETCH_COST, FINISH_COST = 3, 8
 
@@ -107,35 +101,20 @@ def conv_product(k: Context, node: Node) -> Product:
 
 
 def _multiply(k: Context, p: Product) -> Schedule:
-    """A task multiplies a block of rows by a block of columns, and finishes it in the cache."""
     b, node = k.b, k.anchor
     tiling = Tiling(node.dtype, k.target, k.stored(node.inputs[1]), PACKINGS.get(node.op, "plain"))
-    unit = tiling.panels_at_once() * tiling.width  # columns are shared out in whole tiles
-    units = ceil_div(p.columns, unit)
-    most_units = minimum(units, max(BLOCK_COLUMNS // unit, LEAST_BLOCK_UNITS))
-    most_rows = _most_rows(tiling, p, hint(most_units) * unit)
-    is_lone = 1 - minimum(p.rows // (TILE_ROWS + 1), 1)
-    most_units = minimum(units, most_units * (1 + is_lone * (LONE_WIDENING - 1)))
-    per_thread = TASKS_PER_THREAD + is_lone * (LONE_TASKS_PER_THREAD - TASKS_PER_THREAD)
-
-    row_blocks = ceil_div(p.rows, most_rows)
-    others = maximum(product(p.batch) * row_blocks, 1)
-    for_threads = ceil_div(per_thread * (THREADS - 1), others)
-    wanted = maximum(ceil_div(units, most_units), for_threads)
-    column_blocks = minimum(units, evened(wanted, others))
-
-    grid = (*p.batch, row_blocks, column_blocks)
+    blocks = matmul_blocks(tiling, product(p.batch), p.rows, p.columns, p.taps, p.depth, THREADS)
+    grid = (*p.batch, blocks.rows.count, blocks.columns.count)
     *batch, row_block, column_block = split(b, k.task, grid)
     item = tuple(batch)
-    first_row, rows = share(b, p.rows, row_blocks, row_block)
-    first_unit, unit_count = share(b, units, column_blocks, column_block)
-    start = first_unit * unit
-    stop = minimum(start + unit_count * unit, p.columns)
+    first_row, rows = blocks.rows.piece(b.let, row_block)
+    span = blocks.columns.piece(b.let, column_block)
+    start, stop = span.start, span.stop
 
-    row_stride = most_units * unit
-    sums = k.scratch(tiling.dtype, minimum(p.rows, most_rows) * row_stride)
+    max_rows, row_stride = blocks.rows.capacity, blocks.columns.capacity
+    sums = k.scratch(tiling.dtype, max_rows * row_stride)
     multiply_block(
-        k, tiling, p, item, (first_row, rows, most_rows), (start, stop), Sums(sums, row_stride)
+        k, tiling, p, item, (first_row, rows, max_rows), (start, stop), Sums(sums, row_stride)
     )
 
     with b.range(rows, name="row") as row:
@@ -168,14 +147,3 @@ def multiply_block(
     first_panel = b.offset(p.right(item), start // tiling.width * panel_stride)
     right = Right(first_panel, panel_stride, ceil_div(stop - start, tiling.width))
     multiply(b, tiling, Left(table, count, p.taps, p.depth), right, sums)
-
-
-def _most_rows(tiling: Tiling, p: Product, columns: int) -> int:
-    """A pass over the rows must fit in half of L2. Short sums should also still be in L1 after."""
-    target, size = tiling.target, tiling.dtype.itemsize
-    depth = max(hint(p.depth), 1)
-    distinct = depth * (p.taps if tiling.packing == "blocks" else min(p.taps, 3))  # windows overlap
-    left_fits = target.l2_bytes // 2 // (size * min(distinct, tiling.pass_depth))
-    # The longer the sums, the less it costs to fetch them back from L2.
-    sum_bytes = min(max(256 * depth * p.taps, target.l1_bytes // 2), 2 * target.l1_bytes)
-    return max(min(left_fits, sum_bytes // (size * max(columns, 1))) // TILE_ROWS, 1) * TILE_ROWS

@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from tensorkiln.abi import THREADS
 from tensorkiln.graph import unflatten
 from tensorkiln.kernels.context import Context
-from tensorkiln.kernels.cpu.tasks import share
+from tensorkiln.kernels.cpu.blocking import gemv_columns
 from tensorkiln.kernels.cpu.vectors import sweep, transpose
 from tensorkiln.kernels.indexing import Index, split
 from tensorkiln.kernels.kernel import Schedule
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product
 
-MOST_COLUMNS = 1024  # in a task, whose sums then stay in L1
 LINES_AT_ONCE = 8
 BYTES_AHEAD = 1024  # in each stream
 
@@ -25,16 +24,15 @@ def thin_matmul(k: Context) -> Schedule:
     b, node = k.b, k.anchor
     batch, depth, columns = node.inputs[1].shape[:-2], node.inputs[0].shape[-1], node.shape[-1]
     row_shape, unit = node.shape[len(batch) : -1], 2 * k.target.lanes(node.dtype)
-    units = ceil_div(columns, unit)
-    parts = minimum(ceil_div(columns, MOST_COLUMNS * THREADS) * THREADS, units)
-    *item, part = split(b, k.task, (*batch, parts))
-    first, count = share(b, units, parts, part)
-    span = first * unit, minimum((first + count) * unit, columns)
+    parts = gemv_columns(columns, unit, THREADS)
+    *item, part = split(b, k.task, (*batch, parts.count))
+    piece = parts.piece(b.let, part)
+    span = piece.start, piece.stop
     rows = [(*item, *unflatten(row, row_shape)) for row in range(hint(product(row_shape)))]
 
     mode = b.swap_float_mode("flush")
-    sums = k.scratch(node.dtype, len(rows) * MOST_COLUMNS)
-    homes = [b.offset(sums, row * MOST_COLUMNS) for row in range(len(rows))]
+    sums = k.scratch(node.dtype, len(rows) * parts.capacity)
+    homes = [b.offset(sums, row * parts.capacity) for row in range(len(rows))]
     (_along_depth if node.attrs["transposed"] else _along_columns)(
         k, tuple(item), rows, span, homes
     )
@@ -43,7 +41,9 @@ def thin_matmul(k: Context) -> Schedule:
         for step in sweep(b, columns, unit // 2, part=span):
             k.finish((*row, step.position), b.load(home, step.position - span[0]))
     steps = node.size * maximum(depth, 1)
-    return Schedule(product(batch) * parts, cost=8 * steps // unit, flops=2 * node.size * depth)
+    return Schedule(
+        product(batch) * parts.count, cost=8 * steps // unit, flops=2 * node.size * depth
+    )
 
 
 def _along_columns(

@@ -13,12 +13,12 @@ from functools import cache
 from typing import NamedTuple
 
 from tensorkiln import dtypes
-from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Tiling
+from tensorkiln.kernels.cpu.blocking import RowTiles, sum_passes
+from tensorkiln.kernels.cpu.tiling import TILE_ROWS, UNROLL, Tiling
 from tensorkiln.loops import Builder, Function, Value, pointer_to
-from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum, round_up
+from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum
 from tensorkiln.targets import CACHE_LINE
 
-UNROLL = 4
 # A lone tile is bound by memory. It fetches this many bytes ahead in the panels that it is reading.
 STREAMING_LEAD = 512
 
@@ -63,9 +63,7 @@ def _block_function(tiling: Tiling) -> Function:
     (table, rows, taps, depth), (right, panel_stride, panels), sums = _parameters(b, tiling)
     mode = b.swap_float_mode("flush")  # some processors take a hundred cycles over a subnormal
 
-    # Tiles differ by one row at most, because a last tile of one row would wait on its own sums.
-    tiles = b.let("tiles", ceil_div(rows, TILE_ROWS))
-    short, taller = b.let("short", rows // tiles), b.let("taller", rows % tiles)
+    tiles = RowTiles.of(b.let, rows)
     at_once = b.index(tiling.panels_at_once())
     for few in reversed(range(1, TILE_ROWS)):
         at_once = b.select(b.index(rows) <= few, tiling.panels_at_once(few), at_once)
@@ -75,22 +73,17 @@ def _block_function(tiling: Tiling) -> Function:
     )
     group = b.let("group", b.select(are_small, panels, at_once))
 
-    # A pass takes several whole taps, or else a part of one. A lone tile has nothing to reuse.
-    is_alone = b.index(tiles) <= 1
-    most = b.let("most", b.select(is_alone, maximum(taps * depth, 1), tiling.pass_depth))
-    tap_passes = b.let("tap_passes", ceil_div(taps, maximum(most // depth, 1)))
-    pass_taps = b.let("pass_taps", ceil_div(taps, tap_passes))
-    fewest = b.let("fewest", maximum(ceil_div(depth, most), 1))
-    part_depth = b.let("part_depth", round_up(maximum(ceil_div(depth, fewest), 1), UNROLL), low=1)
-    # Rounding each part up may leave nothing for the last few, so they are counted again.
-    parts = b.let("parts", maximum(ceil_div(depth, part_depth), 1))
+    is_alone = b.index(tiles.count) <= 1  # a lone tile has nothing to reuse, so takes one pass
+    longest = b.select(is_alone, maximum(taps * depth, 1), tiling.pass_depth)
+    tap_passes, parts = sum_passes(b.let, taps, depth, b.let("longest", longest, low=1))
     # While several tiles work on one panel, each fetches its share of the next from memory.
-    pace = b.let("pace", tiling.line_bytes // tiles)
+    pace = b.let("pace", tiling.line_bytes // tiles.count)
 
-    with b.range(ceil_div(taps, pass_taps), name="tap_pass") as tap_pass, b.range(parts) as part:
-        tap, skipped = b.let("tap", tap_pass * pass_taps), b.let("skipped", part * part_depth)
-        count = b.let("count", minimum(pass_taps, taps - tap))
-        length = b.let("length", minimum(part_depth, depth - skipped))
+    with b.range(tap_passes.count, name="tap_pass") as tap_pass, b.range(parts.count) as part:
+        (tap, count), (skipped, length) = (
+            tap_passes.piece(b.let, tap_pass),
+            parts.piece(b.let, part),
+        )
         done = b.let("done", tap * tiling.lines_per_tap(depth) + skipped)
         steps = b.let("steps", count * tiling.lines_per_tap(length))
         is_last_pass = b.index(done + steps) >= taps * tiling.lines_per_tap(depth)
@@ -103,11 +96,11 @@ def _block_function(tiling: Tiling) -> Function:
             )
             upcoming = b.select(is_alone, here + STREAMING_LEAD // tiling.stored.itemsize, upcoming)
             ahead = b.address(b.offset(right, b.let("upcoming", upcoming)))
-            with b.range(tiles, name="tile") as tile:
-                row = b.let("row", tile * short + minimum(tile, taller))
+            with b.range(tiles.count, name="tile") as tile:
+                row, height = tiles.piece(b.let, tile)
                 corner = b.offset(sums.first, row * sums.row_stride + panel * tiling.width)
                 b.call(
-                    _tile_address(b, tiling, b.select(b.below(tile, taller), short + 1, short)),
+                    _tile_address(b, tiling, b.index(height)),
                     *Left(b.offset(table, tap * rows + row), rows, count, length),
                     *Right(b.offset(right, here), panel_stride, minimum(group, panels - panel)),
                     *Sums(corner, sums.row_stride),

@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.loops import Builder, Value
-from tensorkiln.ops.specialized import BLOCK_WORDS, NIBBLES
+from tensorkiln.ops.specialized import BLOCK, BLOCK_WORDS, NIBBLES
 from tensorkiln.symbolic import Dim
 from tensorkiln.targets import Target
 
@@ -17,6 +17,7 @@ from tensorkiln.targets import Target
 TILE_ROWS = 6
 MOST_TILE_PANELS = 4
 MOST_BYTES_A_STEP_FROM_L2 = 128
+UNROLL = 4
 
 CODES = (*range(8), *range(-8, 0))  # what each pattern of four bits stands for
 
@@ -75,7 +76,8 @@ class Tiling:
         """
         step = self.panels_at_once() * self.width * self.dtype.itemsize
         is_hungry = step > MOST_BYTES_A_STEP_FROM_L2
-        return (self.target.l1_bytes * 2 // 3 if is_hungry else self.target.l2_bytes // 8) // step
+        room = self.target.l1_bytes * 2 // 3 if is_hungry else self.target.l2_bytes // 8
+        return max(room // step, BLOCK if self.packing == "blocks" else 1)  # a block is never cut
 
     def widen(self, b: Builder, stored: Value, step: int) -> Value:
         """What a vector of the right operand holds for one of its line's steps."""

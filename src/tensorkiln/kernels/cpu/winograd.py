@@ -7,12 +7,13 @@ point, and transforms the products back into tiles of the output, all within its
 from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes
+from tensorkiln.abi import THREADS
 from tensorkiln.dtypes import Array
 from tensorkiln.kernels.context import Context
+from tensorkiln.kernels.cpu.blocking import winograd_blocks
 from tensorkiln.kernels.cpu.padding import filled_run, tap_address
-from tensorkiln.kernels.cpu.tasks import evened, share
 from tensorkiln.kernels.cpu.tiles import Left, Right, Sums, multiply
-from tensorkiln.kernels.cpu.tiling import TILE_ROWS, Tiling
+from tensorkiln.kernels.cpu.tiling import Tiling
 from tensorkiln.kernels.cpu.vectors import Step, sweep
 from tensorkiln.kernels.indexing import split
 from tensorkiln.kernels.kernel import Schedule
@@ -20,30 +21,24 @@ from tensorkiln.loops import Builder, Value
 from tensorkiln.ops.specialized import winograd_transforms, winograd_window
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, minimum, product, round_up
 
-# Each weight is used once for every tile of a block. Fewer than this would wait on the weights.
-LEAST_BLOCK_TILES = 3 * TILE_ROWS
-
 
 def winograd(k: Context) -> Schedule:
     b, block = k.b, _Block(k)
-    chunks = k.anchor.inputs[1].shape[0]
-    blocks = ceil_div(product(block.grid), block.most_tiles)
-    # Sharing out the channels repeats the input's transform, so is only done to even out threads.
-    parts = minimum(chunks, evened(1, blocks))
-    part, number = split(b, k.task, (parts, blocks))
-    first, count = share(b, product(block.grid), blocks, number)
-    first_chunk, chunk_count = share(b, chunks, parts, part)
+    blocks, parts = block.blocks
+    part, number = split(b, k.task, (parts.count, blocks.count))
+    first, count = blocks.piece(b.let, number)
+    chunks = parts.piece(b.let, part)
 
     with b.range(count, name="tile") as row:
         block.transform_input(row, split(b, first + row, block.grid))
-    with b.range(first_chunk + chunk_count, start=first_chunk, name="chunk") as chunk:
+    with b.range(chunks.stop, start=chunks.start, name="chunk") as chunk:
         block.multiply(count, chunk)
         with b.range(count, name="tile") as row:
             block.transform_output(row, split(b, first + row, block.grid), chunk)
 
     steps = product(block.grid) * k.anchor.inputs[1].size
     direct_flops = 2 * 9 * block.inputs * k.anchor.size
-    return Schedule(parts * blocks, steps // block.tiling.lanes, direct_flops)
+    return Schedule(parts.count * blocks.count, steps // block.tiling.lanes, direct_flops)
 
 
 class _Block:
@@ -55,12 +50,12 @@ class _Block:
         self.tiling = tiling = Tiling(node.dtype, k.target, node.dtype)
         self.transforms = winograd_transforms(self.tile)
         self.span = len(self.transforms.inputs)
-        _, points, self.inputs, self.chunk = map(hint, node.inputs[1].shape)
+        chunks, points, self.inputs, self.chunk = map(hint, node.inputs[1].shape)
         self.grid = (node.shape[0], *(ceil_div(size, self.tile) for size in node.shape[2:]))
 
         tile_bytes = points * (self.inputs + self.chunk) * node.dtype.itemsize
-        fitting = k.target.l2_bytes // 2 // tile_bytes
-        self.most_tiles = max(fitting // TILE_ROWS * TILE_ROWS, LEAST_BLOCK_TILES)
+        self.blocks = winograd_blocks(tiling, product(self.grid), tile_bytes, chunks, THREADS)
+        self.most_tiles = hint(self.blocks.rows.capacity)
         self._transformed, self._products = map(self._matrices, (self.inputs, self.chunk))
         self._table = k.scratch(dtypes.int64, max(points, self.most_tiles))
         self._halfway = k.scratch(node.dtype, points * tiling.width)

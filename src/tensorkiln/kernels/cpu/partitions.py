@@ -1,9 +1,10 @@
-"""Ways to share a loop nest out among tasks."""
+"""Ways to cut a loop into pieces, for tasks or for caches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from tensorkiln.abi import THREADS
 from tensorkiln.kernels.indexing import split
 from tensorkiln.loops import Builder
 from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
@@ -13,13 +14,41 @@ GRAIN = 8192
 # With this many, it hardly matters that one thread gets a task more than another.
 MANY_TASKS_PER_THREAD = 8
 
+# `Builder.let`, which computes a size once. A test that gives numbers needs no builder.
+Let = Callable[[str, Dim], Dim]
 
-def share(b: Builder, total: Dim, parts: Dim, part: Dim) -> tuple[Dim, Dim]:
-    """The start and the length of one of `parts` nearly equal pieces."""
-    if parts == 1:
-        return 0, total
-    start = b.let("start", part * total // parts)
-    return start, b.let("length", (part + 1) * total // parts - start)
+
+class Piece(NamedTuple):
+    start: Dim
+    length: Dim
+
+    @property
+    def stop(self) -> Dim:
+        return self.start + self.length
+
+
+@dataclass(frozen=True)
+class Partition:
+    """`total` elements in `count` nearly equal pieces, each starting on a multiple of `unit`.
+
+    No piece is longer than `capacity`, so that is what a piece's scratch memory must hold.
+    """
+
+    total: Dim
+    count: Dim
+    capacity: Dim
+    unit: int = 1
+
+    def piece(self, let: Let, number: Dim) -> Piece:
+        if self.count == 1:
+            return Piece(0, self.total)
+        units = ceil_div(self.total, self.unit)
+        first = let("first", number * units // self.count)
+        length = let("length", (number + 1) * units // self.count - first)
+        if self.unit == 1:
+            return Piece(first, length)
+        start = first * self.unit
+        return Piece(start, minimum(start + length * self.unit, self.total) - start)
 
 
 def rows_per_task(row_size: Dim) -> Dim:
@@ -51,8 +80,8 @@ def rows_of_task(b: Builder, task: Dim, shape: Sequence[Dim], row_size: Dim) -> 
             yield (*outer, b.let("row", row, limit=length), *[0] * (len(shape) - last - 1))
 
 
-def evened(parts: Dim, others: Dim) -> Dim:
+def evened(parts: Dim, others: Dim, threads: Dim) -> Dim:
     """At least `parts`, so that `parts * others` tasks divide among the threads if they are few."""
-    are_few = 1 - minimum(parts * others // (MANY_TASKS_PER_THREAD * THREADS), 1)
-    are_uneven = minimum(others % THREADS, 1)
-    return parts + are_few * are_uneven * (-parts % THREADS)
+    are_few = 1 - minimum(parts * others // (MANY_TASKS_PER_THREAD * threads), 1)
+    are_uneven = minimum(others % threads, 1)
+    return parts + are_few * are_uneven * (-parts % threads)
