@@ -8,11 +8,13 @@ TEST_FLAGS ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 MODELS := core suite
+COUNT := 1000
+SEED := 0
 
 export KILN_ZOO
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-ray conformance lint format wheel models test-models test-gpu bench clean
+.PHONY: demo test test-ray conformance fuzz lint format wheel models test-models test-gpu bench clean
 .PHONY: gpu-tools gpu-compile
 
 demo: $(VENV)/.base
@@ -28,6 +30,9 @@ test-ray: $(VENV)/.ray
 
 conformance: $(VENV)/.dev
 	$(BIN)/python tools/conformance.py
+
+fuzz: $(VENV)/.dev
+	KILN_CHECKED=1 $(BIN)/python tools/fuzz.py --seed $(SEED) --count $(COUNT)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

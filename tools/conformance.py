@@ -8,37 +8,27 @@ Tests run in worker processes, so one that crashes or hangs is reported and the 
 
 import argparse
 import functools
-import multiprocessing
 import re
-import signal
 import sys
 import tomllib
 import unittest
 import warnings
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection, wait
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx.backend.test
+from workers import Outcome, Tests, run_in_workers
 
-from tensorkiln import KilnError, ops, parse_onnx
+from tensorkiln import ops, parse_onnx
 from tensorkiln.compat import onnx_backend
 from tensorkiln.graph import verify
 from tensorkiln.runtime.interface import decode_outputs, encode_inputs
 
 FAILURES = Path(__file__).with_name("conformance_failures.toml")
-LONGEST_TEST = 300  # seconds
-
-Tests = dict[str, Callable[[], None]]
-
-
-class Outcome(NamedTuple):
-    kind: Literal["passes", "refused", "differs", "crashes"]
-    detail: str = ""
 
 
 class Interpreted(onnx_backend.Backend):
@@ -79,55 +69,6 @@ def listed_failures() -> dict[str, str]:
 def is_surprise(name: str, outcome: Outcome) -> bool:
     listed = listed_failures().get(name, "passes")
     return outcome.kind not in (("differs", "passes") if listed == "may differ" else (listed,))
-
-
-def outcome_of(test: Callable[[], None]) -> Outcome:
-    try:
-        test()
-    except Exception as error:
-        detail = " ".join(str(error).split())[:300]
-        if isinstance(error, KilnError):
-            return Outcome("refused", detail)
-        if detail.startswith(("Not equal", "Arrays are not", "Items are not", "Unable to compare")):
-            return Outcome("differs", detail)
-        return Outcome("crashes", f"{type(error).__name__}: {detail}")
-    return Outcome("passes")
-
-
-def _serve(tests: Tests, connection: Connection) -> None:
-    while True:
-        name = connection.recv()
-        signal.alarm(LONGEST_TEST)
-        connection.send(outcome_of(tests[name]))
-        signal.alarm(0)
-
-
-def run_in_workers(tests: Tests, workers: int) -> Iterator[tuple[str, Outcome]]:
-    context = multiprocessing.get_context("fork")  # so that the tests are only generated once
-    waiting = deque(tests)
-    busy: dict[Any, tuple[Any, str]] = {}
-
-    def hand_out(connection: Connection, process: Any) -> None:
-        busy[connection] = process, waiting.popleft()
-        connection.send(busy[connection][1])
-
-    while waiting or busy:
-        while waiting and len(busy) < workers:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(tests, theirs), daemon=True)
-            process.start()
-            theirs.close()
-            hand_out(ours, process)
-        for connection in wait(list(busy)):
-            process, name = busy.pop(connection)
-            try:
-                yield name, connection.recv()
-            except EOFError:
-                process.join()
-                yield name, Outcome("crashes", f"its process ended with {process.exitcode}")
-            else:
-                if waiting:
-                    hand_out(connection, process)
 
 
 def main() -> int:

@@ -9,6 +9,7 @@ import zlib
 import conformance
 import onnx
 import pytest
+from workers import outcome_of
 
 from tensorkiln.compat import onnx_backend
 
@@ -39,7 +40,7 @@ def outcomes(backend, part, parts):
     tests = conformance.node_tests(backend)
     chosen = [name for name in tests if zlib.crc32(name.encode()) % parts == part]
     assert len(chosen) > 100
-    return {name: conformance.outcome_of(tests[name]) for name in chosen}
+    return {name: outcome_of(tests[name]) for name in chosen}
 
 
 def surprises(outcomes):

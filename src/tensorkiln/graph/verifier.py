@@ -25,37 +25,35 @@ def _verify_scope(graph: Graph, known: set[Symbol]) -> None:
     _check(known.issuperset(graph.input_symbols), "a body's input has a size that nothing sets")
     ports = {port.name: port for port in graph.inputs}
     for node in graph.nodes:
-        _check(known.isdisjoint(node.defines), f"{node} sets a symbol again")
-        _check(
-            not node.defines or node in graph.definitions, f"{node} is not listed as a definition"
-        )
+        _check(known.isdisjoint(node.defines), node, "sets a symbol again")
+        _check(not node.defines or node in graph.definitions, node, "is not listed as a definition")
         known.update(node.defines)
         _verify_node(node, known)
-        _check(node.op.name != "parameter", f"{node} is outside its region")
+        _check(node.op.name != "parameter", node, "is outside its region")
         if node.op.name == "input":
             port = ports.get(node.attrs["name"])
             matches = port and (carrier(port.dtype), len(port.shape)) == (
                 carrier(node.dtype),
                 node.rank,
             )
-            _check(bool(matches), f"{node} matches no declared input")
+            _check(bool(matches), node, "matches no declared input")
         for body in bodies_of(node):
             _verify_scope(body, set(known))
     for condition in graph.requirements:
-        _check(condition.symbols <= known, f"{condition} is unbound")
+        _check(condition.symbols <= known, condition, "is unbound")
 
 
 def verify_fused(fused: FusedGraph) -> None:
     """Every group must be whole, and read only what is stored before it runs."""
     stored = {node for node in fused.layouts if not node.inputs}
     for group in fused.groups:
-        _check(stored.issuperset(group.inputs), f"{group.root} reads what isn't stored yet")
+        _check(stored.issuperset(group.inputs), group.root, "reads what isn't stored yet")
         ready = set(group.inputs)
         for node in group.nodes:
-            _check(ready.issuperset(node.inputs), f"{node} lacks an operand in its group")
+            _check(ready.issuperset(node.inputs), node, "lacks an operand in its group")
             ready.add(node)
         order = fused.layouts[group.root].order
-        _check(sorted(order) == list(range(group.root.rank)), f"{group.root} has a bad layout")
+        _check(sorted(order) == list(range(group.root.rank)), group.root, "has a bad layout")
         stored.add(group.root)
     roots = {group.root for group in fused.groups}
     _check(roots.issuperset(fused.outputs.values()), "no group writes one of the outputs")
@@ -64,18 +62,19 @@ def verify_fused(fused: FusedGraph) -> None:
 
 def _verify_node(node: Node, known: set[Symbol]) -> None:
     inferred, _ = node.op.infer(*node.inputs, **node.attrs)
-    _check(inferred == node.type, f"{node} should have type {inferred}")
-    _check(all(type(n) is int or isinstance(n, Expr) for n in node.shape), f"{node}: odd size")
+    _check(inferred == node.type, node, "should have type", inferred)
+    _check(all(type(n) is int or isinstance(n, Expr) for n in node.shape), node, "has an odd size")
     for symbol in symbols_in((node.shape, node.attrs)):
-        _check(symbol in known, f"{node} uses {symbol}, which no input sets")
+        _check(symbol in known, node, f"uses {symbol}, which no input sets")
     for region in node.attrs.values():
         if isinstance(region, Region):
             for inner in region.nodes:
                 _verify_node(inner, known)
                 escapes = inner.op.name in ("input", "parameter") and inner not in region.parameters
-                _check(not escapes, f"a region of {node} reads {inner} from outside")
+                _check(not escapes, "a region of", node, "reads", inner, "from outside")
 
 
-def _check(holds: bool, fault: str) -> None:
+def _check(holds: bool, *fault: object) -> None:
+    """The fault comes in pieces, since printing a node takes longer than checking it."""
     if not holds:
-        raise AssertionError(f"invalid graph: {fault}")
+        raise AssertionError(f"invalid graph: {' '.join(map(str, fault))}")

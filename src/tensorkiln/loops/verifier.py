@@ -32,8 +32,9 @@ def verify(function: Function) -> None:
             if isinstance(statement, Value):
                 for operand in statement.operands:
                     check_visible(operand, visible)
-                types = ", ".join(str(operand.type) for operand in statement.operands)
-                check(_is_well_typed(statement), f"{statement.op}({types}) -> {statement.type}")
+                if not _is_well_typed(statement):  # naming a dtype takes longer than the check
+                    types = ", ".join(str(operand.type) for operand in statement.operands)
+                    check(False, f"{statement.op}({types}) -> {statement.type}")
                 check(statement.op != "break" or in_repeat, "a break is outside any repeat")
                 visible.add(statement)
             elif isinstance(statement, For):
