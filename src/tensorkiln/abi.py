@@ -55,14 +55,27 @@ class Frame(IntEnum):
 class Head(IntEnum):
     """The start of the workspace. A kernel that meets a bad index fills in the first three."""
 
-    CHECK = 0  # 1 + the number of the kernel's check that failed
+    CHECK = 0  # 1 + the number of the kernel's check that failed, or else an `Abort`
     INDEX = 1
     SIZE = 2
     CALLBACK = 8  # the runtime's `callback(message)`
     GROWABLES = 9  # the address of a record for each growable slot
+    CLOCK = 10  # the address of `clock_gettime`
+    # Only the calling thread writes these, so they keep clear of what the workers read.
+    FUEL = 16  # the work that is left before it next reads the clock
+    NEXT_POLL = 17  # in nanoseconds, or 0 until it first does
+    CALLERS_SCRATCH = 18  # by which a kernel tells that it is on that thread
 
 
-HEAD_BYTES = 128
+class Abort(IntEnum):
+    """Why a run ends at once. No further task starts after one of these."""
+
+    STOPPED = -1  # the runtime has an error to raise
+    OUT_OF_BOUNDS = -2  # `Head.INDEX` is an offset in bytes, and `Head.SIZE` the buffer's
+    NEGATIVE_TRIPS = -3  # `Head.INDEX` is a loop's count
+
+
+HEAD_BYTES = 256
 DIVERGED = -1  # as the size: only some threads of a user's kernel came to a barrier or a shuffle
 
 # `run` returns 0, or 1 + the number of the launch that met a bad index, or this after a callback's
@@ -70,7 +83,8 @@ DIVERGED = -1  # as the size: only some threads of a user's kernel came to a bar
 RAISED = -1
 
 # Requests other than the image's own. `GROW` takes a slot, a size and the bytes to keep, and gives
-# the new address. `POLL` lets Python handle signals, and on a GPU raises for any fault so far.
+# the new address. `POLL` lets Python handle signals and cancel the run. On a GPU it also raises
+# for any fault so far.
 GROW, POLL = -1, -2
 # For a GPU. `READ` and `COPY` take a destination, a source on the device and a count of bytes.
 # The first waits for all that was launched, and writes host memory. `REFUSED` takes the number of
@@ -122,16 +136,17 @@ SPACING = 16
 class Pool(IntEnum):
     """The thread pool's state. A seat for each thread follows it, and the caller has seat 0."""
 
-    WAIT = 0  # these four are the addresses of system functions
+    WAIT = 0  # these three are the addresses of system functions
     POST = 1
     YIELD = 2
-    CLOCK = 3
     BUSY = SPACING
-    KERNEL = 2 * SPACING  # these five describe the current job
+    KERNEL = 2 * SPACING  # these seven describe the current job
     ARGUMENTS = KERNEL + 1
     SEATS_IN_USE = KERNEL + 2
     SCRATCH = KERNEL + 3
     SCRATCH_STRIDE = KERNEL + 4
+    HEAD = KERNEL + 5
+    TASK_COST = KERNEL + 6
     SEATS = 3 * SPACING
 
 

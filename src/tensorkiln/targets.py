@@ -1,5 +1,6 @@
 """What the compiler knows about each machine. Schedules take every tile size from here."""
 
+import os
 from dataclasses import dataclass
 
 from tensorkiln.dtypes import DType
@@ -76,3 +77,8 @@ SIMULATED_WAVES = {"sim": 32, "sim:32": 32, "sim:64": 64}
 
 TARGETS = {target.name: target for target in (SSE, AVX2, AVX512, NEON)}
 GPU_TARGETS = {target.name: target for target in GPUS}
+
+
+def wants_bounds_checks() -> bool:
+    """Whether CPU code is to check every access."""
+    return os.environ.get("KILN_CHECKED", "") not in ("", "0")

@@ -99,3 +99,37 @@ def test_an_input_with_a_default_may_be_optional(client):
     x = np.float32([1, 2])
     assert_array_equal(client.run("defaulted", {"x": x}).as_numpy("y"), x + 10)
     assert_array_equal(client.run("defaulted", {"x": x, "bias": x[:1]}).as_numpy("y"), x + 1)
+
+
+ENDLESS = """
+    <ir_version: 10, opset_import: ["" : 21]>
+    g (int64[1] n, float[1] x) => (float[1] y) {
+      y = Loop(n, "", x) <body = b (int64 i, bool c, float[1] u) => (bool c, float[1] v) {
+        v = Neg(u)
+      }>
+    }
+"""
+
+
+def test_a_run_in_flight_ends_with_its_request_or_the_drain(tmp_path):
+    write_model(tmp_path, "loop", onnx.parser.parse_model(ENDLESS).SerializeToString())
+
+    def looping(trips):
+        return Request({"n": np.int64([trips]), "x": np.float32([2])})
+
+    async def start(model, request):
+        answer = model.ask(request)
+        while not model.backend._running:
+            await asyncio.sleep(0.01)
+        return answer
+
+    async def cancel_and_go_on(model):
+        answer = await start(model, endless := looping(2**62))
+        endless.cancel()
+        assert (await answer).error.status == Status.CANCELLED
+        assert (await model.ask(looping(3))).outputs["y"].tolist() == [-2]
+        return [await start(model, looping(2**62))]
+
+    with serving(tmp_path, drain_timeout=0.1) as served:
+        [left] = on_loop(cancel_and_go_on(served.server.model("loop")))
+    assert on_loop(asyncio.wait_for(left, 60)).error.status == Status.CANCELLED

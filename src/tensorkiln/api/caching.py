@@ -22,6 +22,7 @@ from tensorkiln.runtime import processor, system
 from tensorkiln.runtime.gpu.finding import exact_target
 from tensorkiln.runtime.host import is_native
 from tensorkiln.runtime.image import Image
+from tensorkiln.targets import wants_bounds_checks
 
 # Writing this much takes a few milliseconds. A larger entry is left to a thread, which waits for
 # the process to be idle for a while, so that it takes no core from the first runs.
@@ -55,7 +56,7 @@ class CachedModel:
         machine = (processor.feature_words(), system.cache_bytes(1), system.cache_bytes(2))
         # A GPU's code comes with a driver for this machine's architecture.
         host = machine if is_native(target) else system.architecture()
-        key = (images.release(), digest, exact_target(target), host, options)
+        key = (images.release(), digest, exact_target(target), host, wants_bounds_checks(), options)
         self._entry = Entry(msgspec.msgpack.encode(key, enc_hook=operator.index, order="sorted"))
 
     @staticmethod

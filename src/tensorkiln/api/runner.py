@@ -127,7 +127,9 @@ class Runner:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close(cancel_pending=kind is KeyboardInterrupt)
+        if kind is KeyboardInterrupt:
+            self._scheduler.queue.abandon()
+        self.close()
 
     def __repr__(self) -> str:
         queue = self._scheduler.queue

@@ -199,7 +199,8 @@ def function_address(w: Writer, value: Value) -> str:
 
 @emits("call")
 def call(w: Writer, value: Value) -> str:
-    return w.make(f"call i64 @{value.detail.name}({', '.join(map(w.typed, value.operands))})")
+    arguments, hint = ", ".join(map(w.typed, value.operands)), " cold" * value.detail.is_cold
+    return w.make(f"call i64 @{value.detail.name}({arguments}){hint}")
 
 
 @emits("call_address")

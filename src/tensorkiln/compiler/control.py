@@ -112,7 +112,7 @@ def _loop(run: GraphRun, node: Node) -> None:
             b.break_if(b.index(trip) >= limit)
         if node.attrs["conditional"]:
             b.break_if(~_is_set(driver, state[0].get()))
-        services.poll(trip)
+        services.poll()
         inputs = [*(part.get() for part in state), *captured]
         placers = [driver.growable_placer(pair + (trip + 1) % 2) for pair in pairs]
         placers += map(on_top_of, stacks)

@@ -4,21 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from tensorkiln import dtypes, ops
-from tensorkiln.abi import HEAD_BYTES, RUN, THREADS, Frame, Head, Pool, Tally, symbols_in_frame
+from tensorkiln.abi import HEAD_BYTES, RUN, THREADS, Frame, Head, Tally, symbols_in_frame
 from tensorkiln.compiler import control
 from tensorkiln.compiler.counting import shapes_to_count
 from tensorkiln.compiler.memory import SCRATCH_GAP, MemoryPlan, bytes_of
 from tensorkiln.compiler.services import Services
-from tensorkiln.compiler.threading import WORDS, launch_function
+from tensorkiln.compiler.threading import launch_function
 from tensorkiln.graph import FusedGraph, Group, Node
 from tensorkiln.kernels.lowering import Launch
+from tensorkiln.kernels.polling import FUEL, WORDS, nanoseconds
 from tensorkiln.loops import Builder, Function, Value, reachable
 from tensorkiln.runtime.image import Delivery
-from tensorkiln.symbolic import Dim, Symbol, symbols_of
+from tensorkiln.symbolic import Condition, Dim, Symbol, symbols_of
 
 # Work that is over in a couple of microseconds isn't worth handing to another core.
 LEAST_COST_FOR_THREADS = 16384
-CLOCK_MONOTONIC = 1
 
 Placer = Callable[[Dim], Value]  # gives an address for an output of that many bytes
 
@@ -27,10 +27,14 @@ class Driver:
     """Building one writes `function`. A launch's number is its position in `launches`."""
 
     def __init__(
-        self, model: FusedGraph, launches: Mapping[Group, Launch], plan: MemoryPlan
+        self,
+        model: FusedGraph,
+        launches: Mapping[Group, Launch],
+        plan: MemoryPlan,
+        is_checked: bool = False,
     ) -> None:
         self.b = b = Builder("infer")
-        self.plan, self._launches = plan, launches
+        self.plan, self._launches, self._is_checked = plan, launches, is_checked
         self._numbers = {group: number for number, group in enumerate(launches)}
         self._frame = b.parameter("frame", WORDS)
         self._symbols = symbols_in_frame(model.graph.inputs, model.appends)
@@ -47,7 +51,8 @@ class Driver:
         most = max((len(x.group.inputs) + len(x.symbols) for x in launches.values()), default=0)
         self._arguments = b.local(dtypes.int64, 2 + most)
         b.store(self._arguments, 0, self._workspace)
-        b.store(self._head, Head.CHECK, 0)
+        for field, word in {Head.CHECK: 0, Head.FUEL: FUEL, Head.NEXT_POLL: 0}.items():
+            b.store(self._head, field, word)
         self._run_model(model)
         self.function = _in_ieee_mode(b.function)
 
@@ -124,7 +129,11 @@ class Driver:
 
     def slot_address(self, node: Node, size: Dim) -> Value:
         number, is_growable = self.plan.slot_of[node]
-        return self.services.reserve(number, size) if is_growable else self._slots[number]
+        if is_growable:
+            return self.services.reserve(number, size)
+        if self._is_checked:
+            self.services.require(Condition(size, "<=", self.plan.slot_bytes[number], "its slot"))
+        return self._slots[number]
 
     def _launch(self, group: Group, addresses: list[Value]) -> None:
         b, launch, number = self.b, self._launches[group], self._numbers[group]
@@ -135,13 +144,13 @@ class Driver:
         if group in self.plan.needs_growable_scratch:
             stride = launch.scratch_bytes + SCRATCH_GAP
             scratch = self.services.reserve(self._growable_scratch, THREADS * stride)
+        elif self._is_checked:
+            self.services.require(Condition(launch.scratch_bytes, "<=", stride, "its scratch"))
         tasks, cost, flops = map(launch.size, (schedule.tasks, schedule.cost, schedule.flops))
-        threads = b.select(b.below(cost, LEAST_COST_FOR_THREADS), 1, THREADS)
-        job = b.address_of(kernel.function), b.address(self._arguments), scratch, stride
-        b.call(_step_function(), self._frame, number, flops, *job, tasks, threads)
-        if kernel.checks:
-            with b.when(b.load(self._head, Head.CHECK).differs(0)):
-                b.return_(1 + number)
+        job = b.address_of(kernel.function), b.address(self._arguments), scratch, stride, tasks
+        status = b.call(_step_function(), self._frame, number, flops, cost, THREADS, *job)
+        with b.when(status.differs(0)):
+            b.return_(status)
 
 
 class GraphRun:
@@ -206,26 +215,23 @@ def _in_ieee_mode(function: Function) -> Function:
 
 @cache
 def _step_function() -> Function:
-    """Launches a kernel, and keeps its tally if the run is being profiled."""
+    """Launches a kernel, and keeps its tally if the run is being profiled. Gives the status."""
     b = Builder("step")
     frame, number = b.parameter("frame", WORDS), b.size_parameter("number")
-    flops, *job = map(
-        b.parameter, ("flops", "kernel", "arguments", "scratch", "stride", "tasks", "threads")
-    )
-    pool, tallies = b.pointer(b.load(frame, Frame.POOL), dtypes.int64), b.load(frame, Frame.TALLIES)
-    with b.when(tallies.equals(0)):
-        b.return_(b.call(launch_function(), pool, *job))
-    timespec = b.local(dtypes.int64, 2)
-
-    def now() -> Value:
-        b.call(b.load(pool, Pool.CLOCK), CLOCK_MONOTONIC, timespec)
-        return b.load(timespec, 0) * 10**9 + b.load(timespec, 1)
-
-    start = now()
-    b.call(launch_function(), pool, *job)
-    tally = b.offset(b.pointer(tallies, dtypes.int64), number * len(Tally))
-    for field, amount in {Tally.NANOSECONDS: now() - start, Tally.FLOPS: flops}.items():
-        b.store(tally, field, b.load(tally, field) + amount)
+    flops, cost, threads = map(b.parameter, ("flops", "cost", "threads"))
+    job = [b.parameter(name) for name in ("kernel", "arguments", "scratch", "stride", "tasks")]
+    pool, head = (b.pointer(b.load(frame, x), dtypes.int64) for x in (Frame.POOL, Frame.WORKSPACE))
+    tallies, start = b.load(frame, Frame.TALLIES), b.variable(b.index(0))
+    with b.when(tallies.differs(0)):
+        start.set(nanoseconds(b, head))
+    threads = b.select(cost < LEAST_COST_FOR_THREADS, 1, threads)
+    b.call(launch_function(), pool, head, cost, *job, threads)
+    with b.when(tallies.differs(0)):
+        tally = b.offset(b.pointer(tallies, dtypes.int64), number * len(Tally))
+        amounts = {Tally.NANOSECONDS: nanoseconds(b, head) - start.get(), Tally.FLOPS: flops}
+        for field, amount in amounts.items():
+            b.store(tally, field, b.load(tally, field) + amount)
+    b.return_(b.select(b.load(head, Head.CHECK).differs(0), 1 + number, 0))
     return b.function
 
 

@@ -5,9 +5,8 @@ from functools import cache
 from tensorkiln import dtypes
 from tensorkiln.abi import COPY, FAULT_BYTES, POLL, RAISED, READ, REFUSED, TIMED, Frame, Gpu
 from tensorkiln.compiler.driver import Driver
-from tensorkiln.compiler.services import call_runtime
-from tensorkiln.compiler.threading import WORDS
 from tensorkiln.graph import Group
+from tensorkiln.kernels.polling import WORDS, call_runtime
 from tensorkiln.loops import Builder, Function, Value
 from tensorkiln.symbolic import Dim
 

@@ -18,7 +18,7 @@ from tensorkiln.compiler.weights import pack_weights
 from tensorkiln.graph import FusedGraph, Graph, Group, bodies_of
 from tensorkiln.kernels.lowering import Launch, Lowering
 from tensorkiln.runtime.image import Image
-from tensorkiln.targets import Target
+from tensorkiln.targets import Target, wants_bounds_checks
 
 Progress = Callable[[str, float], None]  # told each stage as it starts, and the share that is done
 
@@ -79,14 +79,15 @@ def _lower(
     target: Target,
     each_kernel: Callable[[loops.Function], None] | None = None,
 ) -> tuple[dict[Group, Launch], Driver]:
-    lowering, launches = Lowering(target), {}
+    is_checked = wants_bounds_checks() and not target.wave
+    lowering, launches = Lowering(target, is_checked), {}
     for part in fused.walk():
         for group in (group for group in part.groups if group.is_kernel):
             launches[group] = lowering.launch(group, part.layouts)
             if each_kernel:
                 each_kernel(launches[group].kernel.function)
     return launches, (GpuDriver if target.wave else Driver)(
-        fused, launches, plan_memory(fused, launches)
+        fused, launches, plan_memory(fused, launches), is_checked
     )
 
 
@@ -156,6 +157,7 @@ def compile_graph(
         row_mixing=row_mixing,
         overwrites=tuple(overwrites.items()),
         device_code=for_device,
+        is_checked=wants_bounds_checks(),
     )
 
 

@@ -4,16 +4,16 @@ from collections.abc import Iterable
 from functools import cache
 
 from tensorkiln import dtypes
-from tensorkiln.abi import GROW, POLL, RAISED, Growable, Head, Message
-from tensorkiln.compiler.threading import WORDS
+from tensorkiln.abi import GROW, RAISED, Growable, Head
+from tensorkiln.kernels.polling import WORDS, burn_fuel, call_runtime, is_aborted
 from tensorkiln.loops import Builder, Function, Value
 from tensorkiln.runtime.image import Request, TooLarge, Unmet
 from tensorkiln.symbolic import Condition, Dim, Shape, maximum
 
 # No machine holds this many elements, and sizes up to it leave room for arithmetic in 64 bits.
 MOST_ELEMENTS = 2.0**52
-# A loop lets Python look for Ctrl-C this often.
-TRIPS_BETWEEN_POLLS = 4096
+# What a loop's trip costs besides its kernels, in the units of `Schedule.cost`.
+TRIP_COST = 256
 
 
 class Services:
@@ -38,9 +38,10 @@ class Services:
         """The address of a growable slot that holds `size` bytes, with its first `keep` intact."""
         return self._unless_refused(self.b.call(_reserve_function(), self._head, slot, size, keep))
 
-    def poll(self, trip: Dim) -> None:
-        with self.b.when(self.b.index((trip + 1) % TRIPS_BETWEEN_POLLS).equals(0)):
-            self.call(POLL, ())
+    def poll(self) -> None:
+        burn_fuel(self.b, self._head, TRIP_COST)
+        with self.b.when(is_aborted(self.b, self._head)):
+            self.b.return_(RAISED)
 
     def require(self, condition: Condition, unless: Value | None = None) -> None:
         left, right = self.b.index(condition.left), self.b.index(condition.right)
@@ -57,15 +58,6 @@ class Services:
             elements *= self.b.convert(self.b.index(maximum(size, 1)), dtypes.float64)
         with self.b.when(elements > MOST_ELEMENTS):
             self.ask(TooLarge(origin, len(shape)), shape)
-
-
-def call_runtime(b: Builder, head: Value, number: int, words: Iterable[Value | Dim]) -> Value:
-    words = [number, 0, *words]
-    message = b.local(dtypes.int64, len(words))
-    for position, word in enumerate(words):
-        b.store(message, position, word)
-    b.call(b.load(head, Head.CALLBACK), message)
-    return b.load(message, Message.ANSWER)
 
 
 @cache

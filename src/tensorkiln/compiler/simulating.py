@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from functools import cache
 
-from tensorkiln import codegen, simulator
-from tensorkiln.abi import MANUAL
+from tensorkiln import codegen, dtypes, simulator
+from tensorkiln.abi import HEAD_BYTES, MANUAL, Head
 from tensorkiln.compiler.cache import object_code
 from tensorkiln.compiler.threading import launch_function, worker_function
 from tensorkiln.loops import Builder, Function
@@ -42,10 +42,14 @@ def host_device() -> ThreadedDevice:
 
 
 def _share_out() -> Function:
-    """The pool's `launch`, in the floating-point mode that its workers have."""
+    """The pool's `launch`, in the floating-point mode that its workers have. It never polls."""
     b = Builder(SHARE_OUT)
-    arguments = [b.parameter(x.detail, x.type) for x in launch_function().parameters]
+    pool, _, _, *job = launch_function().parameters
+    pool, *job = (b.parameter(x.detail, x.type) for x in (pool, *job))
+    head = b.local(dtypes.int64, HEAD_BYTES // 8)
+    b.store(head, Head.CHECK, 0)
+    b.store(head, Head.FUEL, dtypes.highest(dtypes.int64))
     mode = b.swap_float_mode()
-    b.call(launch_function(), *arguments)
+    b.call(launch_function(), pool, head, 0, *job)
     b.swap_float_mode(mode)
     return b.function

@@ -8,16 +8,16 @@ worker that hasn't started, so a sleeping or descheduled worker costs nothing bu
 from functools import cache
 
 from tensorkiln import dtypes
-from tensorkiln.abi import WORKER, Pool, Seat, State
-from tensorkiln.loops import Builder, Function, Value, pointer_to
+from tensorkiln.abi import WORKER, Head, Pool, Seat, State
+from tensorkiln.kernels.polling import WORDS, burn_fuel, is_aborted
+from tensorkiln.loops import Builder, Function, Value
 from tensorkiln.symbolic import Dim, minimum
-
-WORDS = pointer_to(dtypes.int64)
 
 # A worker spins for about a millisecond before it sleeps, which bridges the gap between two runs.
 # Between rounds it yields, in case there are more threads than cores.
 SPINS_IN_A_ROUND = 512
 ROUNDS_BEFORE_SLEEP = 64
+ROUND_COST = 1 << 14  # in the units of `Schedule.cost`
 
 
 def _seat(b: Builder, pool: Value, number: Dim) -> Value:
@@ -32,25 +32,30 @@ def _work_function() -> Function:
     kernel, arguments = b.load(pool, Pool.KERNEL), b.load(pool, Pool.ARGUMENTS)
     scratch = b.load(pool, Pool.SCRATCH) + b.load(pool, Pool.SCRATCH_STRIDE) * me
     seats = b.let("seats", b.load(pool, Pool.SEATS_IN_USE))
+    head, cost = b.pointer(b.load(pool, Pool.HEAD), dtypes.int64), b.load(pool, Pool.TASK_COST)
     with b.range(seats, name="turn") as turn:
         seat = _seat(b, pool, (me + turn) % seats)
         end = b.load(seat, Seat.END_TASK)
         with b.repeat():
             task = b.atomic_add(seat, Seat.NEXT_TASK, 1)
-            b.break_if(task >= end)
+            b.break_if((task >= end) | is_aborted(b, head))
             b.call(kernel, arguments, task, scratch)
+            with b.when(b.below(me, 1)):
+                burn_fuel(b, head, cost)
     return b.function
 
 
 @cache
 def launch_function() -> Function:
     b = Builder("launch")
-    pool = b.parameter("pool", WORDS)
+    pool, head, cost = b.parameter("pool", WORDS), b.parameter("head", WORDS), b.parameter("cost")
     kernel, arguments, scratch, stride = map(
         b.parameter, ("kernel", "arguments", "scratch", "stride")
     )
     tasks, threads = b.size_parameter("tasks"), b.size_parameter("threads")
     seats = b.let("seats", minimum(threads, tasks))
+    task_cost = b.apply("max", cost / b.apply("max", tasks, 1), 1)
+    b.store(head, Head.CALLERS_SCRATCH, scratch)
 
     has_pool = b.variable(b.index(seats) > 1)
     with b.when(has_pool.get()):
@@ -58,10 +63,14 @@ def launch_function() -> Function:
     with b.when(~has_pool.get()):  # there is little to do, or another run has the workers
         with b.range(tasks, name="task") as task:
             b.call(kernel, arguments, task, scratch)
+            burn_fuel(b, head, task_cost)
+            with b.when(is_aborted(b, head)):
+                b.return_()
         b.return_()
 
     job = {Pool.KERNEL: kernel, Pool.ARGUMENTS: arguments, Pool.SEATS_IN_USE: b.index(seats)}
-    for field, value in (job | {Pool.SCRATCH: scratch, Pool.SCRATCH_STRIDE: stride}).items():
+    job |= {Pool.SCRATCH: scratch, Pool.SCRATCH_STRIDE: stride}
+    for field, value in (job | {Pool.HEAD: b.address(head), Pool.TASK_COST: task_cost}).items():
         b.store(pool, field, value)
     with b.range(seats, name="seat") as number:
         b.store(_seat(b, pool, number), Seat.NEXT_TASK, number * tasks // seats)
@@ -81,6 +90,7 @@ def launch_function() -> Function:
                 b.break_if(b.atomic_load(seat, Seat.STATE).differs(State.WORKING))
                 b.pause()
             b.call(b.load(pool, Pool.YIELD))
+            burn_fuel(b, head, ROUND_COST)
     b.atomic_swap(pool, Pool.BUSY, 0)
     return b.function
 

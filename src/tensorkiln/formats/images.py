@@ -24,7 +24,7 @@ from tensorkiln.runtime.host import is_native, why_not_like, why_not_runnable
 from tensorkiln.runtime.image import Encoded, Image
 from tensorkiln.runtime.processor import feature_words
 from tensorkiln.symbolic import Atom, Call, Condition
-from tensorkiln.targets import Target
+from tensorkiln.targets import Target, wants_bounds_checks
 
 _CLASSES: tuple[Any, ...] = (
     *(Append, Target, Condition, signature.Port, signature.Slot, signature.Interface),
@@ -57,6 +57,7 @@ def encode_image(image: Image) -> Document:
     compiled = _Writer(RECORDS).encode({name: getattr(image, name) for name in names})
     stamp = {
         "release": release(),
+        "is_checked": image.is_checked,
         "target": image.target.name,
         "triple": host.triple,
         "cpu": host.cpu,
@@ -82,6 +83,8 @@ def why_not_suited(document: Document) -> str | None:
     stamp = document.content["stamp"]
     if stamp["release"] != release():
         return "another release of tensorkiln or LLVM compiled it"
+    if wants_bounds_checks() and not stamp["is_checked"]:
+        return "it was compiled without KILN_CHECKED"
     names = (stamp[key] for key in ("target", "triple", "cpu", "features"))
     target = Target(*names, vector_bytes=0, vector_registers=0)  # type: ignore[misc]
     if is_native(target.name):

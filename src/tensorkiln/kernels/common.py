@@ -26,7 +26,7 @@ def scan_row(k: Context, positions: dict[int, Dim]) -> None:
     b, node, axis = k.b, k.anchor, k.anchor.attrs["axis"]
     combine, identity = combiner_of(b, node)
     running = b.variable(b.splat(identity, b.lanes_in(*positions.values())))
-    with b.range(node.shape[axis]) as i:
+    with k.long_range(node.shape[axis], cost=4) as i:
         index = as_index(node.rank, positions | {axis: i})
         running.set(combine(running.get(), k.load(node.inputs[0], index)))
         k.finish(index, running.get())
@@ -35,8 +35,9 @@ def scan_row(k: Context, positions: dict[int, Dim]) -> None:
 def scatter_all(k: Context, positions: dict[int, Dim]) -> None:
     """Write an update for every index, in order, at one place along the other axes."""
     node, output = k.anchor, k.output
-    with nest(k.b, node.inputs[2].shape) as pick:
-        place, value = update_at(k, positions, pick)
+    *outer, last = node.inputs[2].shape or (1,)
+    with nest(k.b, outer) as first, k.long_range(last, cost=16) as i:
+        place, value = update_at(k, positions, (*first, i)[: node.inputs[2].rank])
         if combine := node.attrs["combine"]:
             value = SCALARS[combine](k.b.load(output.pointer, place), value)
         k.b.store(output.pointer, place, value)

@@ -1,17 +1,28 @@
 """What a template works with: a builder, the group's buffers, scratch memory and the hooks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 from tensorkiln import dtypes
-from tensorkiln.abi import THREADS
+from tensorkiln.abi import HEAD_BYTES, THREADS
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Group, Layout, Node, symbols_in
 from tensorkiln.kernels.elements import Buffer, Elements
 from tensorkiln.kernels.indexing import Index, source_index, view_index
 from tensorkiln.kernels.kernel import Kernel, Schedule
+from tensorkiln.kernels.polling import FUEL, StopPoints
 from tensorkiln.loops import Builder, Value, pointer_to
-from tensorkiln.symbolic import Dim, Symbol, cancel_remainders, round_up, symbols_of
+from tensorkiln.symbolic import (
+    Dim,
+    Symbol,
+    cancel_remainders,
+    minimum,
+    product,
+    prove_at_most,
+    round_up,
+    symbols_of,
+)
 from tensorkiln.targets import CACHE_LINE, Target
 
 
@@ -23,10 +34,15 @@ def symbols_of_group(group: Group, layouts: Mapping[Node, Layout]) -> tuple[Symb
 
 class Context:
     def __init__(
-        self, name: str, group: Group, layouts: Mapping[Node, Layout], target: Target
+        self,
+        name: str,
+        group: Group,
+        layouts: Mapping[Node, Layout],
+        target: Target,
+        is_checked: bool = False,
     ) -> None:
         self.name, self.group, self.layouts, self.target = name, group, layouts, target
-        self.b = Builder(name)
+        self.b, self._is_checked = Builder(name), is_checked
         self._scratch_bytes: Dim = 0
         self._checks: dict[tuple[int, str], int] = {}
         self._symbols = symbols_of_group(group, layouts)
@@ -41,14 +57,24 @@ class Context:
     def _take_parameters(self, stored: Sequence[Node]) -> tuple[Value, list[Value]]:
         """Set the task and the symbols. Gives pointers to the fault record and to the tensors."""
         b = self.b
-        arguments = b.parameter("arguments", pointer_to(dtypes.int64))
+        count = 1 + len(stored) + len(self._symbols)
+        arguments = self._bounded(b.parameter("arguments", pointer_to(dtypes.int64)), count)
         self.task = b.size_parameter("task")
-        self._scratch = b.parameter("scratch", pointer_to(dtypes.uint8))
-        fault, *words = (b.load(arguments, n) for n in range(1 + len(stored) + len(self._symbols)))
+        self.thread_scratch = b.parameter("scratch", pointer_to(dtypes.uint8))
+        head, *words = (b.load(arguments, n) for n in range(count))
         for symbol, word in zip(self._symbols, words[len(stored) :], strict=True):
             b.bind(symbol, word)
-        carriers = (dtypes.carrier(self.stored(node)) for node in stored)
-        return b.pointer(fault, dtypes.int64), list(map(b.pointer, words, carriers))
+        pointers = []
+        for node, word in zip(stored, words, strict=False):
+            pointer = b.pointer(word, dtypes.carrier(self.stored(node)))
+            size = product(self.layouts[node].stored_shape(node.shape))
+            pointers.append(self._bounded(pointer, size))
+        head = self._bounded(b.pointer(head, dtypes.int64), HEAD_BYTES // 8)
+        self._stop_points = StopPoints(b, head, self.thread_scratch)
+        return head, pointers
+
+    def _bounded(self, pointer: Value, count: Dim) -> Value:
+        return self.b.bounded(pointer, count) if self._is_checked else pointer
 
     @property
     def anchor(self) -> Node:
@@ -69,9 +95,27 @@ class Context:
 
     def scratch(self, dtype: DType, count: Dim) -> Value:
         """An array for this task alone. Its size mustn't depend on which task that is."""
-        start = self.b.offset(self._scratch, self._scratch_bytes)
+        start = self.b.offset(self.thread_scratch, self._scratch_bytes)
         self._scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
-        return self.b.pointer(start, dtype)
+        return self._bounded(self.b.pointer(start, dtype), count)
+
+    def allow_stop(self, cost: Dim) -> None:
+        """The run may be stopped here, in a task that has just done about that much work."""
+        self._stop_points.after(cost)
+
+    @contextmanager
+    def long_range(self, stop: Dim, *, start: Dim = 0, cost: int = 1) -> Iterator[Dim]:
+        """A loop that may take seconds, at `cost` a trip, and so allows stops between stretches."""
+        b, stretch = self.b, FUEL // cost // 16
+        if prove_at_most(stop - start, stretch):
+            with b.range(stop, start=start) as i:
+                yield i
+            return
+        with b.range(stop, start=start, step=stretch, name="stretch") as first:
+            end = minimum(first + stretch, stop)
+            with b.range(end, start=first) as i:
+                yield b.let("i", i, limit=stop)
+            self.allow_stop((end - first) * cost)
 
     def elements(self, given: Mapping[Node, Value] | None = None) -> Elements:
         return Elements(self.b, self._buffers, self._report, given or {})

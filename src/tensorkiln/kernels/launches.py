@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import DIVERGED, Grid
@@ -9,15 +11,22 @@ from tensorkiln.graph import Node, unflatten
 from tensorkiln.graph.procedures import Procedure, Step
 from tensorkiln.kernels.context import Context
 from tensorkiln.kernels.kernel import Schedule
+from tensorkiln.kernels.polling import StopPoints
 from tensorkiln.kernels.procedures import Checks, ProcedureWriter, report
 from tensorkiln.loops import Builder, Value
 from tensorkiln.ops.launches import Packed, sources
 from tensorkiln.symbolic import ceil_div, maximum, product
 
+if TYPE_CHECKING:
+    from tensorkiln.simulator.workbench import Workbench
+
 # Groups may differ in their work, so there are many tasks for threads to take from each other.
 MOST_TASKS = 256
 # What a thread's loops cost is unknown, so a launch that has any is taken to be worth sharing out.
 COST_OF_A_LOOP = 1 << 12
+COST_OF_A_TRIP = 16
+# The two words that follow a launch's `Grid`.
+HEAD, THREAD_SCRATCH = max(Grid) + 1, max(Grid) + 2
 
 
 def launch_on_gpu(k: Context) -> Schedule:
@@ -44,13 +53,15 @@ def launch_on_cpu(k: Context) -> Schedule:
     checks = Checks(inner.parameter("fault", k.fault.type), _numbering(k))
     given.update(zip(procedure.group_ids, map(inner.group_id, range(3)), strict=True))
     ProcedureWriter(inner, procedure, given, procedure.wave, checks, _strides(k)).write()
-    function, manual = simulator.native(inner.function, k.target, procedure.wave)
+    function, manual = simulator.native(inner.function, k.target, procedure.wave, _allow_stops)
 
     share = maximum(ceil_div(product(grid), MOST_TASKS), 1)
-    record = b.local(dtypes.int64, max(Grid) + 1)
+    record = b.local(dtypes.int64, THREAD_SCRATCH + 1)
     fields = {**dict(enumerate(grid, Grid.SIZES)), Grid.GROUPS_IN_TASK: share, Grid.SITE: 0}
     for field, value in fields.items():
         b.store(record, field, value)
+    b.store(record, HEAD, b.address(k.fault))
+    b.store(record, THREAD_SCRATCH, b.address(k.thread_scratch))
     b.store(record, Grid.ARGUMENTS, b.address(_addresses_of(b, [*arguments.values(), k.fault])))
     b.call(function, record, k.task, k.scratch(dtypes.int64, ceil_div(manual.scratch_bytes, 8)))
     with b.when(b.load(record, Grid.SITE).differs(0)):
@@ -59,6 +70,13 @@ def launch_on_cpu(k: Context) -> Schedule:
     return Schedule(
         ceil_div(product(grid), share), product(grid) * math.prod(procedure.group) * cost
     )
+
+
+def _allow_stops(b: "Workbench") -> None:
+    """A user's loop may never end."""
+    head, scratch = b.load(b.grid, HEAD), b.load(b.grid, THREAD_SCRATCH)
+    points = StopPoints(b, b.pointer(head, dtypes.int64), b.pointer(scratch, dtypes.uint8))
+    b.each_trip = partial(points.after, COST_OF_A_TRIP)
 
 
 def _addresses_of(b: Builder, values: Sequence[Value]) -> Value:

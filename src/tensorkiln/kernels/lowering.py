@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tensorkiln import ops
 from tensorkiln.graph import Group, Layout, Node, attribute_key, map_dims
 from tensorkiln.kernels import cpu, gpu
+from tensorkiln.kernels.bounds_checks import BoundsChecker
 from tensorkiln.kernels.context import Context, Template, symbols_of_group
 from tensorkiln.kernels.gpu.grid import GpuContext
 from tensorkiln.kernels.kernel import Kernel, Schedule
@@ -51,8 +52,8 @@ def template_for(group: Group, target: Target) -> Template:
 
 
 class Lowering:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, is_checked: bool = False) -> None:
+        self._target, self._checker = target, BoundsChecker() if is_checked else None
         self._kernels: dict[Hashable, Kernel] = {}
 
     def launch(self, group: Group, layouts: Mapping[Node, Layout]) -> Launch:
@@ -62,9 +63,12 @@ class Lowering:
             template = template_for(group, self._target)
             name = f"{template.__name__}_{len(self._kernels)}"
             context = (GpuContext if self._target.wave else Context)(
-                name, group, layouts, self._target
+                name, group, layouts, self._target, bool(self._checker)
             )
-            self._kernels[key] = context.kernel(template(context))
+            kernel = context.kernel(template(context))
+            if self._checker:
+                kernel = replace(kernel, function=self._checker.kernel(kernel.function))
+            self._kernels[key] = kernel
         return Launch(self._kernels[key], group, symbols)
 
 

@@ -1,13 +1,13 @@
 """Builds a function. A `with` statement opens a block, so a kernel reads like its own loop nest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
 from tensorkiln import dtypes
 from tensorkiln.loops.arithmetic import INDEX, Scope
-from tensorkiln.loops.ir import Block, For, Function, If, Operand, Repeat, Value, ValueType
+from tensorkiln.loops.ir import PURE, Block, For, Function, If, Operand, Repeat, Value, ValueType
 from tensorkiln.loops.threads import Threads
 from tensorkiln.symbolic import Dim, Symbol, ceil_div, prove_at_most, prove_below
 
@@ -97,6 +97,12 @@ class Builder(Threads):
         if isinstance(function, Function):
             return self._effect("call", values, detail=function)
         return self._effect("call_address", (function, *values))
+
+    def emit(
+        self, op: str, operands: Sequence[Value], type: ValueType, detail: object = None
+    ) -> Value:
+        """Any instruction, for those that rewrite a function."""
+        return (self._pure if op in PURE else self._effect)(op, operands, type, detail)
 
     def address_of(self, function: Function) -> Value:
         return self._pure("function", (), INDEX, function)

@@ -28,7 +28,7 @@ COMPARISONS = ("lt", "le", "eq", "ne")  # only `ne` is true of NaN
 PURE = frozenset(
     {*ARITHMETIC, *COMPARISONS, "select", "convert", "bitcast", "splat", "shuffle", "extract"}
     | {"dot_pairs", "dot_quads", "look_up", "any", "offset", "address", "pointer", "function"}
-    | {"local_id", "group_id", "group_count"}
+    | {"local_id", "group_id", "group_count", "bounded"}
 )
 # These stay where they are written.
 EFFECTS = frozenset(
@@ -148,12 +148,14 @@ class Function:
 
     One with a `group` is a GPU kernel instead. It has that many threads in each group along three
     axes, takes scalars and pointers to global memory, calls nothing, and returns nothing.
+    If it `is_cold`, its callers spill registers only on the path that calls it.
     """
 
     name: str
     parameters: list[Value]
     body: Block
     group: tuple[int, int, int] | None = None
+    is_cold: bool = False
 
     def instructions(self) -> Iterator[Value]:
         pending = list(reversed(self.body))

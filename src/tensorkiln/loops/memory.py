@@ -167,6 +167,10 @@ class Memory(Arithmetic):
         address = self.address(address) if address.type.space else address
         return self._pure("pointer", (address,), pointer_to(dtype))
 
+    def bounded(self, pointer: Value, count: Dim) -> Value:
+        """The same pointer, as the start of `count` elements. Only for code that is checked."""
+        return self._pure("bounded", (pointer, self.index(count)), pointer.type)
+
     def local(self, dtype: DType, count: int) -> Value:
         """A small array that lasts until the function returns."""
         return self._effect("local", (), pointer_to(dtype), count)

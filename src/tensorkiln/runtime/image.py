@@ -99,6 +99,7 @@ class Image:
     row_mixing: str | None = "its rows haven't been shown to be independent"  # None if they are
     overwrites: tuple[tuple[str, str], ...] = ()  # an output, and the input that it is written over
     device_code: DeviceCode | None = None
+    is_checked: bool = False  # whether it was compiled with `KILN_CHECKED`
 
     @property
     def host(self) -> Target:

@@ -24,7 +24,7 @@ class ThreadPool:
         self._state = np.zeros(Pool.SEATS + MOST_THREADS * Seat.SIZE + Seat.SIZE, np.int64)
         misalignment = self._state.ctypes.data // 8 % Seat.SIZE
         self._state = self._state[Seat.SIZE - misalignment :]
-        self._state[Pool.WAIT : Pool.CLOCK + 1] = system.thread_functions()
+        self._state[Pool.WAIT : Pool.YIELD + 1] = system.thread_functions()
         self._code: Library | None = None
         self.address: int = self._state.ctypes.data
         self._start_afresh()

@@ -9,6 +9,7 @@ import platform
 import signal
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -167,9 +168,17 @@ def forget_file_pages(mapping: mmap.mmap, start: int, length: int) -> None:
 
 
 def thread_functions() -> tuple[int, ...]:
-    """The addresses of `wait(semaphore)`, `post(semaphore)`, `yield()` and `clock(id, out)`."""
-    functions = (_libc.sem_wait, _libc.sem_post, _libc.sched_yield, _libc.clock_gettime)
-    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+    """The addresses of `wait(semaphore)`, `post(semaphore)` and `yield()`."""
+    return tuple(map(_address_of_function, (_libc.sem_wait, _libc.sem_post, _libc.sched_yield)))
+
+
+def clock_function() -> int:
+    """The address of `clock(id, out)`."""
+    return _address_of_function(_libc.clock_gettime)
+
+
+def _address_of_function(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def init_semaphore(address: int) -> None:

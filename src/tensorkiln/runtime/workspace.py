@@ -10,13 +10,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.abi import DIVERGED, GROW, POLL, RAISED, Growable, Head, Message
+from tensorkiln.abi import DIVERGED, GROW, POLL, RAISED, Abort, Growable, Head, Message
 from tensorkiln.binding import unmet_at_run_time
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InputError, OutOfMemoryError
+from tensorkiln.errors import InputError, KilnError, OutOfMemoryError
 from tensorkiln.hostcalls import HOST_FUNCTIONS
+from tensorkiln.runtime.cancellation import raise_if_cancelled
 from tensorkiln.runtime.image import Delivery, HostCall, Image, TooLarge, Unmet
 from tensorkiln.runtime.recycling import Block, with_headroom
+from tensorkiln.runtime.system import clock_function
 from tensorkiln.strings import StringTable
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
@@ -46,13 +48,16 @@ class Workspace:
         head = np.ndarray(max(Head) + 1, np.int64, self._block.memory)
         head[Head.CALLBACK] = ctypes.c_void_p.from_buffer(self._callback).value
         head[Head.GROWABLES] = self.host.growables.ctypes.data
+        head[Head.CLOCK] = clock_function()
 
     def error(self, status: int) -> BaseException:
         """Why the driver returned early."""
-        if status == RAISED:
+        check, *details = struct.unpack_from("3q", self._block.memory, 8 * Head.CHECK)
+        if status == RAISED or check == Abort.STOPPED:
             return self.host.take_error()
-        fault = struct.unpack_from("3q", self._block.memory, 8 * Head.CHECK)
-        return self.host.bad_index(status - 1, *fault)
+        if check < 0:
+            return self.host.failed_check(status - 1, Abort(check), *details)
+        return self.host.bad_index(status - 1, check, *details)
 
 
 class Host:
@@ -91,6 +96,16 @@ class Host:
             f"  The axis has {size} elements, so indices go from {lowest} to {size - 1}."
         )
 
+    def failed_check(self, launch: int, abort: Abort, number: int, size: int) -> KilnError:
+        step = self._image.steps[launch]
+        fault = f"goes out of bounds, at byte {number} of a buffer of {size}"
+        if abort is Abort.NEGATIVE_TRIPS:
+            fault = f"has a loop of {number} trips"
+        return KilnError(
+            f"The kernel '{step.kernel}', for {step.origin}, {fault}.\n"
+            "  This is a fault in tensorkiln. Please report it."
+        )
+
     def serve(self) -> Generator[None, Any, None]:
         """Is sent each message. No exception can pass through native code, so errors are kept.
 
@@ -101,6 +116,7 @@ class Host:
             try:
                 while True:
                     message = yield
+                    raise_if_cancelled()
                     words = map(message.__getitem__, count(len(Message)))
                     message[Message.ANSWER] = self._answer(message[Message.REQUEST], words)
             except GeneratorExit:

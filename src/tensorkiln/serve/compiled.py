@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tensorkiln.api.saving import load_program
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ClosedError, InputError, ModelError, QueueFullError
 from tensorkiln.formats.files import is_saved_file
+from tensorkiln.runtime.cancellation import RunCancelledError
 from tensorkiln.runtime.runner import queue
 from tensorkiln.runtime.runner.scheduler import Execute, Replica
 from tensorkiln.serve.backend import Host, Request, Respond, Response, ServeError, Source, Status
@@ -128,7 +129,7 @@ class Compiled:
         except (QueueFullError, ClosedError) as error:
             raise self._explained(error) from None
         self._unanswered[future] = request, respond
-        request.on_cancel = future.cancel
+        request.on_cancel = cast(queue.Request, future).abandon
         future.add_done_callback(self._on_done)
 
     def _run_batch(self, execute: Execute, batch: Sequence[queue.Request]) -> None:
@@ -163,7 +164,7 @@ class Compiled:
         if future not in self._unanswered:
             return
         request, respond = self._unanswered.pop(future)
-        if future.cancelled():
+        if future.cancelled() or isinstance(future.exception(), RunCancelledError):
             respond(Response(error=ServeError("The request was cancelled.", Status.CANCELLED)))
         elif error := future.exception():
             respond(Response(error=self._explained(error)))
@@ -188,6 +189,9 @@ class Compiled:
         return as_serve_error(error)
 
     async def close(self) -> None:
+        """Any request that is left has outlasted the drain timeout."""
+        for future in list(self._unanswered):
+            cast(queue.Request, future).abandon()
         await asyncio.to_thread(self._runner.close, cancel_pending=True)
         del self._runner  # it refers back to this, and the weights shouldn't wait for a collection
 

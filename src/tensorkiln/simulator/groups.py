@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorkiln import dtypes
@@ -33,9 +34,16 @@ def checked(kernel: Function, wave: int) -> Task:
     return _CheckedGroups(kernel, wave).write()
 
 
-def native(kernel: Function, target: Target, wave: int = NATIVE_WAVE) -> Task:
-    """It finds accesses that are out of bounds, and divergence."""
-    return _NativeGroups(kernel, wave, target.lanes(dtypes.float32)).write()
+def native(
+    kernel: Function,
+    target: Target,
+    wave: int = NATIVE_WAVE,
+    prepare: Callable[[Workbench], None] = lambda _: None,
+) -> Task:
+    """It finds accesses that are out of bounds, and divergence. `prepare` writes its start."""
+    groups = _NativeGroups(kernel, wave, target.lanes(dtypes.float32))
+    prepare(groups.b)
+    return groups.write()
 
 
 class _Groups(ABC):

@@ -1,14 +1,13 @@
 """The function that a kernel is rewritten into, with its scratch memory and its sites."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tensorkiln import dtypes
 from tensorkiln.abi import Grid, Site
 from tensorkiln.dtypes import DType
 from tensorkiln.loops import Builder, For, Function, Statement, Value, ValueType, pointer_to
-from tensorkiln.loops.ir import PURE
 from tensorkiln.simulator.arrays import find_arrays, pointer_of, size_of
 from tensorkiln.simulator.blocks import operands_of, statements
 from tensorkiln.simulator.checks import ARRAY_ALIGNMENT, BLOCK, WORDS, Head
@@ -40,6 +39,7 @@ class Workbench(Builder):
         self.plan, self.arrays = Plan(kernel), find_arrays(kernel)
         self.carried = self._find_carried()
         self.sites: list[Site] = []
+        self.each_trip: Callable[[], None] = lambda: None  # writes the start of every `repeat`
         self.values: dict[Value, Value] = {}  # the kernel's uniform values, as they are here
 
         self.grid, self.task = self.parameter("grid", WORDS), self.size_parameter("task")
@@ -100,6 +100,12 @@ class Workbench(Builder):
         ):
             yield [x, y, z]
 
+    @contextmanager
+    def repeat(self) -> Iterator[None]:
+        with super().repeat():
+            self.each_trip()
+            yield
+
     def marks(self) -> Value:
         return self.place("marks", dtypes.int16, 2 * self.seats)
 
@@ -119,8 +125,7 @@ class Workbench(Builder):
     def emit(
         self, op: str, operands: Sequence[Value], type: ValueType, detail: object = None
     ) -> Value:
-        make = self._pure if op in PURE else self._effect
-        return make(op, operands, on_host(type), detail)
+        return super().emit(op, operands, on_host(type), detail)
 
     def copy(self, value: Value, operands: Sequence[Value]) -> Value:
         """One of the kernel's instructions, with other operands."""

@@ -89,7 +89,7 @@ class SessionOptions(_Options):
 
 
 class RunOptions(_Options):
-    """With `terminate` set, a run fails instead of starting."""
+    """Setting `terminate`, from any thread, ends the runs that were given these options."""
 
     only_execute_path_to_fetches = False
     terminate = False

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from tensorkiln.frontend.onnx.files import open_model
 from tensorkiln.frontend.onnx.ordering import weight_names
 from tensorkiln.frontend.onnx.protos import ValueInfoProto, text
 from tensorkiln.runtime.arguments import unknown_name
+from tensorkiln.runtime.cancellation import cancelled_when
 
 Names = Sequence[str] | None
 Feeds = Mapping[str, Any]
@@ -81,7 +83,9 @@ class InferenceSession:
                 raise InputError(unknown_name("output", name, list(self._output_names)))
         if not hasattr(feeds, "items"):
             raise InputError(f"input_feed must be a dict, not a {type(feeds).__name__}.")
-        results = self._variants.run({name: unwrapped(x) for name, x in feeds.items()}, out)
+        given = {name: unwrapped(x) for name, x in feeds.items()}
+        with cancelled_when(lambda: bool(options.terminate)) if options else nullcontext():
+            results = self._variants.run(given, out)
         return [results[name] for name in names or self._output_names]
 
     def run_async(

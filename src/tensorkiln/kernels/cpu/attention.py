@@ -74,6 +74,7 @@ def attention(k: Context) -> Schedule:
             for step in sweep(b, width, tiling.lanes):
                 result = b.load(results.first, row * results.row_stride + step.position)
                 k.finish((*index, step.position), result if scale is None else result * scale)
+        k.allow_stop(height * memory * (depth + width) // tiling.lanes)
 
     packed = product(heads) * memory * (depth + width)
     flops = 2 * rows * packed

@@ -62,9 +62,13 @@ def reduce(k: Context) -> Schedule:
         def in_pieces(size: Dim, most: int, piece: Callable[[Dim, Dim], Value]) -> Value:
             if prove_at_most(size, most):
                 return piece(0, size)
-            return over(
-                ceil_div(size, most), lambda n: piece(n * most, minimum((n + 1) * most, size))
-            )
+
+            def term(n: Dim) -> Value:
+                first, stop = n * most, minimum((n + 1) * most, size)
+                k.allow_stop(stop - first)
+                return piece(first, stop)
+
+            return over(ceil_div(size, most), term)
 
         def looped_piece(first: Dim, stop: Dim) -> Value:
             def term(i: Dim) -> Value:

@@ -24,15 +24,15 @@ def argsort(k: Context) -> Schedule:
         entry = partial(sort_entry, k, positions)
         with b.when(b.below(0, count)):
             # The heap's top is the last of the best so far, so most later elements lose to it.
-            with b.range(count) as i:
+            with k.long_range(count) as i:
                 heap.put(i, entry(i))
-            with b.range(count // 2) as i:
+            with k.long_range(count // 2, cost=STEPS_PER_ELEMENT) as i:
                 heap.sink(count // 2 - 1 - i, heap.get(count // 2 - 1 - i), count)
-            with b.range(x.shape[axis], start=count) as i:
+            with k.long_range(x.shape[axis], start=count, cost=STEPS_PER_ELEMENT) as i:
                 candidate = entry(i)
                 with b.when(candidate[0] < heap.get(0)[0]):
                     heap.sink(0, candidate, count)
-            with b.range(count) as i:
+            with k.long_range(count, cost=STEPS_PER_ELEMENT) as i:
                 last = count - 1 - i
                 k.finish(as_index(x.rank, positions | {axis: last}), heap.get(0)[1])
                 heap.sink(0, heap.get(last), last)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from tensorkiln import dtypes
 from tensorkiln.abi import FAULT_BYTES
@@ -29,6 +30,10 @@ class GpuContext(Context):
             b.extent(pointer, node.size)
         self.task = b.let("task", b.group_id())
         return fault, pointers
+
+    def long_range(self, stop: Dim, *, start: Dim = 0, cost: int = 1) -> Any:
+        """A GPU's kernel can't be stopped."""
+        return self.b.range(stop, start=start)
 
 
 def thread_of(b: Builder) -> Symbol:

@@ -30,6 +30,12 @@ class Request(Future[Any]):
         self.arrival = time.monotonic()
         self.deadline = math.inf
         self.queue: RequestQueue | None = None
+        self.is_abandoned = False
+
+    def abandon(self) -> None:
+        """Cancel it. If it has started, its run ends as soon as no other request needs that."""
+        self.is_abandoned = True
+        self.cancel()
 
     def cancel(self) -> bool:
         if self.queue is None or not self.queue.withdraw(self):
@@ -148,6 +154,14 @@ class RequestQueue:
             pending = list(self._waiting) if cancel_pending else []
         for request in pending:
             request.cancel()
+
+    def abandon(self) -> None:
+        """Close, and end even the runs that are in flight."""
+        self.close(cancel_pending=True)
+        with self._lock:
+            started = [request for batch in self._started.values() for request in batch]
+        for request in started:
+            request.abandon()
 
     def reset_after_fork(self) -> None:
         started = (request for batch in self._started.values() for request in batch)

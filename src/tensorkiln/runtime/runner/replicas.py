@@ -11,6 +11,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import KilnError
 from tensorkiln.runtime import system
 from tensorkiln.runtime.arguments import check_output_shape
+from tensorkiln.runtime.cancellation import RunCancelledError, cancelled_when
 from tensorkiln.runtime.devices import Place, Placement, place_on_gpus, place_replicas
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.interface import decode_outputs
@@ -71,8 +72,9 @@ class _Executor:
             outcomes.reverse()
             for request in batch:
                 request.succeed(outcomes.pop())
-        elif len(batch) == 1:
-            batch[0].fail(outcomes)
+        elif len(batch) == 1 or isinstance(outcomes, RunCancelledError):
+            for request in batch:
+                request.fail(outcomes)
         else:
             # Native code doesn't say whose row was at fault. Halving finds it in few runs.
             self.execute(batch[: len(batch) // 2])
@@ -80,7 +82,8 @@ class _Executor:
 
     def _attempt(self, batch: Sequence[Request]) -> list[Outputs] | BaseException:
         try:
-            results = self._run([request.payload for request in batch])
+            with cancelled_when(lambda: all(request.is_abandoned for request in batch)):
+                results = self._run([request.payload for request in batch])
             if interface := self._engine.image.interface:
                 return [decode_outputs(interface, result) for result in results]
         except (KilnError, MemoryError) as error:

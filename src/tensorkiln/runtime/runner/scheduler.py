@@ -78,7 +78,7 @@ class Scheduler:
         return request
 
     def close(self, *, cancel_pending: bool = False) -> None:
-        """Finish every request. Ctrl-C cancels those that haven't started, and stops waiting."""
+        """Finish every request. Ctrl-C abandons them, and stops waiting."""
         try:
             self.close_soon()
             self.queue.close(cancel_pending=cancel_pending)
@@ -89,7 +89,7 @@ class Scheduler:
                 self._finished.wait()
                 threads[0].join()
         except BaseException:
-            self.queue.close(cancel_pending=True)
+            self.queue.abandon()
             raise
 
     def close_soon(self) -> None:
@@ -161,7 +161,9 @@ def _close_all() -> None:
     was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     with contextlib.ExitStack() as stack:
         for scheduler in list(_OPEN):
-            stack.callback(scheduler.close, cancel_pending=was_interrupted)
+            stack.callback(scheduler.close)
+            if was_interrupted:
+                scheduler.queue.abandon()
 
 
 def _reset_all() -> None:
