@@ -163,9 +163,38 @@ class BFloat16Tensor:
 
     def __dlpack__(self, **options):
         capsule = self._bits.__dlpack__(**options)
-        name = b"dltensor_versioned" if options.get("max_version") else b"dltensor"
-        dlpack.kind_code(capsule, name).value = dlpack.BFLOAT
+        dlpack.description(capsule).code = dlpack.BFLOAT
         return capsule
+
+
+class Unversioned:
+    """Exports itself as libraries did before DLPack 1.0."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __dlpack__(self, stream=None):
+        return self._array.__dlpack__()
+
+
+def test_an_unversioned_dlpack_tensor_may_be_written(negate):
+    buffer = np.zeros_like(X)
+    negate.run({"x": Unversioned(X)}, out={"y": Unversioned(buffer)})
+    assert_close(buffer, -X)
+
+
+def test_a_dlpack_tensor_that_says_it_is_read_only_is_not_written(negate):
+    frozen = np.broadcast_to(np.zeros_like(X), X.shape)
+    assert not dlpack.from_dlpack(frozen).flags.writeable
+    with pytest.raises(InputError, match="read-only"):
+        negate.run({"x": X}, out={"y": dlpack.from_dlpack(frozen)})
+
+
+@pytest.mark.parametrize("index", [np.s_[...], np.s_[::-1, 1:], np.s_[:0], np.s_[0, 0, ...]])
+def test_a_dlpack_view_keeps_its_layout_and_its_memory(index):
+    view = dlpack.from_dlpack(Unversioned(X.copy()[index]))
+    np.full_like(X, 7)  # it would take the memory, were that free
+    assert_close(view, X[index])
 
 
 def test_a_dlpack_tensor_may_hold_bfloat16():

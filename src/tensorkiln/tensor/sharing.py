@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from tensorkiln import dtypes
-from tensorkiln.dtypes import Array
 from tensorkiln.graph import Type
 from tensorkiln.runtime import dlpack
 from tensorkiln.runtime.gpu.arguments import layouts
@@ -44,17 +42,8 @@ class Sharing(Core):
             return view.__dlpack__(**options)
         array = self._place.array().view()
         array.flags.writeable = not self._place.is_read_only
-        return _export(array, **options)
+        return dlpack.to_capsule(array, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         gpu = self._place.gpu
         return dlpack_device(open_device(gpu)) if gpu else dlpack.HOST
-
-
-def _export(array: Array, **options: Any) -> Any:
-    """NumPy can't export bfloat16, so that goes as uint16 and is then relabelled."""
-    if array.dtype.name != "bfloat16":
-        return array.__dlpack__(**options)
-    capsule = array.view(dtypes.uint16).__dlpack__(**options)
-    dlpack.description(capsule).code = dlpack.BFLOAT
-    return capsule

@@ -11,6 +11,7 @@ from tensorkiln.compat.onnxruntime.description import tensor_type
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DeviceError, InputError
 from tensorkiln.frontend.onnx.element_types import code_of, dtype_of
+from tensorkiln.runtime.dlpack import from_dlpack
 
 
 def _check_device(device_type: str) -> None:
@@ -56,7 +57,7 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any) -> Self:
-        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+        return cls.ortvalue_from_numpy(from_dlpack(data))
 
     def numpy(self) -> Array:
         if not isinstance(self._value, np.ndarray):

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.dlpack import HOST, from_dlpack
+from tensorkiln.runtime.dlpack import HOST, array_at, from_dlpack, to_capsule
 from tensorkiln.runtime.gpu import exchange
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
 from tensorkiln.runtime.gpu.finding import open_device
@@ -140,7 +140,7 @@ class DeviceArray:
     ) -> Any:
         place = self.__dlpack_device__()
         if dl_device == HOST and copy is not False:
-            return exchange.give(self.numpy(), HOST, max_version)
+            return to_capsule(self.numpy(), max_version=max_version)
         if dl_device not in (None, place):
             raise BufferError(f"an array on {self.device} can't be viewed from another device")
         if copy:
@@ -149,7 +149,7 @@ class DeviceArray:
             self._device.wait(DEFAULT_STREAM)
         if isinstance(self._owner, Lease):
             self._owner.allocation.is_shared = True
-        return exchange.give(self._layout(), place, max_version)
+        return to_capsule(self._layout(), place, max_version=max_version)
 
     def __reduce__(self) -> tuple[object, ...]:
         return DeviceArray, (self.numpy(), self.device)
@@ -163,7 +163,7 @@ class DeviceArray:
 
     def _layout(self) -> Array:
         place = self._address, not self._is_writable
-        return exchange.layout(place, self._shape, self._strides, self._dtype, owner=self)
+        return array_at(place, self._shape, self._strides, self._dtype, owner=self)
 
     def _twin(self) -> Array:
         """An array on the host with the same strides, whose elements aren't set."""

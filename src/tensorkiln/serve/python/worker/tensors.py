@@ -1,17 +1,14 @@
 """A model's tensors: named NumPy arrays."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import dlpack
-from tensorkiln.serve.python.channel import BFLOAT16, STRING, type_number
+from tensorkiln.serve.python.channel import STRING, type_number
 from tensorkiln.serve.python.worker.errors import TritonModelException, as_text
 from tensorkiln.serve.strings import join_strings, split_strings
-
-DLPACK_CPU = 1
 
 
 class Tensor:
@@ -48,37 +45,25 @@ class Tensor:
         """`tensor` is a capsule, or has `__dlpack__`."""
         if isinstance(tensor, Tensor):
             return Tensor(name, tensor._array)
+        view = dlpack.from_dlpack if hasattr(tensor, "__dlpack__") else dlpack.from_capsule
         try:
-            array = dlpack.from_dlpack(tensor) if hasattr(tensor, "__dlpack__") else _opened(tensor)
+            array = view(tensor)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             message = f"'{as_text(name)}' must be a DLPack tensor in the CPU's memory: {error}"
             raise TritonModelException(message) from None
         return Tensor(name, array)
 
     def to_dlpack(self) -> Any:
-        number = self.triton_dtype()
-        if number == STRING:
+        if self.triton_dtype() == STRING:
             raise TritonModelException(f"'{self._name}' holds strings, which DLPack can't.")
         # This kind of capsule, which every library takes, can't say that it is read-only.
-        array = np.require(self._array, requirements=["C", "W"])
-        if number != BFLOAT16:
-            return array.__dlpack__()
-        capsule = array.view(np.uint16).__dlpack__()
-        dlpack.kind_code(capsule, b"dltensor").value = dlpack.BFLOAT
-        return capsule
+        return dlpack.to_capsule(np.require(self._array, requirements=["C", "W"]))
 
     def __dlpack__(self, stream: None = None, *, copy: bool | None = None, **_: Any) -> Any:
         return (Tensor(self._name, self._array.copy()) if copy else self).to_dlpack()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CPU, 0
-
-
-def _opened(capsule: Any) -> Array:
-    """A bare capsule is writable by convention, though NumPy doesn't count on that."""
-    array = dlpack.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: capsule))
-    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(array.dtype)
+        return dlpack.HOST
 
 
 def _sendable(name: str, value: Any) -> Array:
