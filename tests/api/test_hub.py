@@ -84,8 +84,9 @@ def local_hub(tmp_path, monkeypatch):
     ("name", "revision"),
     [("", None), ("@v1", "v1"), ("@refs/pr/7", "refs/pr/7"), ("@fix%2Fone", "fix/one")],
 )
-def test_a_name_may_have_a_revision(name, revision):
-    assert hub.HubFile.parse(f"hf://a/b{name}/c/d@2.onnx") == hub.HubFile(
+@pytest.mark.parametrize("kind", ["", "models/"])
+def test_a_name_may_have_a_revision(kind, name, revision):
+    assert hub.HubFile.parse(f"hf://{kind}a/b{name}/c/d@2.onnx") == hub.HubFile(
         "a/b", revision, "c/d@2.onnx"
     )
 

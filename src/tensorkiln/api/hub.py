@@ -1,4 +1,4 @@
-"""Fetches models named `hf://OWNER/REPO[@REVISION]/PATH` from the Hugging Face hub."""
+"""Fetches models named `hf://[models/]OWNER/REPO[@REVISION]/PATH` from the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ SCHEME = "hf://"
 
 # A slash in a revision is written %2F, except in the hub's own `refs/pr/7` and `refs/convert/x`.
 _NAME = re.compile(
-    r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?/(?P<path>.+)"
+    r"hf://(models/)?(?P<repo>[^/@]+/[^/@]+)"
+    r"(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?/(?P<path>.+)"
 )
 
 
