@@ -1,7 +1,6 @@
 """Work on the characters of strings. Comparing and looking up whole strings is generated code."""
 
 import math
-import re
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.hostcalls.patterns import compile_pattern
+from tensorkiln.hostcalls import patterns
 from tensorkiln.hostcalls.registry import host_function
 
 START_OF_TEXT, END_OF_TEXT = "\x02", "\x03"
@@ -59,8 +58,7 @@ def join_strings(left: Array, right: Array) -> Any:
 
 @host_function
 def match_strings(x: Array, *, pattern: str) -> list[bool]:
-    matches = compile_pattern(pattern).fullmatch
-    return [matches(text) is not None for text in _each(x)]
+    return [patterns.is_full_match(pattern, text) for text in _each(x)]
 
 
 @host_function
@@ -107,39 +105,18 @@ def _tokenize(
     texts: list[str], *, pattern: str, separators: tuple[str, ...], shortest: int, mark: bool
 ) -> list[list[str]]:
     if pattern:
-        rows = list(map(_finder(pattern), texts))
+        rows = [patterns.find_all(pattern, text) for text in texts]
     elif separators == ("",):
         rows = list(map(list, texts))
     else:
         rows = [[text] for text in texts]
-        for separator in map(compile_pattern, separators):
-            step = separator.groups + 1  # `split` puts what groups matched between the pieces
-            rows = [[x for text in row for x in separator.split(text)[::step]] for row in rows]
+        for separator in separators:
+            rows = [[x for text in row for x in patterns.split(separator, text)] for row in rows]
     if shortest > 1 or not all(map(all, rows)):
         rows = [[token for token in row if len(token) >= shortest] for row in rows]
     if mark and any(rows):
         return [[START_OF_TEXT, *row, END_OF_TEXT] for row in rows]
     return rows
-
-
-def _finder(pattern: str) -> Callable[[str], list[str]]:
-    """A token is the longest match at its place, where Python would take the first alternative."""
-    compiled = compile_pattern(pattern)
-    if "|" in pattern:
-        return lambda text: _longest_matches(compiled, text)
-    if compiled.groups:
-        return lambda text: [found[0] for found in compiled.finditer(text)]
-    return compiled.findall
-
-
-def _longest_matches(pattern: re.Pattern[str], text: str) -> list[str]:
-    tokens, position = [], 0
-    while position < len(text) and (found := pattern.search(text, position)):
-        start, ends = found.start(), range(len(text), found.end(), -1)
-        end = next((end for end in ends if pattern.fullmatch(text, start, end)), found.end())
-        tokens.append(text[start:end])
-        position = max(end, start + 1)
-    return tokens
 
 
 _RULES: dict[str, Callable[..., list[list[str]]]] = {"split": _split, "tokenize": _tokenize}
