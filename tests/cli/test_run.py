@@ -1,7 +1,9 @@
+import json
 import os
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from cli.samples import CHAIN, DIGITS, LOOKUP, SUM
 
 
@@ -51,6 +53,42 @@ def test_any_output_name_is_saved(kiln, model, name):
     graph = f'(float[2] x) => (float[2] "{name}") {{ "{name}" = Neg(x) }}'
     kiln("run", model(graph), "-o", "results")
     assert np.load("results")[name].shape == (2,)
+
+
+READERS = {
+    "out.npy": np.load,
+    "out.json": lambda path: np.float32(json.loads(path.read_text(), parse_constant=int)["y"]),
+    "OUT.JSON": lambda path: np.float32(json.loads(path.read_text(), parse_constant=int)["y"]),
+    "out.safetensors": lambda path: safetensors.numpy.load_file(path)["y"],
+    "out.v1.2": lambda path: np.load(path)["y"],
+    "out.zip": lambda path: np.load(path)["y"],
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_the_suffix_chooses_the_format(kiln, model, tmp_path, name):
+    np.save("x.npy", x := np.float32([[0.1, np.nan], [np.inf, -np.inf]]))
+    kiln(
+        "run", model("(float[2, 2] x) => (float[2, 2] y) { y = Neg(x) }"), "-i", "x.npy", "-o", name
+    )
+    np.testing.assert_array_equal(READERS[name](tmp_path / name), -x, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "words"),
+    [("out.npy", 1, "the run gave 2"), ("out.safetensors", 1, "strings"), ("out.csv", 2, ".npz")],
+)
+def test_a_format_that_cannot_hold_the_outputs_is_refused(kiln, model, name, status, words):
+    graph = "(float[2] x) => (float[2] y, string[2] z) { y = Neg(x) z = Cast<to = 8>(x) }"
+    assert words in kiln("run", model(graph), "-o", name, status=status).err
+    assert os.listdir() == ["model.onnx"]
+
+
+def test_json_holds_scalars_strings_and_narrow_floats(kiln, model, tmp_path):
+    np.save("x.npy", np.float32(1.5))
+    graph = "(float x) => (bfloat16 y, string z) { y = Cast<to = 16>(x) z = Cast<to = 8>(x) }"
+    kiln("run", model(graph), "-i", "x.npy", "-o", "out.json")
+    assert json.loads((tmp_path / "out.json").read_text()) == {"y": 1.5, "z": "1.5"}
 
 
 def test_a_write_that_fails_leaves_the_old_file(kiln, model, tmp_path, monkeypatch):

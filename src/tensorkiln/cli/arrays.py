@@ -1,20 +1,17 @@
-"""Reads inputs from NumPy's files, and writes results to them."""
+"""Reads inputs from NumPy's files, and names the tensors within other values."""
 
 import os
 import re
 import tokenize
-import uuid
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InputError, KilnError
+from tensorkiln.errors import InputError
 from tensorkiln.signature import Slot
 
 _MAGIC = (b"\x93NUMPY", b"PK")
@@ -89,7 +86,7 @@ def _load(file: str) -> Array | dict[str, Array]:
     except InputError:
         raise
     except (OSError, *_DAMAGE) as error:
-        raise InputError(f"'{file}' can't be read: {_cause(error)}") from None
+        raise InputError(f"'{file}' can't be read: {cause_of(error)}") from None
 
 
 def _native(array: Array, wanted: DType) -> Array:
@@ -124,34 +121,5 @@ def _map_parts(name: str, keys: Iterable[Any], values: list[Any]) -> dict[str, A
     return {part: _native(array, array.dtype) for part, array in parts.items()}
 
 
-def write_npz(path: Path, arrays: dict[str, Array]) -> None:
-    """Unlike `numpy.savez`, this takes any name, such as "file", and adds no suffix to the path."""
-    try:
-        with _replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-            for name, array in arrays.items():
-                unpickled = array.astype(str) if array.dtype == object else array
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, unpickled, allow_pickle=False)
-    except OSError as error:
-        raise KilnError(f"'{path}' can't be written: {_cause(error)}") from None
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A stream whose content takes the place of the file once it is whole."""
-    if path.exists() and not path.is_file():  # a pipe or a device must stay what it is
-        with path.open("wb") as stream:
-            yield stream
-        return
-    final = Path(os.path.realpath(path))
-    draft = final.with_name(f".kiln-{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as stream:
-            yield stream
-        draft.replace(final)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)

@@ -8,8 +8,9 @@ import numpy as np
 import typer
 
 from tensorkiln.cli import options
-from tensorkiln.cli.arrays import tensors_in, write_npz
+from tensorkiln.cli.arrays import tensors_in
 from tensorkiln.cli.job import prepare
+from tensorkiln.cli.outputs import check_suffix, write_outputs
 from tensorkiln.cli.printing import format_seconds, print_json, print_table, say
 from tensorkiln.dtypes import Array
 
@@ -18,7 +19,12 @@ STATISTICS = ("min", "mean", "max")
 
 Output = Annotated[
     Path | None,
-    typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs, by name."),
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="FILE",
+        help="Save the outputs as .npz, .npy, .json or .safetensors.",
+    ),
 ]
 
 
@@ -33,6 +39,8 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run a model. Inputs that aren't given are made up."""
+    if output:
+        check_suffix(output)
     job = prepare(
         options.choose_model(model, dims, shapes), inputs, target, threads, use_cache=True
     )
@@ -41,7 +49,7 @@ def run(
     seconds = time.perf_counter() - start
     results = tensors_in(outputs.items())
     if output:
-        write_npz(output, results)
+        write_outputs(output, results)
 
     summaries = [_summarize(name, array) for name, array in results.items()]
     if as_json:
