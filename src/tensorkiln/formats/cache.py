@@ -1,10 +1,12 @@
 """A folder of documents that processes share. A cache that fails is only slower, never an error.
 
 An entry appears whole or not at all, and one that is removed stays valid for whoever has it mapped,
-so no process ever needs a lock.
+so reading and writing one need no lock. A folder with many entries has a *ledger*, a file that
+holds a bound on their total size, so that it is only listed when the bound passes the limit.
 """
 
 import contextlib
+import itertools
 import os
 import re
 from pathlib import Path
@@ -14,8 +16,12 @@ import xxhash
 from tensorkiln.errors import FormatError
 from tensorkiln.formats import binary, files
 from tensorkiln.formats.document import Document
+from tensorkiln.runtime import system
 
 DEFAULT_MOST_BYTES = 4 << 30
+LEDGER = "kiln-cache-bytes"
+MAX_LISTED_ENTRIES = 64  # listing this many costs less than making the smallest entry
+TRIMMED_SHARE = 7 / 8  # of the limit, so that many writes pass before the next listing
 
 # The folder may be one that has the user's own files too.
 _OUR_NAMES = re.compile(rf"[0-9a-f]{{32}}\.kiln|\.[0-9a-f]{{32}}\{files.DRAFT_SUFFIX}")
@@ -51,20 +57,47 @@ class Entry:
         """The folder isn't made here, in case it has been removed since `make_room`."""
         with contextlib.suppress(OSError):
             files.write_file(self.path, binary.encode(document), durable=False)
-            self._trim()
+            _hold_limit(self.path.parent, self.path.stat().st_size, self._most_bytes)
 
-    def _trim(self) -> None:
-        """Remove the entries that have gone unused the longest."""
-        entries = []
-        for path in self.path.parent.iterdir():
-            if _OUR_NAMES.fullmatch(path.name):
+
+def _hold_limit(folder: Path, added: int, limit: int) -> None:
+    """Called after a write, so a listing elsewhere may count that entry twice but not miss it."""
+    if not (folder / LEDGER).exists() and _is_small(folder):
+        _trim(folder, limit, limit)
+        return
+    descriptor = os.open(folder / LEDGER, os.O_RDWR | os.O_CREAT, 0o666)
+    with open(descriptor, "r+b", buffering=0) as ledger, system.locked(descriptor):
+        recorded = ledger.read(32)
+        total = int(recorded) + added if recorded.isdigit() else None
+        if total is None or total > limit:
+            ledger.truncate(0)  # if this process dies, the next one lists the folder
+            total = _trim(folder, limit, int(limit * TRIMMED_SHARE))
+        ledger.seek(0)
+        ledger.write(b"%020d" % total)
+
+
+def _is_small(folder: Path) -> bool:
+    with os.scandir(folder) as listing:
+        return next(itertools.islice(listing, MAX_LISTED_ENTRIES, None), None) is None
+
+
+def _trim(folder: Path, limit: int, goal: int) -> int:
+    """Over the limit, the entries unused the longest go, down to `goal`. Gives the bytes left."""
+    entries = []
+    with os.scandir(folder) as listing:
+        for item in listing:
+            if _OUR_NAMES.fullmatch(item.name):
                 with contextlib.suppress(OSError):  # another process may be trimming too
-                    entries.append((path.stat(), path))
-        total = 0
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-            total += status.st_size
-            if total > self._most_bytes:
-                path.unlink(missing_ok=True)
+                    status = item.stat()
+                    entries.append((status.st_mtime_ns, status.st_size, item.name))
+    total = sum(size for _, size, _ in entries)
+    if total > limit:
+        entries.sort(reverse=True)
+        while total > goal:
+            _, size, name = entries.pop()
+            (folder / name).unlink(missing_ok=True)
+            total -= size
+    return total
 
 
 def _folder() -> Path:

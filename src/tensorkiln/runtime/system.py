@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import math
 import mmap
 import os
@@ -158,6 +159,18 @@ def open_unnamed(folder: Path) -> int | None:
 def give_name(descriptor: int, path: Path) -> None:
     # Python asks for the link to be followed only if it is also given a descriptor.
     os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
+
+
+@contextlib.contextmanager
+def locked(descriptor: int) -> Iterator[None]:
+    """Excludes other openers of the file, unless its file system has no locks."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # closing isn't enough: a child may have been forked
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def forget_file_pages(mapping: mmap.mmap, start: int, length: int) -> None:
