@@ -43,6 +43,10 @@ class Target:
         """Elements in a vector. Narrow types count as 4 bytes, to pair off with float32."""
         return self.vector_bytes // max(dtype.itemsize, 4)
 
+    def max_groups(self, threads: int) -> int:
+        """Along a grid's first axis, for groups that wide. HIP counts its threads in 32 bits."""
+        return min((2**32 - 1) // threads, 2**31 - 1) if self.kind == "amdgpu" else 2**31 - 1
+
     def panel_width(self, dtype: DType) -> int:
         """Columns in a panel of a packed matrix. With two vectors, each broadcast is used twice."""
         return 2 * self.lanes(dtype)

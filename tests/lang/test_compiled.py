@@ -3,12 +3,12 @@ import inspect
 import numpy as np
 import pytest
 from fake_gpus import ARGUMENT_COUNTS, MARK, faking
-from gpu_tools import GFX942, GFX1100, SM_90, each, need_compiler
+from gpu_tools import GFX942, GFX1100, SM_90, each, need, need_compiler
 from lang.test_kernels import atomics, axpy, reverse
 
 import tensorkiln as kiln
 from tensorkiln import lang
-from tensorkiln.codegen.gpu import kernel_resources
+from tensorkiln.codegen.gpu import kernel_resources, tools
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.targets import GPU_TARGETS
 
@@ -82,15 +82,31 @@ def test_code_for_a_processor(target):
     assert compiled.binary().startswith(b"\x7fELF") and "reverse:" in compiled.assembly()
 
 
-@pytest.mark.parametrize("kind", ["cuda", "amdgpu"])
-def test_launches_through_a_vendors_driver(kind, tmp_path_factory, monkeypatch):
+@pytest.mark.parametrize(
+    "name", ["function_name", "inlined_at", "WARP_SZ", "A7", "__cuda_sm20_div_s64", "add", "entry"]
+)
+def test_any_name_gives_valid_ptx(name):
+    def function(x):
+        x[0] = x[1] // x[2]
+
+    function.__name__ = name
+    compiled = lang.kernel(function).compile(np.ones(3, np.int64), group=1, target=SM_90.name)
+    assert compiled.name in (name, f"kernel_{name}")
+    assert f"'{compiled.name}'" in tools.assemble(need("ptxas"), compiled.binary(), SM_90.cpu)
+
+
+@pytest.mark.parametrize(
+    ("kind", "generation"), [("cuda", (9, 0)), ("cuda", (10, 1)), ("amdgpu", None)]
+)
+def test_launches_through_a_vendors_driver(kind, generation, tmp_path_factory, monkeypatch):
     """The stand-in driver runs a processor's code, which takes the same arguments."""
     x, y = np.arange(10.0), np.ones(20)
     on_host = axpy.compile(2, x, y, group=4)
     binary = on_host.binary()
     monkeypatch.setitem(ARGUMENT_COUNTS, (binary, "axpy"), len(on_host.arguments))
     monkeypatch.setattr(lang.CompiledKernel, "binary", lambda _: MARK + binary.hex().encode())
-    with faking(kind, tmp_path_factory):
+    with faking(kind, tmp_path_factory) as gpus:
+        gpus.generation = generation
         kernel = lang.kernel(axpy.__wrapped__)
         kernel[2, 4](2, x, y[::2], target=kind)
         np.testing.assert_array_equal([y[::2], y[1::2]], [1 + 2 * x, [1] * 10])

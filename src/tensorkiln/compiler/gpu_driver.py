@@ -1,6 +1,7 @@
 """The driver for a GPU. It runs on the host, and queues each kernel on the run's stream."""
 
 from functools import cache
+from typing import Any
 
 from tensorkiln import dtypes
 from tensorkiln.abi import COPY, FAULT_BYTES, POLL, RAISED, READ, REFUSED, TIMED, Frame, Gpu
@@ -9,14 +10,18 @@ from tensorkiln.graph import Group
 from tensorkiln.kernels.polling import WORDS, call_runtime
 from tensorkiln.loops import Builder, Function, Value
 from tensorkiln.symbolic import Dim
+from tensorkiln.targets import Target
 
 MOST_ARGUMENTS = 512  # both vendors allow a kernel 4 KiB
-MOST_THREADS = 2**32 - 1  # HIP counts a grid's threads in 32 bits
 INVALID_VALUE = 1  # the status, in CUDA and HIP alike, of a launch with too large a grid
 
 
 class GpuDriver(Driver):
     _may_have_faults = False  # among the launches that the runtime hasn't waited for
+
+    def __init__(self, target: Target, *arguments: Any, **options: Any) -> None:
+        self._target = target
+        super().__init__(*arguments, **options)
 
     @property
     def _device(self) -> Value:
@@ -44,8 +49,13 @@ class GpuDriver(Driver):
         for position, word in enumerate(words, 1):
             b.store(self._arguments, position, word)
         kernel = self.kernels.setdefault(launch.kernel.function, len(self.kernels))
-        job = kernel, launch.size(launch.kernel.schedule.tasks), self._arguments, 1 + len(words)
-        threads = launch.kernel.function.group or ()
+        threads = launch.kernel.function.group
+        assert threads, "a GPU's kernel has a group"
+        groups, limit = (
+            launch.size(launch.kernel.schedule.tasks),
+            self._target.max_groups(threads[0]),
+        )
+        job = kernel, groups, self._arguments, 1 + len(words), limit
         with b.when(b.call(_launch_function(), self._frame, number, *job, *threads).differs(0)):
             b.return_(RAISED)
         self._may_have_faults |= bool(launch.kernel.checks)
@@ -59,6 +69,7 @@ def _launch_function() -> Function:
     frame = b.parameter("frame", WORDS)
     number, kernel, groups = map(b.size_parameter, ("number", "kernel", "groups"))
     arguments, count = b.parameter("arguments", WORDS), b.size_parameter("count")
+    max_groups = b.parameter("max_groups")
     threads = [b.parameter(axis) for axis in "xyz"]
     with b.when(b.below(groups, 1)):
         b.return_()
@@ -68,7 +79,7 @@ def _launch_function() -> Function:
     with b.range(count) as i:
         b.store(pointers, i, b.address(b.offset(arguments, i)))
     status = b.variable(b.index(INVALID_VALUE))
-    with b.when(b.index(groups) <= MOST_THREADS / threads[0]):
+    with b.when(b.index(groups) <= max_groups):
         handle, stream = b.load(device, int(Gpu.KERNELS) + kernel), b.load(device, Gpu.STREAM)
         sizes: list[Value | Dim] = [groups, 1, 1, *threads, 0]
         result = b.call(b.load(device, Gpu.LAUNCH), handle, *sizes, stream, pointers, 0)

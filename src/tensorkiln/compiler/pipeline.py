@@ -86,7 +86,7 @@ def _lower(
             launches[group] = lowering.launch(group, part.layouts)
             if each_kernel:
                 each_kernel(launches[group].kernel.function)
-    return launches, (GpuDriver if target.wave else Driver)(
+    return launches, (partial(GpuDriver, target) if target.wave else Driver)(
         fused, launches, plan_memory(fused, launches), is_checked
     )
 

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln import codegen, dtypes, loops
 from tensorkiln.abi import FAULT_BYTES
 from tensorkiln.codegen.gpu import device_binary, device_module
-from tensorkiln.codegen.gpu.limits import check_limits
+from tensorkiln.codegen.gpu.limits import check_limits, entry_name
 from tensorkiln.compiler import cache, simulating
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import DeviceError
@@ -50,7 +50,7 @@ class CompiledKernel:
     @property
     def name(self) -> str:
         """The kernel's symbol in the binary."""
-        return self._procedure.name
+        return entry_name(self._procedure.name, self._target)
 
     @property
     def target(self) -> str:

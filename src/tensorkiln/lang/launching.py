@@ -18,7 +18,7 @@ from tensorkiln.runtime.dlpack import from_dlpack
 from tensorkiln.runtime.gpu.arguments import common_device
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, HARDWARE, Device
-from tensorkiln.runtime.gpu.finding import open_device, unable_to_run
+from tensorkiln.runtime.gpu.finding import open_device, target_for, unable_to_run
 from tensorkiln.targets import Target
 from tensorkiln.tensor.variables import Variable
 
@@ -51,7 +51,7 @@ def find_place(name: str | None, arguments: Mapping[str, Any]) -> tuple[Target, 
     kind, _, number = name.partition(":")
     if kind in HARDWARE and (number or "0").isdecimal():
         device = open_device(name)
-        target = target_named(f"{kind}:{device.properties.architecture}")
+        target = target_named(target_for(device))
     else:
         target = target_named(name)
         if target.kind == "cpu":

@@ -33,7 +33,8 @@ def test_what_a_gpu_lacks_is_named(fault):
         ("k", (32, 33, 1), "1056 threads in a group"),
         ("k", (1, 1, 65), "65 threads along"),
         ("k", (4, 0, 1), "no threads"),
-        *((name, (1, 1, 1), "ASCII letters") for name in ("größe", "_", "a.b", "WARP_SZ")),
+        *((name, (1, 1, 1), "ASCII letters") for name in ("größe", "_", "a.b")),
+        ("WARP_SZ", (1, 1, 1), "PTX reserves"),
     ],
 )
 def test_a_bad_heading_is_refused(name, group, fault):

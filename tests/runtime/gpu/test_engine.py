@@ -12,6 +12,7 @@ import tensorkiln as kiln
 from tensorkiln import DeviceArray, ops
 from tensorkiln.dtypes import float32, int64
 from tensorkiln.ops.randomness import random_key
+from tensorkiln.targets import GPU_TARGETS, Target
 
 X = random(5, 8)
 
@@ -183,6 +184,19 @@ def test_a_refused_launch_names_its_kernel(kind, gpus):
         executable.run({"x": X})
     gpus.refuses_launches = False
     assert_close(executable.run({"x": X})[0], layer(X))
+
+
+def test_only_hip_limits_a_grid_by_its_threads():
+    assert GPU_TARGETS["cuda:sm_90"].max_groups(256) == 2**31 - 1
+    assert GPU_TARGETS["amdgpu:gfx942"].max_groups(256) == 2**24 - 1
+
+
+def test_a_grid_beyond_the_targets_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(Target, "max_groups", lambda _, threads: 4)
+    executable = executable_for("sim", graph_of(lambda x: -x, x=("n",)))
+    assert_close(executable.run({"x": random(1000)})[0], -random(1000))
+    with pytest.raises(kiln.DeviceError, match="can't launch"):
+        executable.run({"x": random(100_000)})
 
 
 FILLER = graph_of(lambda n: ops.full(ops.measure(n), 1, float32), n=(int64, 1))

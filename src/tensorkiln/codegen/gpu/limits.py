@@ -21,7 +21,16 @@ HOST_ONLY = frozenset(
     {"call", "call_address", "function", "keep_order", "look_up", "swap_float_mode"}
 )
 # What PTX takes for a name.
-NAME = re.compile(r"(?!WARP_SZ$)([A-Za-z]|_\w)\w*", re.ASCII)
+NAME = re.compile(r"([A-Za-z]|_\w)\w*", re.ASCII)
+# Its other keywords start with a dot or a percent sign, and instructions' names are free. `ptxas`
+# predefines A7, and the routines that it links in start with __cuda.
+PTX_RESERVED = re.compile(r"WARP_SZ|function_name|inlined_at|A7|__cuda\w*")
+
+
+def entry_name(name: str, target: Target) -> str:
+    """The symbol for a kernel that a user has named."""
+    is_reserved = target.kind == "cuda" and PTX_RESERVED.fullmatch(name)
+    return f"kernel_{name}" if is_reserved else name
 
 
 def check_limits(kernel: Function, target: Target) -> None:
@@ -34,6 +43,7 @@ def check_limits(kernel: Function, target: Target) -> None:
 
     assert kernel.group, f"{kernel.name} is no kernel"
     require(NAME.fullmatch(kernel.name), "name it with ASCII letters, digits and underscores")
+    require(entry_name(kernel.name, target) == kernel.name, "PTX reserves that name")
     require(min(kernel.group) > 0, "its groups have no threads")
     at_most(math.prod(kernel.group), MOST_GROUP_THREADS, "threads in a group")
     at_most(kernel.group[2], MOST_GROUP_DEPTH, "threads along a group's last axis")
