@@ -65,15 +65,6 @@ def test_folding_cannot_exhaust_memory(monkeypatch):
     assert imported.outputs["v40"].shape == (2**40,)
 
 
-def test_a_formula_cannot_grow_without_limit():
-    nodes = []
-    for k in range(40):
-        nodes.append(node("Einsum", [f"v{k}"] * 2, [f"square{k}"], equation="i,j->ij"))
-        nodes.append(node("Reshape", [f"square{k}", "flat"], [f"v{k + 1}"]))
-    with pytest.raises(UnsupportedError, match="too intricate"):
-        import_model(model(nodes, [typed("v0", ["length"])], ["v40"], flat=[-1]))
-
-
 def test_if_converts_only_the_branch_that_is_taken():
     taken = graph([node("Neg", ["later"], ["t"])], outputs=["t"])
     invalid = graph([node("Transpose", ["x"], ["e"], perm=[1, 0])], outputs=["e"])

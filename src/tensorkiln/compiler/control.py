@@ -75,7 +75,7 @@ def _branch(run: GraphRun, node: Node) -> None:
 
     def emit(name: str) -> None:
         body = run.fused.bodies[node.attrs[name]]
-        _assign(results, driver.run_graph(body, operands.__getitem__, placers, run.symbols))
+        _assign(results, driver.run_graph(body, operands.__getitem__, placers))
         sizes.set([output.shape for output in body.graph.outputs.values()])
 
     with b.when(_is_set(driver, condition)):
@@ -116,9 +116,7 @@ def _loop(run: GraphRun, node: Node) -> None:
         inputs = [*(part.get() for part in state), *captured]
         placers = [driver.growable_placer(pair + (trip + 1) % 2) for pair in pairs]
         placers += map(on_top_of, stacks)
-        addresses = driver.run_graph(
-            body, inputs.__getitem__, placers, {*run.symbols, *node.defines}
-        )
+        addresses = driver.run_graph(body, inputs.__getitem__, placers)
         _assign(state, addresses[:carried])
         shapes = [x.shape if n < carried else (trip + 1, *x.shape) for n, x in enumerate(outputs)]
         state_sizes = {trip, *dict(sizes.given_by(shapes[:carried]))}

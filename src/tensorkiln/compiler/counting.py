@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tensorkiln import ops
 from tensorkiln.graph import Graph, map_dims
-from tensorkiln.symbolic import Call, Dim, Expr, Shape, maximum, symbols_of
+from tensorkiln.symbolic import Call, Derived, Dim, Expr, Shape, derived_behind, maximum, symbols_of
 
 # A measured size has 48 bits, so a multiple up to this one is still countable.
 LARGEST_SAFE_FACTOR = 16
@@ -21,7 +21,12 @@ def shapes_to_count(graph: Graph) -> dict[Shape, str]:
         shapes.setdefault(node.shape, node.origin or node.op.name)
         if node.op is not ops.DIMS:  # those are data, which may wrap
             map_dims((node.shape, node.attrs), sizes.append)
+    derived: dict[Derived, None] = {}
     for size in dict.fromkeys(sizes):
+        derived |= dict.fromkeys(derived_behind(size, derived.__contains__))
+    for size in derived:
+        shapes.setdefault((size,), "a tensor whose size comes from data")
+    for size in dict.fromkeys([*sizes, *(x.formula for x in derived)]):
         for factors in _products_in(size):
             shapes.setdefault(factors, "a tensor whose size comes from data")
     return {shape: origin for shape, origin in shapes.items() if symbols_of(*shape)}

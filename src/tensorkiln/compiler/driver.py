@@ -1,7 +1,8 @@
 """Generates the driver, the one function that a run calls: it places buffers and runs kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import HEAD_BYTES, RUN, THREADS, Frame, Head, Tally, symbols_in_frame
@@ -93,7 +94,7 @@ class Driver:
             return lambda _: self._callers_tensor(len(graph.inputs) + number)
 
         placers = list(map(placer, range(len(graph.outputs))))
-        addresses = self.run_graph(model, self._callers_tensor, placers, given, is_body=False)
+        addresses = self.run_graph(model, self._callers_tensor, placers, is_body=False)
         for number, output in late.items():
             self.services.ask(Delivery(number), (addresses[number], *output.shape))
 
@@ -105,13 +106,13 @@ class Driver:
         fused: FusedGraph,
         input_address: Callable[[int], Value],
         placers: Sequence[Placer],
-        symbols: set[Symbol],
         *,
         is_body: bool = True,
     ) -> list[Value]:
-        """Emit a model or a body, in which `symbols` are set. Gives its outputs' addresses."""
-        run = GraphRun(self, fused, input_address, placers, symbols)
-        run.check_sizes(already_checked=not is_body)
+        """Emit a model or a body. Gives its outputs' addresses."""
+        run = GraphRun(self, fused, input_address, placers)
+        if is_body:  # the runtime has checked a model's own
+            run.check_sizes()
         for group in fused.groups:
             if group.is_kernel:
                 run.place(group.root)
@@ -120,8 +121,8 @@ class Driver:
                 self._launch(group, [run.address(x) for x in (*group.inputs, group.root)])
             else:
                 control.EMITTERS[group.root.op](run, group.root)
-                run.symbols.update(group.root.defines)
-                run.check_sizes()
+                if group.root.defines:
+                    run.check_sizes(group.root)
         return [run.address(node) for node in fused.outputs.values()]
 
     def weight_address(self, node: Node) -> Value:
@@ -162,16 +163,26 @@ class GraphRun:
         fused: FusedGraph,
         input_address: Callable[[int], Value],
         placers: Sequence[Placer],
-        symbols: set[Symbol],
     ) -> None:
-        self.driver, self.fused, self.symbols = driver, fused, set(symbols)
+        self.driver, self.fused = driver, fused
         self.addresses: dict[Node, Value] = {}
         self.results: dict[Node, list[Value]] = {}
         self._input_address = input_address
         self._input_numbers = {port.name: n for n, port in enumerate(fused.graph.inputs)}
         self._placers = dict(zip(map(fused.owner_of, fused.outputs.values()), placers, strict=True))
-        self._conditions = list(fused.graph.requirements)
-        self._shapes = shapes_to_count(fused.graph)
+        # Each check is made as soon as the last of its symbols is set, or else at the start.
+        setters = [group.root for group in fused.groups if group.root.defines]
+        turns = {symbol: turn for turn, node in enumerate(setters) for symbol in node.defines}
+        self._checks: dict[Node | None, list[Callable[[], None]]] = defaultdict(list)
+
+        def add(symbols: Iterable[Symbol], check: Callable[[], None]) -> None:
+            last = max((turns[symbol] for symbol in symbols if symbol in turns), default=None)
+            self._checks[None if last is None else setters[last]].append(check)
+
+        for shape, origin in shapes_to_count(fused.graph).items():
+            add(symbols_of(*shape), partial(driver.services.require_countable, shape, origin))
+        for condition in fused.graph.requirements:
+            add(condition.symbols, partial(driver.services.require, condition))
 
     def address(self, node: Node) -> Value:
         node = self.fused.owner_of(self.fused.buffer_of(node))
@@ -189,17 +200,10 @@ class GraphRun:
         placer = self._placers.get(node)
         self.addresses[node] = placer(size) if placer else self.driver.slot_address(node, size)
 
-    def check_sizes(self, *, already_checked: bool = False) -> None:
-        """Check whatever the symbols that are set so far decide."""
-        conditions = [need for need in self._conditions if need.symbols <= self.symbols]
-        self._conditions = [need for need in self._conditions if not need.symbols <= self.symbols]
-        shapes = [shape for shape in self._shapes if symbols_of(*shape) <= self.symbols]
-        origins = {shape: self._shapes.pop(shape) for shape in shapes}
-        if not already_checked:
-            for shape, origin in origins.items():
-                self.driver.services.require_countable(shape, origin)
-            for condition in conditions:
-                self.driver.services.require(condition)
+    def check_sizes(self, setter: Node | None = None) -> None:
+        """Check what a node's symbols decide, or what is decided before any node runs."""
+        for check in self._checks[setter]:
+            check()
 
 
 def _in_ieee_mode(function: Function) -> Function:

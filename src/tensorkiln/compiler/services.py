@@ -1,6 +1,6 @@
 """The driver's side of its dealings with the runtime: asking for memory, and giving up."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from tensorkiln import dtypes
@@ -27,7 +27,8 @@ class Services:
         self.call(self.requests.setdefault(request, len(self.requests)), words)
 
     def call(self, number: int, words: Iterable[Value | Dim]) -> None:
-        self._unless_refused(call_runtime(self.b, self._head, number, words))
+        words = list(words)
+        self._unless_refused(self.b.call(_call_function(len(words)), self._head, number, *words))
 
     def _unless_refused(self, answer: Value) -> Value:
         with self.b.when(answer.equals(0)):
@@ -49,7 +50,7 @@ class Services:
         if condition.relation == "broadcasts to":
             holds |= left.equals(1)
         with self.b.when(~(holds if unless is None else holds | unless)):
-            self.ask(Unmet(condition.reason, condition.relation), (left, right))
+            self._give_up(Unmet(condition.reason, condition.relation), (left, right))
 
     def require_countable(self, shape: Shape, origin: str) -> None:
         """The product is taken in floating point, which can't wrap around."""
@@ -57,7 +58,21 @@ class Services:
         for size in shape:
             elements *= self.b.convert(self.b.index(maximum(size, 1)), dtypes.float64)
         with self.b.when(elements > MOST_ELEMENTS):
-            self.ask(TooLarge(origin, len(shape)), shape)
+            self._give_up(TooLarge(origin, len(shape)), shape)
+
+    def _give_up(self, request: Request, words: Sequence[Value | Dim]) -> None:
+        number = self.requests.setdefault(request, len(self.requests))
+        self.b.call(_call_function(len(words)), self._head, number, *words)
+        self.b.return_(RAISED)
+
+
+@cache
+def _call_function(count: int) -> Function:
+    """It has the message on its own stack, or the driver's would grow with the model."""
+    b = Builder(f"call_runtime_{count}")
+    head, number = b.parameter("head", WORDS), b.parameter("number")
+    b.return_(call_runtime(b, head, number, [b.parameter("word") for _ in range(count)]))
+    return b.function
 
 
 @cache

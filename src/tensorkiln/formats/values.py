@@ -15,7 +15,7 @@ from tensorkiln import dtypes, symbolic
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.arrays import ArrayReader, ArrayWriter, dtype_name, named_dtype
 from tensorkiln.runtime.image import Encoded
-from tensorkiln.symbolic import Atom, Call, Dim, Expr, Symbol
+from tensorkiln.symbolic import Atom, Call, Derived, Dim, Expr, Symbol, derived_behind
 
 Records = Mapping[type, Sequence[str]]  # the classes that may be saved, each with its fields
 
@@ -84,12 +84,15 @@ class Writer:
 
     def _atom(self, atom: Atom) -> int:
         if atom not in self.numbers:
-            self.share(atom, self.describe_atom(atom))
+            for each in dict.fromkeys([*derived_behind(atom, self.numbers.__contains__), atom]):
+                self.share(each, self.describe_atom(each))
         return self.numbers[atom]
 
     def describe_atom(self, atom: Atom) -> dict[str, Any]:
         if isinstance(atom, Call):
             return {"call": self.write((atom.function, atom.left, atom.right))}
+        if isinstance(atom, Derived):
+            return {"derived": self.write(atom.formula)}
         assert isinstance(atom, Symbol)
         return {"symbol": self.write((atom.name, *atom.bounds, atom.limit))}
 
@@ -143,7 +146,7 @@ class Reader:
     def read_other(self, tag: str, body: Any) -> Any:
         match tag:
             case "size":
-                return sum(self._term(*term) for term in body)
+                return symbolic.total(self._term(*term) for term in body)
             case "symbol":
                 name, low, high, limit = self.read(body)
                 if not isinstance(name, str) or not low <= high or limit is not None:
@@ -152,6 +155,8 @@ class Reader:
             case "call":  # it is simplified afresh, so its bounds are never taken on trust
                 function, left, right = self.read(body)
                 return _FUNCTIONS[function](left, right)
+            case "derived":
+                return symbolic.derived(self.read(body))
             case "dtype":
                 return named_dtype(body)
             case "array":

@@ -17,7 +17,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph.node import Measured, Node, Region, topological
 from tensorkiln.graph.procedures import Procedure, Step, Storage
 from tensorkiln.graph.program import Graph
-from tensorkiln.symbolic import Atom, Call, Condition, Dim, Expr, substitute
+from tensorkiln.symbolic import Atom, Call, Condition, Dim, Expr, Substitution
 
 
 def canonical(graph: Graph) -> Graph:
@@ -32,13 +32,13 @@ def canonical(graph: Graph) -> Graph:
 
 class _Rebuilder:
     def __init__(self, names: Mapping[Atom, Dim]) -> None:
-        self._names = names
+        self._rename = Substitution(names)
         self._new: dict[Node, Node] = {}
 
     def rebuild(self, value: Any) -> Any:
         match value:
             case Expr():
-                return substitute(value, self._names) if self._names else value
+                return self._rename(value)
             case tuple():
                 return tuple(map(self.rebuild, value))
             case Mapping():

@@ -10,7 +10,16 @@ from typing import Any, ClassVar, Literal, NamedTuple, cast
 import numpy as np
 
 from tensorkiln.dtypes import DType
-from tensorkiln.symbolic import Condition, Dim, Expr, Shape, Symbol, product, symbols_of
+from tensorkiln.symbolic import (
+    Condition,
+    Dim,
+    Expr,
+    Shape,
+    Symbol,
+    product,
+    symbols_of,
+    within_budget,
+)
 
 # Constants up to this size are compared by value, and larger ones by identity.
 SMALL_CONSTANT_BYTES = 256
@@ -49,7 +58,7 @@ class Op:
 
     def __call__(self, *inputs: Node, **attrs: Any) -> Node:
         result, requires = self.infer(*inputs, **attrs)
-        return Node(self, inputs, attrs, result.dtype, result.shape, tuple(requires))
+        return Node(self, inputs, attrs, result.dtype, within_budget(result.shape), tuple(requires))
 
     def __repr__(self) -> str:
         return self.name

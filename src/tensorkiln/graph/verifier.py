@@ -6,7 +6,7 @@ from tensorkiln.dtypes import carrier
 from tensorkiln.graph.groups import FusedGraph
 from tensorkiln.graph.node import Node, Region, symbols_in
 from tensorkiln.graph.program import Graph, bodies_of
-from tensorkiln.symbolic import Expr, Symbol, symbols_of
+from tensorkiln.symbolic import Expr, Symbol, symbols_of, within_budget
 
 
 def verify(graph: Graph, outer: Iterable[Symbol] = ()) -> None:
@@ -62,6 +62,7 @@ def verify_fused(fused: FusedGraph) -> None:
 
 def _verify_node(node: Node, known: set[Symbol]) -> None:
     inferred, _ = node.op.infer(*node.inputs, **node.attrs)
+    inferred = inferred._replace(shape=within_budget(inferred.shape))
     _check(inferred == node.type, node, "should have type", inferred)
     _check(all(type(n) is int or isinstance(n, Expr) for n in node.shape), node, "has an odd size")
     for symbol in symbols_in((node.shape, node.attrs)):

@@ -7,29 +7,35 @@ from functools import cached_property
 from tensorkiln import dtypes
 from tensorkiln.abi import HEAD_BYTES, THREADS
 from tensorkiln.dtypes import DType
-from tensorkiln.graph import Group, Layout, Node, symbols_in
+from tensorkiln.graph import Group, Layout, Node, map_dims
 from tensorkiln.kernels.elements import Buffer, Elements
 from tensorkiln.kernels.indexing import Index, source_index, view_index
 from tensorkiln.kernels.kernel import Kernel, Schedule
 from tensorkiln.kernels.polling import FUEL, StopPoints
 from tensorkiln.loops import Builder, Value, pointer_to
 from tensorkiln.symbolic import (
+    Atom,
     Dim,
     Symbol,
     cancel_remainders,
+    leaves_of,
     minimum,
     product,
     prove_at_most,
     round_up,
-    symbols_of,
 )
 from tensorkiln.targets import CACHE_LINE, Target
 
 
-def symbols_of_group(group: Group, layouts: Mapping[Node, Layout]) -> tuple[Symbol, ...]:
-    """In an order that groups of the same structure share."""
+def symbols_of_group(group: Group, layouts: Mapping[Node, Layout]) -> tuple[Atom, ...]:
+    """In an order that groups of the same structure share. The driver works out derived sizes."""
     described = [(node.shape, layouts[node].room) for node in (*group.inputs, group.root)]
-    return THREADS, *symbols_in((*described, *((x.shape, x.attrs) for x in group.nodes)))
+    found: list[Atom] = [THREADS]
+    map_dims(
+        (*described, *((x.shape, x.attrs) for x in group.nodes)),
+        lambda size: found.extend(sorted(leaves_of(size), key=str)),
+    )
+    return tuple(dict.fromkeys(found))
 
 
 class Context:
@@ -133,7 +139,7 @@ class Context:
 
     def depends_on(self, symbol: Symbol, node: Node, index: Index) -> bool:
         """Whether an element may differ for different values of a symbol in its index."""
-        if symbol not in symbols_of(*index):
+        if symbol not in leaves_of(*index):
             return False
         if node not in self._buffers and node.op.kind == "view":
             return self.depends_on(symbol, node.inputs[0], source_index(self.b, node, index))

@@ -13,7 +13,7 @@ from tensorkiln.graph import Layout, Node, Region, flatten
 from tensorkiln.kernels.indexing import Index, source_index
 from tensorkiln.kernels.scalars import SCALARS
 from tensorkiln.loops import Builder, Value
-from tensorkiln.symbolic import Dim, Shape
+from tensorkiln.symbolic import Dim, Expr, Shape, total
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,9 @@ class Elements:
         if len(pieces) == 1:
             return self.at(pieces[0], index)
         front, back = pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]
-        boundary = sum(piece.shape[axis] for piece in front)
+        boundary = total(piece.shape[axis] for piece in front)
+        if len(front) > 1 and isinstance(boundary, Expr):  # or each index would list every length
+            boundary = self.b.let("boundary", boundary)
         in_front = self.b.below(index[axis], boundary)
         later = ops.with_size(index, axis, index[axis] - boundary)
         result = self.b.constant(0, pieces[0].dtype)

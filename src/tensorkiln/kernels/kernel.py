@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensorkiln.loops import Function
-from tensorkiln.symbolic import Dim, Symbol
+from tensorkiln.symbolic import Atom, Dim
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Kernel:
     """
 
     function: Function
-    symbols: tuple[Symbol, ...]
+    symbols: tuple[Atom, ...]
     schedule: Schedule
     scratch_bytes: Dim
     checks: tuple[tuple[int, str], ...]

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tensorkiln import ops
 from tensorkiln.graph import Group, Layout, Node, attribute_key, map_dims
@@ -10,7 +11,7 @@ from tensorkiln.kernels.bounds_checks import BoundsChecker
 from tensorkiln.kernels.context import Context, Template, symbols_of_group
 from tensorkiln.kernels.gpu.grid import GpuContext
 from tensorkiln.kernels.kernel import Kernel, Schedule
-from tensorkiln.symbolic import Atom, Dim, Symbol, substitute
+from tensorkiln.symbolic import Atom, Dim, Substitution, Symbol
 from tensorkiln.targets import Target
 
 
@@ -20,7 +21,7 @@ class Launch:
 
     kernel: Kernel
     group: Group
-    symbols: tuple[Symbol, ...]
+    symbols: tuple[Atom, ...]
 
     @property
     def scratch_bytes(self) -> Dim:
@@ -28,9 +29,11 @@ class Launch:
 
     def size(self, dim: Dim) -> Dim:
         """One of the kernel's sizes, in this group's symbols."""
-        if self.symbols == self.kernel.symbols:
-            return dim
-        return substitute(dim, dict(zip(self.kernel.symbols, self.symbols, strict=True)))
+        return dim if self.symbols == self.kernel.symbols else self._renaming(dim)
+
+    @cached_property
+    def _renaming(self) -> Substitution:
+        return Substitution(dict(zip(self.kernel.symbols, self.symbols, strict=True)))
 
 
 def nothing(_: Context) -> Schedule:
@@ -72,15 +75,13 @@ class Lowering:
         return Launch(self._kernels[key], group, symbols)
 
 
-def _structure(
-    group: Group, layouts: Mapping[Node, Layout], symbols: tuple[Symbol, ...]
-) -> Hashable:
+def _structure(group: Group, layouts: Mapping[Node, Layout], symbols: tuple[Atom, ...]) -> Hashable:
     """All that the code depends on, with nodes and symbols numbered in order of appearance."""
-    numbered: dict[Atom, Dim] = {s: Symbol(str(n), *s.bounds) for n, s in enumerate(symbols)}
+    numbered = Substitution({s: Symbol(str(n), *s.bounds) for n, s in enumerate(symbols)})
     numbers = {node: number for number, node in enumerate((*group.inputs, *group.nodes))}
 
     def plain(value: object) -> Hashable:
-        return attribute_key(map_dims(value, lambda size: substitute(size, numbered)))
+        return attribute_key(map_dims(value, numbered))
 
     def stored(node: Node) -> Hashable:
         return (

@@ -21,7 +21,9 @@ FUEL = 1 << 20  # in the units of `Schedule.cost`: about a millisecond
 POLL_NANOSECONDS = 100_000_000
 
 
-def call_runtime(b: Builder, head: Value, number: int, words: Iterable[Value | Dim]) -> Value:
+def call_runtime(
+    b: Builder, head: Value, number: Value | int, words: Iterable[Value | Dim]
+) -> Value:
     """Gives the answer, which is 0 if the runtime has an error to raise."""
     words = [number, 0, *words]
     message = b.local(dtypes.int64, len(words))

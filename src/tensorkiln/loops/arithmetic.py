@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.loops.ir import COMPARISONS, Block, Operand, Value, ValueType
-from tensorkiln.symbolic import Atom, Call, Dim, Expr, bounds
+from tensorkiln.symbolic import Atom, Call, Dim, Expr, bounds, derived_behind
 
 if TYPE_CHECKING:
     from tensorkiln.loops.builder import Builder
@@ -158,6 +158,9 @@ class Arithmetic:
     def _atom(self, atom: Atom) -> Value:
         if atom not in self._atoms and isinstance(atom, Call):
             self._atoms[atom] = self._call(atom)
+        elif atom not in self._atoms:
+            for size in derived_behind(atom, self._atoms.__contains__):
+                self._atoms[size] = self.apply("max", self.index(size.formula), 0)
         return self._atoms[atom]
 
     def _call(self, atom: Call) -> Value:

@@ -23,8 +23,8 @@ from tensorkiln.symbolic import (
     cancel_remainders,
     coefficient,
     evaluate,
+    leaves_of,
     substitute,
-    symbols_of,
 )
 
 
@@ -52,7 +52,7 @@ class Memory(Arithmetic):
         self._scopes[-1].block.append(value)
         return value
 
-    def bind(self, symbol: Symbol, value: Value) -> None:
+    def bind(self, symbol: Atom, value: Value) -> None:
         """Give a symbol its value, or a new one."""
         if symbol in self._atoms:
             self._atoms = {a: v for a, v in self._atoms.items() if symbol not in a.symbols}
@@ -96,10 +96,11 @@ class Memory(Arithmetic):
         return mask if self._mask is None else mask & self._mask
 
     def _vector_symbols(self, index: Dim) -> list[Symbol]:
-        return [symbol for symbol in symbols_of(index) if self._atoms[symbol].lanes > 1]
+        symbols = (leaf for leaf in leaves_of(index) if isinstance(leaf, Symbol))
+        return [symbol for symbol in symbols if self._atoms[symbol].lanes > 1]
 
     def lanes_in(self, *indices: Dim) -> int:
-        return max((self._atoms[symbol].lanes for symbol in symbols_of(*indices)), default=1)
+        return max((self._atom(leaf).lanes for leaf in leaves_of(*indices)), default=1)
 
     def run_of(self, index: Dim) -> Run | None:
         """The elements that an index names, unless they are scattered."""
@@ -130,7 +131,7 @@ class Memory(Arithmetic):
             return None
         index, lane = self._by_lane(index, vector)
         first = substitute(index, {lane: 0})
-        if symbols_of(index - first) != {lane}:
+        if leaves_of(index - first) != {lane}:
             return None
         order = [evaluate(index - first, {lane: n}) for n in range(self._atoms[vector].lanes)]
         count = len(set(order))

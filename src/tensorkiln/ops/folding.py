@@ -22,7 +22,7 @@ from tensorkiln.ops.reductions import REDUCE
 from tensorkiln.ops.requiring import REQUIRE
 from tensorkiln.ops.sources import CONSTANT, DIMS, IOTA, constant, dims
 from tensorkiln.ops.windows import CONV, POOL
-from tensorkiln.symbolic import Dim, Expr, bounds
+from tensorkiln.symbolic import Dim, Expr, bounds, prove_at_most
 
 # Folding never makes a constant larger than both this and its operands together, so one node
 # can't ask for a huge array. A chain of them still can, so callers limit the total.
@@ -142,7 +142,14 @@ def _is_nonzero(a: Dim) -> Dim:
 
 def _naturals_only(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
     """Every way to round a quotient agrees when nothing is negative."""
-    return lambda a, b: function(a, b) if min(bounds(a)[0], bounds(b)[0]) >= 0 else None
+    return lambda a, b: function(a, b) if prove_at_most(0, a) and bounds(b)[0] >= 0 else None
+
+
+def _remainder(a: Dim, b: Dim) -> Dim:
+    """Spelled with a quotient, a size that is padded to a multiple of 7 comes out as `7*(…)`."""
+    if isinstance(b, int) and b > 0:
+        return a - b * (a // b)
+    return 0 if b == 0 else a % b
 
 
 def _truncated_div(a: Dim, b: Dim) -> Dim | None:
@@ -157,8 +164,8 @@ _ON_SIZES: dict[str, Callable[..., Dim | None]] = {
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
     "div": lambda a, b: 0 if b == 0 else _truncated_div(a, b),
-    "mod": lambda a, b: 0 if b == 0 else a % b,
-    "rem": _naturals_only(lambda a, b: 0 if b == 0 else a % b),
+    "mod": _remainder,
+    "rem": _naturals_only(_remainder),
     "neg": lambda a: -a,
     "absolute": lambda a: symbolic.maximum(a, -a),
     "maximum": symbolic.maximum,

@@ -167,9 +167,12 @@ def crop(x: Node, pads: Iterable[tuple[Dim, Dim]]) -> Node:
 
 def pad_or_crop(x: Node, pads: Sequence[tuple[Dim, Dim]], value: float = 0) -> Node:
     """Pad with a constant, where a negative amount takes elements off instead."""
-    return crop(
-        pad(x, [(symbolic.maximum(a, 0), symbolic.maximum(b, 0)) for a, b in pads], value), pads
-    )
+    padded = pad(x, [(symbolic.maximum(a, 0), symbolic.maximum(b, 0)) for a, b in pads], value)
+    for axis, (before, after) in enumerate(pads):
+        if not (symbolic.prove_at_most(0, before) and symbolic.prove_at_most(0, after)):
+            size = x.shape[axis] + before + after
+            padded = narrow(padded, axis, symbolic.maximum(-before, 0), size)
+    return padded
 
 
 def _infer_concat(*pieces: Node, axis: int) -> Inferred:
@@ -178,7 +181,7 @@ def _infer_concat(*pieces: Node, axis: int) -> Inferred:
     rest = [with_size(piece.shape, axis, 0) for piece in pieces]
     reason = f"joined tensors must have the same sizes off axis {axis}"
     needs = [need for other in rest[1:] for need in require_same_shape(rest[0], other, reason)]
-    length = sum(piece.shape[axis] for piece in pieces)
+    length = symbolic.total(piece.shape[axis] for piece in pieces)
     return Type(pieces[0].dtype, with_size(rest[0], axis, length)), needs
 
 

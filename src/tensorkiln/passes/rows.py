@@ -19,10 +19,10 @@ from tensorkiln.symbolic import (
     Atom,
     Dim,
     Shape,
+    Substitution,
     Symbol,
     prove_at_most,
     prove_below,
-    substitute,
     symbols_of,
 )
 
@@ -84,7 +84,8 @@ def find_row_mixing(graph: Graph) -> str | None:
 class _Analysis:
     def __init__(self, batch: Dim, names: Mapping[Atom, Dim]) -> None:
         self._batch = batch
-        self._renamed = cache(lambda shape: tuple(substitute(size, names) for size in shape))
+        rename = Substitution(names)
+        self._renamed = cache(lambda shape: tuple(map(rename, shape)))
         self._growing = cache(self._axes_that_grow)
         self._fits = cache(self._holds_rows)
         self._states: dict[Node, State] = {}

@@ -13,6 +13,8 @@ rewrites = Rules()
 # Each multiplication rounds, so longer chains would be less exact than `power` is.
 HIGHEST_POWER_MULTIPLIED = 4
 
+MAX_CONCAT_PIECES, PIECES_IN_A_STAGE = 64, 16
+
 # A chain of nodes that each double a constant would exhaust memory, so all the folding of a pass
 # shares an allowance of elements. What doesn't fit in it is left for run time.
 FOLDING_ALLOWANCE = 1 << 22
@@ -90,6 +92,17 @@ def drop_empty_pieces(node: Node) -> Node | Declined:
     axis = node.attrs["axis"]
     pieces = [piece for piece in node.inputs if piece.shape[axis] != 0] or node.inputs[:1]
     return ops.concat(pieces, axis) if len(pieces) < len(node.inputs) else Declined("none is empty")
+
+
+@rewrites(ops.CONCAT)
+def split_wide_concat(node: Node) -> Node | Declined:
+    """A kernel has code and an argument for each piece, so very many are joined in stages."""
+    pieces, axis = node.inputs, node.attrs["axis"]
+    if len(pieces) <= MAX_CONCAT_PIECES:
+        return Declined("it has few pieces")
+    starts = range(0, len(pieces), PIECES_IN_A_STAGE)
+    stages = [ops.concat(pieces[n : n + PIECES_IN_A_STAGE], axis) for n in starts]
+    return ops.reshape(ops.concat(stages, axis), node.shape)
 
 
 @rewrites(ops.GATHER)

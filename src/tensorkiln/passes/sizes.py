@@ -4,13 +4,25 @@ Exporters call one size by several: `past_0` and `past_1`, say, or `min(length, 
 Where a run is required to make two sizes equal, the compiler may use either for both.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Graph, Node, map_dims
-from tensorkiln.symbolic import Atom, Call, Dim, Expr, Symbol, bounds, substitute, symbols_of
+from tensorkiln.symbolic import (
+    Atom,
+    Call,
+    Derived,
+    Dim,
+    Expr,
+    Substitution,
+    Symbol,
+    bounds,
+    substitute,
+    symbols_of,
+)
 
 
 def unify_sizes(graph: Graph) -> Graph:
@@ -18,9 +30,13 @@ def unify_sizes(graph: Graph) -> Graph:
     ages = {symbol: n / len(given) for n, symbol in enumerate(given)}
     ages |= {s: n for n, node in enumerate(graph.definitions, 1) for s in node.defines}
     known: dict[Atom, Dim] = {}
+    users: dict[Symbol, set[Atom]] = defaultdict(set)  # the known atoms whose values mention each
     for difference in _differences(graph):
         solved = _solve(substitute(difference, known), ages)
-        known = {atom: substitute(size, solved) for atom, size in known.items()} | solved
+        for atom in {x for symbol in symbols_of(*solved) for x in users[symbol]}.union(solved):
+            known[atom] = substitute(known.get(atom, atom), solved)
+            for symbol in symbols_of(known[atom]):
+                users[symbol].add(atom)
     if not known:
         return graph
     try:
@@ -41,7 +57,7 @@ def _differences(graph: Graph) -> Iterator[Dim]:
 
 def _renamed(graph: Graph, known: Mapping[Atom, Dim]) -> Graph:
     new: dict[Node, Node] = {}
-    rename = cache(lambda size: substitute(size, known))
+    rename = cache(Substitution(known))
     for node in graph.nodes:
         operands, sizes = [new[operand] for operand in node.inputs], list[Expr]()
         map_dims(node.attrs, sizes.append)
@@ -78,6 +94,7 @@ def _mentions(dim: Dim, atom: Atom) -> bool:
         return False
     return any(
         other is atom
+        or (isinstance(other, Derived) and atom.symbols <= other.symbols)
         or (isinstance(other, Call) and any(_mentions(x, atom) for x in (other.left, other.right)))
         for monomial in dim.terms
         for other in monomial

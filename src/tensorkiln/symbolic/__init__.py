@@ -1,8 +1,8 @@
 """Integer expressions, shared by tensor dimensions and loop indices."""
 
+from tensorkiln.symbolic.budget import size_within_budget, within_budget
 from tensorkiln.symbolic.conditions import (
     Condition,
-    hint,
     require_at_most,
     require_broadcastable,
     require_equal,
@@ -10,14 +10,18 @@ from tensorkiln.symbolic.conditions import (
 from tensorkiln.symbolic.expr import (
     Atom,
     Call,
+    Derived,
     Dim,
     Expr,
     Shape,
     Symbol,
     bounds,
+    derived_behind,
     format_shape,
+    leaves_of,
     product,
     symbols_of,
+    total,
 )
 from tensorkiln.symbolic.functions import (
     broadcast,
@@ -31,9 +35,12 @@ from tensorkiln.symbolic.functions import (
     round_up,
 )
 from tensorkiln.symbolic.substitution import (
+    Substitution,
     cancel_remainders,
     coefficient,
+    derived,
     evaluate,
+    hint,
     substitute,
 )
 
@@ -41,9 +48,11 @@ __all__ = [
     "Atom",
     "Call",
     "Condition",
+    "Derived",
     "Dim",
     "Expr",
     "Shape",
+    "Substitution",
     "Symbol",
     "bounds",
     "broadcast",
@@ -51,9 +60,12 @@ __all__ = [
     "ceil_div",
     "clamp",
     "coefficient",
+    "derived",
+    "derived_behind",
     "evaluate",
     "format_shape",
     "hint",
+    "leaves_of",
     "maximum",
     "may_stretch",
     "minimum",
@@ -64,6 +76,9 @@ __all__ = [
     "require_broadcastable",
     "require_equal",
     "round_up",
+    "size_within_budget",
     "substitute",
     "symbols_of",
+    "total",
+    "within_budget",
 ]

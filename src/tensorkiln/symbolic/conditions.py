@@ -1,4 +1,4 @@
-"""What can't be proved about sizes: *requirements*, checked at run time, and *hints*, for speed."""
+"""What can't be proved about sizes becomes a *requirement*, which is checked at run time."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,9 +7,6 @@ from tensorkiln.errors import ModelError
 from tensorkiln.symbolic.expr import Atom, Dim, Symbol, symbols_of
 from tensorkiln.symbolic.functions import may_stretch, prove_at_most, prove_below
 from tensorkiln.symbolic.substitution import evaluate
-
-# What an unknown size is assumed to be where only speed depends on the guess.
-TYPICAL_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -58,8 +55,3 @@ def require_broadcastable(size: Dim, target: Dim, reason: str) -> list[Condition
     if not may_stretch(size, target):
         return require_equal(size, target, reason)
     return [Condition(size, "broadcasts to", target, reason)]
-
-
-def hint(dim: Dim) -> int:
-    """A likely value. It may steer speed, and never a result."""
-    return evaluate(dim, dict.fromkeys(symbols_of(dim), TYPICAL_SIZE))

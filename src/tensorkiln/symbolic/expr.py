@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Hashable, Iterable
+import zlib
+from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 from typing import NoReturn, TypeAlias
 from weakref import WeakValueDictionary
@@ -18,6 +19,8 @@ from weakref import WeakValueDictionary
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 Bounds: TypeAlias = tuple[float, float]  # inclusive; each is an exact int, or infinite
+
+MAX_SIZE = (1 << 63) - 1
 
 _by_text = attrgetter("text")
 
@@ -111,11 +114,13 @@ Shape: TypeAlias = tuple[Dim, ...]
 class Atom(Expr):
     """An indivisible factor. Atoms are interned, so they compare and hash by identity."""
 
-    __slots__ = ("__weakref__", "bounds", "symbols", "text")
+    __slots__ = ("__weakref__", "bounds", "leaves", "symbols", "text", "weight")
 
     bounds: Bounds
-    symbols: frozenset[Symbol]
+    symbols: frozenset[Symbol]  # all that it depends on
+    leaves: frozenset[Atom]  # those symbols, but with each `Derived` size in place of its own
     text: str
+    weight: int  # how many atoms its text has
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -154,7 +159,8 @@ class Symbol(Atom):
             high = max(low, min(high, bounds(limit)[1] - 1))
         symbol = object.__new__(cls)
         symbol.text, symbol.bounds, symbol.limit = name, (low, high), limit
-        symbol.symbols = frozenset([symbol])
+        symbol.symbols = symbol.leaves = frozenset([symbol])
+        symbol.weight = 1
         interned = _intern((name, low, high, limit), symbol)
         assert isinstance(interned, Symbol)
         return interned
@@ -179,7 +185,8 @@ class Call(Atom):
         if interned is None:
             call = object.__new__(cls)
             call.function, call.left, call.right, call.bounds = function, left, right, span
-            call.symbols = symbols_of(left, right)
+            call.symbols, call.leaves = symbols_of(left, right), leaves_of(left, right)
+            call.weight = 1 + weight_of(left) + weight_of(right)
             if function.isalpha():
                 call.text = f"{function}({left}, {right})"
             else:
@@ -187,6 +194,45 @@ class Call(Atom):
             interned = _intern(key, call)
         assert isinstance(interned, Call)
         return interned
+
+
+class Derived(Atom):
+    """A size that stands for `max(formula, 0)`, and is computed as the model runs.
+
+    Proofs and kernels know only its name and its bounds, so a formula that is built on it starts
+    afresh. They may be chained thousands deep: visit them with `derived_behind`, not by recursion.
+    """
+
+    __slots__ = ("formula", "typical")
+
+    formula: Expr
+    typical: int  # its hint
+
+    def __new__(cls, formula: Expr, typical: int) -> Derived:
+        size = object.__new__(cls)
+        size.formula, size.typical, size.weight = formula, min(max(typical, 0), MAX_SIZE), 1
+        low, high = bounds(formula)
+        size.bounds = min(max(low, 0), MAX_SIZE), math.inf if high > MAX_SIZE else max(high, 0)
+        size.symbols, size.leaves = symbols_of(formula), frozenset([size])
+        size.text = f"size_{zlib.crc32(str(formula).encode(errors='replace')):08x}"
+        interned = _intern(("derived", formula), size)
+        assert isinstance(interned, Derived)
+        return interned
+
+
+def derived_behind(dim: Dim, skip: Callable[[Derived], bool] = lambda _: False) -> list[Derived]:
+    """The derived sizes that `dim` is built on, each after its own, short of those to `skip`."""
+    order: dict[Derived, None] = {}
+    pending: list[Atom] = sorted(leaves_of(dim), key=_by_text)
+    while pending:
+        size = pending.pop()
+        if isinstance(size, Derived) and size not in order and not skip(size):
+            inner = (x for x in leaves_of(size.formula) if isinstance(x, Derived))
+            if missing := [x for x in inner if x not in order and not skip(x)]:
+                pending += [size, *sorted(missing, key=_by_text)]
+            else:
+                order[size] = None
+    return list(order)
 
 
 def _is_infix(dim: Dim) -> bool:
@@ -223,6 +269,17 @@ def symbols_of(*dims: Dim) -> frozenset[Symbol]:
     return frozenset().union(*(atom.symbols for atom in atoms))
 
 
+def leaves_of(*dims: Dim) -> frozenset[Atom]:
+    if len(dims) == 1 and isinstance(dims[0], Atom):
+        return dims[0].leaves
+    atoms = (atom for dim in dims if isinstance(dim, Expr) for term in dim.terms for atom in term)
+    return frozenset().union(*(atom.leaves for atom in atoms))
+
+
+def weight_of(dim: Dim) -> int:
+    return sum(atom.weight for monomial in terms_of(dim) for atom in monomial)
+
+
 def bounds(dim: Dim) -> Bounds:
     """An interval that holds every value of `dim`."""
     if isinstance(dim, int):
@@ -241,10 +298,19 @@ def bounds(dim: Dim) -> Bounds:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
+    result: Dim = 1
     for dim in dims:
-        total = total * dim
-    return total
+        result = result * dim
+    return result
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    """`sum`, in linear time."""
+    terms: Terms = {}
+    for dim in dims:
+        for monomial, factor in terms_of(dim).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+    return from_terms(terms)
 
 
 def format_shape(shape: Iterable[object]) -> str:

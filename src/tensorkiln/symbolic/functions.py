@@ -9,10 +9,20 @@ from __future__ import annotations
 import math
 
 from tensorkiln.symbolic import expr
-from tensorkiln.symbolic.expr import Call, Dim, Expr, Symbol, bounds, from_terms, terms_of
+from tensorkiln.symbolic.expr import (
+    Call,
+    Dim,
+    Expr,
+    Symbol,
+    bounds,
+    from_terms,
+    leaves_of,
+    terms_of,
+)
 
 # Each step of a proof may try both sides of a min or max, so its depth is kept small.
 PROOF_DEPTH = 6
+MAX_PROOF_TERMS = 256
 
 
 def prove_at_most(a: Dim, b: Dim) -> bool:
@@ -30,15 +40,34 @@ def _prove_non_negative(dim: Dim, depth: int) -> bool:
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0
     assert isinstance(dim, Expr)
-    for monomial, factor in sorted(dim.sorted_terms(), key=lambda term: term[1] > 0):
+    if len(dim.terms) > MAX_PROOF_TERMS:
+        return False
+    terms = sorted(dim.sorted_terms(), key=lambda term: term[1] > 0)
+    for monomial, factor in terms:
         for position, atom in enumerate(monomial):
             others = monomial[:position] + monomial[position + 1 :]
             stand_ins = _upper_limits(atom) if factor < 0 else _lower_limits(atom)
+            if factor < 0 and not others and (least := _least_multiple(atom, factor)) is not None:
+                return _prove_non_negative(dim + least - factor * atom, depth - 1)
             if stand_ins and all(other.bounds[0] >= 0 for other in others):
                 scale = from_terms({others: factor})
                 weaker = (dim + scale * (stand_in - atom) for stand_in in stand_ins)
                 return any(_prove_non_negative(candidate, depth - 1) for candidate in weaker)
+    for (atom, *others), factor in (term for term in terms if term[0] and term[1] > 0):
+        if not others and (least := _least_multiple(atom, factor)) is not None:
+            rest = dim - factor * atom
+            if not atom.leaves.isdisjoint(leaves_of(rest)):
+                return _prove_non_negative(rest + least, depth - 1)
     return False
+
+
+def _least_multiple(atom: expr.Atom, factor: int) -> Dim | None:
+    """A lower limit for a term like `7*(n // 7)`, which lies from `n - 6` to `n`."""
+    if not (isinstance(atom, Call) and atom.function == "//" and isinstance(atom.right, int)):
+        return None
+    if atom.right <= 0 or factor % atom.right:
+        return None
+    return factor // atom.right * (atom.left if factor < 0 else atom.left - atom.right + 1)
 
 
 def _upper_limits(atom: expr.Atom) -> list[Dim]:
@@ -117,6 +146,8 @@ def floor_div(a: Dim, b: Dim) -> Dim:
     if isinstance(b, int) and isinstance(rest, Expr):
         offset = rest.terms.get((), 0)
         inner = rest - offset
+        if bounds(inner)[1] <= 0 and max(terms_of(inner).values()) < 0:  # `-(-n // 7)` rounds up
+            return quotient - floor_div(b - 1 - rest, b)
         if isinstance(inner, Call) and inner.function == "//" and bounds(inner.right)[0] > 0:
             return quotient + floor_div(inner.left + offset * inner.right, inner.right * b)
     low, high = bounds(rest)

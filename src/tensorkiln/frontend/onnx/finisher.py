@@ -10,14 +10,13 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.values import Value, map_nodes, nodes_in
 from tensorkiln.graph import Node, bodies_of, definitions_behind, requirements_of, topological
 from tensorkiln.graph.node import attribute_key
-from tensorkiln.symbolic import Condition, Expr, hint
+from tensorkiln.symbolic import Condition, hint
 
-# A chain of nodes that each double a constant, or the formula for a size, would let a tiny file
-# exhaust memory. Folding gets an allowance, and what doesn't fit in it is left for run time.
+# A chain of nodes that each double a constant would let a tiny file exhaust memory. Folding gets
+# an allowance, and what doesn't fit in it is left for run time.
 FOLDING_ALLOWANCE = 1 << 27  # bytes
 ALLOWANCE_PER_STORED_BYTE = 32  # a byte can hold four weights, and each becomes a float32
 ALWAYS_FOLDED = 1024  # bytes, enough for any shape
-LONGEST_FORMULA = 20_000  # characters
 
 
 class Finisher:
@@ -72,7 +71,6 @@ class Finisher:
                 made if made.defines else made.with_inputs([folded.get(x, x) for x in made.inputs])
             )
             self._name(node, origin)
-            _check_formulas(node)
             if node.requires:
                 self._demanding.append(node)
             result = folded[made] = self._fold(node, steps)
@@ -154,9 +152,3 @@ def _meaning(node: Node, steps: Mapping[Node, int]) -> Hashable:
 
 def _bytes(node: Node) -> int:
     return hint(node.size) * node.dtype.itemsize
-
-
-def _check_formulas(node: Node) -> None:
-    terms = (term for size in node.shape if isinstance(size, Expr) for term in size.terms)
-    if sum(len(atom.text) for term in terms for atom in term) > LONGEST_FORMULA:
-        raise UnsupportedError("a size too intricate to leave symbolic (pin it with dims=)")
