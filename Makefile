@@ -15,7 +15,7 @@ export KILN_ZOO
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-ray conformance fuzz lint format wheel models test-models test-gpu bench clean
-.PHONY: gpu-tools gpu-compile
+.PHONY: test-checked test-sim gpu-tools gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/kiln run examples/digits/digits.onnx --input images=examples/digits/images.npy
@@ -23,6 +23,13 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(TEST_FLAGS)
+
+# The kernels' tests again: with every access checked, and on the simulated GPU.
+test-checked: $(VENV)/.dev
+	KILN_CHECKED=1 $(BIN)/python -m pytest $(TEST_FLAGS) tests/kernels
+
+test-sim: $(VENV)/.dev
+	KILN_TEST_TARGET=sim $(BIN)/python -m pytest $(TEST_FLAGS) tests/kernels
 
 # By default Ray reports its use and looks for cloud services, so it gets no network but loopback.
 test-ray: $(VENV)/.ray
