@@ -4,12 +4,12 @@ The compiler sees only tensors, at *ports*. Where users see something else, such
 `Interface` says which ports make up each of their values.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.symbolic import Shape, format_shape
+from tensorkiln.symbolic import Atom, Condition, Dim, Shape, format_shape, substitute, symbols_of
 
 Kind = Literal["tensor", "sequence", "map", "sequence of maps"]
 Sizes = tuple[int | str, ...]
@@ -122,6 +122,33 @@ def input_slots(ports: Sequence[Port], interface: Interface | None) -> tuple[Slo
     if interface is not None:
         return interface.inputs
     return tuple(Slot(port.name, "tensor", (port.name,), port.dtype) for port in ports)
+
+
+def with_forced_sizes(ports: Sequence[Port], requirements: Iterable[Condition]) -> list[Port]:
+    """The ports, with a number for each size that has the same value in every run that succeeds.
+
+    A file may only name a cache's head size, yet callers allocate the first cache from its shape.
+    """
+    zeros = [need.left - need.right for need in requirements if need.relation == "=="]
+    forced: dict[Atom, Dim] = {}
+    while roots := {symbol: root for zero in zeros for symbol, root in _root_of(zero).items()}:
+        forced |= roots
+        zeros = [substitute(zero, roots) for zero in zeros]
+    return [replace(x, shape=tuple(substitute(n, forced) for n in x.shape)) for x in ports]
+
+
+def _root_of(zero: Dim) -> dict[Atom, Dim]:
+    """The size that solves `zero == 0`, if that is linear in its only symbol."""
+    if len(symbols := symbols_of(zero)) != 1:
+        return {}
+    [symbol] = symbols
+    rest = substitute(zero, {symbol: 0})
+    slope = substitute(zero, {symbol: 1}) - rest
+    is_linear = slope != 0 and zero == slope * symbol + rest
+    if not (is_linear and isinstance(rest, int) and isinstance(slope, int)):
+        return {}
+    root, remainder = divmod(-rest, slope)
+    return {} if remainder or root < 0 else {symbol: root}
 
 
 def input_specs(ports: Sequence[Port], interface: Interface | None) -> list[TensorSpec]:

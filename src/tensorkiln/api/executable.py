@@ -10,7 +10,7 @@ from tensorkiln.api.program import Program, summarize
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.interface import check_out, decode_outputs, encode_inputs
 from tensorkiln.runtime.outputs import Outputs
-from tensorkiln.signature import TensorSpec, input_specs, output_specs
+from tensorkiln.signature import TensorSpec, input_specs, output_specs, with_forced_sizes
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.image import Image
@@ -29,11 +29,13 @@ class Executable:
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        return input_specs(self._image.inputs, self._image.interface)
+        ports = with_forced_sizes(self._image.inputs, self._image.requirements)
+        return input_specs(ports, self._image.interface)
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return output_specs(self._image.outputs, self._image.interface)
+        ports = with_forced_sizes(self._image.outputs, self._image.requirements)
+        return output_specs(ports, self._image.interface)
 
     @property
     def metadata(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import InputError
-from tensorkiln.signature import TensorSpec, input_specs, output_specs
+from tensorkiln.signature import TensorSpec, input_specs, output_specs, with_forced_sizes
 
 if TYPE_CHECKING:
     from tensorkiln.graph import Graph
@@ -20,11 +20,13 @@ class Program:
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        return input_specs(self._graph.inputs, self._graph.interface)
+        ports = with_forced_sizes(self._graph.inputs, self._graph.input_requirements)
+        return input_specs(ports, self._graph.interface)
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        return output_specs(self._graph.output_ports, self._graph.interface)
+        ports = with_forced_sizes(self._graph.output_ports, self._graph.input_requirements)
+        return output_specs(ports, self._graph.interface)
 
     @property
     def metadata(self) -> dict[str, str]:
