@@ -52,17 +52,17 @@ PAIRED_MATMUL, PAIRED_CONV = _grouped("paired", MATMUL, -2, 2), _grouped("paired
 QUAD_MATMUL, QUAD_CONV = _grouped("quad", MATMUL, -2, 4), _grouped("quad", CONV, 2, 4)
 
 
-def _infer_thin_matmul(x: Node, y: Node, *, transposed: bool) -> Inferred:
+def _infer_thin_matmul(x: Node, y: Node, *, transposed: bool, fused: bool) -> Inferred:
     shape = (*y.shape[:-2], y.shape[-1], y.shape[-2]) if transposed else y.shape
     return MATMUL.infer(x, Node(y.op, (), {}, y.dtype, shape))
 
 
-def _evaluate_thin_matmul(x: Array, y: Array, *, transposed: bool) -> Any:
+def _evaluate_thin_matmul(x: Array, y: Array, *, transposed: bool, fused: bool) -> Any:
     return MATMUL.evaluate(x, y.swapaxes(-1, -2) if transposed else y)
 
 
 THIN_MATMUL = Op("thin_matmul", "other", _infer_thin_matmul, _evaluate_thin_matmul)
-"""A matmul of few rows, whose right operand isn't packed."""
+"""A matmul of few rows, whose right operand isn't packed. If `fused`, it isn't even stored."""
 
 
 BLOCK = 32  # weights along the summed axis that share a scale

@@ -19,6 +19,7 @@ LEAST_WINOGRAD_CHANNELS = 24
 LARGEST_IMAGE_FOR_SMALL_TILES = 8
 WINOGRAD_CHUNK = 64  # output channels that are multiplied together; whole panels on every target
 MOST_THIN_ROWS = 4
+MAX_DECODING_NODES = 64  # a thin product repeats their code for each line that it reads at once
 
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
@@ -82,5 +83,16 @@ def leave_unpacked(node: Node) -> Node | Declined:
         return Declined("it may have enough rows to repay the packing")
     swapped = (*range(weights.rank - 2), weights.rank - 1, weights.rank - 2)
     if weights.op is ops.TRANSPOSE and weights.attrs["order"] == swapped:
-        return specialized.THIN_MATMUL(x, weights.inputs[0], transposed=True)
-    return specialized.THIN_MATMUL(x, weights, transposed=False)
+        return specialized.THIN_MATMUL(x, weights.inputs[0], transposed=True, fused=False)
+    return specialized.THIN_MATMUL(x, weights, transposed=False, fused=_is_decoded(weights))
+
+
+def _is_decoded(weights: Node) -> bool:
+    """Whether they are made element by element from constants, as a chosen expert's are."""
+    behind = [weights]
+    for node in behind:
+        is_cheap = node.op.kind in ("view", "elementwise") and node.op is not ops.TRANSPOSE
+        if not (is_cheap or node.op is ops.CONSTANT) or len(behind) > MAX_DECODING_NODES:
+            return False
+        behind += node.inputs
+    return True

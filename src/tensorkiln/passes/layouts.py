@@ -97,7 +97,7 @@ def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target:
     if node.op in MATMULS:
         rank, is_packed = operands[1].rank, not target.wave and node.op is not THIN_MATMUL
         right = _in_panels(rank, width) if is_packed else Layout.row_major(rank)
-        layouts = [Layout.row_major(operands[0].rank), right]
+        layouts = [Layout.row_major(operands[0].rank), right][: 1 if attrs.get("fused") else 2]
     elif node.op is WINOGRAD:
         layouts = [Layout.channels_last(node.rank), _in_panels(operands[1].rank, width)]
     elif node.op in (*CONVS, ops.POOL):
@@ -117,7 +117,7 @@ def _with_stored_operands(node: Node, operands: list[Node], pins: _Pins, target:
                 *others, last = attrs["pads"]
                 operands[0] = ops.pad(operands[0], [(0, 0)] * (node.rank - 1) + [last])
                 attrs["pads"] = (*others, (0, 0))
-    result = node.op(*map(pins.demand, operands, layouts), **attrs)
+    result = node.op(*map(pins.demand, operands, layouts), *operands[len(layouts) :], **attrs)
     result.origin = node.origin
     return result
 

@@ -57,9 +57,12 @@ def _along_columns(
 
     def add_lines(lines: Sequence[Dim]) -> None:
         factors = [[k.load(left, (*row, line)) for line in lines] for row in rows]
-        starts = [k.locate(right, (*item, line, 0)) for line in lines]
+        is_fused = k.anchor.attrs["fused"]
+        starts = [] if is_fused else [k.locate(right, (*item, line, 0)) for line in lines]
         for step in sweep(b, columns, lanes, unroll=1, part=span):
             values = [b.load(start, step.position) for start in starts]
+            if is_fused:
+                values = [k.load(right, (*item, line, step.position)) for line in lines]
             for start in starts:
                 b.prefetch(start, LINES_AT_ONCE * columns + step.position)
             for home, mine in zip(homes, factors, strict=True):
