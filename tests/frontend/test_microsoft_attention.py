@@ -15,6 +15,8 @@ from frontend.contrib import (
 )
 from frontend.models import run
 
+import tensorkiln as kiln
+
 HEADS, SIZE = 4, 16
 WIDTH = HEADS * SIZE
 
@@ -143,6 +145,7 @@ def test_room_to_spare_in_the_past_changes_nothing():
     assert keys.shape == past[0].shape
     assert_agrees(y, expected)
     assert_agrees(keys[:, :, :5], expected_keys)
+    np.testing.assert_array_equal(keys[:, :, 5:], past[0][:, :, 5:])
 
 
 def angles(count):
@@ -252,3 +255,135 @@ def test_group_query_attention_without_a_past():
 
 def test_group_query_attention_in_half_precision():
     assert_is_one_attention(check_grouped(grouped(dtype=np.float16), native=True))
+
+
+def test_chunks_of_unequal_lengths_use_all_their_positions():
+    def operands(batch, length, total):
+        counts = integers(0, length + 1, batch)
+        last = np.maximum(counts + integers(0, total - length + 1, batch), 1) - 1
+        positions = integers(0, 30, batch, length, dtype=np.int64)
+        given = [*grouped()(batch, length, 0, 16)[:3], *floats(2, batch, 2, 16, SIZE)]
+        return [*given, last, np.int32(total), *angles(8), positions, *[None] * 6, counts]
+
+    cases = [operands(*each) for each in [(4, 3, 3), (3, 5, 9), (5, 1, 6)]]
+    for feeds, actual, expected in grouped_runs(cases, do_rotary=1):
+        for n, (count, last) in enumerate(zip(feeds["x16"], feeds["x5"], strict=True)):
+            assert_agrees(actual[0][n, :count], expected[0][n, :count])
+            assert_agrees(actual[1][n, :, : last + 1], expected[1][n, :, : last + 1])
+
+
+def grouped_model(cases, **options):
+    return one_node("GroupQueryAttention", cases, 3, num_heads=HEADS, kv_num_heads=2, **options)
+
+
+def grouped_runs(cases, **options):
+    """Each case's inputs, our results and ONNX Runtime's, for outputs with unspecified parts."""
+    proto, feeds = grouped_model(cases, **options)
+    executable, session = kiln.compile(proto), session_of(proto)
+    return [(given, executable.run(given), session.run(None, given)) for given in feeds]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("options", [{"do_rotary": 1}, {"local_window_size": 3}], ids=str)
+@pytest.mark.parametrize("sometimes", [False, True])
+def test_another_layers_cache_is_read_and_left_as_it_is(dtype, options, sometimes):
+    def operands(batch, length, past, room):
+        given = grouped(dtype=dtype)(batch, length, past, max(room, past + length))
+        if not (sometimes and length == 4):
+            given[1:3] = [x[:, :0] for x in given[1:3]]
+        given[3:5] = floats(2, *given[3].shape, dtype=dtype)
+        tables = [Fixed(table.array.astype(dtype)) for table in angles(8)]
+        return given + tables * ("do_rotary" in options)
+
+    sizes = STEPS["growing"] + STEPS["shared"]
+    graph = check_grouped(operands, sizes=sizes, native=dtype == np.float32, **options)
+    assert_is_one_attention(graph)
+
+
+@pytest.mark.parametrize("capacity", [4, 7])
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_a_windowed_cache_keeps_the_latest_tokens(capacity, in_chunks):
+    def operands(length, totals):
+        batch, total, last = len(totals), max(totals), np.int32(totals) - 1
+        new = [floats(batch, length, n * SIZE) for n in (HEADS, 2, 2)]
+        extras = [*angles(8), None, floats(batch, 1, length, total), floats(HEADS), *[None] * 4]
+        counts = integers(0, length + 1, batch) if in_chunks else None
+        return [*new, *floats(2, batch, 2, capacity, SIZE), last, np.int32(total), *extras, counts]
+
+    steps = [(3, [3, 3]), (9, [9]), (1, range(1, 18)), (3, [9]), (10, [23])]
+    cases = [operands(*step) for step in steps + [(4, range(4, 20))] * in_chunks]
+    options = {"local_window_size": 4, "sliding_window_cache": 1, "do_rotary": 1}
+    for feeds, actual, expected in grouped_runs(cases, **options):
+        for n, total in enumerate(feeds["x5"] + 1):
+            count, rows = feeds["x16"][n] if in_chunks else None, total
+            while rows > capacity:
+                rows -= capacity - 3
+            assert_agrees(actual[0][n, :count], expected[0][n, :count])
+            for cache in (1, 2):
+                assert actual[cache].shape == expected[cache].shape
+                assert_agrees(actual[cache][n, :, :rows], expected[cache][n, :, :rows])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("granularity", ["PER_TENSOR", "PER_CHANNEL"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_quantized_caches(bits, granularity, dtype):
+    def operands(batch, length, past, room):
+        given = grouped(dtype=dtype)(batch, length, past, room)
+        shape = (2, batch, 2, room, SIZE * bits // 8)
+        given[3:5] = quantized(*shape, dtype=np.int8 if bits == 8 else np.uint8)
+        scales = floats(2, *((1,) if granularity == "PER_TENSOR" else (1, 2, 1, SIZE)))
+        return [*given, *[None] * 5, *map(Fixed, (2 + np.abs(scales)) / 2**bits)]
+
+    options = {"k_quant_type": granularity, "v_quant_type": granularity, "kv_cache_bit_width": bits}
+    sizes = STEPS["growing"] + STEPS["shared"]
+    assert_is_one_attention(check_grouped(operands, sizes=sizes, native=bits == 4, **options))
+
+
+def test_heads_are_normalized_before_they_are_rotated():
+    """ONNX Runtime has this only on GPUs, so it is given heads that are normalized already."""
+
+    def normalized(x, weights, epsilon):
+        heads = x.reshape(-1, SIZE)
+        scaled = heads / np.sqrt((heads**2).mean(1, keepdims=True) + epsilon) * weights
+        return scaled.reshape(x.shape)
+
+    given, norms = [*grouped()(1, 4, 6, 6), *angles(8)], floats(2, SIZE)
+    options = {"do_rotary": 1, "qk_norm_epsilon": 0.5, "k_norm_epsilon": 0.25}
+    proto, [feeds] = grouped_model([[*given, *[None] * 5, *norms]], **options)
+    given[:2] = map(normalized, given[:2], norms, (0.5, 0.25))
+    plain, [plain_feeds] = grouped_model([given], do_rotary=1)
+    expected = session_of(plain).run(None, plain_feeds)
+    for actual, wanted in zip(kiln.compile(proto).run(feeds), expected, strict=True):
+        assert_agrees(actual, wanted)
+
+
+def test_lengths_that_contradict_each_other_fail_the_run():
+    cases = [grouped()(*sizes) for sizes in STEPS["shared"]]
+    cases[0][1:3] = [x[:, :0] for x in cases[0][1:3]]
+    proto, [*_, feeds] = grouped_model(cases)
+    executable = kiln.compile(proto)
+    for last in (10, -3):
+        with pytest.raises(kiln.InputError, match="x5"):
+            executable.run(feeds | {"x5": np.int32([last])})
+    with pytest.raises(kiln.InputError, match="must make up total_sequence_length"):
+        executable.run(feeds | {"x6": np.int32(15)})
+    with pytest.raises(kiln.InputError, match="a new key for each query"):
+        executable.run(feeds | {name: feeds[name][:, :2] for name in ("x1", "x2")})
+
+
+def test_a_windowed_cache_must_hold_its_window():
+    options = {"local_window_size": 8, "sliding_window_cache": 1}
+    proto, _ = grouped_model([grouped()(1, 1, 3, 4)], **options)
+    with pytest.raises(kiln.ModelError, match="must hold local_window_size rows"):
+        kiln.parse_onnx(proto)
+
+
+def test_a_named_head_size_is_shown_as_a_number():
+    proto, feeds = grouped_model([grouped(packed=True)(*sizes) for sizes in STEPS["growing"]])
+    for cache in proto.graph.input[1:3]:
+        cache.type.tensor_type.shape.dim[3].dim_param = "head_size"
+    executable = kiln.compile(proto)
+    for each in (kiln.parse_onnx(proto), executable):
+        assert [spec.shape[3] for spec in (*each.inputs[1:3], *each.outputs[1:])] == [SIZE] * 4
+    assert_agrees(executable.run(feeds[1])[0], session_of(proto).run(None, feeds[1])[0])

@@ -114,6 +114,7 @@ def attention(
     mask: Node | None = None,
     past: Node | None = None,
     score_bias: Node | None = None,
+    past_length: Node | None = None,
     *,
     do_rotary: Literal[0] = 0,
     mask_filter_value: float = USUAL_PENALTY,
@@ -124,6 +125,8 @@ def attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> Sequence[Node]:
+    if past_length is not None:
+        raise UnsupportedError("Attention with past_sequence_length")
     check(weights.rank == 2, "the weights must be a matrix")
     check(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must have three sizes")
     sizes = qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
@@ -215,8 +218,10 @@ def multi_head_attention(
             [seen] = ops.measure(as_scalar(past_length), low=0, origin="past_sequence_length")
         keys = ops.concat([ops.narrow(past_keys, 2, 0, seen), keys], 2)
         values = ops.concat([ops.narrow(past_values, 2, 0, seen), values], 2)
-        spare = 0 if past_length is None else room - keys.shape[2]
-        present = [ops.pad(x, [(0, 0), (0, 0), (0, spare), (0, 0)]) for x in (keys, values)]
+        present, used = [keys, values], keys.shape[2]
+        if past_length is not None:
+            spares = (ops.narrow(x, 2, used, room - used) for x in (past_keys, past_values))
+            present = [ops.concat(pair, 2) for pair in zip(present, spares, strict=True)]
     scores = _scores(
         queries,
         keys,
