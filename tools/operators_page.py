@@ -35,11 +35,13 @@ PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 FAILURES = Path(__file__).with_name("conformance_failures.toml")
 
 _FIXED_KERNEL = "The kernel's size must be fixed, by the weights or by `kernel_shape`"
+_FIXED_WEIGHTS = "The shape of the weights must be fixed"
 _FEW_AXES = f"At most {grid_sample.MOST_SPATIAL_AXES} spatial axes"
 _PACKED_FORMATS = ", ".join(f"`{name.removeprefix('gguf:')}`" for name in gguf._FORMATS)
 
 # What converters refuse that their signatures don't show.
 NOTES = {
+    "CausalConvWithState": _FIXED_WEIGHTS,
     "Conv": _FIXED_KERNEL,
     "ConvTranspose": _FIXED_KERNEL,
     "DeformConv": _FEW_AXES,
@@ -49,8 +51,12 @@ NOTES = {
     "MaxPool": f"Indices only for windows of up to {windows.MOST_INDEXED_TAPS} elements",
     "Resize": "A scale given at run time must be below 65536",
     "Squeeze": "Without `axes`, a symbolic size makes the [rank vary](control-flow.md)",
-    "com.microsoft.GroupQueryAttention": "No quantized cache, and no normalized heads",
+    "com.microsoft.Attention": "No `past_sequence_length`",
+    "com.microsoft.CausalConvWithState": _FIXED_WEIGHTS,
+    "com.microsoft.GroupQueryAttention": "No float8 cache",
     "com.microsoft.MultiHeadAttention": "No `cache_indirection`",
+    "com.microsoft.QMoE": "As in ONNX Runtime's CPU provider, the router's shares are always "
+    "normalized, except with 3 bits. Tokens are never rounded to 8 bits",
 }
 
 INTRODUCTION = """\

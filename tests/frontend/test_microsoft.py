@@ -328,6 +328,26 @@ def test_gather_blocks_of_nibbles(dtype, axes):
     )
 
 
+@pytest.mark.parametrize("quant_type", [0, 1], ids=["FP4", "NF4"])
+@pytest.mark.parametrize(("depth", "width", "block"), [(64, 6, 32), (37, 5, 16), (520, 260, 64)])
+def test_bitsandbytes_weights(quant_type, depth, width, block):
+    size = depth * width
+    weights = [Fixed(quantized(-(-size // 2))), Fixed(np.abs(floats(-(-size // block))))]
+    options = {"K": depth, "N": width, "block_size": block, "quant_type": quant_type}
+    graph = check("MatMulBnb4", lambda *n: [floats(*n, depth), *weights], native=True, **options)
+    assert ops.GATHER not in [node.op for node in graph.nodes]
+
+
+def test_bitsandbytes_weights_untransposed_and_in_half_precision():
+    """ONNX Runtime's CPU provider has no float16, and ignores transB=0."""
+    codes, scales, x = quantized(96), floats(6, dtype=np.float16), floats(3, 6, dtype=np.float16)
+    options = {"K": 32, "N": 6, "block_size": 32, "quant_type": 1}
+    identity = np.eye(32, dtype=np.float32)
+    matrix = onnxruntime_result_of("MatMulBnb4", identity, codes, np.float32(scales), **options)
+    y = result_of("MatMulBnb4", x, Fixed(codes), Fixed(scales), transB=0, **options)
+    assert_agrees(y, np.float16(x @ matrix.T))
+
+
 def test_weights_of_the_wrong_length_are_refused():
     operands = [floats(1, 64), Fixed(quantized(6, 1, 16)), Fixed(floats(6, 2))]
     proto, _ = one_node("MatMulNBits", [operands], K=64, N=6, block_size=32)

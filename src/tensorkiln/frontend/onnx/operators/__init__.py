@@ -32,7 +32,7 @@ FAMILIES = (
     *("resize", "scattering", "attention", "control", "subgraphs", "transposed_conv", "einsum"),
     *("recurrence", "sequences", "optionals", "microsoft", "ml", "maps", "columns", "text"),
     *("ngrams", "randomness", "grid_sample", "regions", "suppression", "signals", "determinants"),
-    *("gguf", "optimizers"),
+    *("gguf", "optimizers", "linear_attention"),
 )
 
 _unread = list(reversed(FAMILIES))

@@ -25,6 +25,8 @@ _NOT_WIDENED = frozenset(
         "com.microsoft.EmbedLayerNormalization",
         "com.microsoft.GatherBlockQuantized",
         "com.microsoft.QuantizeLinear",
+        *("LinearAttention", "com.microsoft.LinearAttention"),
+        *("com.microsoft.MoE", "com.microsoft.QMoE"),
     }
 )
 

@@ -6,7 +6,9 @@ Where its schemas are silent, an operator means what ONNX Runtime's CPU provider
 from tensorkiln.frontend.onnx.operators.microsoft import (  # noqa: F401
     attention,
     blocks,
+    experts,
     fused,
+    gates,
     grouped_attention,
     norms,
     quantized,

@@ -12,6 +12,13 @@ from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
 from tensorkiln.symbolic import ceil_div
 
+# What each code of bitsandbytes stands for, as a fraction of its block's largest magnitude.
+_FP4 = tuple(sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3))
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+
 
 def _midpoint(bits: int) -> Node:
     return ops.constant(1 << (bits - 1), dtypes.uint8)
@@ -50,6 +57,32 @@ def matmul_n_bits(
         index = [ops.narrow(block_of_row, 0, 0, K)]
         weights = real_values(rows, ops.gather(scales, index, 1), ops.gather(zero_points, index, 1))
     return biased(ops.matmul(a, ops.swap_last(weights)), bias)
+
+
+@converts("com.microsoft.MatMulBnb4")
+def matmul_bnb4(
+    a: Node,
+    b: Node,
+    scales: Node,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Node:
+    """Blocks run on from row to row, and the high half of a byte comes first."""
+    check(block_size > 0 and block_size % 2 == 0, f"the block size can't be {block_size}")
+    blocks, stored = ceil_div(N * K, block_size), ceil_div(N * K, 2)
+    packed = ops.reshape(b, (stored, 1))
+    if spare := blocks * block_size // 2 - stored:
+        packed = ops.pad(packed, [(0, spare), (0, 0)])
+    codes = ops.reshape(ops.flip(unpacked(packed, 4), 1), (blocks, block_size))
+    levels = ops.gather(ops.constant(_NF4 if quant_type else _FP4, scales.dtype), [codes])
+    flat = ops.reshape(levels * ops.reshape(scales, (blocks, 1)), [codes.size])
+    weights = ops.reshape(ops.narrow(flat, 0, 0, N * K), (N, K))
+    return ops.matmul(a, ops.swap_last(weights) if transB else weights)
 
 
 @converts("com.microsoft.GatherBlockQuantized")
