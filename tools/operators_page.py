@@ -95,7 +95,6 @@ These keep a small file from exhausting memory or time as it is read.
 | Axes of a stored tensor | {axes} |
 | Axes of a tensor whose rank varies, or in a sequence whose length does | {packed_axes} |
 | Copies of nodes for ranks that vary | {copies} |
-| The formula for a symbolic size | {formula:,} characters |
 | Constant folding, in all | {allowance} MiB, and {per_byte} bytes for each byte of weights |
 | Constant folding, one node | {one_fold:,} elements, or its operands' (a pad: {pad} times that) |
 
@@ -117,7 +116,6 @@ def introduction() -> str:
         axes=tensors.MOST_AXES,
         packed_axes=MOST_PACKED_AXES,
         copies=importer.MOST_COPIES_FOR_RANKS,
-        formula=finisher.LONGEST_FORMULA,
         allowance=finisher.FOLDING_ALLOWANCE >> 20,
         per_byte=finisher.ALLOWANCE_PER_STORED_BYTE,
         one_fold=folding.MOST_NEW_ELEMENTS,
