@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 from onnx import defs
 
 from tensorkiln import dtypes
-from tensorkiln.frontend.onnx import element_types, finisher, importer, scope, tensors, wire
+from tensorkiln.frontend.onnx import element_types, finisher, importer, scope, tensors, weights, wire
 from tensorkiln.frontend.onnx.functions import StandardFunction
 from tensorkiln.frontend.onnx.operators import (
     all_converters,
@@ -23,11 +23,7 @@ from tensorkiln.frontend.onnx.operators import (
     grid_sample,
     windows,
 )
-from tensorkiln.frontend.onnx.operators.registry import (
-    NEWEST_OPSET,
-    OLDEST_OPSET,
-    Converter,
-)
+from tensorkiln.frontend.onnx.operators.registry import NEWEST_OPSET, Converter
 from tensorkiln.ops import folding
 from tensorkiln.signature import MOST_PACKED_AXES
 
@@ -64,10 +60,13 @@ INTRODUCTION = """\
 
 <!-- Written by tools/operators_page.py. -->
 
-tensorkiln reads opsets {oldest} to {newest}, and gives each operator the meaning that it had at the
-model's opset. An older opset works for the operators that haven't changed since. A newer one loads
-with a warning. A model with anything else is refused when it is read, with an `UnsupportedError`
-that lists every cause.
+tensorkiln reads opsets 1 to {newest}, and gives each operator the meaning that it had at the
+model's opset. A newer one loads with a warning. The experimental operators that ONNX Runtime still
+runs, such as ImageScaler, work too. A model with anything else is refused when it is read, with an
+`UnsupportedError` that lists every cause.
+
+`is_test` is ignored. Before opset 12 Dropout drops nothing, and before opset 14 BatchNormalization
+trains if it has more than one output.
 
 The types of elements are {types}. Complex numbers are not supported.
 
@@ -95,6 +94,7 @@ These keep a small file from exhausting memory or time as it is read.
 | Axes of a stored tensor | {axes} |
 | Axes of a tensor whose rank varies, or in a sequence whose length does | {packed_axes} |
 | Copies of nodes for ranks that vary | {copies} |
+| What making sparse tensors dense adds, in all | {sparse} GiB |
 | Constant folding, in all | {allowance} MiB, and {per_byte} bytes for each byte of weights |
 | Constant folding, one node | {one_fold:,} elements, or its operands' (a pad: {pad} times that) |
 
@@ -104,7 +104,6 @@ What is too large to fold is computed when the model runs.
 
 def introduction() -> str:
     return INTRODUCTION.format(
-        oldest=OLDEST_OPSET,
         newest=NEWEST_OPSET,
         types=", ".join(
             "string" if x.kind in "OT" else x.name
@@ -116,6 +115,7 @@ def introduction() -> str:
         axes=tensors.MOST_AXES,
         packed_axes=MOST_PACKED_AXES,
         copies=importer.MOST_COPIES_FOR_RANKS,
+        sparse=weights.MAX_SPARSE_GROWTH >> 30,
         allowance=finisher.FOLDING_ALLOWANCE >> 20,
         per_byte=finisher.ALLOWANCE_PER_STORED_BYTE,
         one_fold=folding.MOST_NEW_ELEMENTS,
@@ -124,12 +124,10 @@ def introduction() -> str:
 
 
 def schemas_by_name() -> dict[str, list[Any]]:
-    """Every version of each operator that a supported opset can mean, oldest first."""
+    """Every version of each operator, oldest first."""
     history = defaultdict(list)
     for schema in sorted(defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
         name = f"{schema.domain}.{schema.name}".lstrip(".")
-        if not schema.domain and schema.since_version <= OLDEST_OPSET:
-            history[name].clear()
         history[name].append(schema)
     return history
 
@@ -138,7 +136,8 @@ def gaps(converter: Converter, schema: Any) -> Iterable[str]:
     """What one version of an operator has that its converter doesn't take."""
     parameters = inspect.signature(converter.function).parameters.values()
     keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-    yield from (f"No attribute `{name}`" for name in sorted(schema.attributes.keys() - keywords))
+    unknown = schema.attributes.keys() - keywords - {*converter.ignored}
+    yield from (f"No attribute `{name}`" for name in sorted(unknown))
     if all(each.kind is not each.VAR_POSITIONAL for each in parameters):
         missing = schema.inputs[len(parameters) - len(keywords) :]
         yield from (f"No input `{operand.name}`" for operand in missing)

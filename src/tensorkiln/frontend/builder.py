@@ -34,7 +34,7 @@ from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.files import ModelFile
 from tensorkiln.frontend.onnx.importer import Importer
 from tensorkiln.frontend.onnx.inputs import Size, input_shapes
-from tensorkiln.frontend.onnx.operators import NEWEST_OPSET, OLDEST_OPSET
+from tensorkiln.frontend.onnx.operators import FIRST_MODERN_OPSET, NEWEST_OPSET
 from tensorkiln.frontend.onnx.ordering import in_order, reads, subgraphs
 from tensorkiln.frontend.onnx.report import Report
 from tensorkiln.frontend.onnx.scope import Scope, domain_name
@@ -114,9 +114,9 @@ class _Body:
 
 class ModelBuilder:
     def __init__(self, opset: int) -> None:
-        if not isinstance(opset, int) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        if not isinstance(opset, int) or not FIRST_MODERN_OPSET <= opset <= NEWEST_OPSET:
             raise UnsupportedError(
-                f"opset must be {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}."
+                f"opset must be {FIRST_MODERN_OPSET} to {NEWEST_OPSET}, not {opset!r}."
             )
         self._opsets = {"": opset}
         self._file = ModelFile(ModelProto())

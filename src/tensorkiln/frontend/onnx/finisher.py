@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.values import Value, map_nodes, nodes_in
 from tensorkiln.graph import Node, bodies_of, definitions_behind, requirements_of, topological
 from tensorkiln.graph.node import attribute_key
@@ -48,12 +47,9 @@ class Finisher:
             self._demanding = outer
             self._depth -= 1
 
-    def allow_expansion(self, stored: int, expanded: int) -> None:
-        """Pay for a constant that has fewer bytes in the file than it is about to have."""
-        if expanded > self._allowance + ALLOWANCE_PER_STORED_BYTE * stored:
-            raise UnsupportedError("a sparse tensor that is too large to make dense")
-        # Finishing it will earn an allowance for all of its bytes, as if they were stored.
-        self._allowance -= expanded + ALLOWANCE_PER_STORED_BYTE * (expanded - stored)
+    def discount(self, unstored: int) -> None:
+        """A constant earns an allowance for folding, but not by bytes that the file lacks."""
+        self._allowance -= ALLOWANCE_PER_STORED_BYTE * unstored
 
     def finish_values(self, values: Sequence[Value], origin: str) -> list[Value]:
         nodes = nodes_in(values)

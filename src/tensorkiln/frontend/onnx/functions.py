@@ -29,15 +29,6 @@ def body_without(function: FunctionProto, omitted: set[str]) -> Sequence[NodePro
     return nodes
 
 
-def is_unchanged(op_type: str, old_opset: int, new_opset: int) -> bool:
-    """Whether the standard has the same definition of the operator in both opsets."""
-    from onnx import defs
-
-    return defs.has(op_type, new_opset) and (
-        defs.get_schema(op_type, new_opset).since_version <= old_opset
-    )
-
-
 @dataclass(frozen=True)
 class StandardFunction:
     """An operator whose schema spells it in other operators."""

@@ -9,8 +9,8 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import flow
 from tensorkiln.frontend.onnx.files import ModelFile
 from tensorkiln.frontend.onnx.finisher import Finisher
-from tensorkiln.frontend.onnx.functions import StandardFunction, body_without, is_unchanged
-from tensorkiln.frontend.onnx.operators import OLDEST_OPSET, Converter, Subgraph, find_converter
+from tensorkiln.frontend.onnx.functions import StandardFunction, body_without
+from tensorkiln.frontend.onnx.operators import Converter, Subgraph, find_converter
 from tensorkiln.frontend.onnx.ordering import appends, in_order, reads, subgraphs, weights_of
 from tensorkiln.frontend.onnx.ports import Ports, empty_optional
 from tensorkiln.frontend.onnx.protos import (
@@ -191,7 +191,7 @@ class Importer:
         if not isinstance(meaning, Converter):
             return self._inline(meaning, node, operands, scope)
         rank_may_vary = scope.depth == 0 and self._varying_ranks < MOST_VARYING_RANKS
-        results = meaning(operands, self._attributes(node, scope), len(node.output), rank_may_vary)
+        results = meaning(operands, self._attributes(node, scope), _output_count(node), rank_may_vary)
         self._varying_ranks += rank_may_vary and any(isinstance(x, Unranked) for x in results)
         return _named(node, results)
 
@@ -204,9 +204,8 @@ class Importer:
         if not domain:
             if "" not in scope.opsets:
                 raise ModelError("the model doesn't say which opset it uses")
-            opset = scope.opsets[""]
-            if opset < OLDEST_OPSET and not is_unchanged(op_type, opset, OLDEST_OPSET):
-                raise UnsupportedError(f"opset {opset} (onnx.version_converter can upgrade it)")
+            if (opset := scope.opsets[""]) < 1:
+                raise ModelError(f"there is no opset {opset}")
             if meaning := find_converter(op_type, opset) or StandardFunction.find(op_type, opset):
                 return meaning
         elif converter := find_converter(f"{domain}.{op_type}", scope.opsets.get(domain, 1)):
@@ -316,6 +315,14 @@ def _blaming_the_file() -> Iterator[None]:
         yield
     except ModelError as error:
         raise FatalError(str(error)) from None
+
+
+def _output_count(node: NodeProto) -> int:
+    """Blank names at the end stand for outputs that are left out, but Split counts its pieces."""
+    count = len(node.output)
+    while count > 1 and not node.output[count - 1] and node.op_type != "Split":
+        count -= 1
+    return count
 
 
 def _named(node: NodeProto, results: Sequence[T]) -> list[T]:

@@ -11,6 +11,10 @@ Size = int | str | None  # a number, a name, or anything at all
 Sizes = tuple[Size, ...]
 
 _ANONYMOUS = ("", "?", "-1")
+# Exporters write these, in either case, for any size that they don't know. Two need not be equal.
+_PLACEHOLDERS = frozenset(
+    {"none", "null", "nan", "unk", "unknown", "undefined", "dynamic", "any", "*", "_", "??"}
+)
 
 
 def input_shapes(
@@ -29,6 +33,8 @@ def input_shapes(
     _check_names("dims", dims, "dimension", names)
 
     meanings: dict[str, int | str] = {name: _given_number(size) for name, size in dims.items()}
+    for name, sizes in declared.items():
+        declared[name] = sizes and tuple(_unless_placeholder(size, dims) for size in sizes)
     for name, shape in given.items():
         declared[name] = _refine(name, declared[name], shape, meanings)
 
@@ -71,6 +77,11 @@ def _declared_sizes(value: ValueInfoProto) -> Sizes | None:
         else:
             sizes.append(None if dim.dim_param in _ANONYMOUS else text(dim.dim_param))
     return tuple(sizes)
+
+
+def _unless_placeholder(size: Size, pinned: Collection[str]) -> Size:
+    is_placeholder = isinstance(size, str) and size.strip().lower() in _PLACEHOLDERS
+    return None if is_placeholder and size not in pinned else size
 
 
 def _given_size(size: Size) -> Size:

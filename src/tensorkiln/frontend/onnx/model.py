@@ -19,6 +19,7 @@ from tensorkiln.graph import Graph
 from tensorkiln.symbolic import Shape
 
 NEWEST_IR_VERSION = 14
+FIRST_IR_VERSION_WITH_OPSETS = 3
 FIRST_IR_VERSION_WITH_DEFAULTS = 4  # before it, every weight had to be listed among the inputs
 
 
@@ -67,7 +68,8 @@ def _convert(
     shapes: Mapping[str, Shape],
     wanted: Sequence[str] | None,
 ) -> Graph:
-    graph, scope = file.model.graph, Scope(opsets_of(file.model))
+    implied = {"": 1} if 0 < file.model.ir_version < FIRST_IR_VERSION_WITH_OPSETS else {}
+    graph, scope = file.model.graph, Scope(implied | opsets_of(file.model))
     names = wanted or [output.name for output in graph.output]
     ports = Ports(map(text, [*names, *(value.name for value in inputs)]))
     importer = Importer(file)

@@ -8,6 +8,7 @@ import xxhash
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.files import ModelFile
 from tensorkiln.frontend.onnx.finisher import Finisher
 from tensorkiln.frontend.onnx.protos import SparseTensorProto, TensorProto
@@ -15,11 +16,16 @@ from tensorkiln.frontend.onnx.tensors import MOST_AXES, read_tensor
 from tensorkiln.graph.node import SMALL_CONSTANT_BYTES
 from tensorkiln.ops.rules import check
 
+# All of a model's sparse tensors together may grow by this much as they are made dense.
+MAX_SPARSE_GROWTH = 1 << 32  # bytes
+
 
 class Weights:
     def __init__(self, file: ModelFile, finisher: Finisher) -> None:
         self._file, self._finisher = file, finisher
         self._shared: dict[Hashable, Array] = {}
+        self._made_dense: dict[bytes, Array] = {}  # a loop's body is converted several times
+        self._growth = 0
 
     def read(self, tensor: TensorProto | SparseTensorProto, *, share: bool = False) -> Array:
         """Equal tensors that `share` become one array, which is packed once.
@@ -47,12 +53,18 @@ class Weights:
             f"indices of {indices.dtype}{list(indices.shape)} don't suit {values.size} values",
         )
         count = math.prod(shape)
-        self._finisher.allow_expansion(values.nbytes, count * values.itemsize)
+        growth = max(count - values.size, 0) * values.itemsize
+        key = xxhash.xxh3_128_digest(sparse.SerializeToString())
         limits = shape if indices.ndim == 2 else count
         check(bool(np.all((indices >= 0) & (indices < limits))), f"an index lies outside {shape}")
-        dense = np.full(shape, dtypes.blank(values.dtype), values.dtype)
-        if indices.ndim == 2:
-            dense[tuple(indices.T)] = values
-        else:
-            dense.reshape(-1)[indices] = values
-        return dense
+        if key not in self._made_dense:
+            if self._growth + growth > MAX_SPARSE_GROWTH:
+                raise UnsupportedError("a sparse tensor that is too large to make dense")
+            self._growth += growth
+            dense = self._made_dense[key] = np.full(shape, dtypes.blank(values.dtype), values.dtype)
+            if indices.ndim == 2:
+                dense[tuple(indices.T)] = values
+            else:
+                dense.reshape(-1)[indices] = values
+        self._finisher.discount(growth)
+        return self._made_dense[key]

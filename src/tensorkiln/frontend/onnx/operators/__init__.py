@@ -10,15 +10,15 @@ from collections.abc import Mapping, Sequence
 
 from tensorkiln.frontend.onnx.operators.registry import (
     CONVERTERS,
+    FIRST_MODERN_OPSET,
     NEWEST_OPSET,
-    OLDEST_OPSET,
     Converter,
     Subgraph,
 )
 
 __all__ = [
+    "FIRST_MODERN_OPSET",
     "NEWEST_OPSET",
-    "OLDEST_OPSET",
     "Converter",
     "Subgraph",
     "all_converters",
@@ -32,7 +32,7 @@ FAMILIES = (
     *("resize", "scattering", "attention", "control", "subgraphs", "transposed_conv", "einsum"),
     *("recurrence", "sequences", "optionals", "microsoft", "ml", "maps", "columns", "text"),
     *("ngrams", "randomness", "grid_sample", "regions", "suppression", "signals", "determinants"),
-    *("gguf", "optimizers", "linear_attention"),
+    *("gguf", "optimizers", "linear_attention", "experimental"),
 )
 
 _unread = list(reversed(FAMILIES))
@@ -65,4 +65,9 @@ def find_converter(op_type: str, opset: int) -> Converter | None:
     versions = CONVERTERS.get(op_type)
     if not versions:
         return None
-    return next((each for each in reversed(versions) if each.since <= opset), versions[0])
+    converter = next((each for each in reversed(versions) if each.since <= opset), versions[0])
+    if opset >= FIRST_MODERN_OPSET or "." in op_type:
+        return converter
+    with _reading:
+        from tensorkiln.frontend.onnx.operators import legacy
+    return legacy.converter_at(opset, converter)

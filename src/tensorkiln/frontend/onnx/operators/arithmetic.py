@@ -33,7 +33,7 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
     "Tanh": ops.tanh,
 }
 
-_BINARY: dict[str, Callable[[Node, Node], Node]] = {
+BINARY: dict[str, Callable[[Node, Node], Node]] = {
     "Add": ops.add,
     "And": ops.bit_and,
     "BitwiseAnd": ops.bit_and,
@@ -74,7 +74,7 @@ def _register_variadic(op_type: str, function: Callable[[Node, Node], Node]) -> 
 
 for _op_type, _unary in _UNARY.items():
     _register_unary(_op_type, _unary)
-for _op_type, _binary in _BINARY.items():
+for _op_type, _binary in BINARY.items():
     _register_binary(_op_type, _binary)
 for _op_type, _binary in _VARIADIC.items():
     _register_variadic(_op_type, _binary)

@@ -12,6 +12,8 @@ from tensorkiln.graph import Node
 
 
 @converts("Identity")
+@converts("MemcpyFromHost")  # ONNX Runtime leaves these two in a model that it optimizes for a GPU
+@converts("MemcpyToHost")
 def identity(x: Value) -> Value:
     return x
 

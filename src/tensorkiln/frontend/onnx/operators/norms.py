@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank, like
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
@@ -16,13 +17,37 @@ def _per_channel(x: Node, values: Node) -> Node:
     return along(ops.reshape(values, [x.shape[1]]), 1, x.rank)
 
 
+def _stash_dtype(stash_type: int) -> DType:
+    """Some exporters write 0 for "no special precision"."""
+    return dtype_of(stash_type) if stash_type else dtypes.float32
+
+
 def _stashed(x: Node, stash_type: int) -> Node:
     """`stash_type` is the least precision for the statistics. More is never given up."""
     check_float(x)
-    return ops.cast(x, dtypes.float64) if dtype_of(stash_type) == dtypes.float64 else x
+    return ops.cast(x, dtypes.float64) if _stash_dtype(stash_type) == dtypes.float64 else x
 
 
 @converts("BatchNormalization")
+def batch_norm_by_outputs(
+    x: Node,
+    scale: Node,
+    bias: Node,
+    mean: Node,
+    variance: Node,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    output_count: int,
+) -> Sequence[Node]:
+    """Before opset 14, a node trains if it has outputs for the statistics."""
+    operands, trains = (scale, bias, mean, variance), bool(training_mode) or output_count > 1
+    return _batch_norm(x, operands, epsilon, momentum, spatial=bool(spatial), trains=trains)
+
+
+@converts("BatchNormalization", since=14)
 def batch_norm(
     x: Node,
     scale: Node,
@@ -35,25 +60,51 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> Sequence[Node]:
-    """Without `spatial`, which only opset 7 has, every position has statistics of its own."""
-    check_rank(x, at_least=2)
-    operands = (ops.cast(values, x.dtype) for values in (scale, bias, mean, variance))
+    operands, trains = (scale, bias, mean, variance), bool(training_mode)
+    return _batch_norm(x, operands, epsilon, momentum, spatial=bool(spatial), trains=trains)[:3]
+
+
+def _batch_norm(
+    x: Node,
+    operands: Sequence[Node],
+    epsilon: float,
+    momentum: float,
+    *,
+    spatial: bool,
+    trains: bool,
+) -> Sequence[Node]:
+    """Without `spatial`, which opset 9 dropped, every position has statistics of its own.
+
+    Training also gives the running statistics, and the batch's mean and reciprocal deviation.
+    """
+    check_rank(x, at_least=1)
+    shape, (mean, variance) = x.shape, operands[2:]
+    x = ops.unsqueeze(x, [1]) if x.rank == 1 else x  # a vector has one channel
     gain, shift, center, spread = (
-        _per_channel(x, each) if spatial else ops.reshape(each, x.shape[1:]) for each in operands
+        _per_channel(x, each) if spatial else ops.reshape(each, x.shape[1:])
+        for each in (ops.cast(values, x.dtype) for values in operands)
     )
-    if not training_mode:
+    if not trains:
         # With constant statistics both terms fold, and then merge into a convolution's weights.
         factor = gain / ops.sqrt(spread + epsilon)
-        return [x * factor + (shift - center * factor)]
+        return [ops.reshape(x * factor + (shift - center * factor), shape)]
+
+    def typed_like(running: Node, current: Node) -> Node:
+        return ops.cast(ops.reshape(current, running.shape), running.dtype)
 
     def updated(running: Node, current: Node) -> Node:
-        current = ops.cast(ops.reshape(current, running.shape), running.dtype)
-        return running * momentum + current * (1 - momentum)
+        return running * momentum + typed_like(running, current) * (1 - momentum)
 
-    axes = (0, *range(2, x.rank))
-    normal, center, _ = ops.standardize(x, axes, epsilon)
+    axes = (0, *range(2, x.rank)) if spatial else (0,)
+    normal, center, reciprocal = ops.standardize(x, axes, epsilon)
     spread = ops.mean((x - center) * (x - center), axes)
-    return normal * gain + shift, updated(mean, center), updated(variance, spread)
+    return (
+        ops.reshape(normal * gain + shift, shape),
+        updated(mean, center),
+        updated(variance, spread),
+        typed_like(mean, center),
+        typed_like(variance, reciprocal),
+    )
 
 
 @converts("InstanceNormalization")
@@ -102,7 +153,7 @@ def layer_norm(
     normal, *statistics = ops.standardize(_stashed(x, stash_type), axes, epsilon)
     y = ops.cast(normal, x.dtype) * like(x, scale)
     y = y if bias is None else y + like(x, bias)
-    return y, *(ops.cast(each, dtype_of(stash_type)) for each in statistics)
+    return y, *(ops.cast(each, _stash_dtype(stash_type)) for each in statistics)
 
 
 @converts("RMSNormalization")
@@ -115,6 +166,15 @@ def rms_norm(
 
 
 @converts("MeanVarianceNormalization")
+def mean_variance_norm_by_flags(
+    x: Node, *, across_channels: int = 0, axes: Ints = (), normalize_variance: int = 1
+) -> Node:
+    """The experimental operator. As in ONNX Runtime, the statistics span the batch."""
+    axes = axes or tuple(axis for axis in range(x.rank) if across_channels or axis != 1)
+    return mean_variance_norm(x, axes=axes) if normalize_variance else x - ops.mean(x, axes)
+
+
+@converts("MeanVarianceNormalization", since=9)
 def mean_variance_norm(x: Node, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Node:
     """Unlike the others, this one adds its epsilon after taking the root."""
     axes = axes or tuple(range(x.rank))

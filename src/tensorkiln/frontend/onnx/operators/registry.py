@@ -22,7 +22,7 @@ from tensorkiln.frontend.onnx.flow import unwrap
 from tensorkiln.frontend.onnx.operators.widening import call_widened
 from tensorkiln.frontend.onnx.values import Maybe, Value, describe_type
 
-OLDEST_OPSET = 7
+FIRST_MODERN_OPSET = 7  # `legacy` adapts the converters to older ones
 NEWEST_OPSET = 29
 
 Ints = tuple[int, ...]
@@ -48,6 +48,7 @@ class Converter:
     op_type: str
     since: int
     function: Callable[..., Value | Sequence[Value]]
+    ignored: tuple[str, ...] = ()  # attributes that are accepted, and kept from the function
 
     def __call__(
         self,
@@ -59,7 +60,7 @@ class Converter:
         """The results are nodes, unless the operator is one that gives other values."""
         self.check_attributes(attributes)
         told = {"output_count": output_count, "rank_may_vary": rank_may_vary}
-        attributes = {**attributes, **{name: told[name] for name in told if name in self._keywords}}
+        attributes = {name: x for name, x in {**attributes, **told}.items() if name in self._keywords}
         for name, keyword in self._keywords.items():
             if keyword.default is keyword.empty and name not in attributes:
                 raise ModelError(f"the attribute '{name}' is missing")
@@ -73,6 +74,8 @@ class Converter:
     def check_attributes(self, attributes: Mapping[str, Any]) -> None:
         unsupported = []
         for name, value in attributes.items():
+            if name in self.ignored:
+                continue
             if name not in self._keywords or name in ("output_count", "rank_may_vary"):
                 unsupported.append(f"the attribute '{name}'")
             elif not _fits(value, annotation := self._keywords[name].annotation):

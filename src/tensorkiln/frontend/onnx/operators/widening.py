@@ -19,6 +19,7 @@ _NOT_WIDENED = frozenset(
         *("Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze"),
         *("DepthToSpace", "SpaceToDepth", "Tile", "Transpose", "Unsqueeze", "Where"),
         *("Compress", "Gather", "GatherElements", "GatherND", "ReverseSequence", "TensorScatter"),
+        *("Crop", "DynamicSlice", "MemcpyFromHost", "MemcpyToHost"),
         *("If", "Loop", "Scan", "Optional", "OptionalGetElement", "OptionalHasElement"),
         *("SequenceConstruct", "SequenceInsert", "SequenceMap", "SplitToSequence"),
         "com.microsoft.DequantizeLinear",
@@ -42,7 +43,7 @@ _DISCONTINUOUS = frozenset(
 # the position of the operand that it takes after, or None if it has a dtype of its own.
 _TYPED_LIKE: dict[str, tuple[int | None, ...]] = {
     "Attention": (0, 0, 2, 0),
-    "BatchNormalization": (0, 3, 4),
+    "BatchNormalization": (0, 3, 4, 3, 4),
     "LayerNormalization": (0, None, None),
     "MelWeightMatrix": (None,),
     "OneHot": (2,),

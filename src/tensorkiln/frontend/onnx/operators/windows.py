@@ -81,7 +81,7 @@ def conv(
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
-    group: int = 1,
+    group: float = 1,
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
@@ -172,13 +172,13 @@ def average_pool(
     return pools.average(x, _rounded_up(x, window, auto_pad, ceil_mode), counted)
 
 
-def _to_power(x: Node, p: int) -> Node:
+def _to_power(x: Node, p: float) -> Node:
     check_float(x)
     check(p > 0, f"p can't be {p}")
     return x * x if p == 2 else ops.power(ops.absolute(x), p)
 
 
-def _root(x: Node, p: int) -> Node:
+def _root(x: Node, p: float) -> Node:
     return ops.sqrt(x) if p == 2 else ops.power(x, 1 / p)
 
 
@@ -190,7 +190,7 @@ def lp_pool(
     ceil_mode: int = 0,
     dilations: Ints = (),
     kernel_shape: Ints,
-    p: int = 2,
+    p: float = 2,
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
@@ -209,5 +209,5 @@ def global_max_pool(x: Node) -> Node:
 
 
 @converts("GlobalLpPool")
-def global_lp_pool(x: Node, *, p: int = 2) -> Node:
+def global_lp_pool(x: Node, *, p: float = 2) -> Node:
     return _root(ops.reduce(_to_power(x, p), "add", range(2, x.rank)), p)
