@@ -124,6 +124,21 @@ def test_a_recurrence_carries_and_stacks():
     assert_matches_at(build(function, x=("t", "n", 8), h=("n", 8)), t=[0, 1, 2, 300], n=[1, 7])
 
 
+def test_a_loop_joins_vectors_of_any_length():
+    def function(x):
+        def step(trip, _):
+            piece = ops.narrow(x, 0, 0, trip)
+            return [ops.dims([trip]), piece, ops.cast(positives(piece), int64)]
+
+        return ops.loop(step, [], limit=x.shape[0], joined=2)
+
+    model = build(function, x=("n",))
+    assert_matches_at(model, n=[0, 1, 2, 300])
+    loaded = kiln.load_buffer(kiln.save_buffer(kiln.Program(model.graph)))
+    _, pieces, _ = kiln.compile(loaded).run({"x": np.float32([5, 6, 7])})
+    assert pieces.tolist() == [5, 5, 6]
+
+
 def test_a_loop_may_swap_its_state():
     model = build(
         lambda a, b, n: ops.loop(lambda _, s: s[::-1], [a, b], limit=ops.measure(n)[0]),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node, Op
 from tensorkiln.loops import Builder, Value, Variable
+from tensorkiln.ops.control import is_joined
 from tensorkiln.runtime.image import HostCall
 from tensorkiln.symbolic import Condition, Dim, Shape, Symbol
 
@@ -103,8 +104,21 @@ def _loop(run: GraphRun, node: Node) -> None:
     sizes = _Sizes(b, node)
     sizes.set([initial.shape for initial in node.inputs[:carried]])
 
-    def on_top_of(stack: int) -> Placer:
-        return lambda size: services.reserve(stack, (trip + 1) * size, trip * size) + trip * size
+    # The length so far of each result that is joined.
+    lengths = {n: node.attrs["shapes"][n][0] for n in range(len(outputs)) if is_joined(node, n)}
+
+    def on_top_of(stack: int, position: int) -> Placer:
+        def place(size: Dim) -> Value:
+            is_stacked, itemsize = position not in lengths, outputs[position].dtype.itemsize
+            filled = trip * size if is_stacked else lengths[position] * itemsize
+            return services.reserve(stack, filled + size, filled) + filled
+
+        return place
+
+    def shape_after_trip(position: int, output: Node) -> Shape:
+        if position in lengths:
+            return (lengths[position] + output.size,)
+        return output.shape if position < carried else (trip + 1, *output.shape)
 
     with b.repeat():
         sizes.bind()
@@ -115,14 +129,14 @@ def _loop(run: GraphRun, node: Node) -> None:
         services.poll()
         inputs = [*(part.get() for part in state), *captured]
         placers = [driver.growable_placer(pair + (trip + 1) % 2) for pair in pairs]
-        placers += map(on_top_of, stacks)
+        placers += map(on_top_of, stacks, range(carried, len(outputs)))
         addresses = driver.run_graph(body, inputs.__getitem__, placers)
         _assign(state, addresses[:carried])
-        shapes = [x.shape if n < carried else (trip + 1, *x.shape) for n, x in enumerate(outputs)]
-        state_sizes = {trip, *dict(sizes.given_by(shapes[:carried]))}
+        shapes = [shape_after_trip(n, x) for n, x in enumerate(outputs)]
+        changing = {trip, *lengths.values(), *dict(sizes.given_by(shapes[:carried]))}
         reason = f"{node.origin or 'a loop'}: the values that it stacks must all have one shape"
         for symbol, size in sizes.given_by(shapes):
-            if symbol not in state_sizes:
+            if symbol not in changing:
                 services.require(Condition(size, "==", symbol, reason), b.index(trip).equals(0))
         sizes.set(shapes)
         sizes.variables[trip].set(b.index(trip + 1))

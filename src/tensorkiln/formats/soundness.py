@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tensorkiln import ops
 from tensorkiln.dtypes import carrier
 from tensorkiln.graph import Graph, Measured, Node, Op, Region, bodies_of
+from tensorkiln.ops.control import is_joined
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Shape, Symbol, prove_at_most, symbols_of
 
@@ -61,8 +62,12 @@ def _branch_fits(node: Node) -> bool:
 def _loop_fits(node: Node) -> bool:
     body, carried, limit, shapes = (node.attrs[x] for x in ("body", "carried", "limit", "shapes"))
     trip, *sizes = node.defines
-    state, stacks, is_conditional = shapes[:carried], shapes[carried:], node.attrs["conditional"]
-    pieces = [shape[1:] for shape in stacks]
+    if len(shapes) != len(body.outputs):
+        return False
+    state, is_conditional = shapes[:carried], node.attrs["conditional"]
+    results = [(shapes[n], is_joined(node, n)) for n in range(carried, len(shapes))]
+    stacks = [shape for shape, joined in results if not joined]
+    pieces = [shape if joined else shape[1:] for shape, joined in results]
     unchanging = [size for port in body.inputs[carried:] for size in port.shape]
     unchanging += [] if limit is None else [limit]
     return (
@@ -73,6 +78,7 @@ def _loop_fits(node: Node) -> bool:
         and tuple(port.shape for port in body.inputs[:carried]) == state
         and [x.rank for x in body.outputs.values()] == list(map(len, (*state, *pieces)))
         and all(shape[0] == trip or (shape[0] == limit and not is_conditional) for shape in stacks)
+        and all(shape[0] in sizes for shape, joined in results if joined)
         and _sets_each_once(node.defines, [(trip,), *state, *pieces])
         and symbols_of(*unchanging).isdisjoint(node.defines)
         and body.free_symbols.isdisjoint(n for piece in pieces for n in piece if n in sizes)

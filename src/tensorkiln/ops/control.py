@@ -152,20 +152,36 @@ def _infer_loop(
 
 LOOP = Op("loop", "control", _infer_loop, by_the_interpreter)
 """The first `carried` operands are replaced by the body's first outputs after each trip. The body's
-other outputs are stacked. The first symbol that it defines counts the trips that are done.
+other outputs are stacked, or else joined. The first symbol that it defines counts the trips that
+are done.
 """
+
+
+def is_joined(loop: Node, position: int) -> bool:
+    """Whether a result is the trips' vectors end to end. It has one axis, where a stack has two."""
+    if loop.op is not LOOP or position < loop.attrs["carried"]:
+        return False
+    output = list(loop.attrs["body"].outputs.values())[position]
+    return bool(output.rank == len(loop.attrs["shapes"][position]) == 1)
+
 
 Body = Callable[[Symbol, list[Node]], Sequence[Node]]
 
 
 def loop(
-    body: Body, initial: Sequence[Node], *, limit: Dim | None = None, conditional: bool = False
+    body: Body,
+    initial: Sequence[Node],
+    *,
+    limit: Dim | None = None,
+    conditional: bool = False,
+    joined: int = 0,
 ) -> list[Node]:
     """Repeat `body(trip, state)`, which gives the next state and then any values to stack.
 
     It stops after `limit` trips, or, if it is `conditional`, when the first of the state is false.
     The results are the last state and the stacks. `body` is called again whenever it turns out to
-    change a size of the state.
+    change a size of the state. Its last `joined` values are vectors of any length, and are put end
+    to end instead of being stacked.
     """
     start, trip = next_serial(), Measured.fresh()
     limit = None if limit is None else maximum(limit, 0)
@@ -180,9 +196,13 @@ def loop(
         shapes = widened
     changing = {trip, *_undefined(shapes, start), *_defined_in(trace)}
     trips = trip if conditional or limit is None else limit
-    for piece in trace.results[len(state) :]:
+    stacked = len(trace.results) - joined
+    are_vectors = stacked >= len(state) and all(x.rank == 1 for x in trace.results[stacked:])
+    check(are_vectors, "a loop can only join vectors")
+    for piece in trace.results[len(state) : stacked]:
         sizes = (Measured.fresh() if symbols_of(n) & changing else n for n in piece.shape)
         shapes.append((trips, *sizes))
+    shapes += [(Measured.fresh(),) for _ in range(joined)]
     node = LOOP(
         *initial,
         *trace.captured,

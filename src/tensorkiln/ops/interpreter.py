@@ -10,7 +10,7 @@ from tensorkiln.binding import bind_sizes, unmet_at_run_time
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph, Node
-from tensorkiln.ops.control import IF, LOOP, RESULT
+from tensorkiln.ops.control import IF, LOOP, RESULT, is_joined
 from tensorkiln.ops.evaluation import evaluate_node
 from tensorkiln.ops.measuring import MEASURE
 from tensorkiln.ops.sources import INPUT
@@ -104,6 +104,12 @@ def _run_body(body: Graph, operands: Sequence[Array], sizes: Sizes) -> list[Arra
     return _outputs(body, _trace(body, inputs, symbols))
 
 
+def _stack(pieces: Sequence[Array]) -> Array:
+    if any(piece.shape != pieces[0].shape for piece in pieces):
+        raise InputError("the values that a loop stacks must all have one shape")
+    return np.stack(pieces)
+
+
 def _run_loop(node: Node, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
     body, carried, limit = (node.attrs[name] for name in ("body", "carried", "limit"))
     most = np.inf if limit is None else evaluate(limit, sizes)
@@ -116,10 +122,8 @@ def _run_loop(node: Node, operands: Sequence[Array], sizes: Sizes) -> list[Array
         rows.append(results[carried:])
     sizes[node.defines[0]] = len(rows)
     if rows:
-        columns = list(zip(*rows, strict=True))
-        if any(piece.shape != column[0].shape for column in columns for piece in column):
-            raise InputError("the values that a loop stacks must all have one shape")
-        return state + [np.stack(column) for column in columns]
+        columns = enumerate(zip(*rows, strict=True), carried)
+        return state + [np.concatenate(x) if is_joined(node, n) else _stack(x) for n, x in columns]
     nothing = sizes | dict.fromkeys(node.defines, 0)
     stacks = zip(node.attrs["shapes"][carried:], list(body.outputs.values())[carried:], strict=True)
     return state + [np.zeros([evaluate(n, nothing) for n in shape], x.dtype) for shape, x in stacks]

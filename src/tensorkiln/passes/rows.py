@@ -13,6 +13,7 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Graph, Node, map_dims
 from tensorkiln.graph.program import symbols_used_by
+from tensorkiln.ops.control import is_joined
 from tensorkiln.passes.axes import carried_axes, formula, leading
 from tensorkiln.signature import with_rows
 from tensorkiln.symbolic import (
@@ -252,7 +253,10 @@ class _Analysis:
             if mixed := [state for state in joined if isinstance(state, Mixed)]:
                 return [mixed[0]] * len(results)
             if joined == states[:carried]:
-                return joined + [_stacked(state) for state in results[carried:]]
+                return joined + [
+                    _concatenated(state, node) if is_joined(node, n) else _stacked(state)
+                    for n, state in enumerate(results[carried:], carried)
+                ]
             states = joined + states[carried:]
 
     def _body(self, node: Node, body: Graph, states: Sequence[State]) -> list[State]:
@@ -287,6 +291,12 @@ def _stacked(state: State) -> State:
     if isinstance(state, Common):
         return Common(frozenset([0, *(axis + 1 for axis in state.varies)]))
     return replace(state, axis=state.axis + 1) if isinstance(state, Rows) else state
+
+
+def _concatenated(state: State, loop: Node) -> State:
+    if isinstance(state, Common):
+        return Common(frozenset([0]))
+    return _uses_batch_size(loop) if isinstance(state, Rows) else state
 
 
 def _sliced_piece(node: Node) -> Node | None:
