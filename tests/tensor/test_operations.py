@@ -156,3 +156,11 @@ def test_scatter_writes_a_copy_where_gather_reads():
 def test_one_hot_and_negative_padding():
     assert Tensor([[2], [0]]).one_hot(3).tolist() == [[[0, 0, 1]], [[1, 0, 0]]]
     assert Tensor([1, 2, 3]).pad((-1, 1), 9).tolist() == [2, 3, 9]
+
+
+def test_an_integer_that_int32_cannot_hold_gets_int64():
+    big = 2**31
+    assert Tensor.arange(big - 1, big + 1).tolist() == [big - 1, big]
+    assert Tensor.full((1,), -big - 1).tolist() == [-big - 1]
+    assert Tensor.randint(1, low=big, high=big + 1).tolist() == [big]
+    assert Tensor.randint(1, low=big - 1, high=big).dtype == np.int32

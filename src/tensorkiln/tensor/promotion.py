@@ -57,6 +57,8 @@ def category(dtype: DType) -> int:
 
 
 def default_for(scalar: object) -> DType:
+    if isinstance(scalar, numbers.Integral) and not -(2**31) <= int(scalar) < 2**31:
+        return dtypes.int64
     if type(scalar) in _PYTHON_TYPES:
         return _PYTHON_TYPES[type(scalar)]
     if isinstance(scalar, np.bool_):

@@ -104,6 +104,8 @@ class Randomness(Creation):
         """From `low` up to, but not including, `high`."""
         if low >= high:
             raise InputError(f"there is no integer from {low} up to {high}")
+        if dtype is int:
+            dtype = promotion.result_type(map(promotion.default_for, (int(low), int(high) - 1)))
 
         def draw(key: Node, dims: Shape) -> Node:
             offsets = ops.random_uniform(key, dims, dtypes.float64) * (high - low)
