@@ -14,7 +14,15 @@ from typing import Any, Literal, get_args, get_origin
 from onnx import defs
 
 from tensorkiln import dtypes
-from tensorkiln.frontend.onnx import element_types, finisher, importer, scope, tensors, weights, wire
+from tensorkiln.frontend.onnx import (
+    element_types,
+    finisher,
+    importer,
+    scope,
+    tensors,
+    weights,
+    wire,
+)
 from tensorkiln.frontend.onnx.functions import StandardFunction
 from tensorkiln.frontend.onnx.operators import (
     all_converters,
@@ -30,19 +38,19 @@ from tensorkiln.signature import MOST_PACKED_AXES
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 FAILURES = Path(__file__).with_name("conformance_failures.toml")
 
-_FIXED_KERNEL = "The kernel's size must be fixed, by the weights or by `kernel_shape`"
 _FIXED_WEIGHTS = "The shape of the weights must be fixed"
+_FREE_KERNEL = "A kernel is slower if neither the weights nor `kernel_shape` fix its size"
 _FEW_AXES = f"At most {grid_sample.MOST_SPATIAL_AXES} spatial axes"
 _PACKED_FORMATS = ", ".join(f"`{name.removeprefix('gguf:')}`" for name in gguf._FORMATS)
 
 # What converters refuse that their signatures don't show.
 NOTES = {
     "CausalConvWithState": _FIXED_WEIGHTS,
-    "Conv": _FIXED_KERNEL,
-    "ConvTranspose": _FIXED_KERNEL,
+    "Conv": _FREE_KERNEL,
+    "ConvTranspose": _FREE_KERNEL,
     "DeformConv": _FEW_AXES,
     "DequantizePacked": f"Only these GGUF formats: {_PACKED_FORMATS}",
-    "GatherND": "The last size of the indices must be fixed",
+    "GatherND": "The last size of the indices [decides a rank](#operands-given-at-run-time)",
     "GridSample": _FEW_AXES,
     "MaxPool": f"Indices only for windows of up to {windows.MOST_INDEXED_TAPS} elements",
     "Resize": "A scale given at run time must be below 65536",
@@ -76,11 +84,30 @@ Shapes, axes, bounds, steps, pads, repeats, lengths, scales and sizes may be inp
 from data. A value that makes no sense, such as a step of 0 or a repeated axis, fails that run with
 an `InputError`. Constants give faster code.
 
-The *length* of a list that decides a rank must be fixed: the shape given to Reshape, Expand or
-ConstantOfShape, and the axes given to Squeeze, Unsqueeze or a reduction without `keepdims`.
+The *length* of some lists decides a rank: the shape given to Reshape, Expand or ConstantOfShape,
+and the axes given to Squeeze, Unsqueeze or a reduction without `keepdims`. If it comes from data,
+the [rank varies](control-flow.md). If it follows from an input's shape, pin that with `dims=` or
+`shapes=`, or use the [ONNX Runtime interface](onnxruntime.md), which compiles each case.
 
 A size that is cast to float, scaled by a simple fraction, rounded and cast back stays symbolic. A
 run fails if it grows too large for the float to hold exactly, which for float32 is past 2^24.
+
+## Sizes with a special meaning
+
+A dimension named `?`, `None`, `unk`, `*` or the like is tied to no other.
+
+A Slice's end of 2^31 - 1 is the end of the axis, however long, as in ONNX Runtime. So is an int32
+bound at either extreme. Every other bound counts as it is written.
+
+A piece of length 0 in Concat need not match the others, if that length is fixed or its other sizes
+come from data. Otherwise it must.
+
+A 0 in Reshape's shape copies the operand's size if it is a constant or data. So does a size of an
+unrelated tensor, if it stands beside a -1 or data decided it. Any other computed 0 is taken as a
+size, so the run fails unless the operand is empty.
+
+These exceptions keep the sizes in exported transformers simple. Pinning the inputs' shapes removes
+them, which the [ONNX Runtime interface](onnxruntime.md) does by itself when a run needs it.
 
 ## Limits
 

@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import pytest
 from cli.samples import DIGITS
-from frontend.models import model, node, typed
+from frontend.flows import parse
+from frontend.models import assert_same, model, node, random, session_of, typed
 from onnx import TensorProto, helper
 
 import tensorkiln as kiln
@@ -184,3 +185,54 @@ options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
 print((scores.argmax(1) == numpy.load("labels.npy")).mean())
 """
     assert float(subprocess.check_output([sys.executable, "-c", script], cwd=DIGITS)) > 0.9
+
+
+def assert_runs_like_onnxruntime(text, *runs, **weights):
+    proto = parse(text, **weights)
+    ours, theirs = ort.InferenceSession(proto.SerializeToString()), session_of(proto)
+    for inputs in runs:
+        feeds = {x.name: np.asarray(y) for x, y in zip(proto.graph.input, inputs, strict=True)}
+        assert_same(ours.run(None, feeds), theirs.run(None, feeds))
+    return ours
+
+
+@pytest.mark.parametrize(
+    ("call", "lists"),
+    [
+        ("Reshape(x, s)", [[2, -1], [-1], [1, 0, 2, 3]]),
+        ("Expand(x, s)", [[1], [2, 1, 1, 1]]),
+        ("Unsqueeze(x, s)", [[0], [1, -1]]),
+        ("Squeeze(x, s)", [[0], [0, 1]]),
+        ("ReduceSum<keepdims = 0>(x, s)", [[2], [0, 2]]),
+    ],
+)
+def test_a_list_of_any_length_may_decide_a_rank(call, lists):
+    text = f"(float[a, b, c] x, int64[k] s) => (float[] y) {{ y = {call} }}"
+    runs = [(random(1, 1, 6), each) for each in lists]
+    session = assert_runs_like_onnxruntime(text, *runs, *runs)
+    assert len(session._variants._compiled) == len(lists)
+
+
+def test_one_free_length_may_hide_another():
+    text = """(float[n] x, int64[k] s, int64[j] t) => (float[] y) {
+        r = Reshape(x, s)  y = Reshape(r, t) }"""
+    assert_runs_like_onnxruntime(text, (random(6), [2, 3], [6]), (random(8), [8], [2, 2, 2]))
+
+
+def test_a_free_length_does_not_put_off_other_refusals():
+    proto = parse("(float[n] x, int64[k] s) => (float[] y) { r = Reshape(x, s)  y = Unheard(r) }")
+    with pytest.raises(kiln.UnsupportedError, match="Unheard"):
+        ort.InferenceSession(proto.SerializeToString())
+
+
+def test_an_empty_input_need_not_fit_what_it_is_joined_to():
+    text = "(float[a, b] x, float[c, d] z) => (float[] y) { y = Concat<axis = 0>(x, z) }"
+    runs = [(random(0, 5), random(2, 3)), (random(1, 3), random(2, 3))]
+    session = assert_runs_like_onnxruntime(text, *runs)
+    with pytest.raises(kiln.InputError, match="same sizes off axis 0"):
+        session.run(None, {"x": random(1, 5), "z": random(2, 3)})
+
+
+def test_any_computed_zero_in_a_shape_copies_the_size():
+    text = "(float[a, b] x, float[c, d] z) => (float[] y) { s = Shape(z)  y = Reshape(x, s) }"
+    assert_runs_like_onnxruntime(text, (random(2, 3), random(0, 3)), (random(2, 3), random(3, 2)))

@@ -40,7 +40,7 @@ def model(nodes, inputs=(), outputs=("y",), *, opset=21, functions=(), **weights
     return helper.make_model(body, opset_imports=opsets, ir_version=10, functions=functions)
 
 
-def single(op_type, shape, *operands, opset=21, outputs=("y",), **attributes):
+def single(op_type, shape, /, *operands, opset=21, outputs=("y",), **attributes):
     """One operator on an input "x", with constants (or None) as its other operands."""
     names = ["" if value is None else f"operand{k}" for k, value in enumerate(operands)]
     weights = {name: value for name, value in zip(names, operands, strict=True) if name}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from frontend.flows import assert_agrees, interpret, parse
 from frontend.models import assert_same, random
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 import tensorkiln as kiln
 from tensorkiln import ops
@@ -258,3 +258,38 @@ def test_pieces_whose_lengths_are_all_one_can_be_sizes():
     assert_agrees(
         proto, {"x": x, "repeats": np.array([2, 0, 3])}, {"x": x[:1], "repeats": np.array([1])}
     )
+
+
+def test_a_sparse_table_may_be_far_larger_than_its_file():
+    table = numpy_helper.from_array(np.float32([5, 7])), numpy_helper.from_array(np.array([3, 9]))
+    proto = parse("(int64[n] i) => (float[] y) { y = Gather(t, i) }")
+    sparse = helper.make_sparse_tensor(*table, [40_000_000])
+    proto.graph.node.insert(0, helper.make_node("Constant", [], ["t"], sparse_value=sparse))
+    assert interpret(kiln.parse_onnx(proto), {"i": np.array([3, 4, 9])})[0].tolist() == [5, 0, 7]
+
+
+@pytest.mark.parametrize(
+    "appending",
+    [
+        "t = SequenceInsert(s, p)",
+        "u = SequenceInsert(s, p)  v = SequenceInsert(u, x)  t = Identity(v)",
+        """odd = Mod(i, two)  b = Cast<to = 9>(odd)  t = If(b) <
+            then_branch = g () => (seq(float[]) u) { u = SequenceInsert(s, p) },
+            else_branch = h () => (seq(float[]) v) { v = Identity(s) }>""",
+        """t = Loop(i, go, s) <body = g (int64 j, bool d, seq(float[]) u)
+            => (bool e, seq(float[]) v) { e = Identity(d)  v = SequenceInsert(u, p) }>""",
+    ],
+)
+def test_a_loop_that_appends_unequal_tensors_does_not_carry_them(appending):
+    """What a loop carries is copied in each trip, which would make the time quadratic."""
+    text = f"""(float[n, 2] x, int64 trips) => (seq(float[]) all, float[] y) {{
+        first = SequenceConstruct(x)
+        all = Loop(trips, go, first) <body = f (int64 i, bool c, seq(float[]) s)
+            => (bool more, seq(float[]) t) {{
+            more = Identity(c)  end = Unsqueeze(i, zero)  p = Slice(x, zero, end)  {appending} }}>
+        y = ConcatFromSequence<axis = 0>(all) }}"""
+    proto = parse(text, go=True, zero=[0], two=2)
+    feeds = [{"x": random(30, 2), "trips": np.array(trips)} for trips in (0, 1, 40)]
+    assert_agrees(proto, *feeds)
+    loops = [x for x in kiln.parse_onnx(proto)._graph.all_nodes() if x.op is ops.LOOP]
+    assert {loop.attrs["carried"] for loop in loops} == {0}

@@ -1,26 +1,55 @@
 """Compiles a model again for the few inputs that ONNX Runtime takes and one executable can't.
 
-ONNX Runtime treats the names of dimensions as comments, and needs no input to declare its rank.
+ONNX Runtime treats the names of dimensions as comments, and learns every rank and size as it runs.
+So an input need not declare its rank, a list of any length may decide one, and a size that turns
+out to be 0 gets the meaning that Reshape and Concat give it.
 """
 
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorkiln import api
 from tensorkiln.api.compiling import compile_on
 from tensorkiln.compat.onnxruntime.description import NodeArg
-from tensorkiln.errors import InputError
+from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import import_model
 from tensorkiln.frontend.onnx.inputs import Size
+from tensorkiln.frontend.onnx.report import UnpinnedError
 from tensorkiln.passes import unify_sizes
 from tensorkiln.runtime.outputs import Outputs
+from tensorkiln.signature import Port
+from tensorkiln.symbolic import Atom, Condition, Symbol
+
+# Each variant holds its own packed weights. The one that was used longest ago makes way.
+MAX_VARIANTS = 32
+
+Feeds = Mapping[str, Any]
+Shapes = Mapping[str, tuple[int | None, ...]]
+
+
+class _Variant(NamedTuple):
+    executable: api.Executable
+    ports: Sequence[Port]
+    requirements: Sequence[Condition]
+
+    def refuses_sizes(self, feeds: Feeds) -> bool:
+        """Whether the inputs' shapes alone break something that the operators require."""
+        sizes: dict[Atom, int] = {
+            declared: size
+            for port in self.ports
+            for declared, size in zip(port.shape, _shape_of(feeds.get(port.name)), strict=False)
+            if isinstance(declared, Symbol)
+        }
+        return any(x.symbols <= sizes.keys() and not x.holds(sizes) for x in self.requirements)
 
 
 class Variants:
-    """`usual` is compiled at once, unless some inputs are `unranked`. The rest wait for a run."""
+    """`usual` is compiled at once, if the file tells all the ranks. The rest wait for a run."""
 
     def __init__(
         self,
@@ -32,46 +61,97 @@ class Variants:
     ) -> None:
         self._source, self._unranked, self._threads = source, unranked, threads or None
         self._gpu = gpu
-        self._shapes = {each.name: tuple(each.shape) for each in inputs if each.shape}
-        self._compiled: dict[tuple[tuple[int, ...], bool], api.Executable] = {}
-        self._lock = threading.Lock()
-        self.usual = None if unranked else self._executable((), share_dim_names=True)
+        self._declared = {each.name: tuple(each.shape) for each in inputs if each.shape}
+        # A size that the options have overridden is a number here, and so gets pinned.
+        self._shapes = {
+            name: tuple(size if isinstance(size, int) else None for size in shape)
+            for name, shape in self._declared.items()
+        }
+        self._pinned: frozenset[tuple[str, int]] = frozenset()  # input axes that decide a rank
+        self._compiled: OrderedDict[object, _Variant] = OrderedDict()
+        self._lock = threading.RLock()
+        self._usual = None
+        if not unranked:
+            try:
+                self._usual = self._variant(self._shapes, share_dim_names=True)
+            except UnpinnedError as error:
+                self._pinned = error.axes
 
-    def run(self, feeds: Mapping[str, Any], out: Mapping[str, Any] | None) -> Outputs:
-        executable = self.usual or self._executable(self._ranks(feeds), share_dim_names=True)
+    @property
+    def usual(self) -> api.Executable | None:
+        return self._usual.executable if self._usual else None
+
+    def run(self, feeds: Feeds, out: Feeds | None) -> Outputs:
+        variant = None
         try:
-            return executable.run(feeds, out=out)
+            variant = self._usual or self._variant_for(feeds, share_dim_names=True)
+            return variant.executable.run(feeds, out=out)
         except InputError:
-            if not self._gives_a_name_two_sizes(feeds):
+            if not (other := self._fallback(variant, feeds)):
                 raise
-        return self._executable(self._ranks(feeds), share_dim_names=False).run(feeds, out=out)
+        return other.executable.run(feeds, out=out)
 
-    def _ranks(self, feeds: Mapping[str, Any]) -> tuple[int, ...]:
-        if missing := [name for name in self._unranked if name not in feeds]:
-            raise InputError(f"The input '{missing[0]}' is missing.")
-        return tuple(len(_shape_of(feeds[name])) for name in self._unranked)
+    def _fallback(self, failed: _Variant | None, feeds: Feeds) -> _Variant | None:
+        """A variant that may take the inputs which the first one didn't."""
+        is_untied = self._gives_a_name_two_sizes(feeds)
+        variant = self._variant_for(feeds, share_dim_names=False) if is_untied else failed
+        if variant and variant.refuses_sizes(feeds):
+            # With every size a number, inputs that are really wrong fail before any compiling.
+            every_axis = {(x.name, n) for x in variant.ports for n in range(len(x.shape))}
+            with suppress(InputError, ModelError, UnsupportedError):
+                return self._variant(self._shapes_for(feeds, every_axis), share_dim_names=False)
+        return variant if is_untied else None
 
-    def _gives_a_name_two_sizes(self, feeds: Mapping[str, Any]) -> bool:
+    def _gives_a_name_two_sizes(self, feeds: Feeds) -> bool:
         sizes: dict[Size, int] = {}
         return any(
             isinstance(declared, str) and sizes.setdefault(declared, size) != size
-            for name, shape in self._shapes.items()
+            for name, shape in self._declared.items()
             for declared, size in zip(shape, _shape_of(feeds.get(name)), strict=False)
         )
 
-    def _executable(self, ranks: tuple[int, ...], *, share_dim_names: bool) -> api.Executable:
-        key = ranks, share_dim_names
+    def _shapes_for(self, feeds: Feeds, pinned: Container[tuple[str, int]]) -> Shapes:
+        """The inputs' shapes as the file has them, but with the feeds' ranks and pinned sizes."""
+        shapes = {}
+        for name in [*self._shapes, *self._unranked]:
+            if name not in feeds:
+                raise InputError(f"The input '{name}' is missing.")
+            actual = _shape_of(feeds[name])
+            shape = self._shapes.get(name, (None,) * len(actual))
+            if len(actual) != len(shape):
+                raise InputError(
+                    f"'{name}' has shape {actual}, which has {len(actual)} dimensions "
+                    f"instead of {len(shape)}."
+                )
+            shapes[name] = tuple(
+                actual[axis] if size is None and (name, axis) in pinned else size
+                for axis, size in enumerate(shape)
+            )
+        return shapes
+
+    def _variant_for(self, feeds: Feeds, *, share_dim_names: bool) -> _Variant:
+        """Pinning one size lets the importer go further, where it may need another."""
+        with self._lock:
+            while True:
+                shapes = self._shapes_for(feeds, self._pinned)
+                try:
+                    return self._variant(shapes, share_dim_names=share_dim_names)
+                except UnpinnedError as error:
+                    if error.axes <= self._pinned:
+                        raise
+                    self._pinned |= error.axes
+
+    def _variant(self, shapes: Shapes, *, share_dim_names: bool) -> _Variant:
+        key = *shapes.values(), share_dim_names
         with self._lock:
             if key not in self._compiled:
-                # A size that the options have overridden is a number here, and so gets pinned.
-                shapes: dict[str, Sequence[Size]] = {
-                    name: [size if isinstance(size, int) else None for size in shape]
-                    for name, shape in self._shapes.items()
-                }
-                shapes |= {name: [None] * n for name, n in zip(self._unranked, ranks, strict=True)}
                 graph = import_model(self._source, shapes=shapes, share_dim_names=share_dim_names)
                 program = api.Program(unify_sizes(graph))
-                self._compiled[key] = compile_on(self._gpu, program, threads=self._threads)
+                executable = compile_on(self._gpu, program, threads=self._threads)
+                self._compiled[key] = _Variant(executable, graph.inputs, graph.requirements)
+                if len(self._compiled) > MAX_VARIANTS:
+                    self._compiled.popitem(last=False)
+            self._compiled.move_to_end(key)
             return self._compiled[key]
 
 

@@ -1,23 +1,33 @@
 """`ops.branch` and `ops.loop`, for values of every kind."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.forms import Form, flatten, rebuild
-from tensorkiln.frontend.onnx.packing import as_ranked, column, joined, pack, settled, slices
+from tensorkiln.frontend.onnx.packing import (
+    as_ranked,
+    as_vectors,
+    column,
+    from_vectors,
+    joined,
+    pack,
+    settled,
+    slices,
+)
 from tensorkiln.frontend.onnx.report import BlockedError
 from tensorkiln.frontend.onnx.values import (
     Listed,
     Maybe,
+    Outlines,
     Tensor,
     Tensors,
     Unranked,
     Value,
     describe_type,
+    nodes_in,
 )
 from tensorkiln.graph import Node, next_serial
 from tensorkiln.ops.rules import check
@@ -96,12 +106,29 @@ def for_each_rank(x: Tensor, use: Callable[[Node], Sequence[Value]]) -> Sequence
     return from_number(0)
 
 
+def for_each_length(x: Node, use: Callable[[Node], Sequence[Value]]) -> Sequence[Value]:
+    """A branch for each last size that `x` may have, where that size decides a rank."""
+    rule = f"a rank that comes from data must be at most {MOST_PACKED_AXES}"
+
+    def from_length(length: int) -> Sequence[Value]:
+        def this() -> Sequence[Value]:
+            results = use(ops.reshape(x, (*x.shape[:-1], length)))
+            check(all(y.rank <= MOST_PACKED_AXES for y in nodes_in(results)), rule)
+            return results
+
+        check(length <= MOST_PACKED_AXES, rule)
+        is_this = ops.equal(ops.dims(x.shape[-1]), length)
+        return choose(is_this, this, partial(from_length, length + 1))
+
+    return from_length(0)
+
+
 class _OutgrownError(Exception):
     """A trip gives something that the forms of its state can't hold."""
 
 
 class _RaggedError(Exception):
-    """What a loop appends to a sequence may change its shape from trip to trip."""
+    """What a loop appends to a sequence may change its shape or its count from trip to trip."""
 
 
 def repeat(
@@ -112,43 +139,48 @@ def repeat(
     conditional: bool = False,
     appended: Iterable[int] = (),
 ) -> list[Value]:
-    """As `ops.loop`. `appended` numbers the sequences that a trip only adds one tensor to."""
+    """As `ops.loop`. `appended` numbers the sequences that a trip only adds tensors to.
+
+    Each trip copies all of the state, so those are kept out of it. A trip starts with empty ones,
+    and what it adds to them is collected: stacked if it is one tensor of one shape, or else joined.
+    """
     growing = {n: x for n in appended if n < len(initial) and isinstance(x := initial[n], Tensors)}
-    if growing:
-        with suppress(_RaggedError):
-            return _repeat_stacking(body, initial, growing, limit, conditional)
-    return _repeat(body, initial, limit, conditional)
-
-
-def _repeat_stacking(
-    body: Body,
-    initial: Sequence[Value],
-    growing: dict[int, Tensors],
-    limit: Dim | None,
-    conditional: bool,
-) -> list[Value]:
-    """Each trip copies all of the state, so it is better to stack the new tensors and add them."""
-    start = next_serial()
+    if not growing:
+        return _repeat(body, initial, limit, conditional)
+    start, count = next_serial(), len(growing)
     kept = [n for n in range(len(initial)) if n not in growing]
+    outlines: dict[int, Outlines] = {}
 
     def in_order(state: Sequence[Value], sequences: Iterable[Value]) -> list[Value]:
         by_number = dict(zip([*kept, *growing], [*state, *sequences], strict=True))
         return [by_number[n] for n in range(len(initial))]
 
-    def step(trip: Symbol, state: list[Value]) -> list[Value]:
+    def step(trip: Symbol, state: list[Value], *, stacks: bool) -> list[Value]:
         results = body(trip, in_order(state, (Listed(x.dtype, ()) for x in growing.values())))
         check(len(results) >= len(initial), "its body must give all of the state back")
-        added = (_added_tensor(results[n], start) for n in growing)
-        return [*(results[n] for n in kept), *results[len(initial) :], *added]
+        collected: list[Node] = []
+        for n in growing:
+            added = results[n]
+            assert isinstance(added, Tensors)
+            outlines[n] = Form.of(added, start).outlines
+            collected += [_added_tensor(added, start)] if stacks else as_vectors(pack(added))
+        return [*(results[n] for n in kept), *results[len(initial) :], *collected]
 
-    results = _repeat(step, [initial[n] for n in kept], limit, conditional)
-    stacks = map(_stackable, results[-len(growing) :])
-    grown = (joined(pack(x), slices(y)) for x, y in zip(growing.values(), stacks, strict=True))
-    return in_order(results[: len(kept)], grown) + results[len(kept) : -len(growing)]
+    state = [initial[n] for n in kept]
+    try:
+        results = _repeat(partial(step, stacks=True), state, limit, conditional)
+        additions = [slices(_stackable(stack)) for stack in results[-count:]]
+    except _RaggedError:
+        count *= 2
+        results = _repeat(partial(step, stacks=False), state, limit, conditional, count)
+        vectors = map(_stackable, results[-count:])
+        additions = [from_vectors(next(vectors), next(vectors), outlines[n]) for n in growing]
+    grown = (joined(pack(x), y) for x, y in zip(growing.values(), additions, strict=True))
+    return in_order(results[: len(kept)], grown) + results[len(kept) : -count]
 
 
 def _added_tensor(sequence: Value, start: int) -> Node:
-    if not isinstance(sequence, Listed):
+    if not isinstance(sequence, Listed) or len(sequence.items) != 1:
         raise _RaggedError
     [item] = sequence.items
     if Form.of(item, start).outlines != (item.shape,):
@@ -157,7 +189,7 @@ def _added_tensor(sequence: Value, start: int) -> Node:
 
 
 def _repeat(
-    body: Body, initial: Sequence[Value], limit: Dim | None, conditional: bool
+    body: Body, initial: Sequence[Value], limit: Dim | None, conditional: bool, vectors: int = 0
 ) -> list[Value]:
     """Whenever the state outgrows its forms, this starts again with wider ones."""
     start = next_serial()
@@ -176,7 +208,9 @@ def _repeat(
     while True:
         try:
             state = flatten(initial, forms)
-            results = iter(ops.loop(on_tensors, state, limit=limit, conditional=conditional))
+            results = iter(
+                ops.loop(on_tensors, state, limit=limit, conditional=conditional, joined=vectors)
+            )
         except _OutgrownError:
             continue
         return [*rebuild(results, forms), *results]

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.ordering import subgraphs
 from tensorkiln.frontend.onnx.protos import AttributeProto, FunctionProto, NodeProto
-from tensorkiln.graph import Node, symbols_in
+from tensorkiln.frontend.onnx.report import FreeSizeError
+from tensorkiln.graph import Node
 
 
 def body_without(function: FunctionProto, omitted: set[str]) -> Sequence[NodeProto]:
@@ -66,8 +67,11 @@ class StandardFunction:
         else:
             version = self._version(schema.function_opset_versions)
             body = schema.get_function_with_opset_version(version)
-        if not body and any(x and symbols_in(x.shape) for x in operands):
-            raise UnsupportedError(f"{schema.name} with these symbolic sizes: some must be fixed")
+        free = tuple(n for x in operands if x for n in x.shape if not isinstance(n, int))
+        if not body and free:
+            raise FreeSizeError(
+                f"{schema.name} with these symbolic sizes: some must be fixed", free
+            )
         if not body:
             raise ModelError("its attributes don't suit its inputs")
         function: FunctionProto = FunctionProto.FromString(body)

@@ -21,12 +21,12 @@ from tensorkiln.frontend.onnx.protos import (
     ValueInfoProto,
     text,
 )
-from tensorkiln.frontend.onnx.report import BlockedError, FatalError, Report
+from tensorkiln.frontend.onnx.report import BlockedError, FatalError, FreeSizeError, Report
 from tensorkiln.frontend.onnx.scope import Scope, domain_name
 from tensorkiln.frontend.onnx.values import Unranked, Value, describe_type
 from tensorkiln.frontend.onnx.weights import Weights
-from tensorkiln.graph import Node
-from tensorkiln.symbolic import Shape
+from tensorkiln.graph import Measured, Node
+from tensorkiln.symbolic import Shape, symbols_of
 
 # Functions that each call the next one twice would let a tiny file ask for billions of nodes. So
 # would loops within loops, since a body is converted several times.
@@ -102,7 +102,7 @@ class Importer:
         except BlockedError:
             pass
         except UnsupportedError as error:
-            self.report.add(str(error), place)
+            self.report.add(error, place)
         except (ModelError, OverflowError, ValueError) as error:
             # NumPy raises the last two for absurd sizes, and for numbers that a dtype can't hold.
             if error in self._placed:
@@ -191,7 +191,19 @@ class Importer:
         if not isinstance(meaning, Converter):
             return self._inline(meaning, node, operands, scope)
         rank_may_vary = scope.depth == 0 and self._varying_ranks < MOST_VARYING_RANKS
-        results = meaning(operands, self._attributes(node, scope), _output_count(node), rank_may_vary)
+        attributes = self._attributes(node, scope)
+
+        def convert(given: Operands) -> Sequence[Value]:
+            return meaning(given, attributes, _output_count(node), rank_may_vary)
+
+        try:
+            results = convert(operands)
+        except FreeSizeError as error:
+            if (listed := _of_measured_length(operands, error.sizes)) is None:
+                raise
+            results = flow.for_each_length(
+                listed, lambda fixed: convert([fixed if x is listed else x for x in operands])
+            )
         self._varying_ranks += rank_may_vary and any(isinstance(x, Unranked) for x in results)
         return _named(node, results)
 
@@ -315,6 +327,13 @@ def _blaming_the_file() -> Iterator[None]:
         yield
     except ModelError as error:
         raise FatalError(str(error)) from None
+
+
+def _of_measured_length(operands: Operands, sizes: Shape) -> Node | None:
+    """An operand whose last size is one of these and comes from data, so nobody can pin it."""
+    measured = [n for n in sizes if any(isinstance(each, Measured) for each in symbols_of(n))]
+    tensors = (x for x in reversed(operands) if isinstance(x, Node) and x.rank)
+    return next((x for x in tensors if x.shape[-1] in measured), None)
 
 
 def _output_count(node: NodeProto) -> int:

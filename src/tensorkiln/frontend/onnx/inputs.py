@@ -33,8 +33,9 @@ def input_shapes(
     _check_names("dims", dims, "dimension", names)
 
     meanings: dict[str, int | str] = {name: _given_number(size) for name, size in dims.items()}
+    untied = {n for n in names if not share_dim_names or n.lower() in _PLACEHOLDERS} - {*dims}
     for name, sizes in declared.items():
-        declared[name] = sizes and tuple(_unless_placeholder(size, dims) for size in sizes)
+        declared[name] = sizes and tuple(None if size in untied else size for size in sizes)
     for name, shape in given.items():
         declared[name] = _refine(name, declared[name], shape, meanings)
 
@@ -77,11 +78,6 @@ def _declared_sizes(value: ValueInfoProto) -> Sizes | None:
         else:
             sizes.append(None if dim.dim_param in _ANONYMOUS else text(dim.dim_param))
     return tuple(sizes)
-
-
-def _unless_placeholder(size: Size, pinned: Collection[str]) -> Size:
-    is_placeholder = isinstance(size, str) and size.strip().lower() in _PLACEHOLDERS
-    return None if is_placeholder and size not in pinned else size
 
 
 def _given_size(size: Size) -> Size:

@@ -76,7 +76,8 @@ def _convert(
     importer.add_inputs(inputs, shapes, ports, scope)
     with suppress(BlockedError):  # then the report has the cause
         results = importer.add_graph(graph, scope, wanted)
-    importer.report.raise_if_any()
+    plain = [text(value.name) for value in inputs if value.type.HasField("tensor_type")]
+    importer.report.raise_if_any({name: shapes[name] for name in plain if name in shapes})
 
     if not names:
         raise ModelError("the model has no outputs")

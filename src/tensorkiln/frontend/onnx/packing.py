@@ -8,6 +8,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.values import (
     Listed,
     Outline,
+    Outlines,
     Packed,
     Tensor,
     Tensors,
@@ -49,6 +50,18 @@ def slices(stack: Node) -> Packed:
     starts = ops.iota(count) * ops.dims(product(shape))
     table = with_column(ops.dims(table_row(0, shape)), START, starts)
     return Packed(ops.reshape(stack, [stack.size]), table, (shape,))
+
+
+def as_vectors(sequence: Packed) -> list[Node]:
+    return [sequence.elements, ops.reshape(sequence.table, [sequence.table.size])]
+
+
+def from_vectors(elements: Node, rows: Node, outlines: Outlines) -> Packed:
+    """From several sequences `as_vectors`, end to end. Their starts have to be counted again."""
+    table = ops.reshape(rows, (rows.size // ROW_LENGTH, ROW_LENGTH))
+    counts = ops.reduce(ops.narrow(table, 1, SIZES, MOST_PACKED_AXES), "mul", [1], keepdims=False)
+    starts = ops.scan(counts, "add", 0) - counts
+    return Packed(elements, with_column(table, START, starts), outlines)
 
 
 def table_row(start: Dim, shape: Shape) -> Shape:

@@ -11,6 +11,7 @@ from tensorkiln.frontend.onnx.operators.grid_sample import MOST_SPATIAL_AXES
 from tensorkiln.frontend.onnx.operators.interpolation import triangle
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.frontend.onnx.operators.windows import add_bias, explicit_window
+from tensorkiln.frontend.onnx.report import FreeSizeError
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window
 from tensorkiln.ops.rules import check
@@ -50,8 +51,9 @@ def columns_to_image(
     hints = (image_shape.size, block_shape.size, len(strides or dilations) or len(pads) // 2)
     rank = next((n for n in hints if isinstance(n, int) and n), None)
     if rank is None:
-        raise UnsupportedError(
-            "Col2Im whose rank is unknown: the length of its shapes must be fixed"
+        raise FreeSizeError(
+            "Col2Im whose rank is unknown: the length of its shapes must be fixed",
+            (image_shape.size,),
         )
     sizes = counts(image_shape, rank, "Col2Im's image_shape")
     block = counts(block_shape, rank, "Col2Im's block_shape", least=1)

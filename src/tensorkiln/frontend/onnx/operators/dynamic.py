@@ -7,7 +7,7 @@ what it was given, and measures that.
 from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontend.onnx.report import FreeSizeError
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
 from tensorkiln.symbolic import Shape, require_equal
@@ -29,7 +29,7 @@ def as_integers(x: Node, what: str) -> Node:
 def length_of(x: Node, what: str) -> int:
     """The length of a list that decides a rank."""
     if not isinstance(length := x.size, int):
-        raise UnsupportedError(f"the length of {what} not being known until the model runs")
+        raise FreeSizeError(f"the length of {what} not being known until the model runs", (length,))
     return length
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx import flow, packing
+from tensorkiln.frontend.onnx.operators import shapes
 from tensorkiln.frontend.onnx.operators.dynamic import checked
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.frontend.onnx.operators.sequences import LONGEST_LIST, at
@@ -82,7 +83,7 @@ def _packed_pieces(x: Node, axis: int, lengths: Node) -> Packed:
 def concat(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Sequence[Value]:
     if isinstance(sequence, Listed):
         pieces = [ops.unsqueeze(x, [axis]) if new_axis else x for x in sequence.items]
-        return [ops.concat(pieces, axis)]
+        return [ops.concat(pieces, axis) if new_axis else shapes.concat(*pieces, axis=axis)]
     join = _stack if new_axis else _concat
     return flow.for_each_rank(at(sequence, ops.dims(0)), lambda x: [join(sequence, x, axis)])
 

@@ -60,7 +60,9 @@ class Converter:
         """The results are nodes, unless the operator is one that gives other values."""
         self.check_attributes(attributes)
         told = {"output_count": output_count, "rank_may_vary": rank_may_vary}
-        attributes = {name: x for name, x in {**attributes, **told}.items() if name in self._keywords}
+        attributes = {
+            name: x for name, x in {**attributes, **told}.items() if name in self._keywords
+        }
         for name, keyword in self._keywords.items():
             if keyword.default is keyword.empty and name not in attributes:
                 raise ModelError(f"the attribute '{name}' is missing")

@@ -4,21 +4,25 @@ import itertools
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx import flow
 from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.frontend.onnx.values import Value
-from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.graph import Measured, Node
+from tensorkiln.ops.rules import check, check_same_dtype
 from tensorkiln.signature import MOST_PACKED_AXES
 from tensorkiln.symbolic import (
     Dim,
     Shape,
     clamp,
     product,
+    prove_below,
     require_broadcastable,
     require_equal,
+    symbols_of,
 )
 
 MOST_DOUBTFUL_AXES = 4  # each doubles the branches of a Squeeze without axes
@@ -26,12 +30,15 @@ MOST_DOUBTFUL_AXES = 4  # each doubles the branches of a Squeeze without axes
 
 @converts("Reshape")
 def reshape(x: Node, shape: Node, *, allowzero: int = 0) -> Node:
-    """A size that is a formula is taken as it is: only a 0 or -1 has a special meaning."""
     listed = dynamic.as_integers(shape, "Reshape's shape")
     sizes = list(static.partly_known(listed, "Reshape's shape"))
     if not allowzero:
         check(0 not in sizes[x.rank :], "a 0 in the shape has no size to copy")
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+        is_open = -1 in sizes
+        sizes[: x.rank] = (
+            None if size is None else _copied_if_zero(size, own, x, is_open=is_open)
+            for size, own in zip(sizes, x.shape, strict=False)
+        )
     if None in sizes:
         settled = tuple(None if size == -1 else size for size in sizes)
         return ops.reshape(x, static.completed(settled, _resolved(x, listed, allowzero), low=0))
@@ -40,6 +47,32 @@ def reshape(x: Node, shape: Node, *, allowzero: int = 0) -> Node:
         check(sizes.count(-1) == 1 and rest != 0, f"the -1 in {sizes} could be any size")
         sizes[sizes.index(-1)] = x.size // rest
     return ops.reshape(x, sizes)
+
+
+def _copied_if_zero(size: Dim, own: Dim, x: Node, *, is_open: bool) -> Dim:
+    """What an entry of a shape means, where a 0 stands for the size `own`.
+
+    Allowing for a 0 in a formula would complicate every later size, and exporters compute nearly
+    all shapes. So a formula is taken as it is if it comes from the sizes of `x`, or if it tells
+    more about them. Should it be 0 after all, the run fails unless `x` is empty.
+    """
+    if isinstance(size, int):
+        return size or own
+    symbols = symbols_of(size)
+    if not symbols.isdisjoint(symbols_of(*x.shape)) or _is_measured(*x.shape):
+        return size
+    # Beside a -1, the formula says nothing about `x`: the quotient is intricate in any case.
+    if is_open or _is_measured(size):
+        return size + _is_zero(size) * own
+    return size
+
+
+def _is_measured(*sizes: Dim) -> bool:
+    return any(isinstance(symbol, Measured) for symbol in symbols_of(*sizes))
+
+
+def _is_zero(size: Dim) -> Dim:
+    return 1 - clamp(size, 0, 1) - clamp(-size, 0, 1)
 
 
 def _resolved(x: Node, shape: Node, allowzero: int) -> Node:
@@ -161,7 +194,49 @@ def tile(x: Node, repeats: Node) -> Node:
 
 @converts("Concat")
 def concat(*pieces: Node, axis: int) -> Node:
-    return ops.concat(pieces, axis)
+    """As in ONNX Runtime, a piece of length 0 need not match the others' remaining sizes.
+
+    Sizes that the inputs' shapes decide must match all the same. That is what tells the compiler
+    that a key/value cache has the batch size of the tokens.
+    """
+    check(len(pieces) > 0, "there is nothing to join")
+    check_same_dtype(*pieces)
+    check(len({piece.rank for piece in pieces}) == 1, "joined tensors must have one rank")
+    axis = ops.normalize_axis(axis, pieces[0].rank)
+    filled = [piece for piece in pieces if piece.shape[axis] != 0] or [pieces[0]]
+    if len({_across(piece, axis) for piece in filled}) == 1:
+        return ops.concat(filled, axis)
+    is_loose = [
+        _is_measured(*_across(x, axis)) and not prove_below(0, x.shape[axis]) for x in filled
+    ]
+    firm = [x for x, loose in zip(filled, is_loose, strict=True) if not loose]
+    shape = _across(firm[0], axis) if firm else _across_first_filled(filled, axis)
+    fitted = zip(filled, is_loose, strict=True)
+    return ops.concat([_fitted(x, shape, axis) if loose else x for x, loose in fitted], axis)
+
+
+def _across(piece: Node, axis: int) -> Shape:
+    """The sizes that joined pieces share, with 0 in the place of the length."""
+    return ops.with_size(piece.shape, axis, 0)
+
+
+def _across_first_filled(pieces: Sequence[Node], axis: int) -> Shape:
+    """Those of the first piece whose length isn't 0, or else of the very first."""
+    lengths = ops.dims([piece.shape[axis] for piece in pieces])
+    first = ops.arg_extreme(ops.minimum(lengths, 1), "maximum", 0)
+    shapes = [_across(piece, axis) for piece in pieces]
+    measured = ops.measure(ops.gather(ops.dims(np.array(shapes, object)), [first]), low=0)
+    columns = zip(zip(*shapes, strict=True), measured, strict=True)
+    return tuple(sizes[0] if len({*sizes}) == 1 else size for sizes, size in columns)
+
+
+def _fitted(piece: Node, across: Shape, axis: int) -> Node:
+    """The piece with these other sizes, which must be its own unless its length is 0."""
+    length, rule = piece.shape[axis], f"joined tensors must have the same sizes off axis {axis}"
+    is_filled = clamp(length, 0, 1)
+    sizes = zip(_across(piece, axis), across, strict=True)
+    needs = [n for a, b in sizes for n in require_equal(is_filled * a, is_filled * b, rule)]
+    return ops.reshape(ops.requiring(piece, needs), ops.with_size(across, axis, length))
 
 
 BlockOrder = Literal["DCR", "CRD"]

@@ -12,8 +12,12 @@ from tensorkiln.graph.node import LARGEST_MEASURED
 from tensorkiln.ops.rules import check
 from tensorkiln.symbolic import Dim, Shape, ceil_div, clamp, maximum, minimum, require_equal
 
-# Exporters write "to the end" as the extreme of int32 or int64, or nearly so.
-FAR = 2**31 - 2
+# No axis is this long, so a bound past it is off the end. Exporters write the extremes of int64.
+FAR = LARGEST_MEASURED
+# Some write this `end` instead, even in an int64. ONNX Runtime reads it as the end of any axis.
+INT32_MAX = 2**31 - 1
+# A view multiplies its step by a stride, which must not overflow. A longer step makes a gather.
+MAX_VIEW_STEP = 1 << 20
 
 
 @converts("Split")
@@ -74,7 +78,7 @@ def slice_(
     if listed is None:
         assert axes is not None
         table = dynamic.axis_table(axes, x.rank, "the axes")
-        whole = (0, LARGEST_MEASURED, 1)
+        whole = (0, FAR, 1)
         lists = [dynamic.spread(each, table, n) for each, n in zip(lists, whole, strict=True)]
         lists[2] = ops.dims([1] * x.rank) if steps is None else lists[2]
         listed = tuple(range(x.rank))
@@ -84,7 +88,10 @@ def slice_(
         zip(distinct_axes(listed, x.rank), known, strict=True)
     ):
         check(step != 0, "a step can't be 0")
-        step = max(-FAR, min(step, FAR)) if isinstance(step, int) else None
+        step = _view_step(step, x.shape[axis])
+        if starts.dtype == ends.dtype == dtypes.int32:
+            start, end = _widened(start), _widened(end)
+        end = FAR if end == INT32_MAX else end
         if start is None or end is None or step is None:
             x = _slice_by_data(x, axis, [dynamic.entry(each, k) for each in lists], step)
         else:
@@ -93,9 +100,26 @@ def slice_(
     return x
 
 
+def _view_step(step: Dim | None, size: Dim) -> int | None:
+    """The step, if a view can take it. All steps that span the axis pick just one element."""
+    if not isinstance(step, int):
+        return None
+    if abs(step) <= MAX_VIEW_STEP:
+        return step
+    return max(-size - 1, min(step, size + 1)) if isinstance(size, int) else None
+
+
+def _widened(bound: Dim | None) -> Dim | None:
+    """An int32 has no other way to say "off the end" than its extremes."""
+    if isinstance(bound, int) and abs(bound) >= INT32_MAX:
+        return FAR if bound > 0 else -FAR
+    return bound
+
+
 def _slice_by_data(x: Node, axis: int, bounds: Sequence[Node], fixed_step: int | None) -> Node:
     """With a fixed step the result is still a view."""
-    start, end, step = (ops.clip(each, -LARGEST_MEASURED, LARGEST_MEASURED) for each in bounds)
+    start, end, step = (ops.clip(each, -FAR, FAR) for each in bounds)
+    end = ops.where(ops.equal(end, INT32_MAX), FAR, end)
     if fixed_step is None:
         step = dynamic.checked(step, ops.bit_not(ops.equal(step, 0)), "a step can't be 0")
     size = ops.dims(x.shape[axis])

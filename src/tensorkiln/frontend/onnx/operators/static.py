@@ -10,9 +10,9 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators.dynamic import length_of
 from tensorkiln.frontend.onnx.operators.registry import Ints
+from tensorkiln.frontend.onnx.report import FreeSizeError
 from tensorkiln.graph import Node, symbols_in
 from tensorkiln.ops.folding import MOST_SYMBOLIC_ELEMENTS
 from tensorkiln.ops.rules import check
@@ -32,10 +32,10 @@ def integers_if_fixed(node: Node, what: str) -> Ints | None:
 
 
 def fixed(shape: Shape, what: str) -> Ints:
-    """Sizes that decide a rank or a kernel, and so can't be symbolic."""
+    """Sizes that decide a rank, and so can't be symbolic."""
     numbers = tuple(size for size in shape if isinstance(size, int))
     if numbers != shape:
-        raise UnsupportedError(f"{what} not being known until the model runs")
+        raise FreeSizeError(f"{what} not being known until the model runs", shape)
     return numbers
 
 

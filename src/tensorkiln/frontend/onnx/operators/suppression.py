@@ -14,7 +14,7 @@ from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.rules import check
-from tensorkiln.symbolic import Dim, Symbol
+from tensorkiln.symbolic import Dim, Symbol, require_at_most
 
 # How many times its quota of boxes a class looks at first, and how many times more on each retry.
 WIDENING = 4
@@ -115,7 +115,8 @@ def _survivors(corners: Node, most_overlap: Node, quota: Dim) -> Node:
         next_leader = ops.reduce(waiting, "minimum", [0])
         return [ops.less(next_leader, nowhere), next_leader, waiting, as_scalar(leader)]
 
-    everything = ops.cast(ops.iota(count), dtypes.int32)
+    fits = require_at_most(count, int(nowhere), "the number of boxes that pass the threshold")
+    everything = ops.cast(ops.requiring(ops.iota(count), fits), dtypes.int32)
     start = [ops.constant([True]), ops.constant([0], dtypes.int32), everything]
     return ops.loop(keep_leader, start, limit=quota, conditional=True)[3]
 

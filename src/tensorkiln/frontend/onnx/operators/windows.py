@@ -6,14 +6,22 @@ from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators import static
 from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window, pools
 from tensorkiln.ops.reductions import Combiner
 from tensorkiln.ops.rules import check, require_same_shape
-from tensorkiln.symbolic import Dim, ceil_div, maximum, product
+from tensorkiln.symbolic import (
+    Dim,
+    Shape,
+    Symbol,
+    ceil_div,
+    maximum,
+    product,
+    prove_at_most,
+    require_at_most,
+)
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
@@ -43,30 +51,43 @@ def split_padding(total: Dim, auto_pad: AutoPad) -> tuple[Dim, Dim]:
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
 
 
-def _auto_padded(x: Node, window: Window, auto_pad: AutoPad) -> Window:
+def _auto_padded(x: Node, window: Window, auto_pad: AutoPad, extents: Shape = ()) -> Window:
     if auto_pad in ("NOTSET", ""):
         return window
     pads = []
-    for size, extent, stride in zip(x.shape[2:], window.extents, window.strides, strict=True):
+    axes = zip(x.shape[2:], extents or window.extents, window.strides, strict=True)
+    for size, extent, stride in axes:
         total = 0 if auto_pad == "VALID" else (ceil_div(size, stride) - 1) * stride + extent - size
         # Only a window that is shorter than its stride can stop before the input does.
-        pads.append(split_padding(total if extent >= stride else maximum(total, 0), auto_pad))
+        is_short = not prove_at_most(stride, extent)
+        pads.append(split_padding(maximum(total, 0) if is_short else total, auto_pad))
     return replace(window, pads=tuple(pads))
 
 
 def with_kernel(weights: Node, kernel_shape: Ints) -> Node:
     """The attribute can fix a kernel size that the weights' own shape leaves symbolic."""
-    if not kernel_shape or all(isinstance(size, int) for size in weights.shape[2:]):
+    if not kernel_shape or not has_free_kernel(weights):
         return weights
     check(len(kernel_shape) == weights.rank - 2, "kernel_shape doesn't fit the weights")
     sizes = require_same_shape(weights.shape[2:], kernel_shape, "kernel_shape must be the weights'")
     return ops.reshape(ops.requiring(weights, sizes), weights.shape[:2] + kernel_shape)
 
 
+def has_free_kernel(weights: Node) -> bool:
+    return not all(isinstance(size, int) for size in weights.shape[2:])
+
+
 def kernel_of(weights: Node, kernel_shape: Ints) -> Ints:
-    sizes = static.fixed(weights.shape[2:], "a convolution's kernel size")
+    """A window's sizes are numbers, so 1 stands in for one that is free. See `extents_of`."""
+    sizes = tuple(size if isinstance(size, int) else 1 for size in weights.shape[2:])
     check(kernel_shape in ((), sizes), f"kernel_shape {list(kernel_shape)} isn't the weights'")
     return sizes
+
+
+def extents_of(weights: Node, window: Window) -> Shape:
+    """How far a kernel reaches along each axis, even if its size is free."""
+    axes = zip(weights.shape[2:], window.dilations, strict=True)
+    return tuple((taps - 1) * gap + 1 for taps, gap in axes)
 
 
 def add_bias(y: Node, bias: Node | None) -> Node:
@@ -81,14 +102,16 @@ def conv(
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: Ints = (),
-    group: float = 1,
+    group: int = 1,
     kernel_shape: Ints = (),
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
     weights = with_kernel(weights, kernel_shape)
     window = explicit_window(x, kernel_of(weights, kernel_shape), strides, dilations, pads)
-    window = _auto_padded(x, window, auto_pad)
+    window = _auto_padded(x, window, auto_pad, extents_of(weights, window))
+    if has_free_kernel(weights):
+        return add_bias(conv_by_taps(x, weights, window, group), bias)
     y = ops.conv(
         x,
         weights,
@@ -98,6 +121,32 @@ def conv(
         groups=group,
     )
     return add_bias(y, bias)
+
+
+def conv_by_taps(x: Node, weights: Node, window: Window, groups: int) -> Node:
+    """For a kernel of free size: a loop that adds up one pointwise convolution for each tap."""
+    x = ops.pad(x, ((0, 0), (0, 0), *window.pads))
+    kernel, ones = weights.shape[2:], (1,) * (x.rank - 2)
+    needs, places = [], []
+    axes = zip(x.shape[2:], kernel, extents_of(weights, window), window.strides, strict=True)
+    for size, taps, extent, stride in axes:
+        needs += require_at_most(1, taps, "a kernel can't be empty")
+        needs += require_at_most(extent, size, "the window must fit in the padded input")
+        places.append((size - extent) // stride + 1)
+    x = ops.requiring(x, needs)
+
+    def add_tap(trip: Symbol, state: list[Node]) -> list[Node]:
+        seen, factors = x, weights
+        for k, (gap, stride) in enumerate(zip(window.dilations, window.strides, strict=True)):
+            tap = trip // product(kernel[k + 1 :]) % kernel[k]
+            seen = ops.narrow(seen, 2 + k, tap * gap, places[k], stride)
+            factors = ops.narrow(factors, 2 + k, tap, 1)
+        pads = ((0, 0),) * len(ones)
+        term = ops.conv(seen, factors, strides=ones, dilations=ones, pads=pads, groups=groups)
+        return [state[0] + ops.reshape(term, state[0].shape)]
+
+    zeros = ops.full((x.shape[0], weights.shape[0], *places), 0, x.dtype)
+    return ops.loop(add_tap, [zeros], limit=product(kernel))[0]
 
 
 def _pool(x: Node, combine: Combiner, window: Window) -> Node:

@@ -22,7 +22,7 @@ def simplified_layer_norm(
     axes = range(ops.normalize_axis(axis, x.rank), x.rank)
     factor = 1 / ops.sqrt(ops.mean(x * x, axes) + epsilon)
     y = ops.cast(x * factor, scale.dtype) * like(x, scale)
-    return y, ops.cast(factor, dtype_of(stash_type))
+    return y, ops.cast(factor, dtype_of(stash_type or 1))
 
 
 @converts("com.microsoft.SkipLayerNormalization")
