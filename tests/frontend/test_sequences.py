@@ -293,3 +293,12 @@ def test_a_loop_that_appends_unequal_tensors_does_not_carry_them(appending):
     assert_agrees(proto, *feeds)
     loops = [x for x in kiln.parse_onnx(proto)._graph.all_nodes() if x.op is ops.LOOP]
     assert {loop.attrs["carried"] for loop in loops} == {0}
+
+
+def test_tensors_of_length_zero_need_not_fit_those_that_they_are_joined_to():
+    proto = parse("(seq(float[?, ?]) s) => (float[] y) { y = ConcatFromSequence<axis = 1>(s) }")
+    executable = assert_agrees(
+        proto, {"s": [random(5, 0), random(2, 3), random(1, 0), random(2, 1)]}
+    )
+    with pytest.raises(kiln.InputError, match="must fit"):
+        executable.run({"s": [random(5, 1), random(2, 3)]})

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx import flow, packing
-from tensorkiln.frontend.onnx.operators import shapes
+from tensorkiln.frontend.onnx.operators import shapes, static
 from tensorkiln.frontend.onnx.operators.dynamic import checked
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.frontend.onnx.operators.sequences import LONGEST_LIST, at
@@ -92,7 +92,7 @@ def _stack(sequence: Packed, first: Node, axis: int) -> Node:
     axis = ops.normalize_axis(axis, first.rank + 1)
     elements = sequence.elements
     if packing.common_shape(sequence) is None:
-        elements = _if_alike(sequence, first, free_column=START)
+        elements = _if_alike(sequence, first.shape, _columns(START))
     stacked = ops.reshape(elements, (sequence.length, *first.shape))
     return ops.transpose(stacked, (*range(1, axis + 1), 0, *range(axis + 1, stacked.rank)))
 
@@ -103,19 +103,38 @@ def _concat(sequence: Packed, first: Node, axis: int) -> Node:
     if packing.common_shape(sequence) is not None:
         size = sequence.length * first.shape[axis]
         return ops.reshape(_stack(sequence, first, axis), ops.with_size(first.shape, axis, size))
-    elements = _if_alike(sequence, first, free_column=SIZES + axis)
+    # As with Concat, a tensor of length 0 need only have the right rank.
+    is_filled = ops.less(0, lengths)
+    shape = _shape_of_first(sequence, is_filled, first.rank, axis)
+    is_size = ops.less_equal(SIZES, ops.iota(ROW_LENGTH))
+    is_idle = ops.bit_and(ops.unsqueeze(ops.bit_not(is_filled), [1]), is_size)
+    elements = _if_alike(sequence, shape, ops.bit_or(is_idle, _columns(START, SIZES + axis)))
     [size] = ops.measure(ops.reduce(lengths, "add", [0]), low=0)
-    outer, _, inner = _around(first.shape, axis)
+    outer, _, inner = _around(shape, axis)
     rows = ops.reshape(elements, (outer * size, inner))
     if outer != 1:
         rows = ops.gather(rows, [_packed_places(lengths, outer, size)])
-    return ops.reshape(rows, ops.with_size(first.shape, axis, size))
+    return ops.reshape(rows, ops.with_size(shape, axis, size))
 
 
-def _if_alike(sequence: Packed, first: Node, free_column: int) -> Node:
-    """Its elements. A run fails unless all tensors have the first's shape, but for one column."""
-    is_free = ops.constant([number in (START, free_column) for number in range(ROW_LENGTH)])
-    matches = ops.equal(sequence.table, ops.dims(packing.table_row(0, first.shape)))
+def _shape_of_first(sequence: Packed, is_eligible: Node, rank: int, axis: int) -> Shape:
+    """That of the first eligible tensor, or else of the very first, with 0 for its `axis`."""
+    outline = next((x for x in sequence.outlines or () if len(x) == rank), (None,) * rank)
+    known = (*outline[:axis], 0, *outline[axis + 1 :])
+    if None not in known:
+        return tuple(size for size in known if size is not None)
+    position = ops.arg_extreme(ops.cast(is_eligible, dtypes.int64), "maximum", 0)
+    sizes = ops.narrow(ops.gather(sequence.table, [position]), 1, SIZES, rank)
+    return static.completed(known, sizes, low=0)
+
+
+def _columns(*numbers: int) -> Node:
+    return ops.constant([number in numbers for number in range(ROW_LENGTH)])
+
+
+def _if_alike(sequence: Packed, shape: Shape, is_free: Node) -> Node:
+    """Its elements. A run fails unless all tensors have the shape, where the table isn't free."""
+    matches = ops.equal(sequence.table, ops.dims(packing.table_row(0, shape)))
     return checked(sequence.elements, ops.bit_or(matches, is_free), "joined tensors must fit")
 
 
