@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 from frontend.flows import assert_agrees, interpret, parse
 from frontend.models import assert_same, random
+from harness import TARGET
 from onnx import TensorProto, helper, numpy_helper
 
 import tensorkiln as kiln
 from tensorkiln import ops
+from tensorkiln.compiler.pipeline import fused_graph
+from tensorkiln.symbolic import evaluate, symbols_of
 
 RAGGED = [random(2, 3), random(0, 3), random(4, 3, seed=1)]
 
@@ -302,3 +305,22 @@ def test_tensors_of_length_zero_need_not_fit_those_that_they_are_joined_to():
     )
     with pytest.raises(kiln.InputError, match="must fit"):
         executable.run({"s": [random(5, 1), random(2, 3)]})
+
+
+def test_a_trip_over_unequal_pieces_does_no_work_that_grows_with_their_number():
+    text = """(float[n, 16] x) => (float[] y) {
+        parts = SplitToSequence(x, ten)  count = SequenceLength(parts)  none = SequenceEmpty()
+        all = Loop(count, go, none) <body = b (int64 i, bool c, seq(float[]) s)
+            => (bool more, seq(float[]) t) {
+            more = Identity(c)  p = SequenceAt(parts, i)  t = SequenceInsert(s, p) }>
+        y = ConcatFromSequence<axis = 0>(all) }"""
+    proto = parse(text, ten=10, go=True)
+    assert_agrees(proto, {"x": random(35, 16)})
+    graph = kiln.parse_onnx(proto)._graph
+    [body], [n] = fused_graph(graph, TARGET).bodies.values(), graph.input_symbols
+
+    def stored_by_a_trip(rows):
+        sizes = [group.root.size for group in body.groups]
+        return sum(evaluate(x, dict.fromkeys(symbols_of(x), 2) | {n: rows}) for x in sizes)
+
+    assert stored_by_a_trip(100) == stored_by_a_trip(1_000_000)

@@ -18,7 +18,7 @@ from tensorkiln.frontend.onnx.values import (
 )
 from tensorkiln.graph import Node
 from tensorkiln.signature import MOST_PACKED_AXES, ROW_LENGTH, SIZES, START
-from tensorkiln.symbolic import Dim, Shape, product
+from tensorkiln.symbolic import Dim, Shape, minimum, product
 
 
 def empty(dtype: DType) -> Packed:
@@ -117,8 +117,10 @@ def _start_of(sequence: Packed, position: Dim) -> Dim:
         return 0 if position == 0 else total
     if (shape := common_shape(sequence)) is not None:
         return position * product(shape)
-    starts = ops.concat([column(sequence.table, START), ops.dims([total])], 0)
-    return ops.measure(ops.narrow(starts, 0, position, 1), low=0)[0]
+    # Only one row is read, or none at the very end, so a loop over the tensors takes linear time.
+    row = ops.narrow(sequence.table, 0, position, minimum(sequence.length - position, 1))
+    starts = ops.concat([column(row, START), ops.dims([total])], 0)
+    return ops.measure(ops.narrow(starts, 0, 0, 1), low=0)[0]
 
 
 def common_shape(sequence: Packed) -> Shape | None:
