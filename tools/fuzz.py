@@ -10,6 +10,7 @@ A seed that differs, is refused, crashes or hangs is reported, and its model and
 import argparse
 import faulthandler
 import multiprocessing
+import os
 import sys
 from collections import Counter
 from functools import partial
@@ -63,6 +64,7 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=Path("build/fuzz"), help="for what fails")
     parser.add_argument("--replay", type=int, metavar="SEED")
     options = parser.parse_args()
+    os.environ["KILN_CACHE_BYTES"] = "0"  # these models would only crowd out the user's own
     if options.replay is not None:
         replay(case_of(options.replay))
         return 0

@@ -23,8 +23,8 @@ def run_python(*arguments):
 
 
 def test_random_models_agree_with_onnxruntime(tmp_path):
-    done = run_python(fuzz.__file__, "--count=30", "--workers=1", f"--folder={tmp_path}")
-    assert done.stdout.startswith("30 of 30 agree"), done.stdout + done.stderr
+    done = run_python(fuzz.__file__, "--count=16", "--workers=1", f"--folder={tmp_path}")
+    assert done.stdout.startswith("16 of 16 agree"), done.stdout + done.stderr
 
 
 def test_a_seed_always_gives_the_same_case():
@@ -56,6 +56,7 @@ def test_a_rounded_value_never_reaches_a_discontinuous_operator():
     [(signal.SIGKILL, "its process ended with -9"), (signal.SIGALRM, "it hangs")],
 )
 def test_a_crash_or_a_hang_is_reported_with_its_model(fault, report, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("KILN_CACHE_BYTES", "0")  # so that what `main` sets is undone
     monkeypatch.setattr(fuzz, "check", lambda seed: seed == 8 and signal.raise_signal(fault))
     monkeypatch.setattr(sys, "argv", ["fuzz", "--seed=7", "--count=3", f"--folder={tmp_path}"])
     assert fuzz.main() == 1

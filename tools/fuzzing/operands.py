@@ -61,8 +61,8 @@ class Operands(Recorder):
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
         self.pick, self.between = self.random.choice, self.random.randint
-        super().__init__(seed, bindings=self.pick((1, 2, 3, 3)))
-        self.may_be_empty = self.one_in(5)
+        super().__init__(seed, bindings=self.pick((1, 2, 3, 3, 3)))
+        self.may_be_empty = self.one_in(3)
         self.results: list[Value] = []
 
     def one_in(self, n: int) -> bool:
@@ -82,7 +82,7 @@ class Operands(Recorder):
         limit = max(min(limit, MAX_SIZE), 1)
         if not is_long:
             return self.pick([n for n in SHORT_SIZES if n <= limit])
-        rough = round(limit ** self.random.uniform(0.55, 1))
+        rough = round(limit ** self.random.uniform(0.7, 1))
         tile = self.pick([n for n in TILE_SIZES if n <= rough])
         return max(rough // tile * tile + self.pick((-1, 0, 0, 1)), 1)
 
@@ -100,12 +100,12 @@ class Operands(Recorder):
         return tuple(sizes[: self.bindings])
 
     def shape(self, rank: int, fixed_axis: int | None = None) -> list[Size]:
-        long_axes = min(self.pick((0, 1, 1, 1, 2)), rank)
+        long_axes = min(self.pick((0, 1, 1, 1, 1, 1, 2)), rank)
         order = self.random.sample(range(rank), rank)
         sizes, room = {}, MAX_INPUT_ELEMENTS
         for position, axis in enumerate(order):
             is_long = position >= rank - long_axes
-            share = 1 if position == rank - 1 else 0.6 if is_long else 0.3 if long_axes else 0.45
+            share = 1 if position == rank - 1 else 0.6 if is_long else 0.27 if long_axes else 0.45
             sizes[axis] = self.size(int(room**share), is_long, may_vary=axis != fixed_axis)
             room //= max(sizes[axis])
         return [sizes[axis] for axis in range(rank)]
@@ -195,6 +195,10 @@ class Operands(Recorder):
         if x.rank > rank:
             return self.emit("Reshape", MOVES, x, self.constant([0] * (rank - 1) + [-1]))
         return x
+
+    def longest_last(self, x: Value) -> Value:
+        order = sorted(range(x.rank), key=lambda axis: max(x.shape[axis]))
+        return x if order == sorted(order) else self.emit("Transpose", MOVES, x, perm=order)
 
     def image(self, x: Value, rank: int | None = None) -> Value:
         """With a batch, a fixed number of channels, and one to three spatial axes."""

@@ -41,6 +41,12 @@ def swapped(g: Operands, x: Value) -> Value:
     return g.emit("Transpose", MOVES, x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
+def matrix(g: Operands, x: Value, min_rank: int = 2) -> Value:
+    """The left operand of a product, which often sums along its longest axis."""
+    x = g.ranked(x, max(x.rank, min_rank))
+    return g.longest_last(x) if g.one_in(2) else x
+
+
 @step(8)
 def binary(g: Operands, x: Value) -> Value:
     x = g.tamed(x)
@@ -89,7 +95,7 @@ def cast(g: Operands, x: Value) -> Value:
 @step(8)
 def matmul(g: Operands, x: Value) -> Value:
     x = g.tamed(x) if x.dtype.kind == "f" else g.wide(x)
-    x = g.ranked(x, max(x.rank, 1))
+    x = matrix(g, x, 1)
     is_right = x.rank >= 2 and g.one_in(4)
     depth = x.shape[-2 if is_right else -1]
     size = g.size(g.columns(x, max(depth)), is_long=g.one_in(3))
@@ -130,7 +136,7 @@ def byte_weights(g: Operands, shape: list[Any]) -> tuple[Value, Value]:
 
 @step(3)
 def integer_matmul(g: Operands, x: Value) -> Value:
-    x, x_zero = quantized(g, g.ranked(x, max(x.rank, 2)), g.pick((np.uint8, np.uint8, np.int8)))
+    x, x_zero = quantized(g, matrix(g, x), g.pick((np.uint8, np.uint8, np.int8)))
     depth = x.shape[-1]
     w, w_zero = byte_weights(g, [depth, g.size(g.columns(x, max(depth)) // 2, g.one_in(3))])
     if g.one_in(2):
@@ -142,7 +148,7 @@ def integer_matmul(g: Operands, x: Value) -> Value:
 
 @step(3)
 def block_quantized_matmul(g: Operands, x: Value) -> Value:
-    x = g.ranked(g.single(x), max(x.rank, 2))
+    x = matrix(g, g.single(x))
     if not is_fixed(x.shape[-1]):
         x = swapped(g, x)
     depth, bits, block = x.shape[-1][0], g.pick((4, 4, 8, 2)), g.pick((16, 32, 32, 64, 128))
