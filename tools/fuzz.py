@@ -12,6 +12,7 @@ import faulthandler
 import multiprocessing
 import os
 import sys
+import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -64,7 +65,9 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=Path("build/fuzz"), help="for what fails")
     parser.add_argument("--replay", type=int, metavar="SEED")
     options = parser.parse_args()
-    os.environ["KILN_CACHE_BYTES"] = "0"  # these models would only crowd out the user's own
+    # These models share their tile functions, but would only crowd out the user's own.
+    cache = tempfile.TemporaryDirectory()
+    os.environ["KILN_CACHE"] = cache.name
     if options.replay is not None:
         replay(case_of(options.replay))
         return 0

@@ -21,7 +21,7 @@ EFFORT = 1  # kernels are as fast as at 2, and take a sixth less time to compile
 # disassembler and emulator knows. PTX gets the oldest version that has the processor, by default.
 GPU_FEATURES = {"amdgpu": "-real-true16", "cuda": ""}
 
-_idle_machines: dict[tuple[Target, int], list[Any]] = defaultdict(list)
+_idle_machines: dict[tuple[str, str, str, int], list[Any]] = defaultdict(list)
 
 
 def llvm_version() -> str:
@@ -79,7 +79,7 @@ def _for_gpu(module: str, target: Target, form: str) -> bytes:
 @contextmanager
 def _machine(target: Target, effort: int) -> Iterator[Any]:
     """One that no other thread is using."""
-    idle = _idle_machines[target, effort]
+    idle = _idle_machines[target.triple, target.cpu, target.features, effort]
     try:
         machine = idle.pop()
     except IndexError:

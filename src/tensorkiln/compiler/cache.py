@@ -12,7 +12,8 @@ def object_code(
     module: str, target: Target, generate: Callable[[str, Target], bytes] = codegen.object_code
 ) -> bytes:
     """The module's text holds all that the model and our own source put into the code."""
-    entry = Entry(f"{codegen.llvm_version()}\n{target}\n{module}".encode())
+    machine = target.name, target.triple, target.cpu, target.features
+    entry = Entry(f"{codegen.llvm_version()}\n{machine}\n{module}".encode())
     if (document := entry.read()) and document.kind == "code":
         return bytes(document.blobs[0])
     code = generate(module, target)
