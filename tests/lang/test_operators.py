@@ -190,3 +190,10 @@ def test_a_files_kernel_must_obey_the_type_rules():
             ops.LAUNCH(*node.inputs, **{**node.attrs, "procedure": procedure})
     with pytest.raises(kiln.ModelError, match="doesn't fit"):
         ops.LAUNCH(*node.inputs, **{**node.attrs, "shapes": ((2, 3),)})
+
+
+def test_idle_lanes_read_nothing_past_an_operand(monkeypatch):
+    monkeypatch.setenv("KILN_CHECKED", "1")
+    b, outputs = summary_model(offset=0.5)
+    x = random(7, 10, 3)
+    check_summary(kiln.compile(b.finish(outputs)).run({"x": x}), x, 0.5)

@@ -4,33 +4,24 @@ A pointer carries a *tag* in its top 16 bits, which numbers its buffer's record 
 kernel's stack. The tag survives arithmetic, selects, calls and tables of addresses, so an access is
 held to the buffer that its pointer came from, even where another lies next to it. Only `bounded`
 and `local` give tags. Any other pointer has the tag 0, and that buffer is empty.
+
+A function that fails returns a negative number: a loop's count, or an address and the sign bit.
 """
 
-from enum import IntEnum
+import math
 from typing import NamedTuple
 
 from tensorkiln import dtypes
 from tensorkiln.abi import Abort, Head
 from tensorkiln.kernels.polling import WORDS, should_stop_function
 from tensorkiln.loops import Block, Builder, For, Function, If, Value
-from tensorkiln.symbolic import Dim
 
 TAG_SHIFT = 48
 ADDRESS_MASK = (1 << TAG_SHIFT) - 1
+FAILED = -1 << 63
 
 ATOMICS = {"atomic_load", "atomic_add", "atomic_swap", "compare_swap"}
 ACCESSES = {"load", "store", "gather", "scatter", "atomic_update", "atomic_replace", *ATOMICS}
-
-
-class Table(IntEnum):
-    """Each record is a buffer's start and its end, both tagged."""
-
-    ABORT = 0
-    CULPRIT = 1  # the address, or the number of trips
-    START = 2  # these two are of the buffer that was missed
-    END = 3
-    LAST_TAG = 4
-    RECORDS = 5
 
 
 class Checked(NamedTuple):
@@ -56,22 +47,30 @@ class BoundsChecker:
         function, tags = self.function(kernel)
         b = Builder(kernel.name)
         parameters = [b.parameter(x.detail, x.type) for x in kernel.parameters]
-        size = Table.RECORDS + 2 * (1 + tags)
-        table = b.local(dtypes.int64, size)
+        table = b.local(dtypes.int64, size := 1 + 2 * (1 + tags))
         with b.range(size) as i:
             b.store(table, i, 0)
-        b.store(table, Table.LAST_TAG, tags)
+        b.store(table, 0, tags)
         mode = b.swap_float_mode()  # a failure returns from wherever it happens
-        b.call(function, *parameters, table, 1)
+        status = b.call(function, *parameters, table, 1)
         b.swap_float_mode(mode)
 
-        head = b.pointer(b.load(parameters[0], 0), dtypes.int64)
-        abort, culprit, start, end = (b.load(table, field) for field in range(Table.LAST_TAG))
-        with b.when(abort.differs(0)):
-            b.store(head, Head.INDEX, culprit - start)
-            b.store(head, Head.SIZE, end - start)
-            b.store(head, Head.CHECK, abort)
+        with b.when(status < 0):
+            head, address = b.pointer(b.load(parameters[0], 0), dtypes.int64), status ^ FAILED
+            start, size_in_bytes = _bounds(table, address)
+            offset, is_count = address - start, (status >> TAG_SHIFT).equals(-1)
+            offset = b.select(offset < 0, offset, b.apply("max", offset, size_in_bytes))
+            b.store(head, Head.INDEX, b.select(is_count, status, offset))
+            b.store(head, Head.SIZE, size_in_bytes)
+            b.store(head, Head.CHECK, b.select(is_count, Abort.NEGATIVE_TRIPS, Abort.OUT_OF_BOUNDS))
         return b.function
+
+
+def _bounds(table: Value, address: Value) -> tuple[Value, Value]:
+    """The table has its last tag, and then each buffer's tagged start and its size in bytes."""
+    b, tag = table.builder, address >> TAG_SHIFT
+    record = 1 + 2 * b.let("tag", b.select((tag < 0) | (tag > b.load(table, 0)), 0, tag))
+    return b.load(table, record), b.load(table, record + 1)
 
 
 class _Rewriter:
@@ -80,7 +79,6 @@ class _Rewriter:
         self.b = b = Builder(f"{function.name}_checked")
         self._values = {x: b.parameter(x.detail, x.type) for x in function.parameters}
         self._table, self._first_tag = b.parameter("bounds", WORDS), b.size_parameter("first_tag")
-        self._last_tag = b.load(self._table, Table.LAST_TAG)
         buffers = (x for x in function.instructions() if x.op in ("bounded", "local"))
         self._tags = {buffer: number for number, buffer in enumerate(buffers)}
         self._bounds: dict[Value, tuple[Value, Value]] = {}
@@ -89,7 +87,7 @@ class _Rewriter:
         self._block(function.body)
         callees = (x for x in function.callees if x is not should_stop_function())
         tags = len(self._tags) + max((checker.function(x).tags for x in callees), default=0)
-        assert tags < 1 << 63 - TAG_SHIFT
+        assert tags < (1 << 63 - TAG_SHIFT) - 1
         self.checked = Checked(b.function, tags)
 
     def _new(self, value: Value) -> Value:
@@ -106,7 +104,7 @@ class _Rewriter:
                     self._look_up(statement)
             elif isinstance(statement, For):
                 count = self._new(statement.count)
-                self._fail_if(count < 0, Abort.NEGATIVE_TRIPS, count)
+                self._fail_if(count < 0, count)
                 with b.range(b.let("count", count), name=statement.index.detail) as index:
                     self._values[statement.index] = b.index(index)
                     self._block(statement.body)
@@ -143,15 +141,14 @@ class _Rewriter:
     def _call(self, function: Function | Value, *arguments: Value) -> Value:
         b = self.b
         result = b.call(function, *arguments, self._table, self._first_tag + len(self._tags))
-        with b.when(b.load(self._table, Table.ABORT).differs(0)):
-            b.return_()
+        self._fail_if(result < 0, result)
         return result
 
     def _tagged(self, buffer: Value, pointer: Value, count: Value | int) -> Value:
         b, tag = self.b, self._first_tag + self._tags[buffer]
         start = b.address(pointer) & ADDRESS_MASK | b.index(tag) << TAG_SHIFT
-        b.store(self._table, _record(tag), start)
-        b.store(self._table, _record(tag) + 1, start + count * pointer.dtype.itemsize)
+        b.store(self._table, 1 + 2 * tag, start)
+        b.store(self._table, 2 + 2 * tag, count * pointer.dtype.itemsize)
         return b.pointer(start, pointer.dtype)
 
     def _untagged(self, pointer: Value) -> Value:
@@ -159,43 +156,39 @@ class _Rewriter:
 
     def _look_up(self, pointer: Value) -> None:
         """Every pointer that is an offset from this one has the same bounds."""
-        b = self.b
-        tag = b.address(self._values[pointer]) >> TAG_SHIFT
-        record = _record(b.let("tag", b.select((tag < 0) | (tag > self._last_tag), 0, tag)))
-        self._bounds[pointer] = b.load(self._table, record), b.load(self._table, record + 1)
+        self._bounds[pointer] = _bounds(self._table, self.b.address(self._values[pointer]))
 
     def _check(self, access: Value, pointer: Value, rest: list[Value]) -> None:
         """After a pointer come a gather's or a scatter's spacing, and then any mask."""
-        b, first, size = self.b, self.b.address(self._values[pointer]), pointer.dtype.itemsize
+        b, first, itemsize = self.b, self.b.address(self._values[pointer]), pointer.dtype.itemsize
         lanes = (access.operands[0] if access.op in ("store", "scatter") else access).lanes
         while pointer.op == "offset":
             pointer = pointer.operands[0]
-        start, end = self._bounds[pointer]
+        start, size = self._bounds[pointer]
+
+        def misses(offset: Value, length: int) -> Value:
+            room = b.apply("max", size - (length - 1), 0)
+            return b.bitcast(offset, dtypes.uint64) >= b.bitcast(room, dtypes.uint64)
+
         if access.op not in ("load", "store", "gather", "scatter") or not rest:
-            is_bad = (first < start) | (first + lanes * size > end)
-            culprit = b.select(first < start, first, b.apply("max", first, end))
-            self._fail_if(is_bad, Abort.OUT_OF_BOUNDS, culprit, start, end)
+            self._fail_if(misses(first - start, lanes * itemsize), first | FAILED)
             return
-        offsets = b.constant(tuple(range(lanes)), dtypes.int64, lanes)
-        if access.op in ("gather", "scatter"):
+        if access.op in ("load", "store"):  # narrower arithmetic, since each sweep has one of these
+            position = b.let("position", first - start, low=-math.inf) // itemsize
+            is_low = b.lanes_below(position, lanes, 0)
+            is_bad = is_low | ~b.lanes_below(position, lanes, b.let("size", size) // itemsize)
+        else:
             spacing, *rest = rest
-            offsets = spacing if spacing.lanes > 1 else offsets * spacing
-        addresses = offsets * size + first
-        is_low, is_high = addresses < start, addresses + size > end
+            steps = b.constant(tuple(range(lanes)), dtypes.int64, lanes)
+            offsets = (spacing if spacing.lanes > 1 else steps * spacing) * itemsize + (
+                first - start
+            )
+            is_low, is_bad = offsets < 0, misses(offsets, itemsize)
         for mask in rest:
-            is_low, is_high = is_low & mask, is_high & mask
-        with b.when(b.any(is_low | is_high)):
-            self._fail(Abort.OUT_OF_BOUNDS, b.select(b.any(is_low), start - 1, end), start, end)
+            is_low, is_bad = is_low & mask, is_bad & mask
+        with b.when(b.any(is_bad)):
+            b.return_(b.select(b.any(is_low), start - 1, start + size) | FAILED)
 
-    def _fail_if(self, is_bad: Value, abort: Abort, *details: Value) -> None:
+    def _fail_if(self, is_bad: Value, status: Value) -> None:
         with self.b.when(is_bad):
-            self._fail(abort, *details)
-
-    def _fail(self, abort: Abort, *details: Value) -> None:
-        for field, word in enumerate((abort, *details)):
-            self.b.store(self._table, field, word)
-        self.b.return_()
-
-
-def _record(tag: Dim) -> Dim:
-    return int(Table.RECORDS) + 2 * tag
+            self.b.return_(status)

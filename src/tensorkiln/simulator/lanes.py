@@ -106,7 +106,8 @@ class Lanes:
             is_whole = ~outside(b, first, self.count, size)
         if not isinstance(index, Ramp):
             is_whole &= ~b.any(self.running(index.differs(self.vector(Ramp(first, 1)))))
-        if data and self.mask is not None:
+        # An idle lane may read, but only where it is known to stay in the array or its slack.
+        if self.mask is not None and (data or (size is None and root.op == "parameter")):
             is_whole &= ~b.any(~self.mask)
         result = b.variable(b.constant(0, pointer.dtype, self.count))
         with b.when(is_whole):

@@ -159,7 +159,8 @@ class Symbol(Atom):
             high = max(low, min(high, bounds(limit)[1] - 1))
         symbol = object.__new__(cls)
         symbol.text, symbol.bounds, symbol.limit = name, (low, high), limit
-        symbol.symbols = symbol.leaves = frozenset([symbol])
+        symbol.symbols = frozenset([symbol])
+        symbol.leaves = symbol.symbols
         symbol.weight = 1
         interned = _intern((name, low, high, limit), symbol)
         assert isinstance(interned, Symbol)

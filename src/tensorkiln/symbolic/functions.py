@@ -53,8 +53,8 @@ def _prove_non_negative(dim: Dim, depth: int) -> bool:
                 scale = from_terms({others: factor})
                 weaker = (dim + scale * (stand_in - atom) for stand_in in stand_ins)
                 return any(_prove_non_negative(candidate, depth - 1) for candidate in weaker)
-    for (atom, *others), factor in (term for term in terms if term[0] and term[1] > 0):
-        if not others and (least := _least_multiple(atom, factor)) is not None:
+    for (atom,), factor in (term for term in terms if len(term[0]) == 1 and term[1] > 0):
+        if (least := _least_multiple(atom, factor)) is not None:
             rest = dim - factor * atom
             if not atom.leaves.isdisjoint(leaves_of(rest)):
                 return _prove_non_negative(rest + least, depth - 1)
