@@ -3,10 +3,12 @@
 cd tests && python -m formats.make_golden
 """
 
+import lzma
 import runpy
 from pathlib import Path
 
-from formats import samples
+import numpy as np
+from formats import golden_models, samples
 
 import tensorkiln as kiln
 from tensorkiln.formats.document import VERSION
@@ -26,6 +28,20 @@ def main():
         for format, suffix in SUFFIXES.items():
             if not (path := FOLDER / f"v{VERSION}-{kind}.{suffix}").exists():
                 kiln.save(thing, path, format)
+    for name, (make, kinds) in golden_models.MODELS.items():
+        if not (FOLDER / f"v{VERSION}-{name}.npz").exists():
+            write_with_answers(f"v{VERSION}-{name}", *make(), kinds)
+
+
+def write_with_answers(stem, program, inputs, kinds):
+    """The files are compressed, because only large weights are packed in their narrow dtypes."""
+    things = {"program": program, "executable": kiln.compile(program, target="cpu:x86-64-v3")}
+    for kind in kinds:
+        data = lzma.compress(kiln.save_buffer(things[kind]))
+        (FOLDER / f"{stem}-{kind}.kiln.xz").write_bytes(data)
+    arrays = {f"in.{name}": x.astype(str) if x.dtype == object else x for name, x in inputs.items()}
+    arrays |= {f"out.{name}": y for name, y in things["executable"].run(inputs).items()}
+    np.savez_compressed(FOLDER / f"{stem}.npz", **arrays)
 
 
 if __name__ == "__main__":
