@@ -26,10 +26,10 @@ test: $(VENV)/.dev
 
 # The kernels' tests again: with every access checked, and on the simulated GPU.
 test-checked: $(VENV)/.dev
-	KILN_CHECKED=1 $(BIN)/python -m pytest $(TEST_FLAGS) tests/kernels
+	KILN_CHECKED=1 $(BIN)/python -m pytest $(TEST_FLAGS) tests/backends
 
 test-sim: $(VENV)/.dev
-	KILN_TEST_TARGET=sim $(BIN)/python -m pytest $(TEST_FLAGS) tests/kernels
+	KILN_TEST_TARGET=sim $(BIN)/python -m pytest $(TEST_FLAGS) tests/backends
 
 # By default Ray reports its use and looks for cloud services, so it gets no network but loopback.
 test-ray: $(VENV)/.ray

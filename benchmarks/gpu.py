@@ -19,7 +19,7 @@ from benchmarks.gpu_operators import MATMUL, operators
 from tensorkiln.cli.comparing import difference
 from tensorkiln.cli.timing import race
 from tensorkiln.compiler import find_target
-from tensorkiln.runtime.gpu.finding import open_device, real_devices, target_for
+from tensorkiln.runtime.gpu.discovery import open_device, real_devices, target_for
 
 PARTS = ("onnx", "operators", "models", "speed")
 MATMUL_AIM = 0.7  # of PyTorch's speed

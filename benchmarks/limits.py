@@ -12,7 +12,7 @@ from benchmarks.zoo import Feeds
 from tensorkiln import codegen, dtypes
 from tensorkiln.loops import Builder, pointer_to
 from tensorkiln.runtime import system
-from tensorkiln.runtime.host import host_target
+from tensorkiln.runtime.host_target import host_target
 from tensorkiln.runtime.linker import Library
 
 CHAINS = 12  # enough independent sums to fill any processor's pipelines

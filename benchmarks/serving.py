@@ -34,7 +34,7 @@ from benchmarks import zoo
 
 HOST = "127.0.0.1"
 PATIENCE = 300  # seconds for a server to start
-LEAST_SHARE = 0.9  # of the throughput in process
+MIN_SHARE = 0.9  # of the throughput in process
 MINILM_LOADS = [(1, 128, 1), (1, 128, 4), (1, 16, 16), (16, 128, 2)]  # rows, tokens, connections
 
 ADD_ONE = """\
@@ -203,7 +203,7 @@ def minilm(seconds: int, rounds: int) -> bool:
                 f"{rows:2} x {tokens:3} tokens, {connections:2} connections: "
                 f"{served:,.1f} requests/s served, {local:,.1f} in process ({served / local:.0%})"
             )
-            is_met &= served >= LEAST_SHARE * local
+            is_met &= served >= MIN_SHARE * local
     return is_met
 
 

@@ -20,8 +20,9 @@ from types import SimpleNamespace
 import pytest
 
 from tensorkiln import Executable
-from tensorkiln.compiler import compile_graph, device_code, find_target
-from tensorkiln.runtime.gpu import finding, hip_library, memory
+from tensorkiln.backends.gpu import device_code
+from tensorkiln.compiler import compile_graph, find_target
+from tensorkiln.runtime.gpu import discovery, hip_library, memory
 from tensorkiln.runtime.gpu.device import LaunchFunction
 from tensorkiln.runtime.gpu.simulated import SimulatedDevice
 from tensorkiln.targets import GPU_TARGETS
@@ -367,7 +368,7 @@ def faking(kind, tmp_path_factory):
     """Within it, the machine has two GPUs of that kind and none of the other."""
     gpus = Gpus()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(finding, "_found", {})
+        patch.setattr(discovery, "_found", {})
         if kind == "cuda":
             patch.setattr(fake_cuda(tmp_path_factory), "gpus", gpus)
         elif kind == "amdgpu":
@@ -383,5 +384,5 @@ def release_everything(gpus):
     for collect in (False, True):
         if collect and (gpus.allocations or gpus.streams or gpus.modules):
             gc.collect()
-        for device in itertools.chain(*finding._found.values()):
+        for device in itertools.chain(*discovery._found.values()):
             memory._idle_on(device).clear()

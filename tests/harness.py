@@ -20,7 +20,7 @@ from tensorkiln import Executable, ops, targets
 from tensorkiln.compiler import compile_graph, find_target
 from tensorkiln.dtypes import float32, float64
 from tensorkiln.graph import Graph, Node
-from tensorkiln.runtime.host import host_target
+from tensorkiln.runtime.host_target import host_target
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Symbol
 

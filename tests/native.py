@@ -3,7 +3,7 @@
 import ctypes
 
 from tensorkiln import codegen, loops
-from tensorkiln.runtime.host import host_target
+from tensorkiln.runtime.host_target import host_target
 from tensorkiln.runtime.linker import Library
 
 

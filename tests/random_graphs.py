@@ -22,7 +22,7 @@ DTYPES = (
     *(dtypes.float64, dtypes.int64, dtypes.int32, dtypes.int8, dtypes.uint8, dtypes.uint16),
 )
 COMBINERS = ("add", "maximum", "minimum")
-MOST_ELEMENTS = 300_000  # with each symbol at its hint, which is far above its run-time sizes
+MAX_ELEMENTS = 300_000  # with each symbol at its hint, which is far above its run-time sizes
 LIMIT = 50  # products of values this small add up exactly in float32
 
 
@@ -89,7 +89,7 @@ class _Grower:
                 node = self.pick(self.steps())(x)
             except ModelError:
                 continue
-            if node is not None and node.rank <= 5 and hint(node.size) <= MOST_ELEMENTS:
+            if node is not None and node.rank <= 5 and hint(node.size) <= MAX_ELEMENTS:
                 self.nodes.append(node)
         return self.nodes[-1]
 
@@ -248,7 +248,7 @@ class _Grower:
             return ops.softmax(x, self.axis(x))
         x = _tamed(x)
         keys = ops.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
-        if hint(x.size * x.shape[-2]) > 8 * MOST_ELEMENTS:
+        if hint(x.size * x.shape[-2]) > 8 * MAX_ELEMENTS:
             return ops.tanh(x)
         return ops.matmul(ops.softmax(ops.matmul(x, keys) * 0.125, -1), x)
 
@@ -319,7 +319,7 @@ class _IntricateGrower(_Grower):
 
         flags = [self.flag()] * conditional
         results = ops.loop(trip, flags + initial, limit=limit, conditional=conditional)
-        self.nodes += (y for y in results[:-1] if hint(y.size) <= MOST_ELEMENTS)
+        self.nodes += (y for y in results[:-1] if hint(y.size) <= MAX_ELEMENTS)
         return results[-1]
 
     def measure(self, x):

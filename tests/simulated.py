@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from tensorkiln import codegen, dtypes, loops
-from tensorkiln.compiler import simulating
-from tensorkiln.compiler.targeting import find_target
+from tensorkiln.backends.gpu import simulation
+from tensorkiln.compiler.target_lookup import find_target
 from tensorkiln.loops import Builder, pointer_to
-from tensorkiln.runtime.gpu.finding import open_device
+from tensorkiln.runtime.gpu.discovery import open_device
 
 
 def new_kernel(group, **arrays):
@@ -38,10 +38,10 @@ def build(kernel, target):
     """
     loops.verify(kernel)
     if target.startswith("sim"):
-        target, device, write = find_target(target), open_device("sim"), simulating.simulated_module
+        target, device, write = find_target(target), open_device("sim"), simulation.simulated_module
     else:
         target = replace(find_target("cpu"), vector_bytes=int(target.partition(":")[2]))
-        device, write = simulating.host_device(), simulating.native_module
+        device, write = simulation.host_device(), simulation.native_module
     binary = codegen.object_code(write([kernel], target), target)
     (handle,) = device.load(binary, [kernel.name]).kernels
 

@@ -15,32 +15,32 @@ from onnx import defs
 
 from tensorkiln import dtypes
 from tensorkiln.frontend.onnx import (
+    constant_folding,
     element_types,
-    finisher,
     importer,
+    initializers,
     scope,
     tensors,
-    weights,
     wire,
 )
 from tensorkiln.frontend.onnx.functions import StandardFunction
 from tensorkiln.frontend.onnx.operators import (
     all_converters,
+    conv_pool,
     find_converter,
     gguf,
     grid_sample,
-    windows,
 )
 from tensorkiln.frontend.onnx.operators.registry import NEWEST_OPSET, Converter
 from tensorkiln.ops import folding
-from tensorkiln.signature import MOST_PACKED_AXES
+from tensorkiln.signature import MAX_PACKED_AXES
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 FAILURES = Path(__file__).with_name("conformance_failures.toml")
 
 _FIXED_WEIGHTS = "The shape of the weights must be fixed"
 _FREE_KERNEL = "A kernel is slower if neither the weights nor `kernel_shape` fix its size"
-_FEW_AXES = f"At most {grid_sample.MOST_SPATIAL_AXES} spatial axes"
+_FEW_AXES = f"At most {grid_sample.MAX_SPATIAL_AXES} spatial axes"
 _PACKED_FORMATS = ", ".join(f"`{name.removeprefix('gguf:')}`" for name in gguf._FORMATS)
 
 # What converters refuse that their signatures don't show.
@@ -52,7 +52,7 @@ NOTES = {
     "DequantizePacked": f"Only these GGUF formats: {_PACKED_FORMATS}",
     "GatherND": "The last size of the indices [decides a rank](#operands-given-at-run-time)",
     "GridSample": _FEW_AXES,
-    "MaxPool": f"Indices only for windows of up to {windows.MOST_INDEXED_TAPS} elements",
+    "MaxPool": f"Indices only for windows of up to {conv_pool.MAX_INDEXED_TAPS} elements",
     "Resize": "A scale given at run time must be below 65536",
     "Squeeze": "Without `axes`, a symbolic size makes the [rank vary](control-flow.md)",
     "com.microsoft.Attention": "No `past_sequence_length`",
@@ -138,15 +138,15 @@ def introduction() -> str:
         ),
         nesting=scope.DEEPEST_NESTING,
         messages=wire.DEEPEST_MESSAGE,
-        inlined=importer.MOST_INLINED_NODES,
-        axes=tensors.MOST_AXES,
-        packed_axes=MOST_PACKED_AXES,
-        copies=importer.MOST_COPIES_FOR_RANKS,
-        sparse=weights.MAX_SPARSE_GROWTH >> 30,
-        allowance=finisher.FOLDING_ALLOWANCE >> 20,
-        per_byte=finisher.ALLOWANCE_PER_STORED_BYTE,
-        one_fold=folding.MOST_NEW_ELEMENTS,
-        pad=folding.MOST_GROWTH_BY_PADDING,
+        inlined=importer.MAX_INLINED_NODES,
+        axes=tensors.MAX_AXES,
+        packed_axes=MAX_PACKED_AXES,
+        copies=importer.MAX_COPIES_FOR_RANKS,
+        sparse=initializers.MAX_SPARSE_GROWTH >> 30,
+        allowance=constant_folding.FOLDING_ALLOWANCE >> 20,
+        per_byte=constant_folding.ALLOWANCE_PER_STORED_BYTE,
+        one_fold=folding.MAX_NEW_ELEMENTS,
+        pad=folding.MAX_GROWTH_BY_PADDING,
     )
 
 

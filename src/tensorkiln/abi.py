@@ -11,7 +11,7 @@ from tensorkiln.symbolic import Symbol
 THREADS = Symbol("\0threads", low=1)
 """How many threads a run may use. It decides how work is divided, and never a result."""
 
-MOST_THREADS = 1024
+MAX_POOL_THREADS = 1024
 
 RUN, WORKER = "run", "worker"  # the exported functions
 
@@ -46,13 +46,13 @@ class Frame(IntEnum):
     """
 
     WORKSPACE = 0
-    TALLIES = 1  # 0, or the address of a tally for each launch
+    PROFILE = 1  # 0, or the address of a counter for each launch
     WEIGHTS = 2
     POOL = 3
     DATA_OFFSET = 4
 
 
-class Head(IntEnum):
+class WorkspaceHeader(IntEnum):
     """The start of the workspace. A kernel that meets a bad index fills in the first three."""
 
     CHECK = 0  # 1 + the number of the kernel's check that failed, or else an `Abort`
@@ -71,11 +71,13 @@ class Abort(IntEnum):
     """Why a run ends at once. No further task starts after one of these."""
 
     STOPPED = -1  # the runtime has an error to raise
-    OUT_OF_BOUNDS = -2  # `Head.INDEX` is an offset in bytes, and `Head.SIZE` the buffer's
-    NEGATIVE_TRIPS = -3  # `Head.INDEX` is a loop's count
+    OUT_OF_BOUNDS = (
+        -2
+    )  # `WorkspaceHeader.INDEX` is an offset in bytes, and `WorkspaceHeader.SIZE` the buffer's
+    NEGATIVE_TRIPS = -3  # `WorkspaceHeader.INDEX` is a loop's count
 
 
-HEAD_BYTES = 256
+HEADER_BYTES = 256
 DIVERGED = -1  # as the size: only some threads of a user's kernel came to a barrier or a shuffle
 
 # `run` returns 0, or 1 + the number of the launch that met a bad index, or this after a callback's
@@ -90,7 +92,7 @@ GROW, POLL = -1, -2
 # The first waits for all that was launched, and writes host memory. `REFUSED` takes the number of
 # a launch, and the status that it gave.
 READ, COPY, REFUSED = -3, -4, -5
-# Follows each launch on a GPU if there are tallies, with the launch's number and its flops.
+# Follows each launch on a GPU if there are counters, with the launch's number and its flops.
 TIMED = -6
 
 
@@ -106,7 +108,7 @@ class Growable(IntEnum):
     CAPACITY = 1
 
 
-class Tally(IntEnum):
+class ProfileCounter(IntEnum):
     NANOSECONDS = 0
     FLOPS = 1
 
@@ -150,7 +152,7 @@ class Pool(IntEnum):
     SEATS = 3 * SPACING
 
 
-class Seat(IntEnum):
+class WorkerState(IntEnum):
     STATE = 0
     POOL = 1
     NUMBER = 2
@@ -160,7 +162,7 @@ class Seat(IntEnum):
     SIZE = 2 * SPACING
 
 
-class State(IntEnum):
+class WorkerStatus(IntEnum):
     """What a worker is doing."""
 
     SPINNING = 0
@@ -205,13 +207,13 @@ class Site(NamedTuple):
     itemsize: int = 1
 
 
-class Manual(NamedTuple):
-    """What the runtime must know of such a kernel. It is JSON, at its name and `MANUAL`."""
+class KernelInfo(NamedTuple):
+    """What the runtime must know of such a kernel. It is JSON, at its name and `KERNEL_INFO`."""
 
     group: tuple[int, int, int]
     scratch_bytes: int
     sites: list[Site]
 
 
-MANUAL = ".manual"
+KERNEL_INFO = ".manual"
 POISON = 0xFF  # memory that is filled with it reads as NaN, or as -1

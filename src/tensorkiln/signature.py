@@ -18,9 +18,9 @@ ANY_RANK: Sizes = ("...",)
 
 # Tensors of any shapes travel as one run of elements and an int64 table with a row for each:
 # where its elements start, its rank, and its sizes, filled up with ones.
-MOST_PACKED_AXES = 8
+MAX_PACKED_AXES = 8
 START, RANK, SIZES = range(3)
-ROW_LENGTH = SIZES + MOST_PACKED_AXES
+ROW_LENGTH = SIZES + MAX_PACKED_AXES
 
 
 @dataclass(frozen=True)

@@ -72,9 +72,9 @@ GPUS = (
     *(gpu(f"cuda:sm_{n}", "nvptx64-nvidia-cuda", f"sm_{n}", 32) for n in NVIDIA_GENERATIONS),
 )
 # What every one of them allows a group.
-MOST_GROUP_THREADS, MOST_GROUP_DEPTH, MOST_SHARED_BYTES = 1024, 64, 48 * KIB
+MAX_GROUP_THREADS, MAX_GROUP_DEPTH, MAX_SHARED_BYTES = 1024, 64, 48 * KIB
 # AMD gives a thread just under 128 KiB of stack, and spills need some of that.
-MOST_LOCAL_BYTES = 96 * KIB
+MAX_LOCAL_BYTES = 96 * KIB
 
 # These run a GPU's schedules on this machine, and take its instructions.
 SIMULATED_WAVES = {"sim": 32, "sim:32": 32, "sim:64": 64}

@@ -101,7 +101,7 @@ def test_nothing_too_large_is_kept(model, folder, monkeypatch):
 
 
 def test_a_large_entry_is_written_later_but_is_waited_for(model, compiles, folder, monkeypatch):
-    monkeypatch.setattr(caching, "MOST_BYTES_WRITTEN_AT_ONCE", 0)
+    monkeypatch.setattr(caching, "MAX_BYTES_WRITTEN_AT_ONCE", 0)
     monkeypatch.setattr(caching, "POLL_SECONDS", 600)
     first = kiln.compile(model)
     written_at_once = executables_in(folder)
@@ -110,7 +110,7 @@ def test_a_large_entry_is_written_later_but_is_waited_for(model, compiles, folde
 
 
 def test_an_unwritten_entry_keeps_no_dropped_weights_alive(model, folder, monkeypatch):
-    monkeypatch.setattr(caching, "MOST_BYTES_WRITTEN_AT_ONCE", 0)
+    monkeypatch.setattr(caching, "MAX_BYTES_WRITTEN_AT_ONCE", 0)
     monkeypatch.setattr(caching, "POLL_SECONDS", 600)
     executable = kiln.compile(model)
     image = weakref.ref(executable._image)
@@ -129,7 +129,7 @@ def test_processes_that_race_and_exit_at_once_leave_one_entry(model, folder):
     script = f"""if True:
         import tensorkiln
         from tensorkiln.api import caching
-        caching.MOST_BYTES_WRITTEN_AT_ONCE, caching.POLL_SECONDS = 0, 0.05
+        caching.MAX_BYTES_WRITTEN_AT_ONCE, caching.POLL_SECONDS = 0, 0.05
         tensorkiln.compile({str(model)!r})
     """
     processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(2)]

@@ -9,7 +9,7 @@ from harness import assert_matches_at, build, random_inputs, weight
 from tensorkiln import DeviceError, UnsupportedError, ops
 from tensorkiln.compiler import find_target
 from tensorkiln.dtypes import int64
-from tensorkiln.runtime.host import why_not_runnable
+from tensorkiln.runtime.host_target import why_not_runnable
 from tensorkiln.targets import TARGETS
 
 MULTIPLY = {

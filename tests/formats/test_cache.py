@@ -4,14 +4,15 @@ import sys
 
 import pytest
 
-from tensorkiln.formats import cache
+from tensorkiln.formats import disk_cache
 from tensorkiln.formats.document import Document
 
 WRITER = """
 import sys
-from tensorkiln.formats import cache, document
+from tensorkiln.formats import disk_cache
+from tensorkiln.formats import document
 for n in range(400):
-    entry = cache.Entry(f"{sys.argv[1]} {n}".encode())
+    entry = disk_cache.Entry(f"{sys.argv[1]} {n}".encode())
     entry.write(document.Document("code", None, [memoryview(bytes(1000))]))
 """
 
@@ -33,7 +34,7 @@ def listings(monkeypatch):
 
 
 def write(name):
-    entry = cache.Entry(str(name).encode())
+    entry = disk_cache.Entry(str(name).encode())
     entry.write(Document("code", None, [memoryview(bytes(1000))]))
     return entry.path
 
@@ -64,13 +65,13 @@ def test_a_full_folder_is_seldom_listed_and_loses_its_oldest(folder, listings, m
 
 @pytest.mark.parametrize("content", [b"", b"-1", b"\xff" * 99, b"9" * 99])
 def test_a_damaged_ledger_is_made_again(folder, content):
-    (folder / cache.LEDGER).write_bytes(content)
+    (folder / disk_cache.LEDGER).write_bytes(content)
     write("first")
-    assert int((folder / cache.LEDGER).read_bytes()) == used(folder)
+    assert int((folder / disk_cache.LEDGER).read_bytes()) == used(folder)
 
 
 def test_processes_hold_the_limit_together(folder, monkeypatch):
     monkeypatch.setenv("KILN_CACHE_BYTES", "300000")
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, name]) for name in "abc"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
-    assert 200_000 < used(folder) <= int((folder / cache.LEDGER).read_bytes()) <= 300_000
+    assert 200_000 < used(folder) <= int((folder / disk_cache.LEDGER).read_bytes()) <= 300_000

@@ -10,8 +10,8 @@ from formats import samples
 from formats.samples import FORMATS, edited
 
 import tensorkiln as kiln
-from tensorkiln.formats import binary, files, hashing
-from tensorkiln.runtime import planning
+from tensorkiln.formats import binary_format, files, hashing
+from tensorkiln.runtime import engine
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def executable():
 
 @pytest.fixture
 def no_code_is_loaded(executable, monkeypatch):
-    monkeypatch.setattr(planning, "Library", lambda *_: pytest.fail("code was loaded"))
+    monkeypatch.setattr(engine, "Library", lambda *_: pytest.fail("code was loaded"))
 
 
 def refusal(data):
@@ -51,7 +51,7 @@ def test_every_chunk_of_a_large_file_is_checked():
     array = np.zeros(2 * hashing.CHUNK_BYTES + 5, np.uint8)
     data = kiln.save_buffer(array)
     assert not kiln.load_buffer(data).any()
-    for position in (binary.PAGE - 1, hashing.CHUNK_BYTES, array.size, len(data) - 20):
+    for position in (binary_format.PAGE - 1, hashing.CHUNK_BYTES, array.size, len(data) - 20):
         assert "don't match their checksum" in refusal(flipped(data, position))
     assert "1 bytes follow its end" in refusal(data + b"\0")
 
@@ -59,7 +59,7 @@ def test_every_chunk_of_a_large_file_is_checked():
 def test_a_newer_version_says_so(executable, no_code_is_loaded):
     data = kiln.save_buffer(executable)
     lengths = np.frombuffer(data, "<u8", 2, 16).tolist()
-    newer = binary.header(2, *lengths) + data[binary.HEADER_BYTES :]
+    newer = binary_format.header(2, *lengths) + data[binary_format.HEADER_BYTES :]
     as_json = json.dumps(json.loads(kiln.save_buffer(executable, "json")) | {"version": 2})
     for data in (newer, as_json.encode()):
         assert "format version 2, which is newer" in refusal(data)

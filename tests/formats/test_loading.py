@@ -13,7 +13,7 @@ from formats.samples import DENSE_INPUTS, edited
 
 import tensorkiln as kiln
 from tensorkiln.formats import files, images
-from tensorkiln.runtime import host, processor, system
+from tensorkiln.runtime import cpuid, host_target, system
 
 x86_only = pytest.mark.skipif(system.architecture() != "x86_64", reason="needs x86-64")
 
@@ -67,7 +67,7 @@ def test_code_for_another_architecture_is_recompiled(executable):
 def test_a_named_target_is_kept_while_the_processor_has_its_features(executable, monkeypatch):
     data = kiln.save_buffer(kiln.compile(samples.dense(), target="cpu:x86-64-v2"))
     assert kiln.load_buffer(data, recompile=True).target == "cpu:x86-64-v2"
-    monkeypatch.setattr(processor, "has_x86_feature", lambda name: name != "popcnt")
+    monkeypatch.setattr(cpuid, "has_x86_feature", lambda name: name != "popcnt")
     assert load_with_one_warning(data, "lacks popcnt").target == "cpu"
 
 
@@ -76,7 +76,7 @@ def test_a_named_target_is_kept_while_the_processor_has_its_features(executable,
 def test_another_processors_code_is_used_unless_it_needs_a_missing_instruction(executable):
     def from_a_machine_with(features):
         def edit(content):
-            content["stamp"]["feature_words"] = [(1 << 32) - 1] * len(processor.feature_words())
+            content["stamp"]["feature_words"] = [(1 << 32) - 1] * len(cpuid.feature_words())
             content["stamp"]["features"] += features
 
         return edited(kiln.save_buffer(executable), edit)
@@ -87,9 +87,9 @@ def test_another_processors_code_is_used_unless_it_needs_a_missing_instruction(e
 
 @x86_only
 def test_the_processor_is_read_as_llvm_reads_it():
-    theirs = host.host_target().features.split(",")
-    for name in host._V4:
-        assert processor.has_x86_feature(name) == (f"+{name}" in theirs), name
+    theirs = host_target.host_target().features.split(",")
+    for name in host_target._V4:
+        assert cpuid.has_x86_feature(name) == (f"+{name}" in theirs), name
 
 
 def test_starting_a_saved_executable_needs_nothing_of_the_compiler(executable, tmp_path):

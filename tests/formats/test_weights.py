@@ -13,7 +13,7 @@ from harness import random
 
 import tensorkiln as kiln
 from tensorkiln import dtypes, ops
-from tensorkiln.formats.arrays import ArrayReader, ArrayWriter, Packed
+from tensorkiln.formats.array_blobs import ArrayReader, ArrayWriter, Packed
 
 MATRIX = random(48, 41)
 WINDOW = {"strides": (2,), "dilations": (1,), "pads": ((1, 1),)}

@@ -8,10 +8,10 @@ from frontend.contrib import Fixed, assert_agrees, check, floats, one_node, quan
 
 import tensorkiln as kiln
 from tensorkiln import ops, passes
+from tensorkiln.backends.cpu.operators import GEMV
 from tensorkiln.compiler.pipeline import fused_graph
-from tensorkiln.compiler.targeting import find_target
+from tensorkiln.compiler.target_lookup import find_target
 from tensorkiln.frontend.onnx import import_model
-from tensorkiln.ops.specialized import THIN_MATMUL
 
 EXPERTS, HIDDEN, INNER = 6, 64, 96
 SWIGLU = {
@@ -221,7 +221,7 @@ def test_a_lone_token_reads_its_experts_weights_in_place():
     options = {**SWIGLU, "block_size": 32}
     proto, _ = symbolic_mixture(packed(options, True), "QMoE", **options)
     parts = fused_graph(import_model(proto), find_target("cpu"), verify=True).walk()
-    [lone] = [part for part in parts if THIN_MATMUL in [node.op for node in part.graph.nodes]]
+    [lone] = [part for part in parts if GEMV in [node.op for node in part.graph.nodes]]
     sizes = [group.root.size for group in lone.groups if isinstance(group.root.size, int)]
     assert max(sizes) < HIDDEN * INNER / 4
 

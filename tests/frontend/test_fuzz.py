@@ -14,7 +14,7 @@ from onnx.backend.test.loader import load_model_tests
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import import_model
 from tensorkiln.frontend.onnx.operators import all_converters
-from tensorkiln.frontend.onnx.ordering import subgraphs
+from tensorkiln.frontend.onnx.toposort import subgraphs
 from tensorkiln.graph import verify
 
 ROUNDS = 4000

@@ -12,7 +12,7 @@ from tensorkiln.compiler.pipeline import fused_graph
 from tensorkiln.dtypes import float16, float32
 from tensorkiln.frontend.onnx import import_model
 from tensorkiln.frontend.onnx.element_types import code_of
-from tensorkiln.runtime.host import host_target
+from tensorkiln.runtime.host_target import host_target
 
 HALF = TensorProto.FLOAT16
 

@@ -9,7 +9,7 @@ from frontend.models import graph, model, node, random, typed
 from onnx import TensorProto
 
 import tensorkiln as kiln
-from tensorkiln.frontend.onnx.importer import MOST_VARYING_RANKS
+from tensorkiln.frontend.onnx.importer import MAX_VARYING_RANKS
 
 MOST, LEAST = np.iinfo(np.int64).max, np.iinfo(np.int64).min
 X, IMAGE = random(2, 3, 4), random(1, 2, 6, 7)
@@ -162,7 +162,7 @@ def test_squeezing_whatever_is_one_gives_each_run_its_own_rank():
 
 
 def test_squeezes_past_the_limit_refuse_a_run_that_would_change_the_rank():
-    names = [f"squeezed{k}" for k in range(MOST_VARYING_RANKS)] + ["y"]
+    names = [f"squeezed{k}" for k in range(MAX_VARYING_RANKS)] + ["y"]
     nodes = [node("Squeeze", ["x"], [name]) for name in names]
     executable = kiln.compile(model(nodes, [typed("x", ["n", 1])], names))
     assert [executable.run({"x": random(n, 1)})["y"].shape for n in (0, 3)] == [(0,), (3,)]

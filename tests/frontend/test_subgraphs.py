@@ -173,7 +173,7 @@ def test_a_varying_rank_leaves_a_branch_within_a_branch():
 
 
 def test_copies_for_ranks_have_a_limit(monkeypatch):
-    monkeypatch.setattr("tensorkiln.frontend.onnx.importer.MOST_COPIES_FOR_RANKS", 32)
+    monkeypatch.setattr("tensorkiln.frontend.onnx.importer.MAX_COPIES_FOR_RANKS", 32)
     independent = [squeezing("x", f"s{k}") + f"f{k} = Neg(s{k})" for k in range(12)]
     outputs = ", ".join(f"f{k}" for k in range(12))
     wide = f"(float[n, m] x) => (float[] y) {{ {' '.join(independent)} y = Sum({outputs}) }}"
@@ -182,7 +182,7 @@ def test_copies_for_ranks_have_a_limit(monkeypatch):
 
 
 def test_loops_within_loops_cannot_multiply_without_limit(monkeypatch):
-    monkeypatch.setattr("tensorkiln.frontend.onnx.importer.MOST_INLINED_NODES", 1000)
+    monkeypatch.setattr("tensorkiln.frontend.onnx.importer.MAX_INLINED_NODES", 1000)
     inner = "r20 = Identity(x)"
     for k in reversed(range(20)):
         inner = f"""r{k} = Loop(n, "", x) <body = b (int64 i, bool go, float[?] s{k})

@@ -10,7 +10,7 @@ from compiler.test_targets import network
 from harness import assert_close, graph_of, random_inputs
 
 from tensorkiln import codegen, ops
-from tensorkiln.abi import THREADS, WORKER, Frame, Pool, Seat, State, symbols_in_frame
+from tensorkiln.abi import THREADS, WORKER, Frame, Pool, WorkerState, WorkerStatus, symbols_in_frame
 from tensorkiln.binding import bind_sizes
 from tensorkiln.compiler import compile_graph
 from tensorkiln.dtypes import int64
@@ -114,9 +114,12 @@ def test_a_network_gives_the_right_results_on_two_threads(tmp_path):
     program = Program()
     for code in (*image.code, image.worker_code):
         program.link(code)
-    pool, seat = np.zeros(Pool.SEATS + 2 * Seat.SIZE, np.int64), Pool.SEATS + Seat.SIZE
+    pool, seat = (
+        np.zeros(Pool.SEATS + 2 * WorkerState.SIZE, np.int64),
+        Pool.SEATS + WorkerState.SIZE,
+    )
     pool[[Pool.WAIT, Pool.POST, Pool.YIELD]] = program.symbols["yield"]
-    pool[seat + Seat.POOL], pool[seat + Seat.NUMBER] = program.end, 1
+    pool[seat + WorkerState.POOL], pool[seat + WorkerState.NUMBER] = program.end, 1
     frame = dict.fromkeys(Frame, 0) | {
         Frame.POOL: program.add(pool),
         Frame.WEIGHTS: program.add(image.weights),
@@ -130,8 +133,8 @@ def test_a_network_gives_the_right_results_on_two_threads(tmp_path):
         stack=program.add(bytes(4 * PAGE)) + 4 * PAGE,
         worker=program.symbols[WORKER],
         seat=frame[Frame.POOL] + 8 * seat,
-        state=frame[Frame.POOL] + 8 * (seat + Seat.STATE),
-        asleep=int(State.ASLEEP),
+        state=frame[Frame.POOL] + 8 * (seat + WorkerState.STATE),
+        asleep=int(WorkerStatus.ASLEEP),
         frame=program.add_words(words + [program.add_words([x]) for x in tensors]),
         output=tensors[1],
         output_bytes=expected.nbytes,

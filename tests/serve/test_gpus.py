@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from serving import GATE, GATE_CONFIG, negation, serving, write_model
 
 import tensorkiln as kiln
-from tensorkiln.runtime.gpu.finding import open_device
+from tensorkiln.runtime.gpu.discovery import open_device
 from tensorkiln.serve import gpus
 from tensorkiln.serve.config import ModelConfig
 

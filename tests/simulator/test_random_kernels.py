@@ -11,7 +11,7 @@ import pytest
 from simulated import at, build, new_kernel, thread_of, wave_of
 
 from tensorkiln import codegen, dtypes
-from tensorkiln.compiler.simulating import native_module, simulated_module
+from tensorkiln.backends.gpu.simulation import native_module, simulated_module
 from tensorkiln.errors import DeviceError
 from tensorkiln.loops import For, If, Repeat
 from tensorkiln.runtime.linker import ObjectFile

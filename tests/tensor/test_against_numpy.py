@@ -205,7 +205,7 @@ def play(seed, count):
 @pytest.mark.parametrize("fixed_lengths", [0, 100])
 @pytest.mark.parametrize("seed", range(30))
 def test_the_bookkeeping_agrees_with_numpy(seed, fixed_lengths, interpreted, monkeypatch):
-    monkeypatch.setattr(sizes, "MOST_FIXED_LENGTHS", fixed_lengths)
+    monkeypatch.setattr(sizes, "MAX_FIXED_LENGTHS", fixed_lengths)
     sizes._lengths.clear()
     play(seed + fixed_lengths, 60)
 

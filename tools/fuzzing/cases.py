@@ -11,7 +11,7 @@ from fuzzing.recording import Unfit, Value
 from fuzzing.steps import STEPS
 from tensorkiln.api.compiling import _without_collections
 from tensorkiln.compiler import compile_graph
-from tensorkiln.runtime.host import host_target, why_not_runnable
+from tensorkiln.runtime.host_target import host_target, why_not_runnable
 from tensorkiln.targets import KIB, TARGETS, Target
 
 MIN_NODES, MAX_NODES = 3, 13  # the last step may add a few more

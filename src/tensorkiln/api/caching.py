@@ -15,20 +15,20 @@ import msgspec
 
 from tensorkiln.errors import KilnError
 from tensorkiln.formats import images
-from tensorkiln.formats.cache import Entry
+from tensorkiln.formats.disk_cache import Entry
 from tensorkiln.formats.document import decoding
 from tensorkiln.formats.hashing import buffer_digest, file_digest
-from tensorkiln.runtime import processor, system
-from tensorkiln.runtime.gpu.finding import exact_target
-from tensorkiln.runtime.host import is_native
+from tensorkiln.runtime import cpuid, system
+from tensorkiln.runtime.gpu.discovery import exact_target
+from tensorkiln.runtime.host_target import is_native
 from tensorkiln.runtime.image import Image
 from tensorkiln.targets import wants_bounds_checks
 
 # Writing this much takes a few milliseconds. A larger entry is left to a thread, which waits for
 # the process to be idle for a while, so that it takes no core from the first runs.
-MOST_BYTES_WRITTEN_AT_ONCE = 8 << 20
+MAX_BYTES_WRITTEN_AT_ONCE = 8 << 20
 POLL_SECONDS = 0.02
-IDLE_POLLS, MOST_POLLS = 25, 3000
+IDLE_POLLS, MAX_POLLS = 25, 3000
 
 _writers: dict[Path, _Writer] = {}
 os.register_at_fork(after_in_child=_writers.clear)
@@ -53,7 +53,7 @@ class CachedModel:
         self._path = source.absolute() if isinstance(source, Path) else None
         is_path = isinstance(source, Path)
         digest = file_digest(source) if is_path else buffer_digest(memoryview(source))  # type: ignore[arg-type]
-        machine = (processor.feature_words(), system.cache_bytes(1), system.cache_bytes(2))
+        machine = (cpuid.feature_words(), system.cache_bytes(1), system.cache_bytes(2))
         # A GPU's code comes with a driver for this machine's architecture.
         host = machine if is_native(target) else system.architecture()
         key = (images.release(), digest, exact_target(target), host, wants_bounds_checks(), options)
@@ -89,7 +89,7 @@ class CachedModel:
         size += len(image.device_code.binary) if image.device_code else 0
         if not self._entry.make_room(size):
             return
-        if size <= MOST_BYTES_WRITTEN_AT_ONCE:
+        if size <= MAX_BYTES_WRITTEN_AT_ONCE:
             self.write(image)
         else:
             with contextlib.suppress(RuntimeError):  # no more threads can be started
@@ -128,7 +128,7 @@ class _Writer(threading.Thread):
 
     def run(self) -> None:
         idle_polls = 0
-        for _ in range(MOST_POLLS):
+        for _ in range(MAX_POLLS):
             used = time.process_time()
             if self._is_wanted.wait(POLL_SECONDS) or not threading.main_thread().is_alive():
                 break

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensorkiln.abi import MOST_THREADS
+from tensorkiln.abi import MAX_POOL_THREADS
 from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
 from tensorkiln.api.progress import progress_bar
@@ -86,7 +86,7 @@ def compile_on(gpu: str | None, model: Program | Source, **options: Any) -> Exec
     """Compile for the GPU with that name, and run there. Without one, this is `compile`."""
     if gpu is None:
         return compile(model, **options)
-    from tensorkiln.runtime.gpu.finding import open_device, target_for
+    from tensorkiln.runtime.gpu.discovery import open_device, target_for
 
     device = open_device(gpu)
     options["target"] = target_for(device)
@@ -159,7 +159,7 @@ def thread_count(threads: int | None) -> int:
     from tensorkiln.runtime.system import usable_cores
 
     if threads is None:
-        return min(usable_cores(), MOST_THREADS)
-    if not 1 <= operator.index(threads) <= MOST_THREADS:
-        raise ValueError(f"threads must be from 1 to {MOST_THREADS}, not {threads}")
+        return min(usable_cores(), MAX_POOL_THREADS)
+    if not 1 <= operator.index(threads) <= MAX_POOL_THREADS:
+        raise ValueError(f"threads must be from 1 to {MAX_POOL_THREADS}, not {threads}")
     return int(threads)

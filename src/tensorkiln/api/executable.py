@@ -13,15 +13,15 @@ from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.signature import TensorSpec, input_specs, output_specs, with_forced_sizes
 
 if TYPE_CHECKING:
+    from tensorkiln.runtime.engine import BaseEngine
     from tensorkiln.runtime.image import Image
-    from tensorkiln.runtime.planning import BaseEngine
 
 
 class Executable:
     """Native code and packed weights, as `compile` gives them. One serves inputs of every size."""
 
     def __init__(self, image: Image, threads: int) -> None:
-        from tensorkiln.runtime.host import why_not_runnable
+        from tensorkiln.runtime.host_target import why_not_runnable
 
         self._image, self._threads = image, threads
         self._obstacle = why_not_runnable(image.host)

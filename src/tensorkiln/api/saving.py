@@ -88,7 +88,7 @@ def unpickle(buffer: bytes, threads: int) -> Any:
 
 
 def _document(thing: Saveable) -> Document:
-    from tensorkiln.formats import images, values
+    from tensorkiln.formats import images, plain_data
     from tensorkiln.formats.document import Document
 
     if isinstance(thing, Executable):
@@ -98,7 +98,7 @@ def _document(thing: Saveable) -> Document:
 
         return Document("program", *encode_graph(thing._graph))
     if isinstance(thing, np.ndarray | np.generic):
-        return Document("array", *values.Writer({}).encode(np.asarray(thing)))
+        return Document("array", *plain_data.Writer({}).encode(np.asarray(thing)))
     raise TypeError(f"expected a Program, an Executable or an array, not {type(thing).__name__}")
 
 
@@ -127,14 +127,14 @@ def _thing(document: Document, name: str, threads: int, recompile: bool) -> Save
 
 
 def _array_in(document: Document, name: str) -> Array:
-    from tensorkiln.formats import values
+    from tensorkiln.formats import plain_data
     from tensorkiln.formats.document import decoding
     from tensorkiln.runtime.image import Encoded
 
     if document.kind != "array":
         raise FormatError(f"{name} holds no array: it is of the kind {document.kind!r}")
     with decoding(name):
-        array = values.Reader({}, Encoded(document.content, document.blobs)).decode()
+        array = plain_data.Reader({}, Encoded(document.content, document.blobs)).decode()
         if not isinstance(array, np.ndarray):
             raise ValueError("it holds no array")
         return array
@@ -155,7 +155,7 @@ def _program_in(document: Document, name: str) -> Program:
 
 def _nearest_target(name: str) -> str:
     """A target that was asked for by name is kept, if this machine can run it. A GPU always is."""
-    from tensorkiln.runtime.host import why_not_runnable
+    from tensorkiln.runtime.host_target import why_not_runnable
 
     if name.partition(":")[0] != "cpu":
         return name

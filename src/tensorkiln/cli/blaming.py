@@ -40,7 +40,7 @@ def first_difference(path: Path, wrong_outputs: Sequence[str], probe: Probe) -> 
 def _values_behind(path: Path, outputs: Sequence[str]) -> dict[str, str]:
     """The values that the outputs depend on, in the order of computing, each with its node."""
     from tensorkiln.frontend.onnx.files import open_model
-    from tensorkiln.frontend.onnx.ordering import describe, in_order, reads, weight_names
+    from tensorkiln.frontend.onnx.toposort import describe, in_order, reads, weight_names
 
     graph = open_model(path).model.graph
     given = weight_names(graph) | {value.name for value in graph.input}

@@ -6,7 +6,7 @@ import tensorkiln as kiln
 from tensorkiln.cli.options import Json
 from tensorkiln.cli.printing import format_bytes, print_json, print_table, say
 from tensorkiln.runtime.gpu.device import HARDWARE
-from tensorkiln.runtime.gpu.finding import devices_of
+from tensorkiln.runtime.gpu.discovery import devices_of
 
 
 def devices(as_json: Json = False) -> None:

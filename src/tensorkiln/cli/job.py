@@ -16,7 +16,7 @@ from tensorkiln.cli.printing import counted, format_seconds, print_table, say
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.arguments import input_arrays
 from tensorkiln.runtime.gpu.device import HARDWARE
-from tensorkiln.runtime.gpu.finding import open_device
+from tensorkiln.runtime.gpu.discovery import open_device
 from tensorkiln.runtime.interface import encode_inputs
 from tensorkiln.signature import input_slots
 

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 import typer
 
 import tensorkiln as kiln
-from tensorkiln.abi import MOST_THREADS
+from tensorkiln.abi import MAX_POOL_THREADS
 from tensorkiln.api.caching import CachedModel
 from tensorkiln.api.compiling import find_or_compile, thread_count
 from tensorkiln.api.hub import SCHEME, local_path
@@ -51,7 +51,7 @@ Target = Annotated[
 Threads = Annotated[
     int | None,
     typer.Option(
-        "--threads", metavar="N", min=1, max=MOST_THREADS, help="By default, one for each core."
+        "--threads", metavar="N", min=1, max=MAX_POOL_THREADS, help="By default, one for each core."
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]

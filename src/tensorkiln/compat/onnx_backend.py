@@ -18,7 +18,7 @@ from onnx.backend import base
 from tensorkiln import api
 from tensorkiln.api.compiling import compile_on
 from tensorkiln.errors import DeviceError, InputError, KilnError
-from tensorkiln.runtime.gpu.finding import open_device
+from tensorkiln.runtime.gpu.discovery import open_device
 
 __all__ = [
     "Backend",

@@ -1,6 +1,6 @@
 """Puts the stages together: from a graph to an image that the runtime can load."""
 
 from tensorkiln.compiler.pipeline import Progress, compile_graph, fused_graph, loop_functions
-from tensorkiln.compiler.targeting import find_target
+from tensorkiln.compiler.target_lookup import find_target
 
 __all__ = ["Progress", "compile_graph", "find_target", "fused_graph", "loop_functions"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
-from tensorkiln.formats.arrays import as_block
+from tensorkiln.formats.array_blobs import as_block
 from tensorkiln.graph import Graph
 
 SAMPLED_ELEMENTS = 16

@@ -3,42 +3,39 @@
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 
-from tensorkiln import codegen, dtypes, graph, loops, ops, passes
-from tensorkiln.compiler import cache, steps
-from tensorkiln.compiler.driver import Driver
-from tensorkiln.compiler.gpu_driver import GpuDriver
-from tensorkiln.compiler.memory import plan_memory
-from tensorkiln.compiler.narrowing import narrow_weights
-from tensorkiln.compiler.objects import Objects
-from tensorkiln.compiler.targeting import driving_target
-from tensorkiln.compiler.threading import worker_function
-from tensorkiln.compiler.weights import pack_weights
+from tensorkiln import dtypes, graph, loops, ops, passes
+from tensorkiln.backends import backend_for
+from tensorkiln.backends.backend import Backend, Pass
+from tensorkiln.backends.cpu.algorithms import keep_four_bit_weights
+from tensorkiln.backends.driver.control_flow import write_driver
+from tensorkiln.backends.driver.driver import Driver
+from tensorkiln.backends.kernels.kernel_cache import KernelCache, Launch
+from tensorkiln.backends.parallel_codegen import ParallelCodegen
+from tensorkiln.backends.scheduling.buffer_aliasing import write_in_place
+from tensorkiln.backends.scheduling.fusion import fuse
+from tensorkiln.backends.scheduling.layout_assignment import assign_layouts
+from tensorkiln.backends.scheduling.weight_narrowing import narrow_weights
+from tensorkiln.compiler import launch_info
+from tensorkiln.compiler.weight_packing import pack_weights
 from tensorkiln.graph import FusedGraph, Graph, Group, bodies_of
-from tensorkiln.kernels.lowering import Launch, Lowering
 from tensorkiln.runtime.image import Image
 from tensorkiln.targets import Target, wants_bounds_checks
 
 Progress = Callable[[str, float], None]  # told each stage as it starts, and the share that is done
 
-
-def graph_passes(target: Target) -> list[Callable[[Graph], Graph]]:
-    is_cpu = not target.wave
-    return [
-        passes.unify_sizes,
-        passes.restate_requirements,
-        *[passes.keep_four_bit_weights] * is_cpu,
-        passes.simplify,
-        passes.recognize_softmax,
-        passes.recognize_attention,
-        passes.decompose,
-        passes.use_carriers,
-        passes.simplify,
-        passes.split_totals,
-        Graph.with_own_requirements,
-        *[partial(passes.choose_algorithms, target=target)] * is_cpu,
-    ]
+PORTABLE_PASSES: list[Pass] = [
+    passes.unify_sizes,
+    passes.restate_requirements,
+    passes.simplify,
+    passes.recognize_softmax,
+    passes.recognize_attention,
+    passes.decompose,
+    passes.legalize_narrow_dtypes,
+    passes.simplify,
+    passes.split_whole_reductions,
+    Graph.with_own_requirements,
+]
 
 
 def fused_graph(
@@ -50,50 +47,43 @@ def fused_graph(
     overwrites: Mapping[str, str] = {},
 ) -> FusedGraph:
     """The bodies of branches and loops go through the same stages, each on its own."""
-    outer = program.free_symbols
-    for run_pass in graph_passes(target):
+    backend, outer = backend_for(target), program.free_symbols
+    early = [keep_four_bit_weights] * (target.kind == "cpu")
+    for run_pass in (*PORTABLE_PASSES[:2], *early, *PORTABLE_PASSES[2:], *backend.passes()):
         program = run_pass(program)
         if verify:
             graph.verify(program, outer)
-    laid_out = passes.choose_layouts(program, target, in_place=bool(overwrites))
-    laid_out = laid_out if target.wave else passes.feed_by_bands(laid_out, target)
-    laid_out, appends = (
-        (laid_out, ()) if is_body or overwrites or target.wave else passes.leave_room(laid_out)
-    )
-    fused = narrow_weights(passes.fuse(laid_out), target)
+    laid_out = assign_layouts(program, backend.operand_layouts, in_place=bool(overwrites))
+    laid_out = backend.after_layouts(laid_out, is_model=not (is_body or overwrites))
+    fused = narrow_weights(fuse(laid_out), target)
     if verify:
         graph.verify(fused.graph, outer)
         graph.verify_fused(fused)
-    fused = passes.write_in_place(fused, overwrites)
+    fused = write_in_place(fused, overwrites)
     bodies = (body for group in fused.groups for body in bodies_of(group.root))
     return replace(
         fused,
         graph=fused.graph.with_own_requirements(),
-        appends=appends,
         bodies={body: fused_graph(body, target, verify=verify, is_body=True) for body in bodies},
     )
 
 
 def _lower(
-    fused: FusedGraph,
-    target: Target,
-    each_kernel: Callable[[loops.Function], None] | None = None,
+    fused: FusedGraph, backend: Backend, host_code: ParallelCodegen | None = None
 ) -> tuple[dict[Group, Launch], Driver]:
-    is_checked = wants_bounds_checks() and not target.wave
-    lowering, launches = Lowering(target, is_checked), {}
+    kernels, launches = KernelCache(backend.write_kernel), {}
     for part in fused.walk():
         for group in (group for group in part.groups if group.is_kernel):
-            launches[group] = lowering.launch(group, part.layouts)
-            if each_kernel:
-                each_kernel(launches[group].kernel.function)
-    return launches, (partial(GpuDriver, target) if target.wave else Driver)(
-        fused, launches, plan_memory(fused, launches), is_checked
-    )
+            launches[group] = kernels.launch(group, part.layouts)
+            if host_code:
+                backend.kernel_written(launches[group].kernel, host_code)
+    write_driver(driver := backend.driver(fused, launches), fused)
+    return launches, driver
 
 
 def loop_functions(fused: FusedGraph, target: Target) -> list[loops.Function]:
     """The driver, and everything that it runs."""
-    return _lower(fused, target)[1].functions
+    return _lower(fused, backend_for(target))[1].functions
 
 
 def compile_graph(
@@ -111,14 +101,12 @@ def compile_graph(
     """
     progress("Optimizing the graph", 0.0)
     fused = fused_graph(program, target, verify=verify, overwrites=overwrites)
-    if target.wave:
-        from tensorkiln.compiler.device_code import device_code, refuse_host_work
+    backend = backend_for(target)
+    backend.refuse_unsupported(program, fused)
 
-        refuse_host_work(program, fused, target)
-
-    with Objects(driving_target(target)) as objects:
+    with ParallelCodegen(backend.host) as objects:
         progress("Writing kernels", 0.3)
-        launches, driver = _lower(fused, target, None if target.wave else objects.add)
+        launches, driver = _lower(fused, backend, objects)
         if verify:
             for function in driver.functions:
                 loops.verify(function)
@@ -130,16 +118,14 @@ def compile_graph(
 
         progress("Generating machine code", 0.9)
         code = objects.code()
-    if target.wave:
-        worker, (llvm, for_device) = b"", device_code(driver.kernels, target)
-    else:
-        worker = cache.object_code(codegen.llvm_module([worker_function()], target), target)
-        llvm, for_device = objects.module.text(), None
+    llvm, worker, for_device = backend.link(driver, objects)
     declared = zip(fused.graph.output_ports, program.outputs.values(), strict=True)
     return Image(
         target=target,
         inputs=program.inputs,
-        outputs=steps.output_ports(replace(port, dtype=node.dtype) for port, node in declared),
+        outputs=launch_info.output_ports(
+            replace(port, dtype=node.dtype) for port, node in declared
+        ),
         requirements=fused.graph.input_requirements,
         metadata=program.metadata,
         code=code,
@@ -150,7 +136,7 @@ def compile_graph(
         strings=tuple(dict.fromkeys(_texts(program))),
         workspace_bytes=driver.plan.workspace_bytes,
         growable_count=driver.plan.growable_count,
-        steps=tuple(map(steps.describe, launches.values())),
+        steps=tuple(map(launch_info.describe, launches.values())),
         requests=tuple(driver.services.requests),
         appends=fused.appends,
         interface=program.interface,

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.errors import FormatError
-from tensorkiln.formats import binary, text
+from tensorkiln.formats import binary_format, json_format
 from tensorkiln.formats.document import Document
 from tensorkiln.runtime import system
 
 Pieces = Iterable[bytes | memoryview]
 
-ENCODERS: dict[str, Callable[[Document], Pieces]] = {"msgpack": binary.encode, "json": text.encode}
+ENCODERS: dict[str, Callable[[Document], Pieces]] = {
+    "msgpack": binary_format.encode,
+    "json": json_format.encode,
+}
 
 DRAFT_SUFFIX = ".draft"
 _LFS_POINTER = b"version https://git-lfs"
@@ -34,8 +37,10 @@ def is_saved_file(path: Path) -> bool:
     with contextlib.suppress(OSError, ValueError):
         if path.is_file():
             with path.open("rb") as file:
-                start = file.read(binary.HEADER_BYTES)
-            return binary.is_binary(start) or (text.is_text(start) and b'"format"' in start)
+                start = file.read(binary_format.HEADER_BYTES)
+            return binary_format.is_binary(start) or (
+                json_format.is_text(start) and b'"format"' in start
+            )
     return False
 
 
@@ -66,13 +71,13 @@ def read_buffer(buffer: Any, name: str) -> Document:
 
 
 def _decode(memory: mmap.mmap | memoryview, name: str) -> Document:
-    start = bytes(memory[: binary.HEADER_BYTES])
+    start = bytes(memory[: binary_format.HEADER_BYTES])
     if not start:
         raise FormatError(f"{name} is truncated: it is empty")
-    if binary.is_binary(start):
-        return binary.decode(memory, name)
-    if text.is_text(start):
-        return text.decode(memory, name)
+    if binary_format.is_binary(start):
+        return binary_format.decode(memory, name)
+    if json_format.is_text(start):
+        return json_format.decode(memory, name)
     if start.startswith(_LFS_POINTER):
         raise FormatError(f"{name} is a Git LFS pointer. Fetch the real file with `git lfs pull`")
     raise FormatError(

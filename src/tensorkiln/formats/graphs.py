@@ -8,8 +8,8 @@ import operator
 from typing import Any
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.formats import values
-from tensorkiln.formats.arrays import ArrayWriter
+from tensorkiln.formats import plain_data
+from tensorkiln.formats.array_blobs import ArrayWriter
 from tensorkiln.formats.document import decoding
 from tensorkiln.formats.soundness import check_soundness
 from tensorkiln.formats.vocabulary import ATTRIBUTES, FIELDS, OPERATORS, RECORDS
@@ -36,7 +36,7 @@ def decode_graph(encoded: Encoded, name: str) -> Graph:
         return graph
 
 
-class _Writer(values.Writer):
+class _Writer(plain_data.Writer):
     def write_other(self, value: Any) -> Any:
         if not isinstance(value, Node):
             return super().write_other(value)
@@ -61,7 +61,7 @@ class _Writer(values.Writer):
         return super().describe_atom(atom)
 
 
-class _Reader(values.Reader):
+class _Reader(plain_data.Reader):
     def read(self, data: Any) -> Any:
         value = super().read(data)
         for name, test in FIELDS.get(type(value), {}).items():
@@ -83,7 +83,7 @@ class _Reader(values.Reader):
     def _node(self, fields: dict[str, Any]) -> Node:
         name, attrs = fields["op"], dict(self.read(fields["attrs"]))
         if name not in OPERATORS:
-            raise ValueError(values.from_a_later_release(f"operator {name!r}"))
+            raise ValueError(plain_data.from_a_later_release(f"operator {name!r}"))
         for key, value in attrs.items():
             if key in ATTRIBUTES and not ATTRIBUTES[key](value):
                 raise ValueError(f"the {key} of a {name} node can't be {value!r}")

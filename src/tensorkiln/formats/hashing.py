@@ -13,7 +13,7 @@ CHUNK_BYTES = 8 << 20
 DIGEST_BYTES = 16
 
 # With more than this, the threads would only wait for memory.
-MOST_HASHING_THREADS = 8
+MAX_HASHING_THREADS = 8
 
 
 def chunk_digests(data: memoryview, *, forget: mmap.mmap | None = None) -> list[bytes]:
@@ -29,7 +29,7 @@ def chunk_digests(data: memoryview, *, forget: mmap.mmap | None = None) -> list[
             if forget is not None:
                 system.forget_file_pages(forget, start, CHUNK_BYTES)
 
-    count = min(len(digests), MOST_HASHING_THREADS, system.usable_cores()) if digests[1:] else 1
+    count = min(len(digests), MAX_HASHING_THREADS, system.usable_cores()) if digests[1:] else 1
     helpers = []
     with contextlib.suppress(RuntimeError):  # at the limit of threads, or as Python exits
         for _ in range(count - 1):

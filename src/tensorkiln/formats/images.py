@@ -16,19 +16,19 @@ import xxhash
 from tensorkiln import signature
 from tensorkiln.abi import Append
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.formats import values
-from tensorkiln.formats.arrays import WEIGHTS
+from tensorkiln.formats import plain_data
+from tensorkiln.formats.array_blobs import WEIGHTS
 from tensorkiln.formats.document import Document
 from tensorkiln.runtime import image as images
-from tensorkiln.runtime.host import is_native, why_not_like, why_not_runnable
+from tensorkiln.runtime.cpuid import feature_words
+from tensorkiln.runtime.host_target import is_native, why_not_like, why_not_runnable
 from tensorkiln.runtime.image import Encoded, Image
-from tensorkiln.runtime.processor import feature_words
 from tensorkiln.symbolic import Atom, Call, Condition
 from tensorkiln.targets import Target, wants_bounds_checks
 
 _CLASSES: tuple[Any, ...] = (
     *(Append, Target, Condition, signature.Port, signature.Slot, signature.Interface),
-    *(images.Step, images.Unmet, images.TooLarge, images.Delivery, images.HostCall),
+    *(images.LaunchInfo, images.Unmet, images.TooLarge, images.Delivery, images.HostCall),
     images.DeviceCode,
 )
 RECORDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _CLASSES}
@@ -98,7 +98,7 @@ def decode_image(document: Document) -> Image:
     return Image(**fields, weights=document.blobs[WEIGHTS], program=decode_portable_part(document))
 
 
-class _Writer(values.Writer):
+class _Writer(plain_data.Writer):
     """A function of sizes is kept just as it is, since simplifying it again would take time."""
 
     def describe_atom(self, atom: Atom) -> dict[str, Any]:
@@ -107,6 +107,6 @@ class _Writer(values.Writer):
         return super().describe_atom(atom)
 
 
-class _Reader(values.Reader):
+class _Reader(plain_data.Reader):
     def read_other(self, tag: str, body: Any) -> Any:
         return Call(*self.read(body)) if tag == "call" else super().read_other(tag, body)

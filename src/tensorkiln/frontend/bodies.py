@@ -7,7 +7,7 @@ from onnx import TypeProto, helper
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx import packing, values
+from tensorkiln.frontend.onnx import packed_sequences, values
 from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.graph import Measured, Node
 from tensorkiln.symbolic import Dim, Symbol
@@ -63,7 +63,7 @@ def _tensor(dtype: dtypes.DType, shape: Sequence[Dim]) -> Node:
 
 
 def _like(value: values.Value) -> values.Value:
-    general = packing.pack(value) if isinstance(value, values.Listed) else value
+    general = packed_sequences.pack(value) if isinstance(value, values.Listed) else value
     like: values.Value = values.map_nodes(general, lambda node: _tensor(node.dtype, node.shape))
     return like
 

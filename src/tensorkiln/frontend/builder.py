@@ -35,9 +35,9 @@ from tensorkiln.frontend.onnx.files import ModelFile
 from tensorkiln.frontend.onnx.importer import Importer
 from tensorkiln.frontend.onnx.inputs import Size, input_shapes
 from tensorkiln.frontend.onnx.operators import FIRST_MODERN_OPSET, NEWEST_OPSET
-from tensorkiln.frontend.onnx.ordering import in_order, reads, subgraphs
 from tensorkiln.frontend.onnx.report import Report
 from tensorkiln.frontend.onnx.scope import Scope, domain_name
+from tensorkiln.frontend.onnx.toposort import in_order, reads, subgraphs
 from tensorkiln.frontend.onnx.wire import Span
 from tensorkiln.frontend.schemas import Schema, as_array, as_dtype, is_plain
 from tensorkiln.graph import Graph, Node

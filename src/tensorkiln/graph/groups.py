@@ -44,7 +44,7 @@ class FusedGraph:
     """`layouts` covers the nodes that are in memory: inputs, weights and the groups' roots.
 
     `outputs` names the root whose buffer is each output, perhaps under another shape. A node that
-    `takes_over` another has no memory of its own, and if it has no group either, the same bytes.
+    `aliases` another has no memory of its own, and if it has no group either, the same bytes.
     """
 
     graph: Graph
@@ -53,12 +53,12 @@ class FusedGraph:
     outputs: Mapping[str, Node]
     appends: tuple[Append, ...] = ()
     bodies: Mapping[Graph, "FusedGraph"] = field(default_factory=dict)
-    takes_over: Mapping[Node, Node] = field(default_factory=dict)
+    aliases: Mapping[Node, Node] = field(default_factory=dict)
 
     def owner_of(self, node: Node) -> Node:
         """The first of the nodes that have the same memory in turn."""
-        while node in self.takes_over:
-            node = self.takes_over[node]
+        while node in self.aliases:
+            node = self.aliases[node]
         return node
 
     def buffer_of(self, node: Node) -> Node:

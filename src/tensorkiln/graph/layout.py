@@ -15,7 +15,7 @@ class Panels(NamedTuple):
     width: int
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """An axis may have space for `length` elements, of which `filled` are there already."""
 
     axis: int
@@ -34,7 +34,7 @@ class Layout:
     order: tuple[int, ...]
     panels: Panels | None = None
     dtype: DType | None = None
-    room: Room | None = None
+    room: Capacity | None = None
 
     @staticmethod
     def row_major(rank: int) -> "Layout":

@@ -29,7 +29,10 @@ LARGEST_MEASURED = 1 << 48
 
 next_serial = itertools.count().__next__
 
-Kind = Literal["source", "elementwise", "view", "control", "other"]
+# The last four are *anchors*: each has a template, which gives its kernel the loops.
+Kind = Literal[
+    "source", "elementwise", "view", "control", "other", "product", "window", "row", "update"
+]
 
 
 class Type(NamedTuple):
@@ -47,6 +50,8 @@ class Op:
     `infer` is given nodes. It returns the result's type and what must hold at run time, or raises
     `ModelError`. `evaluate` is given NumPy arrays, and defines what the operator means.
     A "view" only rearranges the elements of its one operand, and "control" is done by the driver.
+    A "window" slides over channels-last images, a "row" works along one axis, and an "update"
+    writes over its first operand.
     A composite has no kernel of its own: `decompose` spells it in other operators.
     """
 
@@ -55,6 +60,10 @@ class Op:
     infer: Callable[..., tuple[Type, Sequence[Condition]]]
     evaluate: Callable[..., Any]
     decompose: Callable[..., Node] | None = None
+
+    @property
+    def is_anchor(self) -> bool:
+        return self.kind in ("product", "window", "row", "update")
 
     def __call__(self, *inputs: Node, **attrs: Any) -> Node:
         result, requires = self.infer(*inputs, **attrs)

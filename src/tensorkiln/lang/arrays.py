@@ -13,7 +13,7 @@ from tensorkiln.lang import numbers
 from tensorkiln.lang.numbers import Scalar, as_index, as_node
 from tensorkiln.lang.source import Refusal
 from tensorkiln.lang.writer import current_writer
-from tensorkiln.passes.encodings import decode, encode
+from tensorkiln.passes.narrow_casts import decode, encode
 
 
 class FromEnd(NamedTuple):

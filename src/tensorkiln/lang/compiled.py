@@ -9,13 +9,14 @@ import numpy as np
 
 from tensorkiln import codegen, dtypes, loops
 from tensorkiln.abi import FAULT_BYTES
+from tensorkiln.backends import code_cache
+from tensorkiln.backends.gpu import simulation
+from tensorkiln.backends.kernels.procedure_writer import Checks, ProcedureWriter
 from tensorkiln.codegen.gpu import device_binary, device_module
 from tensorkiln.codegen.gpu.limits import check_limits, entry_name
-from tensorkiln.compiler import cache, simulating
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import DeviceError
 from tensorkiln.graph.procedures import Procedure, Step
-from tensorkiln.kernels.procedures import Checks, ProcedureWriter
 from tensorkiln.lang.specializing import symbol_for
 from tensorkiln.loops import Builder, Function, ValueType, pointer_to
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
@@ -44,7 +45,7 @@ class CompiledKernel:
         self._handles: dict[Device, int] = {}
         self._function = self._write()
         check_limits(self._function, target)
-        write_module = {"cpu": simulating.native_module, "sim": simulating.simulated_module}
+        write_module = {"cpu": simulation.native_module, "sim": simulation.simulated_module}
         self._module = write_module.get(target.kind, device_module)([self._function], target)
 
     @property
@@ -83,7 +84,7 @@ class CompiledKernel:
     def _binary(self) -> bytes:
         is_host = self._target.kind in ("cpu", "sim")
         generate = codegen.object_code if is_host else device_binary
-        return cache.object_code(self._module, self._target, generate)
+        return code_cache.object_code(self._module, self._target, generate)
 
     def _write(self) -> Function:
         procedure, b = self._procedure, Builder(self.name, self.group)

@@ -20,7 +20,7 @@ from tensorkiln.lang.specializing import (
     type_of,
 )
 from tensorkiln.lang.statements import translate
-from tensorkiln.ops.procedures import WAVE
+from tensorkiln.ops.procedure_rules import WAVE
 from tensorkiln.targets import Target
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.backends.gpu.simulation import host_device
 from tensorkiln.compiler import find_target
-from tensorkiln.compiler.simulating import host_device
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DeviceError, InputError
 from tensorkiln.lang.compiled import CompiledKernel
@@ -18,11 +18,11 @@ from tensorkiln.runtime.dlpack import from_dlpack
 from tensorkiln.runtime.gpu.arguments import common_device
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, HARDWARE, Device
-from tensorkiln.runtime.gpu.finding import open_device, target_for, unable_to_run
+from tensorkiln.runtime.gpu.discovery import open_device, target_for, unable_to_run
 from tensorkiln.targets import Target
 from tensorkiln.tensor.variables import Variable
 
-MOST_GROUPS = (2**31 - 1, 65535, 65535)  # along each axis, on every GPU
+MAX_GROUPS = (2**31 - 1, 65535, 65535)  # along each axis, on every GPU
 
 target_named = cache(find_target)
 
@@ -74,8 +74,8 @@ def launch(
     compiled: CompiledKernel, device: Device, grid: Sequence[int], arguments: Mapping[str, Any]
 ) -> None:
     """`arguments` are those that aren't compiled in."""
-    if any(count > most for count, most in zip(grid, MOST_GROUPS, strict=True)):
-        raise InputError(f"A grid can't be {grid}. The most groups along each axis: {MOST_GROUPS}.")
+    if any(count > most for count, most in zip(grid, MAX_GROUPS, strict=True)):
+        raise InputError(f"A grid can't be {grid}. The most groups along each axis: {MAX_GROUPS}.")
     written = set(itertools.compress(arguments, compiled._written))
     arrays = {name: x for name, x in arguments.items() if not isinstance(x, Known)}
     for name, array in arrays.items():

@@ -20,7 +20,7 @@ from tensorkiln.lang.source import Refusal
 
 Known = int | float | np.integer | np.floating | np.bool_
 
-MOST_FACTORS = 4  # a higher power would gather more rounding error than `ops.power` has
+MAX_FACTORS = 4  # a higher power would gather more rounding error than `ops.power` has
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +171,7 @@ def _modulo(a: Node, b: Node) -> Node:
 
 
 def _power(base: object, exponent: object) -> Scalar:
-    if isinstance(exponent, Known) and exponent in range(1, MOST_FACTORS + 1):
+    if isinstance(exponent, Known) and exponent in range(1, MAX_FACTORS + 1):
         return apply(lambda x, _: reduce(ops.mul, [x] * int(exponent)), base, exponent, least=int64)
     is_fraction = isinstance(exponent, Known) and exponent < 0
     return apply(ops.power, base, exponent, least=float64 if is_fraction else int64)

@@ -11,7 +11,7 @@ from tensorkiln.lang.arrays import FromEnd, View
 from tensorkiln.lang.numbers import Scalar, add, as_index, describe, less, multiply, subtract
 from tensorkiln.lang.source import Refusal
 
-MOST_CHOICES = 256  # a run-time index into constants costs a comparison for each
+MAX_CHOICES = 256  # a run-time index into constants costs a comparison for each
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,9 @@ def _pick(table: Any, keys: tuple[Any, ...]) -> Any:
             return _pick(table[key.offset if isinstance(key, FromEnd) else key], rest)
         except LookupError:
             raise Refusal(f"there is no item {key!r} among these {len(table)}") from None
-    if isinstance(table, dict) or not 0 < getattr(table, "size", len(table)) <= MOST_CHOICES:
+    if isinstance(table, dict) or not 0 < getattr(table, "size", len(table)) <= MAX_CHOICES:
         raise Refusal(
-            f"a run-time index can pick among at most {MOST_CHOICES} constants. "
+            f"a run-time index can pick among at most {MAX_CHOICES} constants. "
             "Pass the table to the kernel as an array"
         )
     return _among([_pick(item, rest) for item in table], Scalar(as_index(key), True))

@@ -18,7 +18,7 @@ from tensorkiln.lang.arrays import View
 from tensorkiln.lang.numbers import Kind, Known, Scalar, kind_of
 from tensorkiln.lang.pruning import prune
 from tensorkiln.lang.writer import Names, Writer
-from tensorkiln.targets import MOST_GROUP_DEPTH, MOST_GROUP_THREADS
+from tensorkiln.targets import MAX_GROUP_DEPTH, MAX_GROUP_THREADS
 
 Triple = tuple[int, int, int]
 
@@ -71,10 +71,10 @@ def three_sizes(given: Any, what: str, convert: Callable[[Any], Any] = operator.
 
 def group_sizes(given: object) -> Triple:
     group: Triple = three_sizes(given, "group")
-    if not 1 <= math.prod(group) <= MOST_GROUP_THREADS or group[2] > MOST_GROUP_DEPTH:
+    if not 1 <= math.prod(group) <= MAX_GROUP_THREADS or group[2] > MAX_GROUP_DEPTH:
         raise InputError(
-            f"A group can't be {given}. It has from 1 to {MOST_GROUP_THREADS} threads, "
-            f"and at most {MOST_GROUP_DEPTH} along a third axis."
+            f"A group can't be {given}. It has from 1 to {MAX_GROUP_THREADS} threads, "
+            f"and at most {MAX_GROUP_DEPTH} along a third axis."
         )
     return group
 

@@ -24,8 +24,8 @@ EXIT, RESULT = "<exit>", "<result>"  # no variable can have these names
 
 # A loop of a constant length is unrolled if that gives no more statements than this. It lets small
 # local arrays live in registers, and a vectorized function fuse.
-MOST_UNROLLED = 192
-MOST_NESTED_CALLS = 16
+MAX_UNROLLED = 192
+MAX_NESTED_CALLS = 16
 
 
 class Exit(IntEnum):
@@ -50,7 +50,7 @@ class Statements(Expressions):
         self._depth = depth
 
     def inline(self, source: Source, arguments: Sequence[Any], keywords: Names) -> Any:
-        if self._depth >= MOST_NESTED_CALLS:
+        if self._depth >= MAX_NESTED_CALLS:
             raise Refusal(f"{source.name} can't be recursive, unless constants end that soon")
         bound = inspect.signature(source.function).bind(*arguments, **keywords)
         bound.apply_defaults()
@@ -178,7 +178,7 @@ class Statements(Expressions):
             self.unless_exited(lambda: trip(number))  # noqa: B023
             self._end_trip(node)
             expected = (writer.work - work) * items.count / (number + 1)
-            if expected > MOST_UNROLLED and items.count > 1 and not items.must_unroll:
+            if expected > MAX_UNROLLED and items.count > 1 and not items.must_unroll:
                 self.names, writer.work = names, work
                 del writer.steps[length:]
                 return False

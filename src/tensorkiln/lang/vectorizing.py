@@ -17,7 +17,7 @@ from tensorkiln.lang.source import Source
 from tensorkiln.lang.specializing import ArgumentType, ArrayType, Constant, specialize
 from tensorkiln.lang.statements import translate
 from tensorkiln.lang.writer import Conflict, Names, Writer
-from tensorkiln.ops.procedures import WAVE
+from tensorkiln.ops.procedure_rules import WAVE
 from tensorkiln.symbolic import ceil_div, product
 
 GROUP = 128

@@ -16,7 +16,7 @@ from tensorkiln.lang.source import Refusal
 Names = dict[str, Any]
 
 UNSET: Any = object()
-MOST_PASSES = 32  # over a loop. Each but the last widens a variable, so few are ever needed
+MAX_PASSES = 32  # over a loop. Each but the last widens a variable, so few are ever needed
 
 _current: ContextVar["Writer"] = ContextVar("writer")
 
@@ -101,7 +101,7 @@ class Writer:
             carried.append(Scalar(ops.parameter(kind.dtype), kind.is_weak))
             return carried[-1]
 
-        for _ in range(MOST_PASSES):
+        for _ in range(MAX_PASSES):
             self.work = work
             steps, after = self._aside(lambda: trip(dict(state)))  # noqa: B023
             before, state = state, _join_all(state, after, meet)

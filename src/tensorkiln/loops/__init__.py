@@ -2,6 +2,7 @@
 
 from tensorkiln.loops.builder import Builder, Variable
 from tensorkiln.loops.ir import (
+    WORDS,
     Block,
     For,
     Function,
@@ -18,6 +19,7 @@ from tensorkiln.loops.printer import format_function
 from tensorkiln.loops.verifier import verify
 
 __all__ = [
+    "WORDS",
     "Block",
     "Builder",
     "For",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.symbolic import Expr
 
@@ -52,8 +53,14 @@ class ValueType(NamedTuple):
         return f"{self.dtype}x{self.lanes}" if self.lanes > 1 else str(self.dtype)
 
 
+INDEX = ValueType(dtypes.int64)
+
+
 def pointer_to(dtype: DType, space: str = "global") -> ValueType:
     return ValueType(dtype, 1, space)
+
+
+WORDS = pointer_to(dtypes.int64)
 
 
 def _operator(op: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:

@@ -1,11 +1,11 @@
 """Checks that a function is well formed. A failure is a fault in a kernel template."""
 
 from tensorkiln import dtypes
-from tensorkiln.loops.arithmetic import INDEX
 from tensorkiln.loops.ir import (
     ARITHMETIC,
     COMPARISONS,
     EFFECTS,
+    INDEX,
     PURE,
     Block,
     For,

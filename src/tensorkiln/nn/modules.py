@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.tensor import Tensor, no_grad
 
-MOST_NAMES_LISTED = 5
+MAX_NAMES_LISTED = 5
 
 
 class Stateful:
@@ -101,5 +101,5 @@ def _as_tensor(value: Any) -> Tensor:
 
 
 def _listed(names: list[str]) -> str:
-    more = len(names) - MOST_NAMES_LISTED
-    return ", ".join(map(repr, names[:MOST_NAMES_LISTED])) + (f" and {more} more" * (more > 0))
+    more = len(names) - MAX_NAMES_LISTED
+    return ", ".join(map(repr, names[:MAX_NAMES_LISTED])) + (f" and {more} more" * (more > 0))

@@ -18,9 +18,11 @@ from tensorkiln.ops.composites import (
     softmax,
     standardize,
 )
+from tensorkiln.ops.contractions import ATTENTION, MATMUL, matmul
 from tensorkiln.ops.control import IF, LOOP, RESULT, RanksDifferError, branch, loop
-from tensorkiln.ops.detaching import DETACH, detach
+from tensorkiln.ops.convolution import CONV, POOL, Window, conv, is_channelwise, pool, window_of
 from tensorkiln.ops.determinants import determinant
+from tensorkiln.ops.dynamic_dims import MEASURE, measure
 from tensorkiln.ops.elementwise import (
     BITCAST,
     CAST,
@@ -65,11 +67,9 @@ from tensorkiln.ops.elementwise import (
 )
 from tensorkiln.ops.folding import fold, known, uniform_value
 from tensorkiln.ops.fourier import Complex, fft, inverse_fft, inverse_real_fft
+from tensorkiln.ops.gather_scatter import GATHER, SCATTER, gather, scatter
 from tensorkiln.ops.host import HOST_CALL, host_call
-from tensorkiln.ops.indexing import GATHER, SCATTER, gather, scatter
 from tensorkiln.ops.interpreter import interpret, trace
-from tensorkiln.ops.launches import LAUNCH, launch
-from tensorkiln.ops.measuring import MEASURE, measure
 from tensorkiln.ops.movement import (
     BROADCAST,
     CONCAT,
@@ -93,13 +93,11 @@ from tensorkiln.ops.movement import (
     unsqueeze,
     with_size,
 )
-from tensorkiln.ops.ordering import ARGSORT, argsort
-from tensorkiln.ops.products import ATTENTION, MATMUL, matmul
 from tensorkiln.ops.randomness import random_classes, random_key, random_normal, random_uniform
 from tensorkiln.ops.reductions import REDUCE, SCAN, identity_of, reduce, scan
-from tensorkiln.ops.requiring import REQUIRE, ROWWISE, requiring, rowwise
-from tensorkiln.ops.rules import normalize_axis
+from tensorkiln.ops.requirements import REQUIRE, ROWWISE, requiring, rowwise
 from tensorkiln.ops.selection import distinct_rows, flat_nonzero, nonzero
+from tensorkiln.ops.sort import ARGSORT, argsort
 from tensorkiln.ops.sources import (
     CONSTANT,
     DIMS,
@@ -112,8 +110,10 @@ from tensorkiln.ops.sources import (
     iota,
     parameter,
 )
-from tensorkiln.ops.transposed import conv_transpose
-from tensorkiln.ops.windows import CONV, POOL, Window, conv, is_channelwise, pool, window_of
+from tensorkiln.ops.stop_gradient import DETACH, detach
+from tensorkiln.ops.transposed_convolution import conv_transpose
+from tensorkiln.ops.type_rules import normalize_axis
+from tensorkiln.ops.user_kernels import LAUNCH, launch
 
 __all__ = [
     "ARGSORT",

@@ -12,8 +12,8 @@ from tensorkiln.graph import Node, Op
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.movement import broadcast_to, reshape, with_size
 from tensorkiln.ops.reductions import reduce, widened
-from tensorkiln.ops.rules import Inferred, check, normalize_axis
 from tensorkiln.ops.sources import constant, dims, iota
+from tensorkiln.ops.type_rules import Inferred, check, normalize_axis
 from tensorkiln.symbolic import Shape, product
 
 

@@ -11,9 +11,9 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.graph import Graph, Measured, Node, Op, Type, next_serial
 from tensorkiln.ops.closures import Trace
 from tensorkiln.ops.composites import full
-from tensorkiln.ops.measuring import NOTHING, by_the_interpreter
-from tensorkiln.ops.rules import Inferred, check, require_same_shape
+from tensorkiln.ops.dynamic_dims import NOTHING, by_the_interpreter
 from tensorkiln.ops.sources import graph_input
+from tensorkiln.ops.type_rules import Inferred, check, require_same_shape
 from tensorkiln.symbolic import Condition, Dim, Shape, Symbol, maximum, symbols_of
 
 

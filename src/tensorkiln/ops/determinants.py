@@ -5,7 +5,7 @@ from tensorkiln.graph import Node
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.composites import arg_extreme, full, positions
 from tensorkiln.ops.control import loop
-from tensorkiln.ops.indexing import gather
+from tensorkiln.ops.gather_scatter import gather
 from tensorkiln.ops.movement import narrow, reshape, squeeze
 from tensorkiln.ops.sources import iota
 from tensorkiln.symbolic import Symbol, product

@@ -11,8 +11,8 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Node, Op, Type
 from tensorkiln.ops.movement import broadcast_shapes, broadcast_to
-from tensorkiln.ops.rules import Inferred, check, check_same_dtype, require_same_shape
 from tensorkiln.ops.sources import constant
+from tensorkiln.ops.type_rules import Inferred, check, check_same_dtype, require_same_shape
 from tensorkiln.strings import StringTable
 from tensorkiln.symbolic import Condition
 

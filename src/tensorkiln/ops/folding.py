@@ -12,25 +12,25 @@ from tensorkiln import dtypes, symbolic
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import Node, map_dims
+from tensorkiln.ops.contractions import ATTENTION, MATMUL
+from tensorkiln.ops.convolution import CONV, POOL
 from tensorkiln.ops.elementwise import CAST
 from tensorkiln.ops.evaluation import evaluate_node
-from tensorkiln.ops.indexing import GATHER
-from tensorkiln.ops.launches import LAUNCH
+from tensorkiln.ops.gather_scatter import GATHER
 from tensorkiln.ops.movement import BROADCAST, CONCAT, PAD
-from tensorkiln.ops.products import ATTENTION, MATMUL
 from tensorkiln.ops.reductions import REDUCE
-from tensorkiln.ops.requiring import REQUIRE
+from tensorkiln.ops.requirements import REQUIRE
 from tensorkiln.ops.sources import CONSTANT, DIMS, IOTA, constant, dims
-from tensorkiln.ops.windows import CONV, POOL
+from tensorkiln.ops.user_kernels import LAUNCH
 from tensorkiln.symbolic import Dim, Expr, bounds, prove_at_most
 
 # Folding never makes a constant larger than both this and its operands together, so one node
 # can't ask for a huge array. A chain of them still can, so callers limit the total.
-MOST_NEW_ELEMENTS = 1 << 16
-MOST_SYMBOLIC_ELEMENTS = 64
+MAX_NEW_ELEMENTS = 1 << 16
+MAX_SYMBOLIC_ELEMENTS = 64
 # The exception is a pad. A transposed convolution pads its kernel to a multiple of its stride, and
 # fills the gaps of its dilation, and the result must still be a constant to get packed.
-MOST_GROWTH_BY_PADDING = 16
+MAX_GROWTH_BY_PADDING = 16
 
 
 def known(node: Node) -> Array | None:
@@ -48,7 +48,7 @@ def known(node: Node) -> Array | None:
         return None
     if node.op is DIMS:
         return np.array(node.attrs["values"], object).reshape(shape)
-    if node.op is IOTA and shape[0] <= MOST_NEW_ELEMENTS:
+    if node.op is IOTA and shape[0] <= MAX_NEW_ELEMENTS:
         return np.arange(shape[0], dtype=node.dtype)
     if node.op is BROADCAST and (source := known(node.inputs[0])) is not None:
         return np.broadcast_to(source, shape)
@@ -80,9 +80,9 @@ def fold(node: Node) -> Node:
         work = max(work, symbolic.hint(node.size * symbolic.product(node.attrs["sizes"])) // 64)
     try:
         if any(operand.dtype == object for operand in operands):
-            return _fold_sizes(node, operands) if work <= MOST_SYMBOLIC_ELEMENTS else node
-        growth = MOST_GROWTH_BY_PADDING if node.op is PAD else 1
-        if work > max(MOST_NEW_ELEMENTS, growth * sum(map(_stored_elements, operands))):
+            return _fold_sizes(node, operands) if work <= MAX_SYMBOLIC_ELEMENTS else node
+        growth = MAX_GROWTH_BY_PADDING if node.op is PAD else 1
+        if work > max(MAX_NEW_ELEMENTS, growth * sum(map(_stored_elements, operands))):
             return node
         return constant(evaluate_node(node, operands, {}))
     except InputError as error:

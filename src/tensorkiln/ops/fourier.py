@@ -16,11 +16,11 @@ from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.composites import full
+from tensorkiln.ops.contractions import matmul
 from tensorkiln.ops.control import branch, loop
-from tensorkiln.ops.indexing import gather
-from tensorkiln.ops.measuring import measure
+from tensorkiln.ops.dynamic_dims import measure
+from tensorkiln.ops.gather_scatter import gather
 from tensorkiln.ops.movement import concat, narrow, pad, reshape, transpose, unsqueeze
-from tensorkiln.ops.products import matmul
 from tensorkiln.ops.selection import bit_length
 from tensorkiln.ops.sources import constant, dims, iota
 from tensorkiln.symbolic import Dim, Symbol, maximum, minimum, product

@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node, Op, Type
 from tensorkiln.hostcalls import HOST_FUNCTIONS
-from tensorkiln.ops.rules import Inferred, check, require_sizes
+from tensorkiln.ops.type_rules import Inferred, check, require_sizes
 from tensorkiln.symbolic import Shape
 
 Options = tuple[tuple[str, Any], ...]

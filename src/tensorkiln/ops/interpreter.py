@@ -11,8 +11,8 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph, Node
 from tensorkiln.ops.control import IF, LOOP, RESULT, is_joined
+from tensorkiln.ops.dynamic_dims import MEASURE
 from tensorkiln.ops.evaluation import evaluate_node
-from tensorkiln.ops.measuring import MEASURE
 from tensorkiln.ops.sources import INPUT
 from tensorkiln.symbolic import Atom, Condition, Symbol, evaluate
 

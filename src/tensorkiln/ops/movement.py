@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln import symbolic
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Op, Type
-from tensorkiln.ops.rules import (
+from tensorkiln.ops.type_rules import (
     Inferred,
     check,
     check_same_dtype,

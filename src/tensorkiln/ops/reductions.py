@@ -9,7 +9,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node, Op, Type
 from tensorkiln.ops.movement import squeeze
-from tensorkiln.ops.rules import Inferred, check, normalize_axis
+from tensorkiln.ops.type_rules import Inferred, check, normalize_axis
 
 Combiner = Literal["add", "mul", "maximum", "minimum"]  # each is the name of a scalar operator
 
@@ -69,7 +69,7 @@ def _evaluate_scan(x: Array, *, combine: Combiner, axis: int) -> Array:
     return UFUNCS[combine].accumulate(x, axis, x.dtype)
 
 
-SCAN = Op("scan", "other", _infer_scan, _evaluate_scan)
+SCAN = Op("scan", "row", _infer_scan, _evaluate_scan)
 
 
 def scan(x: Node, combine: Combiner, axis: int) -> Node:

@@ -9,12 +9,12 @@ from tensorkiln.graph import Node
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.composites import full, is_nan
 from tensorkiln.ops.control import loop
+from tensorkiln.ops.dynamic_dims import measure
 from tensorkiln.ops.folding import fold, known, uniform_value
-from tensorkiln.ops.indexing import gather, scatter
-from tensorkiln.ops.measuring import measure
+from tensorkiln.ops.gather_scatter import gather, scatter
 from tensorkiln.ops.movement import concat, narrow, reshape, unsqueeze
-from tensorkiln.ops.ordering import argsort
 from tensorkiln.ops.reductions import reduce, scan
+from tensorkiln.ops.sort import argsort
 from tensorkiln.ops.sources import constant, dims, iota
 from tensorkiln.symbolic import Symbol
 

@@ -9,7 +9,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Node, Op, Type
-from tensorkiln.ops.rules import Inferred, require_sizes
+from tensorkiln.ops.type_rules import Inferred, require_sizes
 from tensorkiln.symbolic import Dim, Shape
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, SupportsIndex, TypeAlias
 
-from tensorkiln.abi import MOST_THREADS
+from tensorkiln.abi import MAX_POOL_THREADS
 from tensorkiln.errors import DeviceError, InputError
 from tensorkiln.runtime import system
 from tensorkiln.targets import Target
 
-MOST_REPLICAS = 1024
+MAX_REPLICAS = 1024
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Device:
 
 def devices() -> list[Device]:
     """The devices that this process can run models on."""
-    from tensorkiln.runtime.gpu.finding import real_devices
+    from tensorkiln.runtime.gpu.discovery import real_devices
 
     limits = system.usable_memory(), system.usable_cores(), system.allowed_cores()
     gpus = (
@@ -57,12 +57,12 @@ def _places(replicas: int | Iterable[Place], anywhere: str) -> list[Place]:
         if not isinstance(replicas, SupportsIndex):
             raise InputError(f"replicas must be a count or a list of places, not {replicas!r}.")
         count = operator.index(replicas)
-        places: list[Place] = [anywhere] * min(count, MOST_REPLICAS)
+        places: list[Place] = [anywhere] * min(count, MAX_REPLICAS)
     else:
         places = [x.name if isinstance(x, Device) else x for x in replicas]
         count = len(places)
-    if not 1 <= count <= MOST_REPLICAS:
-        raise InputError(f"There must be from 1 to {MOST_REPLICAS} replicas, not {count}.")
+    if not 1 <= count <= MAX_REPLICAS:
+        raise InputError(f"There must be from 1 to {MAX_REPLICAS} replicas, not {count}.")
     return places
 
 
@@ -72,12 +72,12 @@ def place_replicas(replicas: int | Iterable[Place], threads: int) -> list[Placem
     if sets == [()]:
         return [Placement(threads, (), has_own_pool=False)]
     share = min(threads, max(1, system.usable_cores() // len(sets)))
-    return [Placement(min(len(x), MOST_THREADS) or share, x, has_own_pool=True) for x in sets]
+    return [Placement(min(len(x), MAX_POOL_THREADS) or share, x, has_own_pool=True) for x in sets]
 
 
 def place_on_gpus(replicas: int | Iterable[Place], target: Target) -> list[str]:
     """The name of each replica's device. A count puts them all on the first that suits."""
-    from tensorkiln.runtime.gpu.finding import open_device
+    from tensorkiln.runtime.gpu.discovery import open_device
 
     names = []
     for place in _places(replicas, open_device(target).properties.name):

@@ -1,26 +1,123 @@
-"""Runs an image on the CPU: one foreign call for each inference."""
+"""Runs an image: one foreign call for each inference. `Engine` does so on the CPU."""
 
 import copy
+import ctypes
+import struct
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorkiln import dtypes
+from tensorkiln.abi import RUN, THREADS, Frame, ProfileCounter, symbols_in_frame
+from tensorkiln.binding import bind_sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import system
+from tensorkiln.runtime.aliasing import DATA_OFFSET, extends, refuse_overlaps, room_in
 from tensorkiln.runtime.arguments import (
     callers_arrays,
     check_output_shape,
     input_arrays,
     output_arrays,
 )
-from tensorkiln.runtime.image import Image
+from tensorkiln.runtime.image import Image, LaunchInfo
+from tensorkiln.runtime.linker import Library
+from tensorkiln.runtime.output_memory import OutputMemory
 from tensorkiln.runtime.outputs import Outputs
-from tensorkiln.runtime.planning import BaseEngine, Plan
-from tensorkiln.runtime.pool import POOL, ThreadPool
-from tensorkiln.runtime.sharing import extends, refuse_overlaps, room_in
+from tensorkiln.runtime.worker_threads import POOL, ThreadPool
 from tensorkiln.runtime.workspace import Host, Workspace
+from tensorkiln.strings import StringTable
+from tensorkiln.symbolic import Atom, Dim, evaluate, symbols_of
+
+MAX_PLANS = 256
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class ShapePlan(NamedTuple):
+    """What follows from the inputs' shapes. Python's integers can't overflow while it is made."""
+
+    frame_words: tuple[int, ...]  # from `Frame.DATA_OFFSET` to the last symbol
+    output_shapes: Shapes
+    workspace_bytes: int
+
+
+class Timing(NamedTuple):
+    """A step's totals for one run. A size that comes from data stays a symbol."""
+
+    step: LaunchInfo
+    shape: tuple[Dim, ...]
+    flops: int
+    seconds: float
+
+
+class BaseEngine(ABC):
+    """Thread-safe. Runs that overlap share only the weights and the code."""
+
+    def __init__(self, image: Image, threads: int) -> None:
+        self.image, self.threads = image, threads
+        self._library = Library(image.code)
+        self._driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library.address(RUN))
+        self._symbols = symbols_in_frame(image.inputs, image.appends)
+        words = len(Frame) + len(self._symbols) + len(image.inputs) + len(image.outputs)
+        self._pack_frame = struct.Struct(f"{words}q").pack
+        self._positions = {port.name: number for number, port in enumerate(image.outputs)}
+        self._makers = [
+            OutputMemory(x.name, dtypes.stored(x.dtype)).new_array for x in image.outputs
+        ]
+        # These outputs' shapes depend on data, so the driver hands them over itself.
+        self._late = {x.name for x in image.outputs if not symbols_of(*x.shape) <= {*self._symbols}}
+        self._unsized = self._late.union(output for output, _ in image.overwrites)
+        numbers = {port.name: number for number, port in enumerate(image.inputs)}
+        self._overwrites = [(self._positions[y], numbers[x]) for y, x in image.overwrites]
+        self._strings = StringTable(image.strings)
+        has_strings = any(port.dtype == dtypes.string for port in image.inputs + image.outputs)
+        self._needs_host = has_strings or bool(image.requests)
+        self._plans: dict[Shapes, ShapePlan] = {}
+
+    @abstractmethod
+    def run(
+        self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, counters: int = 0
+    ) -> Outputs: ...
+
+    def _sizes(self, shapes: Shapes) -> dict[Atom, int]:
+        sizes = bind_sizes(self.image.inputs, shapes, self.image.requirements)
+        return sizes | {THREADS: self.threads}
+
+    def _plan(self, shapes: Shapes) -> ShapePlan:
+        sizes = self._sizes(shapes)
+        plan = ShapePlan(
+            (DATA_OFFSET, *(sizes.get(s, 0) for s in self._symbols)),
+            tuple(
+                ()
+                if port.name in self._unsized
+                else tuple([evaluate(n, sizes) for n in port.shape])
+                for port in self.image.outputs
+            ),
+            evaluate(self.image.workspace_bytes, sizes),
+        )
+        if len(self._plans) >= MAX_PLANS:
+            self._plans.clear()
+        self._plans[shapes] = plan
+        return plan
+
+    def profile(self, given: Mapping[str, Any]) -> list[Timing]:
+        """Run once, and time each launch."""
+        counters = np.zeros((len(self.image.steps), len(ProfileCounter)), np.int64)
+        self.run(given, counters=counters.ctypes.data)
+        sizes = self._sizes(tuple(x.shape for x in input_arrays(self.image.inputs, given)))
+        return [
+            Timing(
+                step,
+                tuple(
+                    evaluate(n, sizes) if symbols_of(n) <= sizes.keys() else n for n in step.shape
+                ),
+                counter[ProfileCounter.FLOPS],
+                counter[ProfileCounter.NANOSECONDS] / 1e9,
+            )
+            for step, counter in zip(self.image.steps, counters.tolist(), strict=True)
+        ]
 
 
 class Engine(BaseEngine):
@@ -37,7 +134,7 @@ class Engine(BaseEngine):
         return engine
 
     def run(
-        self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, tallies: int = 0
+        self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, counters: int = 0
     ) -> Outputs:
         if out is not None:
             return self._run_into(given, out)
@@ -49,7 +146,7 @@ class Engine(BaseEngine):
         ]
         for output, source in self._overwrites:
             outputs[output] = inputs[source]
-        return Outputs(self._call(plan, inputs, outputs, tallies), self._positions)
+        return Outputs(self._call(plan, inputs, outputs, counters), self._positions)
 
     def _run_into(self, given: Mapping[str, Any], out: Mapping[str, Any]) -> Outputs:
         ports, appends = self.image.outputs, self.image.appends
@@ -76,7 +173,7 @@ class Engine(BaseEngine):
             theirs[port.name] if port.name in direct else make(shape)
             for port, make, shape in zip(ports, self._makers, plan.output_shapes, strict=True)
         ]
-        outputs = self._call(plan, inputs, outputs, tallies=0)
+        outputs = self._call(plan, inputs, outputs, counters=0)
         for name in theirs.keys() & self._late:
             check_output_shape(name, theirs[name], outputs[self._positions[name]].shape)
         for name in theirs.keys() - direct:
@@ -97,7 +194,7 @@ class Engine(BaseEngine):
         return rooms
 
     def _call(
-        self, plan: Plan, inputs: list[Array], outputs: list[Array], tallies: int
+        self, plan: ShapePlan, inputs: list[Array], outputs: list[Array], counters: int
     ) -> list[Array]:
         if self._pool.seats < self.threads:
             self._pool.grow(self.threads, self.image.worker_code)
@@ -111,7 +208,7 @@ class Engine(BaseEngine):
             if self._needs_host:
                 inputs = workspace.host.begin(inputs, self._strings)
             handles = map(id, inputs + outputs)
-            places = workspace.address, tallies, self._weights, self._pool.address
+            places = workspace.address, counters, self._weights, self._pool.address
             if status := self._driver(self._pack_frame(*places, *plan.frame_words, *handles)):
                 raise workspace.error(status)
             return workspace.host.finish(outputs) if self._needs_host else outputs

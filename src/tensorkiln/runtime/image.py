@@ -12,7 +12,7 @@ from tensorkiln.targets import Target
 
 
 @dataclass(frozen=True)
-class Step:
+class LaunchInfo:
     """One launch of a kernel. `checks` names the node behind each of its index checks."""
 
     kernel: str
@@ -92,7 +92,7 @@ class Image:
     strings: tuple[str, ...]
     workspace_bytes: Dim
     growable_count: int
-    steps: tuple[Step, ...]
+    steps: tuple[LaunchInfo, ...]
     requests: tuple[Request, ...]
     appends: tuple[Append, ...]
     interface: Interface | None = None

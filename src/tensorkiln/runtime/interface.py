@@ -13,7 +13,7 @@ from tensorkiln.runtime.arguments import converted, unknown_name, wrong_names
 from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.signature import (
     ANY_RANK,
-    MOST_PACKED_AXES,
+    MAX_PACKED_AXES,
     RANK,
     ROW_LENGTH,
     SIZES,
@@ -96,8 +96,8 @@ def _pack(slot: Slot, items: Mapping[str, Any]) -> tuple[Array, Array]:
 
 def _check_shape(slot: Slot, name: str, shape: tuple[int, ...]) -> None:
     """A named size may differ from one tensor of a sequence to the next."""
-    if len(shape) > MOST_PACKED_AXES:
-        raise InputError(f"'{name}' has {len(shape)} dimensions. The most is {MOST_PACKED_AXES}.")
+    if len(shape) > MAX_PACKED_AXES:
+        raise InputError(f"'{name}' has {len(shape)} dimensions. The most is {MAX_PACKED_AXES}.")
     fits = len(shape) == len(slot.shape) and all(
         isinstance(declared, str) or declared == size
         for declared, size in zip(slot.shape, shape, strict=True)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.abi import DIVERGED, GROW, POLL, RAISED, Abort, Growable, Head, Message
+from tensorkiln.abi import DIVERGED, GROW, POLL, RAISED, Abort, Growable, Message, WorkspaceHeader
 from tensorkiln.binding import unmet_at_run_time
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError, KilnError, OutOfMemoryError
 from tensorkiln.hostcalls import HOST_FUNCTIONS
 from tensorkiln.runtime.cancellation import raise_if_cancelled
 from tensorkiln.runtime.image import Delivery, HostCall, Image, TooLarge, Unmet
-from tensorkiln.runtime.recycling import Block, with_headroom
+from tensorkiln.runtime.output_memory import MappedMemory, with_headroom
 from tensorkiln.runtime.system import clock_function
 from tensorkiln.strings import StringTable
 
@@ -39,20 +39,20 @@ class Extent(NamedTuple):
 
 class Workspace:
     def __init__(self, size: int, host: "Host") -> None:
-        self._block = Block(with_headroom(size), "a run's workspace")
+        self._block = MappedMemory(with_headroom(size), "a run's workspace")
         self.address, self.size = self._block.address, self._block.size
         self.host = host
         server = self.host.serve()
         next(server)
         self._callback = _Callback(server.send)
-        head = np.ndarray(max(Head) + 1, np.int64, self._block.memory)
-        head[Head.CALLBACK] = ctypes.c_void_p.from_buffer(self._callback).value
-        head[Head.GROWABLES] = self.host.growables.ctypes.data
-        head[Head.CLOCK] = clock_function()
+        head = np.ndarray(max(WorkspaceHeader) + 1, np.int64, self._block.memory)
+        head[WorkspaceHeader.CALLBACK] = ctypes.c_void_p.from_buffer(self._callback).value
+        head[WorkspaceHeader.GROWABLES] = self.host.growables.ctypes.data
+        head[WorkspaceHeader.CLOCK] = clock_function()
 
     def error(self, status: int) -> BaseException:
         """Why the driver returned early."""
-        check, *details = struct.unpack_from("3q", self._block.memory, 8 * Head.CHECK)
+        check, *details = struct.unpack_from("3q", self._block.memory, 8 * WorkspaceHeader.CHECK)
         if status == RAISED or check == Abort.STOPPED:
             return self.host.take_error()
         if check < 0:
@@ -170,7 +170,7 @@ class Host:
     # The rest is all that touches a run's memory, which on a GPU is out of reach.
 
     def _new_block(self, size: int, purpose: str) -> Memory:
-        return Block(size, purpose)
+        return MappedMemory(size, purpose)
 
     def _copy(self, destination: int, source: int, size: int) -> None:
         ctypes.memmove(destination, source, size)

@@ -2,7 +2,7 @@
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.devices import devices
-from tensorkiln.runtime.gpu.finding import open_device, target_for
+from tensorkiln.runtime.gpu.discovery import open_device, target_for
 from tensorkiln.serve.config import ModelConfig
 
 

@@ -15,7 +15,7 @@ CHUNK = 32  # marks in a vector. It divides every wave
 BLOCK = 64  # bytes, to which all parts of the scratch memory are rounded
 
 
-class Head(IntEnum):
+class GroupHeader(IntEnum):
     """The start of the scratch memory. Shared memory follows it."""
 
     GRID = 0
@@ -33,12 +33,15 @@ def report() -> Function:
     b = Builder("simulator.report")
     head, site = b.parameter("head", WORDS), b.size_parameter("site")
     fields = {x: b.parameter(x.name) for x in (Grid.FAULT, Grid.PLACE, Grid.OTHER, Grid.OTHER_SITE)}
-    fields |= {Grid.GROUP: b.load(head, Head.GROUP), Grid.THREAD: b.load(head, Head.THREAD)}
-    grid = b.pointer(b.load(head, Head.GRID), dtypes.int64)
+    fields |= {
+        Grid.GROUP: b.load(head, GroupHeader.GROUP),
+        Grid.THREAD: b.load(head, GroupHeader.THREAD),
+    }
+    grid = b.pointer(b.load(head, GroupHeader.GRID), dtypes.int64)
     with b.when(b.atomic_replace(grid, Grid.SITE, 0, site + 1).equals(0)):
         for field, value in fields.items():
             b.store(grid, field, value)
-    b.return_(b.address(b.offset(head, Head.DECOY)))
+    b.return_(b.address(b.offset(head, GroupHeader.DECOY)))
     return b.function
 
 
@@ -53,7 +56,7 @@ def report_lane(lanes: int) -> Function:
     b.store(flags, b.lanes(0, lanes), strays)
     b.store(numbers, b.lanes(0, lanes), places)
     with b.range(lanes, name="lane") as lane, b.when(b.load(flags, lane)):
-        b.store(head, Head.THREAD, b.load(head, Head.THREAD) + lane)
+        b.store(head, GroupHeader.THREAD, b.load(head, GroupHeader.THREAD) + lane)
         b.return_(b.call(report(), head, site, Fault.BOUNDS, b.load(numbers, lane), limit, 0))
     return b.function
 
@@ -117,7 +120,7 @@ def meet(excused: int) -> Function:
                 for lowest, side in zip(firsts, sides(b.load(marks, thread)), strict=True):
                     lowest.set(b.select(side & (lowest.get() > thread), thread, lowest.get()))
             has_returned = b.load(marks, b.let("missed", missed.get())).equals(RETURNED)
-            b.store(head, Head.THREAD, here.get())
+            b.store(head, GroupHeader.THREAD, here.get())
             details = b.convert(has_returned, dtypes.int64), missed.get(), 0
             b.call(report(), head, site, Fault.DIVERGENCE, *details)
             b.return_(1)

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorkiln import dtypes
-from tensorkiln.abi import POISON, Grid, Manual
+from tensorkiln.abi import POISON, Grid, KernelInfo
 from tensorkiln.loops import Block, For, Function, If, Repeat, Value
 from tensorkiln.simulator import checks
 from tensorkiln.simulator.arrays import size_of
-from tensorkiln.simulator.checks import BLOCK, Head
+from tensorkiln.simulator.checks import BLOCK, GroupHeader
 from tensorkiln.simulator.regions import RETURNED, RUNNING, Region
-from tensorkiln.simulator.spans import without_proven
 from tensorkiln.simulator.threads import Checked, OneByOne
-from tensorkiln.simulator.variation import Variation
+from tensorkiln.simulator.uniformity import Variation
+from tensorkiln.simulator.value_ranges import without_proven
 from tensorkiln.simulator.vectors import SideBySide
 from tensorkiln.simulator.workbench import Workbench, array_bytes, round_up
 from tensorkiln.symbolic import Dim, minimum
@@ -26,7 +26,7 @@ SLACK = 2 * BLOCK  # the idle lanes of a vector may read this far past the last 
 
 class Task(NamedTuple):
     function: Function
-    manual: Manual
+    info: KernelInfo
 
 
 def checked(kernel: Function, wave: int) -> Task:
@@ -57,7 +57,7 @@ class _Groups(ABC):
         self.load_arguments()
         counts = [b.let("groups", b.load(b.grid, Grid.SIZES + axis), low=1) for axis in range(3)]
         share = b.let("share", b.load(b.grid, Grid.GROUPS_IN_TASK))
-        b.store(b.head, Head.GRID, b.address(b.grid))
+        b.store(b.head, GroupHeader.GRID, b.address(b.grid))
         first = b.let("first", b.task * share)
         row = first // counts[0]
         ids = [
@@ -65,7 +65,7 @@ class _Groups(ABC):
         ]
         with b.range(minimum(first + share, math.prod(counts)), start=first, name="group") as group:
             b.stop_after_fault()
-            b.store(b.head, Head.GROUP, group)
+            b.store(b.head, GroupHeader.GROUP, group)
             numbers = {
                 "group_id": [x.get() for x in ids],
                 "group_count": list(map(b.index, counts)),
@@ -80,7 +80,7 @@ class _Groups(ABC):
                 carry = b.convert(wraps, dtypes.int64)
             self.start_group()
             self.steps(b.plan.steps)
-        return Task(b.function, Manual(b.shape, b.scratch_bytes + SLACK, b.sites))
+        return Task(b.function, KernelInfo(b.shape, b.scratch_bytes + SLACK, b.sites))
 
     def load_arguments(self) -> None:
         b = self.b
@@ -184,11 +184,11 @@ class _CheckedGroups(_Groups):
     def start_group(self) -> None:
         super().start_group()
         b = self.b
-        b.store(b.head, Head.SHARED_BYTES, b.shared_bytes)
+        b.store(b.head, GroupHeader.SHARED_BYTES, b.shared_bytes)
         for number, start in enumerate((0, self.shadow_bytes // 2)):
-            b.store(b.head, Head.SHADOWS + number, b.address(b.offset(self.shadows, start)))
-        b.store(b.head, b.lanes(Head.DECOY, BLOCK // 8), 0)
-        self.fill(b.offset(b.head, Head.SIZE), b.shared_bytes, POISON)
+            b.store(b.head, GroupHeader.SHADOWS + number, b.address(b.offset(self.shadows, start)))
+        b.store(b.head, b.lanes(GroupHeader.DECOY, BLOCK // 8), 0)
+        self.fill(b.offset(b.head, GroupHeader.SIZE), b.shared_bytes, POISON)
         self.fill(self.shadows, self.shadow_bytes, 0)
         for array in (x for x in self.kernel.instructions() if x.op == "local"):
             size = b.seats * array_bytes(array)

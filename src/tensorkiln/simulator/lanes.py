@@ -144,7 +144,7 @@ class Lanes:
         indices = index if isinstance(index, Value) else self.vector(index)
         strays = outside(b, indices, 1, size)
         with b.when(strays if strays.lanes == 1 else b.any(self.running(strays))):
-            b.store(b.head, checks.Head.THREAD, self.thread)
+            b.store(b.head, checks.GroupHeader.THREAD, self.thread)
             itemsize = pointer_of(access).dtype.itemsize
             details = self.running(strays), self.vector(indices) * itemsize, size * itemsize
             b.call(checks.report_lane(self.count), b.head, b.site(access), *details)

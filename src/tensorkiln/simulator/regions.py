@@ -19,11 +19,10 @@ from typing import Any
 
 from tensorkiln import dtypes
 from tensorkiln.loops import Block, Builder, For, Function, If, Repeat, Statement, Value, ValueType
-from tensorkiln.loops.arithmetic import INDEX
-from tensorkiln.loops.ir import PURE
+from tensorkiln.loops.ir import INDEX, PURE
 from tensorkiln.simulator.arrays import ACCESSES
 from tensorkiln.simulator.blocks import breaks, contains, escapes, operands_of, statements
-from tensorkiln.simulator.variation import Variation
+from tensorkiln.simulator.uniformity import Variation
 
 RUNNING, RETURNED = 0, -1  # other marks are positive
 MEETINGS = ("barrier", "exchange")
@@ -53,7 +52,7 @@ def _private_variables(block: Block) -> set[Value]:
     return found
 
 
-class Plan:
+class RegionPlan:
     """What a group does. Its `steps` are control flow around these instructions:
 
     `region`, `barrier`, `exchange`, `move` (every thread with one mark gets another), `anyone`

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from tensorkiln import dtypes
 from tensorkiln.abi import Fault
 from tensorkiln.loops import Block, For, If, Repeat, Value, ValueType, Variable
-from tensorkiln.simulator import checks, watching
+from tensorkiln.simulator import checks, instrumentation
 from tensorkiln.simulator.arrays import ACCESSES, pointer_of, size_of
 from tensorkiln.simulator.blocks import contains, escapes
-from tensorkiln.simulator.checks import Head
+from tensorkiln.simulator.checks import GroupHeader
+from tensorkiln.simulator.instrumentation import Use
 from tensorkiln.simulator.regions import RUNNING, Region
-from tensorkiln.simulator.watching import Use
 from tensorkiln.simulator.workbench import Workbench, array_bytes, unknown_sources
 from tensorkiln.symbolic import Dim
 
@@ -165,7 +165,7 @@ class OneByOne:
         b, address = self.b, self.b.address(pointer)
         start, limit = self.bounds(access, address)
         with b.when(checks.outside(b, address - start, size_of(access), limit)):
-            b.store(b.head, Head.THREAD, self.thread)
+            b.store(b.head, GroupHeader.THREAD, self.thread)
             b.call(checks.report(), b.head, b.site(access), Fault.BOUNDS, address - start, limit, 0)
             b.return_()
         return pointer
@@ -179,7 +179,7 @@ class Checked(OneByOne):
         self.grain = grain
 
     def start_thread(self) -> None:
-        self.b.store(self.b.head, Head.THREAD, self.thread)
+        self.b.store(self.b.head, GroupHeader.THREAD, self.thread)
 
     def loop_body(self, body: Block) -> None:
         self.b.stop_after_fault()
@@ -187,9 +187,11 @@ class Checked(OneByOne):
 
     def guard(self, access: Value, pointer: Value) -> Value:
         b, address = self.b, self.b.address(pointer)
-        check = watching.access(size_of(access))
+        check = instrumentation.access(size_of(access))
         if any(array.start.op == "shared" for array in b.arrays[access]):
             uses = {"load": Use.READ, "store": Use.WRITE}
-            check = watching.access(size_of(access), uses.get(access.op, Use.ATOMIC), self.grain)
+            check = instrumentation.access(
+                size_of(access), uses.get(access.op, Use.ATOMIC), self.grain
+            )
         safe = b.call(check, b.head, b.site(access), address, *self.bounds(access, address))
         return b.pointer(safe, pointer_of(access).dtype)

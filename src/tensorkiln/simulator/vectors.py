@@ -13,7 +13,7 @@ from tensorkiln.simulator.arrays import ACCESSES
 from tensorkiln.simulator.blocks import contains, escapes, statements
 from tensorkiln.simulator.lanes import Lanes, Lanewise, Ramp
 from tensorkiln.simulator.regions import ENDLESS, RUNNING, Region
-from tensorkiln.simulator.variation import Variation
+from tensorkiln.simulator.uniformity import Variation
 from tensorkiln.simulator.workbench import Workbench
 
 

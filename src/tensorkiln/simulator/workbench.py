@@ -10,8 +10,8 @@ from tensorkiln.dtypes import DType
 from tensorkiln.loops import Builder, For, Function, Statement, Value, ValueType, pointer_to
 from tensorkiln.simulator.arrays import find_arrays, pointer_of, size_of
 from tensorkiln.simulator.blocks import operands_of, statements
-from tensorkiln.simulator.checks import ARRAY_ALIGNMENT, BLOCK, WORDS, Head
-from tensorkiln.simulator.regions import Plan
+from tensorkiln.simulator.checks import ARRAY_ALIGNMENT, BLOCK, WORDS, GroupHeader
+from tensorkiln.simulator.regions import RegionPlan
 from tensorkiln.symbolic import Dim
 
 ACTIONS = {"load": "reads", "store": "writes", "barrier": "barrier", "exchange": "exchange"}
@@ -36,7 +36,7 @@ class Workbench(Builder):
         self.shape, self.wave, self.threads = kernel.group, wave, math.prod(kernel.group)
         # There is room for whole waves, and for a vector that starts near the end of the last row.
         self.seats = round_up(self.threads + -self.shape[0] % BLOCK, BLOCK)
-        self.plan, self.arrays = Plan(kernel), find_arrays(kernel)
+        self.plan, self.arrays = RegionPlan(kernel), find_arrays(kernel)
         self.carried = self._find_carried()
         self.sites: list[Site] = []
         self.each_trip: Callable[[], None] = lambda: None  # writes the start of every `repeat`
@@ -44,13 +44,13 @@ class Workbench(Builder):
 
         self.grid, self.task = self.parameter("grid", WORDS), self.size_parameter("task")
         self.head = self.parameter("scratch", WORDS)
-        self.scratch_bytes = 8 * int(Head.SIZE)
+        self.scratch_bytes = 8 * int(GroupHeader.SIZE)
         self._places: dict[object, int] = {}
         for array in (x for x in kernel.instructions() if x.op == "shared"):
             self._places[array] = self.scratch_bytes
             self.scratch_bytes += array_bytes(array) + ARRAY_ALIGNMENT
         self.scratch_bytes = round_up(self.scratch_bytes, BLOCK)
-        self.shared_bytes = self.scratch_bytes - 8 * Head.SIZE
+        self.shared_bytes = self.scratch_bytes - 8 * GroupHeader.SIZE
 
     def _find_carried(self) -> set[Value]:
         """The values and variables that a thread takes from one region to another."""

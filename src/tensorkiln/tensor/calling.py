@@ -22,7 +22,7 @@ from tensorkiln.tensor.realizing import realize
 from tensorkiln.tensor.recipes import Written, renamed, renamed_conditions, splice, write_recipe
 from tensorkiln.tensor.values import Value, apply_many, follow_recipe
 
-MOST_SHAPES_KEPT = 64
+MAX_SHAPES_KEPT = 64
 
 _executables: WeakKeyDictionary[Graph, dict[Gpu, Executable]] = WeakKeyDictionary()
 _recipes: WeakKeyDictionary[Graph, dict[tuple[Type, ...], Written]] = WeakKeyDictionary()
@@ -72,7 +72,7 @@ def _computed(program: Program, tensors: Sequence[Core]) -> list[Value]:
     if graph.definitions or not modes.recording.get() or not any(x.legacy for x in operands):
         return [Value.of(array) for array in arrays]
     recipes, types = _recipes.setdefault(graph, {}), tuple(x.type for x in operands)
-    if len(recipes) >= MOST_SHAPES_KEPT:
+    if len(recipes) >= MAX_SHAPES_KEPT:
         recipes.clear()
     if types not in recipes:
         recipes[types] = write_recipe(partial(_inlined, graph), types)

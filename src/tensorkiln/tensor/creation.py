@@ -20,7 +20,7 @@ from tensorkiln.tensor.values import Value, apply
 from tensorkiln.tensor.variables import as_size
 
 # Filling this many elements takes far less time than compiling the code for it.
-MOST_FILLED_AT_ONCE = 1 << 16
+MAX_FILLED_AT_ONCE = 1 << 16
 
 
 def as_shape(given: Sequence[Any]) -> Shape:
@@ -59,7 +59,7 @@ class Creation(Core):
         dtype = promotion.default_for(fill_value) if dtype is None else promotion.as_dtype(dtype)
         filler, count = scalar_value(fill_value, dtype), symbolic.product(shape)
         is_small = (
-            all(isinstance(n, int) for n in shape) and sizes.actual(count) <= MOST_FILLED_AT_ONCE
+            all(isinstance(n, int) for n in shape) and sizes.actual(count) <= MAX_FILLED_AT_ONCE
         )
         if is_small and filler.data is not None and not modes.tracing.get():
             return cls._made(Value.of(np.full(shape, filler.data)), **options)

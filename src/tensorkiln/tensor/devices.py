@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.gpu.arrays import DeviceArray
-from tensorkiln.runtime.gpu.finding import open_device, real_devices
+from tensorkiln.runtime.gpu.discovery import open_device, real_devices
 
 Gpu: TypeAlias = str | None
 

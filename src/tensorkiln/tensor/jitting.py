@@ -16,7 +16,7 @@ from tensorkiln.tensor.tracing import Trace
 P = ParamSpec("P")
 R = TypeVar("R")
 
-MOST_SIGNATURES = 256
+MAX_SIGNATURES = 256
 
 
 def jit(function: Callable[P, R]) -> Callable[P, R]:
@@ -45,7 +45,7 @@ class Jitted(Generic[P, R]):
         signature = arguments.signature, modes.recording.get()
         replays = self._replays.pop(signature, [])
         self._replays[signature] = replays
-        if len(self._replays) > MOST_SIGNATURES:
+        if len(self._replays) > MAX_SIGNATURES:
             self._replays.pop(next(iter(self._replays)), None)
         replay = next((replay for replay in replays if replay.suits(arguments)), None)
         if replay is None:

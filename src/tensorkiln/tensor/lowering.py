@@ -9,11 +9,10 @@ from tensorkiln.api.compiling import _without_collections, thread_count
 from tensorkiln.dtypes import Array, bool_
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph, Node
-from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.engine import BaseEngine, Engine
 from tensorkiln.runtime.gpu.arrays import DeviceArray
+from tensorkiln.runtime.gpu.discovery import open_device, target_for
 from tensorkiln.runtime.gpu.engine import GpuEngine
-from tensorkiln.runtime.gpu.finding import open_device, target_for
-from tensorkiln.runtime.planning import BaseEngine
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Atom, Condition, Dim, Symbol
 from tensorkiln.tensor.devices import placed

@@ -12,8 +12,8 @@ from tensorkiln.tensor.sizes import Known, actual_shape
 from tensorkiln.tensor.values import History, Value, behind, copy_of, is_pending
 
 # A longer computation is cut up, so that a loop of any length compiles only a few graphs.
-MOST_VALUES_IN_A_RUN = 360
-MOST_GRAPHS_KEPT = 1024
+MAX_VALUES_IN_A_RUN = 360
+MAX_GRAPHS_KEPT = 1024
 
 _compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
 
@@ -63,7 +63,7 @@ def _plan(targets: Sequence[Value], keep_history: bool) -> tuple[deque[list[Valu
     pieces: deque[list[Value]] = deque([[]])
     for value in pending:
         pieces[-1].append(value)
-        if (value.replaces and value in rewritten) or len(pieces[-1]) >= MOST_VALUES_IN_A_RUN:
+        if (value.replaces and value in rewritten) or len(pieces[-1]) >= MAX_VALUES_IN_A_RUN:
             pieces.append([])
     return pieces, remembered
 
@@ -159,7 +159,7 @@ def _run(outputs: Sequence[Value], remembered: Container[int]) -> None:
         list(inputs), list(known), pending, outputs, overwrites
     )
     _compiled[signature] = compiled
-    if len(_compiled) > MOST_GRAPHS_KEPT:
+    if len(_compiled) > MAX_GRAPHS_KEPT:
         _compiled.popitem(last=False)
 
     arrays = compiled([x.data for x in inputs if x.data is not None], list(known))

@@ -25,7 +25,7 @@ from tensorkiln.symbolic import Atom, Condition, Dim, Expr, substitute, symbols_
 from tensorkiln.tensor import sizes
 from tensorkiln.tensor.sizes import Known
 
-MOST_PATTERNS = 4096
+MAX_PATTERNS = 4096
 
 Renaming = Mapping[Atom, Dim]
 
@@ -100,7 +100,7 @@ def recall_recipe(pattern: Pattern, types: Sequence[Type], write: Callable[[], W
     """Building nodes costs more than running most small operations, so the usual ones skip it."""
     key = pattern.key, *types
     if (found := _written.get(key)) is None:
-        if len(_written) >= MOST_PATTERNS:
+        if len(_written) >= MAX_PATTERNS:
             _written.clear()
         found = _written[key] = write(), pattern.offsets
     written, offsets = found

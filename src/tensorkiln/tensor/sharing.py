@@ -8,8 +8,8 @@ from tensorkiln.graph import Type
 from tensorkiln.runtime import dlpack
 from tensorkiln.runtime.gpu.arguments import layouts
 from tensorkiln.runtime.gpu.arrays import DeviceArray
+from tensorkiln.runtime.gpu.discovery import open_device
 from tensorkiln.runtime.gpu.exchange import dlpack_device
-from tensorkiln.runtime.gpu.finding import open_device
 from tensorkiln.tensor import modes, promotion
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.places import Storage

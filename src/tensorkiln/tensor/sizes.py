@@ -24,8 +24,8 @@ from tensorkiln.tensor import modes
 from tensorkiln.tensor.errors import BadIndexError
 
 # Code for a fixed length is faster, so a length only becomes an input once it has had this many.
-MOST_FIXED_LENGTHS = 4
-MOST_SITES = 4096
+MAX_FIXED_LENGTHS = 4
+MAX_SITES = 4096
 LONGEST = 1 << 48
 
 
@@ -59,10 +59,10 @@ def length(value: int, site: Hashable) -> Dim:
     """A length as it is, or as a symbol if it keeps changing at this site, as in `t[:i]`."""
     if value < 2 or modes.tracing.get():
         return value
-    if len(_lengths) > MOST_SITES:
+    if len(_lengths) > MAX_SITES:
         _lengths.clear()
     seen = _lengths[site]
-    if len(seen) < MOST_FIXED_LENGTHS:
+    if len(seen) < MAX_FIXED_LENGTHS:
         seen.add(value)
     return value if value in seen else Known.of("(length)", 2, LONGEST, value)
 

@@ -88,7 +88,7 @@ def test_hips_signatures_and_constants(tmp_path):
     size, end_of_name, architecture = map(values.pop, layout)
     assert values == hip_library.CONSTANTS
     assert end_of_name == hip_library.NAME_BYTES <= architecture
-    assert size <= hip_library.MOST_PROPERTY_BYTES
+    assert size <= hip_library.MAX_PROPERTY_BYTES
 
 
 def test_cudas_launch_function(tmp_path):

@@ -6,11 +6,11 @@ import pytest
 from simulated import at, build, new_kernel, thread_of
 
 from tensorkiln import codegen, dtypes
-from tensorkiln.compiler.simulating import simulated_module
-from tensorkiln.compiler.targeting import find_target
+from tensorkiln.backends.gpu.simulation import simulated_module
+from tensorkiln.compiler.target_lookup import find_target
 from tensorkiln.errors import DeviceError, OutOfMemoryError
 from tensorkiln.runtime.gpu.device import ALIGNMENT, Device
-from tensorkiln.runtime.gpu.finding import open_device
+from tensorkiln.runtime.gpu.discovery import open_device
 
 
 def test_fresh_memory_is_aligned_and_poisoned():

@@ -17,7 +17,7 @@ from tensorkiln.cli.app import app
 from tensorkiln.compat import migraphx, onnx_backend
 from tensorkiln.compat import onnxruntime as ort
 from tensorkiln.formats import images
-from tensorkiln.runtime.gpu import finding
+from tensorkiln.runtime.gpu import discovery
 
 X = random(5, 8)
 PROVIDERS = {"cuda": "CUDAExecutionProvider", "amdgpu": "MIGraphXExecutionProvider"}
@@ -39,7 +39,7 @@ def no_gpus(monkeypatch):
     def missing(kind):
         raise kiln.DeviceError(f"{kind} is missing")
 
-    monkeypatch.setattr(finding, "devices_of", missing)
+    monkeypatch.setattr(discovery, "devices_of", missing)
 
 
 @pytest.fixture

@@ -8,15 +8,15 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.loops import Function, Value
 from tensorkiln.targets import (
     KIB,
-    MOST_GROUP_DEPTH,
-    MOST_GROUP_THREADS,
-    MOST_LOCAL_BYTES,
-    MOST_SHARED_BYTES,
+    MAX_GROUP_DEPTH,
+    MAX_GROUP_THREADS,
+    MAX_LOCAL_BYTES,
+    MAX_SHARED_BYTES,
     Target,
 )
 
 ARRAY_ALIGNMENT = 16
-MOST_ARGUMENT_BYTES = 4 * KIB
+MAX_ARGUMENT_BYTES = 4 * KIB
 HOST_ONLY = frozenset(
     {"call", "call_address", "function", "keep_order", "look_up", "swap_float_mode"}
 )
@@ -45,12 +45,12 @@ def check_limits(kernel: Function, target: Target) -> None:
     require(NAME.fullmatch(kernel.name), "name it with ASCII letters, digits and underscores")
     require(entry_name(kernel.name, target) == kernel.name, "PTX reserves that name")
     require(min(kernel.group) > 0, "its groups have no threads")
-    at_most(math.prod(kernel.group), MOST_GROUP_THREADS, "threads in a group")
-    at_most(kernel.group[2], MOST_GROUP_DEPTH, "threads along a group's last axis")
-    at_most(_argument_bytes(kernel), MOST_ARGUMENT_BYTES, "bytes of arguments")
+    at_most(math.prod(kernel.group), MAX_GROUP_THREADS, "threads in a group")
+    at_most(kernel.group[2], MAX_GROUP_DEPTH, "threads along a group's last axis")
+    at_most(_argument_bytes(kernel), MAX_ARGUMENT_BYTES, "bytes of arguments")
     values = list(kernel.instructions())
-    at_most(_array_bytes(values, "shared"), MOST_SHARED_BYTES, "bytes of shared memory")
-    at_most(_array_bytes(values, "local"), MOST_LOCAL_BYTES, "bytes of local arrays")
+    at_most(_array_bytes(values, "shared"), MAX_SHARED_BYTES, "bytes of shared memory")
+    at_most(_array_bytes(values, "local"), MAX_LOCAL_BYTES, "bytes of local arrays")
     for value in values:
         require(value.op not in HOST_ONLY, f"only a CPU has the instruction {value.op!r}")
         if not dtypes.is_float(value.dtype):

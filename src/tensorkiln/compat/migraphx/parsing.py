@@ -54,8 +54,8 @@ def parse_onnx_buffer(buffer: bytes, *arguments: Any, **options: Any) -> program
 def _open_shapes(source: os.PathLike[str] | bytes) -> dict[str, list[int | str]]:
     """The declared shapes that aren't all numbers, with a name for each size that isn't."""
     from tensorkiln.frontend.onnx.files import open_model
-    from tensorkiln.frontend.onnx.ordering import weight_names
     from tensorkiln.frontend.onnx.protos import text
+    from tensorkiln.frontend.onnx.toposort import weight_names
 
     graph = open_model(source).model.graph
     weights, shapes = weight_names(graph), {}

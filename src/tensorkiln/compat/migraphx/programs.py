@@ -13,7 +13,7 @@ import tensorkiln as kiln
 from tensorkiln.compat.migraphx.arguments import argument
 from tensorkiln.compat.migraphx.shapes import shape, shape_of
 from tensorkiln.errors import DeviceError, FormatError
-from tensorkiln.runtime.gpu.finding import exact_target
+from tensorkiln.runtime.gpu.discovery import exact_target
 
 
 @dataclass(frozen=True)

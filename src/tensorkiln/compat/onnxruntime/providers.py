@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.gpu.finding import open_device, real_devices, target_for
+from tensorkiln.runtime.gpu.discovery import open_device, real_devices, target_for
 
 CPU_PROVIDER = "CPUExecutionProvider"
 # The kind of device for each, if we have that kind. The first of a kind is the one that we list.

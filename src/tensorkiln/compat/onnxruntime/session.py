@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from tensorkiln.abi import MOST_THREADS
+from tensorkiln.abi import MAX_POOL_THREADS
 from tensorkiln.api.hub import local_path
 from tensorkiln.compat.onnxruntime import description
 from tensorkiln.compat.onnxruntime.description import ModelMetadata, NodeArg
@@ -17,8 +17,8 @@ from tensorkiln.compat.onnxruntime.values import IOBinding, OrtValue, unwrapped
 from tensorkiln.compat.onnxruntime.variants import Variants
 from tensorkiln.errors import InputError, KilnError
 from tensorkiln.frontend.onnx.files import open_model
-from tensorkiln.frontend.onnx.ordering import weight_names
 from tensorkiln.frontend.onnx.protos import ValueInfoProto, text
+from tensorkiln.frontend.onnx.toposort import weight_names
 from tensorkiln.runtime.arguments import unknown_name
 from tensorkiln.runtime.cancellation import cancelled_when
 
@@ -57,7 +57,7 @@ class InferenceSession:
         self._output_names = dict.fromkeys(output.name for output in self._outputs)
 
         unranked = [text(value.name) for value in required if _is_unranked(value)]
-        threads = min(max(options.intra_op_num_threads, 0), MOST_THREADS)
+        threads = min(max(options.intra_op_num_threads, 0), MAX_POOL_THREADS)
         self._variants_on = partial(Variants, source, self._inputs, unranked, threads)
         self._variants = self._variants_on(self._choice.device)
         if self._variants.usual:

@@ -7,7 +7,7 @@ from typing import NoReturn
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.forms import Form, flatten, rebuild
-from tensorkiln.frontend.onnx.packing import (
+from tensorkiln.frontend.onnx.packed_sequences import (
     as_ranked,
     as_vectors,
     column,
@@ -30,8 +30,8 @@ from tensorkiln.frontend.onnx.values import (
     nodes_in,
 )
 from tensorkiln.graph import Node, next_serial
-from tensorkiln.ops.rules import check
-from tensorkiln.signature import MOST_PACKED_AXES, RANK
+from tensorkiln.ops.type_rules import check
+from tensorkiln.signature import MAX_PACKED_AXES, RANK
 from tensorkiln.symbolic import Dim, Symbol
 
 Side = Callable[[], Sequence[Value]]
@@ -91,7 +91,7 @@ def for_each_rank(x: Tensor, use: Callable[[Node], Sequence[Value]]) -> Sequence
         return use(x)
     outlines = x.alone.outlines
     if outlines is None:
-        outlines = tuple((None,) * rank for rank in range(MOST_PACKED_AXES + 1))
+        outlines = tuple((None,) * rank for rank in range(MAX_PACKED_AXES + 1))
     check(len(outlines) > 0, "there is no tensor to read")
 
     def from_number(number: int) -> Sequence[Value]:
@@ -108,15 +108,15 @@ def for_each_rank(x: Tensor, use: Callable[[Node], Sequence[Value]]) -> Sequence
 
 def for_each_length(x: Node, use: Callable[[Node], Sequence[Value]]) -> Sequence[Value]:
     """A branch for each last size that `x` may have, where that size decides a rank."""
-    rule = f"a rank that comes from data must be at most {MOST_PACKED_AXES}"
+    rule = f"a rank that comes from data must be at most {MAX_PACKED_AXES}"
 
     def from_length(length: int) -> Sequence[Value]:
         def this() -> Sequence[Value]:
             results = use(ops.reshape(x, (*x.shape[:-1], length)))
-            check(all(y.rank <= MOST_PACKED_AXES for y in nodes_in(results)), rule)
+            check(all(y.rank <= MAX_PACKED_AXES for y in nodes_in(results)), rule)
             return results
 
-        check(length <= MOST_PACKED_AXES, rule)
+        check(length <= MAX_PACKED_AXES, rule)
         is_this = ops.equal(ops.dims(x.shape[-1]), length)
         return choose(is_this, this, partial(from_length, length + 1))
 

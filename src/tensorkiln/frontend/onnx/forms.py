@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tensorkiln import ops
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.packing import pack, settled
+from tensorkiln.frontend.onnx.packed_sequences import pack, settled
 from tensorkiln.frontend.onnx.values import (
     Listed,
     Map,
@@ -27,7 +27,7 @@ from tensorkiln.frontend.onnx.values import (
     outlines_of,
 )
 from tensorkiln.graph import Measured, Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, symbols_of
 
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import flow
+from tensorkiln.frontend.onnx.constant_folding import ConstantFolder
 from tensorkiln.frontend.onnx.files import ModelFile
-from tensorkiln.frontend.onnx.finisher import Finisher
 from tensorkiln.frontend.onnx.functions import StandardFunction, body_without
+from tensorkiln.frontend.onnx.initializers import Weights
 from tensorkiln.frontend.onnx.operators import Converter, Subgraph, find_converter
-from tensorkiln.frontend.onnx.ordering import appends, in_order, reads, subgraphs, weights_of
 from tensorkiln.frontend.onnx.ports import Ports, empty_optional
 from tensorkiln.frontend.onnx.protos import (
     AttributeProto,
@@ -23,18 +23,18 @@ from tensorkiln.frontend.onnx.protos import (
 )
 from tensorkiln.frontend.onnx.report import BlockedError, FatalError, FreeSizeError, Report
 from tensorkiln.frontend.onnx.scope import Scope, domain_name
+from tensorkiln.frontend.onnx.toposort import appends, in_order, reads, subgraphs, weights_of
 from tensorkiln.frontend.onnx.values import Unranked, Value, describe_type
-from tensorkiln.frontend.onnx.weights import Weights
 from tensorkiln.graph import Measured, Node
 from tensorkiln.symbolic import Shape, symbols_of
 
 # Functions that each call the next one twice would let a tiny file ask for billions of nodes. So
 # would loops within loops, since a body is converted several times.
-MOST_INLINED_NODES = 200_000
+MAX_INLINED_NODES = 200_000
 # What depends on a tensor whose rank varies is compiled once for each rank. Those copies multiply.
-MOST_COPIES_FOR_RANKS = 256
+MAX_COPIES_FOR_RANKS = 256
 # So past this many such tensors, an operator that can assume its usual rank does that instead.
-MOST_VARYING_RANKS = 3
+MAX_VARYING_RANKS = 3
 
 Operands = Sequence[Value | None]
 T = TypeVar("T")
@@ -45,9 +45,9 @@ class Importer:
 
     def __init__(self, file: ModelFile) -> None:
         self.report = Report()
-        self.finisher = Finisher()
+        self.folder = ConstantFolder()
         self._graph = file.model.graph
-        self._weights = Weights(file, self.finisher)
+        self._weights = Weights(file, self.folder)
         self._functions: dict[tuple[str, str, str], FunctionProto] = {
             (domain_name(function.domain), function.name, function.overload): function
             for function in file.model.functions
@@ -71,7 +71,7 @@ class Importer:
                 if declared.name in defaults:
                     default = self._weights.read(defaults[declared.name])
                 value = ports.add_input(name, declared.type, shapes.get(name), default)
-                [scope.values[declared.name]] = self.finisher.finish_values([value], place)
+                [scope.values[declared.name]] = self.folder.finish_values([value], place)
 
     def add_graph(
         self, graph: GraphProto, scope: Scope, wanted: Sequence[str] | None = None
@@ -91,7 +91,7 @@ class Importer:
             for name in filter(read.__contains__, weights):
                 with self._at(place := f"initializer '{text(name)}'"):
                     array = self._weights.read(weights[name], share=scope.depth > 0)
-                    [own[name]] = self.finisher.finish([ops.constant(array)], place)
+                    [own[name]] = self.folder.finish([ops.constant(array)], place)
         return self._add_nodes(nodes, scope, outputs)
 
     @contextmanager
@@ -150,22 +150,22 @@ class Importer:
         assert isinstance(operand, Unranked)
 
         def convert(x: Node) -> list[Value]:
-            if self._copies >= MOST_COPIES_FOR_RANKS:
+            if self._copies >= MAX_COPIES_FOR_RANKS:
                 raise UnsupportedError(
-                    f"more than {MOST_COPIES_FOR_RANKS} cases of ranks that vary from run to run "
+                    f"more than {MAX_COPIES_FOR_RANKS} cases of ranks that vary from run to run "
                     "(pin the sizes that decide them, with dims= or shapes=)"
                 )
             self._count(len(nodes))
             inner = scope.for_subgraph()
-            with self.finisher.in_body():
-                [inner.values[name]] = self.finisher.finish([x], place)
+            with self.folder.in_body():
+                [inner.values[name]] = self.folder.finish([x], place)
                 results = self._add_nodes(nodes, inner, outputs)
             self._copies += 1
             return results
 
         scope.values.update(dict.fromkeys(outputs))
         with self._at(place, [operand]):
-            results = self.finisher.finish_values(flow.for_each_rank(operand, convert), place)
+            results = self.folder.finish_values(flow.for_each_rank(operand, convert), place)
             scope.values.update(zip(outputs, results, strict=True))
 
     def _add_node(self, node: NodeProto, scope: Scope) -> None:
@@ -177,7 +177,7 @@ class Importer:
             self._survey([node], scope)
             return
         with self._at(place, operands):
-            results = self.finisher.finish_values(self._convert(node, operands, scope), place)
+            results = self.folder.finish_values(self._convert(node, operands, scope), place)
             scope.values.update(zip(outputs, results, strict=True))
 
     def _convert(self, node: NodeProto, operands: Operands, scope: Scope) -> list[Value]:
@@ -190,7 +190,7 @@ class Importer:
             meaning = meaning.body(node, scope.attributes_of(node), tensors)
         if not isinstance(meaning, Converter):
             return self._inline(meaning, node, operands, scope)
-        rank_may_vary = scope.depth == 0 and self._varying_ranks < MOST_VARYING_RANKS
+        rank_may_vary = scope.depth == 0 and self._varying_ranks < MAX_VARYING_RANKS
         attributes = self._attributes(node, scope)
 
         def convert(given: Operands) -> Sequence[Value]:
@@ -242,9 +242,9 @@ class Importer:
 
     def _count(self, nodes: int) -> None:
         self._inlined += nodes + 1
-        if self._inlined > MOST_INLINED_NODES:
+        if self._inlined > MAX_INLINED_NODES:
             raise FatalError(
-                f"the functions and subgraphs expand to more than {MOST_INLINED_NODES} nodes"
+                f"the functions and subgraphs expand to more than {MAX_INLINED_NODES} nodes"
             )
 
     def _subgraph(self, graph: GraphProto, scope: Scope, place: str) -> Subgraph:
@@ -255,12 +255,12 @@ class Importer:
             if len(names) < len(arguments) or {*names[len(arguments) :]} - {*weights_of(graph)}:
                 raise ModelError(f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
             inner = scope.for_subgraph()
-            finished = self.finisher.finish_values(arguments, place)
+            finished = self.folder.finish_values(arguments, place)
             inner.values.update(zip(names, finished, strict=False))
             return self.add_graph(graph, inner)
 
         def trace(arguments: Sequence[Value]) -> list[Value]:
-            with self.finisher.in_body():
+            with self.folder.in_body():
                 return inline(arguments)
 
         ranks = tuple(len(value.type.tensor_type.shape.dim) for value in graph.input)

@@ -10,11 +10,11 @@ from tensorkiln.frontend.onnx.files import ModelFile, Source, open_model
 from tensorkiln.frontend.onnx.importer import Importer
 from tensorkiln.frontend.onnx.inputs import Size, input_shapes
 from tensorkiln.frontend.onnx.operators import NEWEST_OPSET
-from tensorkiln.frontend.onnx.ordering import weight_names
 from tensorkiln.frontend.onnx.ports import Ports
 from tensorkiln.frontend.onnx.protos import GraphProto, ModelProto, ValueInfoProto, text
 from tensorkiln.frontend.onnx.report import BlockedError, FatalError
 from tensorkiln.frontend.onnx.scope import Scope, opsets_of
+from tensorkiln.frontend.onnx.toposort import weight_names
 from tensorkiln.graph import Graph
 from tensorkiln.symbolic import Shape
 
@@ -83,7 +83,7 @@ def _convert(
         raise ModelError("the model has no outputs")
     for name, value in dict(zip(names, results, strict=True)).items():
         ports.add_output(text(name), value)
-    requirements = importer.finisher.requirements
+    requirements = importer.folder.requirements
     flat = Graph.of(ports.inputs, ports.outputs, requirements, _metadata(file.model))
     return replace(flat, interface=ports.interface)
 

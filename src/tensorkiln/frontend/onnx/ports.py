@@ -6,7 +6,7 @@ from dataclasses import replace
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx import packing
+from tensorkiln.frontend.onnx import packed_sequences
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.protos import TypeProto
 from tensorkiln.frontend.onnx.values import (
@@ -98,7 +98,7 @@ class Ports:
 
     def add_output(self, name: str, value: Value) -> None:
         if isinstance(value, Listed) and not value.items:
-            value = packing.pack(value)  # a graph needs some output
+            value = packed_sequences.pack(value)  # a graph needs some output
         nodes = nodes_in([value])
         parts = (self._unused(f"{name}.{number}") for number in range(len(nodes)))
         ports = [name] if isinstance(value, Node) else list(parts)
@@ -122,7 +122,7 @@ def _shape_for(default: Array, declared: Shape | None) -> Shape:
 
 def empty_optional(declared: TypeProto) -> Maybe:
     dtype, is_sequence = _content_type(declared)
-    content = packing.empty(dtype) if is_sequence else packing.no_tensor(dtype)
+    content = packed_sequences.empty(dtype) if is_sequence else packed_sequences.no_tensor(dtype)
     return Maybe(ops.constant(False), content)
 
 

@@ -4,7 +4,6 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tensorkiln.frontend.onnx.ordering import describe
 from tensorkiln.frontend.onnx.protos import (
     AttributeProto,
     FunctionProto,
@@ -13,6 +12,7 @@ from tensorkiln.frontend.onnx.protos import (
     text,
 )
 from tensorkiln.frontend.onnx.report import BlockedError, FatalError
+from tensorkiln.frontend.onnx.toposort import describe
 from tensorkiln.frontend.onnx.values import Value
 
 DEEPEST_NESTING = 32

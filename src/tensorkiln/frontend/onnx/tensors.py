@@ -11,13 +11,13 @@ from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.files import ModelFile
 from tensorkiln.frontend.onnx.protos import TensorProto
 
-MOST_AXES = 32  # NumPy's limit for broadcasting
+MAX_AXES = 32  # NumPy's limit for broadcasting
 
 
 def read_tensor(tensor: TensorProto, file: ModelFile) -> Array:
     dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
     extent = math.prod(max(size, 1) for size in shape) * dtype.itemsize
-    if len(shape) > MOST_AXES or min(shape, default=0) < 0 or extent >= 1 << 63:
+    if len(shape) > MAX_AXES or min(shape, default=0) < 0 or extent >= 1 << 63:
         raise ModelError(f"no tensor can have the shape {shape}")
     count = math.prod(shape)
     width = dtypes.bit_width(dtype)

@@ -3,16 +3,16 @@
 Importing a family's module registers its rules.
 """
 
-from tensorkiln.ops.detaching import detach
 from tensorkiln.ops.gradients import (  # noqa: F401
-    combining,
     convolution,
     elementwise,
     indexing,
+    matmul,
     movement,
     pooling,
-    products,
+    reductions,
 )
 from tensorkiln.ops.gradients.reverse import gradients
+from tensorkiln.ops.stop_gradient import detach
 
 __all__ = ["detach", "gradients"]

@@ -2,7 +2,7 @@
 
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
-from tensorkiln.ops.gradients.combining import is_zero, through_products, without_zeros
+from tensorkiln.ops.gradients.reductions import is_zero, through_products, without_zeros
 from tensorkiln.ops.gradients.reverse import differentiates
 from tensorkiln.ops.reductions import Combiner
 

@@ -10,13 +10,13 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window
-from tensorkiln.ops.gradients.combining import through_own_products
 from tensorkiln.ops.gradients.convolution import seen_by, trimmed
 from tensorkiln.ops.gradients.movement import spaced
+from tensorkiln.ops.gradients.reductions import through_own_products
 from tensorkiln.ops.gradients.reverse import differentiates, gradients
 
 # Finding an extreme takes a few nodes for each tap, so a larger window goes one axis at a time.
-MOST_TAPS_AT_ONCE = 16
+MAX_TAPS_AT_ONCE = 16
 
 _flatten = itertools.chain.from_iterable
 
@@ -33,7 +33,7 @@ def pool(node: Node, g: Node, position: int) -> Node:
         return spread(g)
     if node.attrs["combine"] == "mul":
         return through_own_products(x, g, functools.partial(ops.pool, **vars(window)), spread)
-    if math.prod(window.sizes) > max(MOST_TAPS_AT_ONCE, *window.sizes):
+    if math.prod(window.sizes) > max(MAX_TAPS_AT_ONCE, *window.sizes):
         return _axis_by_axis(node, g, window)
     winners = _with_phases(_first_extremes(node, window))
     return _add_windows(

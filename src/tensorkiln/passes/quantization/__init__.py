@@ -4,8 +4,8 @@
 `quantize` comes last, since simplifying its result could fold the weights back into float32.
 """
 
-from tensorkiln.passes.quantization.activations import peak_probe, quantizable_activations
-from tensorkiln.passes.quantization.spellings import quantize
-from tensorkiln.passes.quantization.weights import fold_weights, weight_bytes
+from tensorkiln.passes.quantization.calibration import peak_probe, quantizable_activations
+from tensorkiln.passes.quantization.candidates import fold_weights, weight_bytes
+from tensorkiln.passes.quantization.quantizer import quantize
 
 __all__ = ["fold_weights", "peak_probe", "quantizable_activations", "quantize", "weight_bytes"]

@@ -7,10 +7,10 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
+from tensorkiln.runtime.aliasing import refuse_overlaps
 from tensorkiln.runtime.arguments import callers_arrays, input_arrays, output_arrays
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.runtime.gpu.device import Device
-from tensorkiln.runtime.sharing import refuse_overlaps
 from tensorkiln.signature import Port
 
 Tensor: TypeAlias = Array | DeviceArray

@@ -15,7 +15,7 @@ from tensorkiln.errors import InputError
 from tensorkiln.runtime.dlpack import HOST, array_at, from_dlpack, to_capsule
 from tensorkiln.runtime.gpu import exchange
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
-from tensorkiln.runtime.gpu.finding import open_device
+from tensorkiln.runtime.gpu.discovery import open_device
 from tensorkiln.runtime.gpu.memory import Lease
 
 # Kernels load and store vectors of this many bytes, which must be aligned.

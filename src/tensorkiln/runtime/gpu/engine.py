@@ -7,17 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from tensorkiln.runtime.aliasing import DATA_OFFSET
 from tensorkiln.runtime.arguments import check_output_shape
+from tensorkiln.runtime.engine import BaseEngine, ShapePlan
 from tensorkiln.runtime.gpu import arguments
 from tensorkiln.runtime.gpu.arguments import Tensor
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
-from tensorkiln.runtime.gpu.finding import open_device, unable_to_run
+from tensorkiln.runtime.gpu.discovery import open_device, unable_to_run
 from tensorkiln.runtime.gpu.workspace import GpuWorkspace, Residence
 from tensorkiln.runtime.image import Image
 from tensorkiln.runtime.outputs import Outputs
-from tensorkiln.runtime.planning import BaseEngine, Plan
-from tensorkiln.runtime.sharing import DATA_OFFSET
 
 
 class GpuEngine(BaseEngine):
@@ -57,7 +57,7 @@ class GpuEngine(BaseEngine):
             return self._residences[device]
 
     def run(
-        self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, tallies: int = 0
+        self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, counters: int = 0
     ) -> Outputs:
         image = self.image
         self.device = self.device or open_device(image.target)
@@ -71,7 +71,7 @@ class GpuEngine(BaseEngine):
         residence = self._residence(device or self.device)
         workspace = residence.workspace(plan.workspace_bytes)
         try:
-            outputs = self._call(residence, workspace, plan, inputs, theirs, tallies)
+            outputs = self._call(residence, workspace, plan, inputs, theirs, counters)
             stays = self._keeps_outputs or any(isinstance(x, DeviceArray) for x in inputs)
             results = self._hand_over(outputs, theirs, stays, workspace.host.stream)
         finally:
@@ -79,7 +79,7 @@ class GpuEngine(BaseEngine):
         return Outputs(results, self._positions)
 
     def _destinations(
-        self, plan: Plan, given: Mapping[str, Any], inputs: list[Tensor], out: Any
+        self, plan: ShapePlan, given: Mapping[str, Any], inputs: list[Tensor], out: Any
     ) -> dict[str, Tensor]:
         """The caller's memory for each output that has some."""
         ports, theirs = self.image.outputs, {}
@@ -98,10 +98,10 @@ class GpuEngine(BaseEngine):
         self,
         residence: Residence,
         workspace: GpuWorkspace,
-        plan: Plan,
+        plan: ShapePlan,
         inputs: list[Tensor],
         theirs: Mapping[str, Tensor],
-        tallies: int,
+        counters: int,
     ) -> list[DeviceArray]:
         device, host = residence.device, workspace.host
         arrays: list[DeviceArray] = []
@@ -111,8 +111,8 @@ class GpuEngine(BaseEngine):
             addresses = np.array([array._address for array in arrays], np.uint64)
             start = addresses.ctypes.data - DATA_OFFSET
             handles = range(start, start + addresses.nbytes, addresses.itemsize)
-            places = workspace.address, tallies, residence.weights.address, workspace.table
-            host.start_timing(tallies)
+            places = workspace.address, counters, residence.weights.address, workspace.table
+            host.start_timing(counters)
             with device.current():
                 status = self._driver(self._pack_frame(*places, *plan.frame_words, *handles))
             if status:
@@ -124,7 +124,11 @@ class GpuEngine(BaseEngine):
         return host.with_deliveries(arrays[len(inputs) :])
 
     def _output_arrays(
-        self, plan: Plan, inputs: list[DeviceArray], theirs: Mapping[str, Tensor], device: Device
+        self,
+        plan: ShapePlan,
+        inputs: list[DeviceArray],
+        theirs: Mapping[str, Tensor],
+        device: Device,
     ) -> list[DeviceArray]:
         arrays, sources = [], dict(self._overwrites)
         for number, port in enumerate(self.image.outputs):

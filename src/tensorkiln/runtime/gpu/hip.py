@@ -11,7 +11,7 @@ from tensorkiln.errors import DeviceError, KilnError, OutOfMemoryError
 from tensorkiln.runtime.gpu.device import Device, Module, Properties
 from tensorkiln.runtime.gpu.hip_library import (
     CONSTANTS,
-    MOST_PROPERTY_BYTES,
+    MAX_PROPERTY_BYTES,
     NAME_BYTES,
     load_library,
 )
@@ -40,7 +40,7 @@ class HipDevice(Device):
     def __init__(self, hip: ctypes.CDLL, number: int) -> None:
         self._hip, self._number = hip, number
         name, memory, cores = ctypes.create_string_buffer(NAME_BYTES), c_size_t(), c_int()
-        record = ctypes.create_string_buffer(MOST_PROPERTY_BYTES)
+        record = ctypes.create_string_buffer(MAX_PROPERTY_BYTES)
         attribute = CONSTANTS["hipDeviceAttributeMultiprocessorCount"]
         self._check(hip.hipDeviceGetName(name, NAME_BYTES, number), "read the name")
         self._check(hip.hipDeviceTotalMem(memory, number), "measure the memory")

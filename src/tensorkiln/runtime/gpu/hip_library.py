@@ -50,7 +50,7 @@ SIGNATURES["hipGetErrorString"] = (c_char_p, c_int)
 RENAMED = {"hipGetDeviceProperties": "hipGetDevicePropertiesR0600"}
 
 # `hipDeviceProp_t` starts with the GPU's name, and the rest of it changes between releases.
-NAME_BYTES, MOST_PROPERTY_BYTES = 256, 8192
+NAME_BYTES, MAX_PROPERTY_BYTES = 256, 8192
 
 _NAMES = ("libamdhip64.so", *(f"libamdhip64.so.{major}" for major in (7, 6, 5)))
 

@@ -8,14 +8,14 @@ from functools import cache
 
 from tensorkiln.errors import KilnError, OutOfMemoryError
 from tensorkiln.runtime.gpu.device import Device
-from tensorkiln.runtime.recycling import with_headroom
+from tensorkiln.runtime.output_memory import with_headroom
 
 # Idle memory is kept up to this share of the device's.
-MOST_IDLE_SHARE = 1 / 8
+MAX_IDLE_SHARE = 1 / 8
 # The drivers round a smaller allocation up to this anyway.
-LEAST_BYTES = 512
+MIN_BYTES = 512
 # No device has this much, and a size that overflowed could be mistaken for a small one.
-MOST_BYTES = 1 << 60
+MAX_BYTES = 1 << 60
 
 
 def on_release(owner: object, release: Callable[..., None], *arguments: object) -> None:
@@ -34,7 +34,7 @@ class Allocation:
     def __init__(self, device: Device, size: int, purpose: str) -> None:
         self.size = max(size, 1)
         try:
-            if size > MOST_BYTES:
+            if size > MAX_BYTES:
                 raise OutOfMemoryError
             try:
                 self.address = device.allocate(self.size)
@@ -61,7 +61,7 @@ class Lease:
         if device.properties.kind == "sim":  # only new memory is poisoned
             self.allocation = Allocation(device, size, purpose)
             return
-        idle, size = _idle_on(device), with_headroom(max(size, LEAST_BYTES))
+        idle, size = _idle_on(device), with_headroom(max(size, MIN_BYTES))
         self.allocation = idle.take(size) or Allocation(device, size, purpose)
         self._idle = idle
 
@@ -81,7 +81,7 @@ class _Idle:
         """The sizes that have gone unused for longest make room for it."""
         alike = self._by_size[allocation.size] = self._by_size.pop(allocation.size, deque())
         alike.append(allocation)
-        room = MOST_IDLE_SHARE * self._device.properties.memory
+        room = MAX_IDLE_SHARE * self._device.properties.memory
         for size, spare in reversed(self._by_size.copy().items()):
             room -= size * len(spare)
             if room < 0 or not spare:

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from tensorkiln.abi import Fault, Grid, Manual, Site
+from tensorkiln.abi import Fault, Grid, KernelInfo, Site
 from tensorkiln.errors import DeviceError
 
 
-def fault_in(kernel: str, manual: Manual, grid: Sequence[int]) -> DeviceError:
+def fault_in(kernel: str, info: KernelInfo, grid: Sequence[int]) -> DeviceError:
     """`grid` is the launch's record."""
-    site = manual.sites[grid[Grid.SITE] - 1]
+    site = info.sites[grid[Grid.SITE] - 1]
     group = _coordinates(grid[Grid.GROUP], grid[Grid.SIZES : Grid.SIZES + 3])
-    thread = f"Thread {_coordinates(grid[Grid.THREAD], manual.group)} of group {group}"
-    other = f"thread {_coordinates(grid[Grid.OTHER], manual.group)}"
+    thread = f"Thread {_coordinates(grid[Grid.THREAD], info.group)} of group {group}"
+    other = f"thread {_coordinates(grid[Grid.OTHER], info.group)}"
     first, count = grid[Grid.PLACE] // site.itemsize, site.size // site.itemsize
     index = f"indices {first} to {first + count - 1}" if count > 1 else f"index {first}"
     access = f"{thread} {site.action} {index} of {site.array}"
@@ -23,7 +23,7 @@ def fault_in(kernel: str, manual: Manual, grid: Sequence[int]) -> DeviceError:
             what = "a misaligned access"
             how = f"{access}, at an address that isn't a multiple of {site.size} bytes."
         case Fault.RACE:
-            rival = manual.sites[grid[Grid.OTHER_SITE]]
+            rival = info.sites[grid[Grid.OTHER_SITE]]
             what = "a race in shared memory"
             how = f"{access},\n  and {other} {rival.action} it{_at(rival)} with no barrier between."
         case _:

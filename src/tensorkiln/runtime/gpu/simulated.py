@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.abi import MANUAL, MOST_THREADS, POISON, Grid, Manual, Site
+from tensorkiln.abi import KERNEL_INFO, MAX_POOL_THREADS, POISON, Grid, KernelInfo, Site
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DeviceError, KilnError, OutOfMemoryError
 from tensorkiln.runtime import system
@@ -24,7 +24,7 @@ from tensorkiln.runtime.gpu.device import (
 )
 from tensorkiln.runtime.gpu.reports import fault_in
 from tensorkiln.runtime.linker import Library
-from tensorkiln.runtime.pool import POOL
+from tensorkiln.runtime.worker_threads import POOL
 from tensorkiln.targets import Target
 
 SHARE_OUT = "share_out"  # the name of the pool's function that runs tasks
@@ -40,7 +40,7 @@ _Record = ctypes.c_int64 * (max(Grid) + 1)
 
 class _Kernel(NamedTuple):
     name: str
-    manual: Manual
+    info: KernelInfo
     library: Library
 
 
@@ -111,12 +111,12 @@ class SimulatedDevice(Device):
         library, loaded = Library([binary]), {}
         for name in kernels:
             try:
-                text = ctypes.string_at(library.address(name + MANUAL))
+                text = ctypes.string_at(library.address(name + KERNEL_INFO))
             except KeyError:
                 raise DeviceError(f"The compiled code has no kernel {name!r}.") from None
             group, scratch_bytes, sites = json.loads(text)
-            manual = Manual(tuple(group), scratch_bytes, list(map(Site._make, sites)))
-            loaded[name] = _Kernel(name, manual, library)
+            info = KernelInfo(tuple(group), scratch_bytes, list(map(Site._make, sites)))
+            loaded[name] = _Kernel(name, info, library)
         self._kernels.update({library.address(name): x for name, x in loaded.items()})
         return Module(id(library), tuple(map(library.address, kernels)))
 
@@ -144,16 +144,16 @@ class SimulatedDevice(Device):
         return 0
 
     def _launch(self, handle: int, grid: Sequence[int], group: Sequence[int], given: int) -> None:
-        name, manual, _ = kernel = self._kernels[handle]
-        if group != manual.group:
-            raise DeviceError(f"Kernel {name!r} is for groups of {manual.group}, not {group}.")
+        name, info, _ = kernel = self._kernels[handle]
+        if group != info.group:
+            raise DeviceError(f"Kernel {name!r} is for groups of {info.group}, not {group}.")
         if min(grid) < 1 or math.prod(grid) >= 2**62:
             raise DeviceError(f"Kernel {name!r} can't be launched on a grid of {grid}.")
         record = _Record(*grid)
         record[Grid.ARGUMENTS] = given
-        self._run(handle, kernel.manual.scratch_bytes, record, math.prod(grid))
+        self._run(handle, kernel.info.scratch_bytes, record, math.prod(grid))
         if record[Grid.SITE]:
-            raise fault_in(name, manual, record[:])
+            raise fault_in(name, info, record[:])
 
     def _run(self, task: int, scratch_bytes: int, record: Any, groups: int) -> None:
         scratch, _memory = _poisoned(scratch_bytes)
@@ -166,7 +166,7 @@ class ThreadedDevice(SimulatedDevice):
 
     def __init__(self, pool_code: bytes, worker_code: bytes) -> None:
         super().__init__()
-        self.threads = min(system.usable_cores(), MOST_THREADS)
+        self.threads = min(system.usable_cores(), MAX_POOL_THREADS)
         model, architecture = system.processor_name(), system.architecture()
         memory = self.properties.memory
         self.properties = Properties("cpu", 0, model, architecture, memory, self.threads)

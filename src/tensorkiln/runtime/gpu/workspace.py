@@ -7,13 +7,23 @@ from itertools import islice
 
 import numpy as np
 
-from tensorkiln.abi import COPY, FAULT_BYTES, HEAD_BYTES, POLL, READ, REFUSED, TIMED, Gpu, Tally
+from tensorkiln.abi import (
+    COPY,
+    FAULT_BYTES,
+    HEADER_BYTES,
+    POLL,
+    READ,
+    REFUSED,
+    TIMED,
+    Gpu,
+    ProfileCounter,
+)
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
 from tensorkiln.runtime.gpu.memory import Allocation, on_release
 from tensorkiln.runtime.image import Image
-from tensorkiln.runtime.recycling import with_headroom
+from tensorkiln.runtime.output_memory import with_headroom
 from tensorkiln.runtime.system import address_of
 from tensorkiln.runtime.workspace import Extent, Host, Workspace
 
@@ -48,7 +58,7 @@ class GpuWorkspace(Workspace):
 
     def __init__(self, residence: Residence) -> None:
         self._device = device = residence.device
-        super().__init__(HEAD_BYTES, GpuHost(residence.image, device))
+        super().__init__(HEADER_BYTES, GpuHost(residence.image, device))
         self._memory: Allocation | None = None
         self._record = np.array([0] * Gpu.KERNELS + [*residence.kernels], np.uint64)
         self._record[Gpu.LAUNCH], self._record[Gpu.STREAM] = device.launcher, self.host.stream
@@ -70,13 +80,13 @@ class GpuHost(Host):
         self.faults = Allocation(device, len(image.steps) * FAULT_BYTES, "a run's workspace")
         device.clear(self.faults.address, self.faults.size, self.stream)
         self._has_checks = any(step.checks for step in image.steps)
-        self._tallies, self._since = 0, 0
+        self._counters, self._since = 0, 0
 
-    def start_timing(self, tallies: int) -> None:
-        """`tallies` is their address, or 0 in a run that isn't profiled."""
-        if tallies:
+    def start_timing(self, counters: int) -> None:
+        """`counters` is their address, or 0 in a run that isn't profiled."""
+        if counters:
             self._device.wait(self.stream)
-        self._tallies, self._since = tallies, time.perf_counter_ns()
+        self._counters, self._since = counters, time.perf_counter_ns()
 
     def settle(self) -> None:
         """Wait for the kernels, and raise for the first of them that met a bad index."""
@@ -105,20 +115,22 @@ class GpuHost(Host):
             # The status is a C int, so the upper half of its register may hold anything.
             raise self._device.error(status & 0xFFFF_FFFF, f"launch '{step.kernel}'")
         elif number == TIMED:
-            self._tally(*islice(words, 2))
+            self._count_time(*islice(words, 2))
         elif number == POLL:
             self.settle()  # what a faulty kernel wrote might keep a loop going for ever
         else:
             answer = super()._answer(number, words)
-        self.start_timing(self._tallies)
+        self.start_timing(self._counters)
         return answer
 
-    def _tally(self, launch: int, flops: int) -> None:
+    def _count_time(self, launch: int, flops: int) -> None:
         self._device.wait(self.stream)
         elapsed = time.perf_counter_ns() - self._since
-        tally = (ctypes.c_int64 * len(Tally)).from_address(self._tallies + 8 * len(Tally) * launch)
-        tally[Tally.NANOSECONDS] += elapsed
-        tally[Tally.FLOPS] += flops
+        counter = (ctypes.c_int64 * len(ProfileCounter)).from_address(
+            self._counters + 8 * len(ProfileCounter) * launch
+        )
+        counter[ProfileCounter.NANOSECONDS] += elapsed
+        counter[ProfileCounter.FLOPS] += flops
 
     def _new_block(self, size: int, purpose: str) -> Allocation:
         return Allocation(self._device, size, purpose)

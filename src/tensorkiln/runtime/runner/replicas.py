@@ -13,15 +13,14 @@ from tensorkiln.runtime import system
 from tensorkiln.runtime.arguments import check_output_shape
 from tensorkiln.runtime.cancellation import RunCancelledError, cancelled_when
 from tensorkiln.runtime.devices import Place, Placement, place_on_gpus, place_replicas
-from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.engine import BaseEngine, Engine
 from tensorkiln.runtime.interface import decode_outputs
 from tensorkiln.runtime.outputs import Outputs
-from tensorkiln.runtime.planning import BaseEngine
-from tensorkiln.runtime.pool import ThreadPool
 from tensorkiln.runtime.runner.batching import Batching
 from tensorkiln.runtime.runner.queue import Request
 from tensorkiln.runtime.runner.scheduler import Execute, Replica
 from tensorkiln.runtime.runner.tasks import Task, without_frames
+from tensorkiln.runtime.worker_threads import ThreadPool
 
 
 def replicas_of(
@@ -31,8 +30,8 @@ def replicas_of(
         return [
             partial(_on_cpu, engine, batching, x) for x in place_replicas(places, engine.threads)
         ]
+    from tensorkiln.runtime.gpu.discovery import open_device
     from tensorkiln.runtime.gpu.engine import GpuEngine
-    from tensorkiln.runtime.gpu.finding import open_device
 
     assert isinstance(engine, GpuEngine)
     gpus = map(open_device, place_on_gpus(places, engine.image.target))

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from tensorkiln.binding import bind_sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import KilnError
+from tensorkiln.runtime.aliasing import refuse_overlaps
 from tensorkiln.runtime.arguments import callers_arrays, input_arrays, output_arrays
+from tensorkiln.runtime.engine import MAX_PLANS
 from tensorkiln.runtime.image import Image
 from tensorkiln.runtime.interface import check_out, encode_inputs
-from tensorkiln.runtime.planning import MOST_PLANS
 from tensorkiln.runtime.runner.batching import Batching, Shapes
 from tensorkiln.runtime.runner.queue import Request
-from tensorkiln.runtime.sharing import refuse_overlaps
 from tensorkiln.symbolic import evaluate, symbols_of
 
 
@@ -37,7 +37,7 @@ class Admission:
     def __init__(self, image: Image, batching: Batching | None) -> None:
         self._image, self._batching = image, batching
         self._ports: Image | Batching = batching or image
-        self._form = lru_cache(MOST_PLANS)(lambda shapes: _form(image, batching, shapes))
+        self._form = lru_cache(MAX_PLANS)(lambda shapes: _form(image, batching, shapes))
 
     def request(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None) -> Request:
         """It has failed already if its arguments are wrong."""

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
 from tensorkiln.ops import activations
-from tensorkiln.ops.rules import check, require_same_shape
+from tensorkiln.ops.type_rules import check, require_same_shape
 from tensorkiln.tensor.layers.activations import log_softmax
 from tensorkiln.tensor.layers.base import Base, per_channel
 

@@ -6,7 +6,7 @@ from typing import Any, Self, cast
 
 from tensorkiln import ops
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check, require_same_shape
+from tensorkiln.ops.type_rules import check, require_same_shape
 from tensorkiln.symbolic import maximum, product
 from tensorkiln.tensor.layers.base import Base, Sizes, as_tuple, per_channel
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.tensor.layers.activations import draws_for, dropped
 from tensorkiln.tensor.layers.base import Base
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
-from tensorkiln.ops import Window, pools
-from tensorkiln.ops.rules import check
+from tensorkiln.ops import Window, pooling
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Shape, maximum, product
 from tensorkiln.tensor.layers.base import Base, Sizes, as_tuple, per_channel
 
@@ -75,7 +75,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
             window = _window(kernel, kernel if stride is None else stride, dilation, padding)
 
             def pool(images: Node) -> Node:
-                reach = pools.rounded_up(images, window) if ceil_mode else window
+                reach = pooling.rounded_up(images, window) if ceil_mode else window
                 return ops.pool(images, "maximum", **vars(reach))
 
             return _pooled(x, window, pool)
@@ -104,8 +104,8 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
             counted = window.pads if count_include_pad else ((0, 0),) * len(kernel)
 
             def pool(images: Node) -> Node:
-                reach = pools.rounded_up(images, window) if ceil_mode else window
-                return pools.average(images, reach, counted)
+                reach = pooling.rounded_up(images, window) if ceil_mode else window
+                return pooling.average(images, reach, counted)
 
             return _pooled(x, window, pool)
 

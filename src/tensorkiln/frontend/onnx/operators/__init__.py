@@ -27,11 +27,20 @@ __all__ = [
 
 # The commonest first. One family has all the versions of an operator.
 FAMILIES = (
-    *("arithmetic", "activations", "products", "shapes", "sources", "windows", "reductions"),
-    *("norms", "casts", "slicing", "indexing", "pieces", "padding", "quantization", "selection"),
-    *("resize", "scattering", "attention", "control", "subgraphs", "transposed_conv", "einsum"),
-    *("recurrence", "sequences", "optionals", "microsoft", "ml", "maps", "columns", "text"),
-    *("ngrams", "randomness", "grid_sample", "regions", "suppression", "signals", "determinants"),
+    *("arithmetic", "activations", "gemm", "shapes", "sources", "conv_pool", "reductions"),
+    *(
+        "norms",
+        "casts",
+        "slicing",
+        "gather",
+        "split_to_sequence",
+        "padding",
+        "quantization",
+        "selection",
+    ),
+    *("resize", "scatter", "attention", "control", "subgraphs", "transposed_conv", "einsum"),
+    *("rnn", "sequences", "optionals", "microsoft", "ml", "maps", "im2col", "text"),
+    *("ngrams", "randomness", "grid_sample", "roi", "nms", "fft", "determinants"),
     *("gguf", "optimizers", "linear_attention", "experimental"),
 )
 

@@ -11,7 +11,7 @@ from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank, like, repeat
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Shape
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.registry import Ints
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.report import FreeSizeError
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Shape, require_equal
 
 

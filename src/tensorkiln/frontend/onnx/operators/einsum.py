@@ -8,7 +8,7 @@ from tensorkiln import ops
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, broadcast, product
 
 Labels = list[str]  # a letter for each axis, or "-1", "-2" and so on for those of an ellipsis

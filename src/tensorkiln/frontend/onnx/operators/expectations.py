@@ -2,7 +2,7 @@
 
 from tensorkiln import ops
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check, require_same_shape
+from tensorkiln.ops.type_rules import check, require_same_shape
 from tensorkiln.symbolic import Dim, Shape, format_shape, prove_below, require_equal
 
 

@@ -10,7 +10,7 @@ from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.frontend.onnx.operators.slicing import slice_
 from tensorkiln.graph import Node
 from tensorkiln.ops import activations
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 
 @converts("Affine")

@@ -15,7 +15,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Node, symbols_in
-from tensorkiln.ops.folding import MOST_SYMBOLIC_ELEMENTS
+from tensorkiln.ops.folding import MAX_SYMBOLIC_ELEMENTS
 from tensorkiln.symbolic import Condition, Dim, bounds, maximum, require_at_most
 
 DEEPEST_CHAIN = 12
@@ -61,7 +61,7 @@ class _Chain:
         self._seen: dict[Node, Array] = {}
 
     def ratios(self, node: Node, depth: int) -> Array:
-        is_small = isinstance(node.size, int) and node.size <= MOST_SYMBOLIC_ELEMENTS
+        is_small = isinstance(node.size, int) and node.size <= MAX_SYMBOLIC_ELEMENTS
         if not (depth and is_small and node.dtype in (dtypes.float32, dtypes.float64)):
             raise _InexactError
         if node not in self._seen:

@@ -10,13 +10,13 @@ from tensorkiln.frontend.onnx.operators.common import as_float, check_float, che
 from tensorkiln.frontend.onnx.operators.interpolation import cubic, triangle
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim
 
 Mode = Literal["nearest", "linear", "bilinear", "cubic", "bicubic"]
 Padding = Literal["zeros", "border", "reflection"]
 
-MOST_SPATIAL_AXES = 4  # the number of gathers is exponential in them
+MAX_SPATIAL_AXES = 4  # the number of gathers is exponential in them
 
 
 class _Tap(NamedTuple):
@@ -39,8 +39,8 @@ def grid_sample(
     check_rank(x, at_least=3)
     rank = x.rank - 2
     check(grid.rank == x.rank, "the image and the grid must have one rank")
-    if rank > MOST_SPATIAL_AXES:
-        raise UnsupportedError(f"GridSample in more than {MOST_SPATIAL_AXES} dimensions")
+    if rank > MAX_SPATIAL_AXES:
+        raise UnsupportedError(f"GridSample in more than {MAX_SPATIAL_AXES} dimensions")
     grid = ops.reshape(grid, (x.shape[0], *grid.shape[1:-1], rank))
 
     taps_by_axis = []

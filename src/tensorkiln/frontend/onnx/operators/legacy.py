@@ -27,7 +27,7 @@ from tensorkiln.frontend.onnx.operators.registry import (
 )
 from tensorkiln.frontend.onnx.protos import TensorProto
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 # Attributes that don't change what inference gives. Any operator may have `consumed_inputs`, a
 # hint for working in place.

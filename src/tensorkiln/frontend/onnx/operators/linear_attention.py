@@ -8,12 +8,12 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators.activations import swish
 from tensorkiln.frontend.onnx.operators.attention import merge_heads, share_heads, split_heads
 from tensorkiln.frontend.onnx.operators.common import check_float, like
+from tensorkiln.frontend.onnx.operators.conv_pool import add_bias
 from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.frontend.onnx.operators.widening import narrowed, widened
-from tensorkiln.frontend.onnx.operators.windows import add_bias
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Symbol, maximum, minimum, product
 
 

@@ -8,7 +8,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.frontend.onnx.operators.common import along
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.strings import StringTable
 
 MISSING = -1  # as an index, it picks a default that was put at the end of a table

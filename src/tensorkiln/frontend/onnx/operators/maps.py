@@ -12,7 +12,7 @@ from tensorkiln.frontend.onnx.operators.registry import (
 )
 from tensorkiln.frontend.onnx.values import Map, Rows
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 Strings = tuple[str, ...]
 

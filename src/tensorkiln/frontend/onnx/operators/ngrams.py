@@ -9,7 +9,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.frontend.onnx.operators import lookup
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 LONGEST_NGRAM = 256
 

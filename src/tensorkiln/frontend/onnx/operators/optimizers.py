@@ -7,7 +7,7 @@ from tensorkiln import ops
 from tensorkiln.frontend.onnx.operators.common import as_scalar
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 
 def _update_each(

@@ -8,7 +8,7 @@ from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.common import as_scalar, distinct_axes
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check, check_same_dtype
+from tensorkiln.ops.type_rules import check, check_same_dtype
 from tensorkiln.symbolic import Dim, Shape, maximum
 
 Mode = Literal["constant", "edge", "reflect", "wrap"]

@@ -7,11 +7,11 @@ from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.casts import converted
 from tensorkiln.frontend.onnx.operators.common import along, as_scalar, like, repeat
+from tensorkiln.frontend.onnx.operators.conv_pool import AutoPad, add_bias, conv
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.frontend.onnx.operators.widening import narrowed
-from tensorkiln.frontend.onnx.operators.windows import AutoPad, add_bias, conv
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import ceil_div
 
 Formula = Callable[[Node, Node, Node | None], Node]  # of a tensor, its scale and its zero point

@@ -10,7 +10,7 @@ from tensorkiln.frontend.onnx.operators.common import as_float, as_scalar
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.reductions import Combiner
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 Reduction = Callable[[Node, Ints], Node]  # keeps the axes, with size 1
 

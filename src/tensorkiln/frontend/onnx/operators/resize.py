@@ -15,7 +15,7 @@ from tensorkiln.frontend.onnx.operators.common import along, as_float, distinct_
 from tensorkiln.frontend.onnx.operators.interpolation import cubic, triangle
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum, prove_at_most
 
 Mode = Literal["nearest", "linear", "cubic"]
@@ -32,7 +32,7 @@ Transform = Literal[
 ]
 
 # Antialiasing widens the filter as much as the axis shrinks. More taps than this get a loop.
-MOST_UNROLLED_TAPS = 8
+MAX_UNROLLED_TAPS = 8
 # A scale from data is measured in steps of one over this, which hold any float32 from 1/512 up.
 SCALE_STEPS = 1 << 32
 
@@ -277,7 +277,7 @@ def _sample(x: Node, stretch: _Stretch, at: Node, method: _Method) -> Node:
 
     taps, weights = _filter(stretch, at, method)
     tables, count = (inside(taps), ops.cast(weights, x.dtype)), taps.shape[0]
-    if not isinstance(count, int) or count > MOST_UNROLLED_TAPS:
+    if not isinstance(count, int) or count > MAX_UNROLLED_TAPS:
         return ops.reduce(weighted(*tables), "add", [axis], keepdims=False)
     rows = ([ops.squeeze(ops.narrow(t, 0, k, 1), [0]) for t in tables] for k in range(count))
     return functools.reduce(ops.add, (weighted(*row) for row in rows))

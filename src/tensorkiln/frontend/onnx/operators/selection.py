@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.common import check_rank
 from tensorkiln.frontend.onnx.operators.expectations import count
-from tensorkiln.frontend.onnx.operators.indexing import gather_elements
+from tensorkiln.frontend.onnx.operators.gather import gather_elements
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import product
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx import flow, packing
+from tensorkiln.frontend.onnx import flow, packed_sequences
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.common import as_scalar
 from tensorkiln.frontend.onnx.operators.registry import Subgraph, converts
@@ -18,7 +18,7 @@ from tensorkiln.frontend.onnx.values import (
     describe_type,
 )
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Symbol, clamp
 
 # A list has a node for each tensor, and mapping over it copies the body as often.
@@ -48,9 +48,9 @@ def _place_of(position: Node, length: Dim) -> Dim:
 def _item(sequence: Tensors, place: Dim) -> Tensor:
     if isinstance(sequence, Listed) and isinstance(place, int):
         return sequence.items[place]
-    packed = packing.pack(sequence)
+    packed = packed_sequences.pack(sequence)
     check(packed.outlines != (), "the sequence is empty")
-    return packing.settled(Unranked(packing.cut(packed, place, place + 1)))
+    return packed_sequences.settled(Unranked(packed_sequences.cut(packed, place, place + 1)))
 
 
 @converts("SequenceEmpty")
@@ -64,7 +64,7 @@ def construct(*items: Tensor) -> Tensors:
     plain = tuple(item for item in items if isinstance(item, Node))
     if len(plain) == len(items):
         return Listed(plain[0].dtype, plain)
-    return packing.joined(*map(packing.pack, items))
+    return packed_sequences.joined(*map(packed_sequences.pack, items))
 
 
 @converts("SequenceLength")
@@ -89,9 +89,12 @@ def insert(sequence: Tensors, item: Tensor, position: Node | None = None) -> Ten
         items = sequence.items
         check(0 <= place <= len(items), f"the position is out of range for {count} tensors")
         return Listed(item.dtype, (*items[:place], item, *items[place:]))
-    packed = packing.pack(sequence)
-    before, after = packing.cut(packed, 0, place), packing.cut(packed, place, count)
-    return packing.joined(before, packing.pack(item), after)
+    packed = packed_sequences.pack(sequence)
+    before, after = (
+        packed_sequences.cut(packed, 0, place),
+        packed_sequences.cut(packed, place, count),
+    )
+    return packed_sequences.joined(before, packed_sequences.pack(item), after)
 
 
 @converts("SequenceErase")
@@ -100,8 +103,10 @@ def erase(sequence: Tensors, position: Node | None = None) -> Tensors:
     place = _place_of(ops.dims(-1) if position is None else position, count)
     if isinstance(sequence, Listed) and isinstance(place, int):
         return Listed(sequence.dtype, sequence.items[:place] + sequence.items[place + 1 :])
-    packed = packing.pack(sequence)
-    return packing.joined(packing.cut(packed, 0, place), packing.cut(packed, place + 1, count))
+    packed = packed_sequences.pack(sequence)
+    return packed_sequences.joined(
+        packed_sequences.cut(packed, 0, place), packed_sequences.cut(packed, place + 1, count)
+    )
 
 
 @converts("SequenceMap")
@@ -124,7 +129,7 @@ def sequence_map(first: Tensors, *others: Tensor | Tensors, body: Subgraph) -> S
         grown = zip(state, call(trip, may_run_never=True), strict=True)
         return [insert(sequence, x) for sequence, x in grown if isinstance(sequence, Tensors)]
 
-    nothing: list[Value] = [packing.empty(dtype_of(code)) for code in body.output_types]
+    nothing: list[Value] = [packed_sequences.empty(dtype_of(code)) for code in body.output_types]
     if count == 0:
         return nothing
     return flow.repeat(step, nothing, limit=count, appended=range(len(nothing)))
@@ -133,6 +138,6 @@ def sequence_map(first: Tensors, *others: Tensor | Tensors, body: Subgraph) -> S
 def _with_length(sequence: Tensors, count: Dim) -> Tensors:
     if _length(sequence) == count:
         return sequence
-    packed = packing.pack(sequence)
+    packed = packed_sequences.pack(sequence)
     table = ops.reshape(packed.table, ops.with_size(packed.table.shape, 0, count))
     return Packed(packed.elements, table, packed.outlines)

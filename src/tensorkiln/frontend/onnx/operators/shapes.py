@@ -12,8 +12,8 @@ from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.frontend.onnx.values import Value
 from tensorkiln.graph import Measured, Node
-from tensorkiln.ops.rules import check, check_same_dtype
-from tensorkiln.signature import MOST_PACKED_AXES
+from tensorkiln.ops.type_rules import check, check_same_dtype
+from tensorkiln.signature import MAX_PACKED_AXES
 from tensorkiln.symbolic import (
     Dim,
     Shape,
@@ -25,7 +25,7 @@ from tensorkiln.symbolic import (
     symbols_of,
 )
 
-MOST_DOUBTFUL_AXES = 4  # each doubles the branches of a Squeeze without axes
+MAX_DOUBTFUL_AXES = 4  # each doubles the branches of a Squeeze without axes
 
 
 @converts("Reshape")
@@ -106,7 +106,7 @@ def squeeze_by_attribute(x: Node, *, axes: Ints | None = None, rank_may_vary: bo
     if axes is None:
         x = ops.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
         doubtful = [axis for axis, size in enumerate(x.shape) if _is_one(size) != 0]
-        if rank_may_vary and len(doubtful) <= MOST_DOUBTFUL_AXES and x.rank <= MOST_PACKED_AXES:
+        if rank_may_vary and len(doubtful) <= MAX_DOUBTFUL_AXES and x.rank <= MAX_PACKED_AXES:
             return _without_ones(x, doubtful)
         rule = "without axes, no size that varies may be 1, which would change the rank (pin it)"
         return ops.requiring(x, require_equal(sum(map(_is_one, x.shape)), 0, rule))

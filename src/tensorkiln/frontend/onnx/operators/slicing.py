@@ -9,7 +9,7 @@ from tensorkiln.frontend.onnx.operators.common import distinct_axes
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.graph.node import LARGEST_MEASURED
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Shape, ceil_div, clamp, maximum, minimum, require_equal
 
 # No axis is this long, so a bound past it is off the end. Exporters write the extremes of int64.

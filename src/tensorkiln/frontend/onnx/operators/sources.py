@@ -12,7 +12,7 @@ from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.common import as_scalar
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check, check_same_dtype
+from tensorkiln.ops.type_rules import check, check_same_dtype
 from tensorkiln.symbolic import Dim, Expr, ceil_div, maximum
 
 _MUST_BE_FINITE = "its bounds must be finite"

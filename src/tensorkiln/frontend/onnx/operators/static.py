@@ -14,8 +14,8 @@ from tensorkiln.frontend.onnx.operators.dynamic import length_of
 from tensorkiln.frontend.onnx.operators.registry import Ints
 from tensorkiln.frontend.onnx.report import FreeSizeError
 from tensorkiln.graph import Node, symbols_in
-from tensorkiln.ops.folding import MOST_SYMBOLIC_ELEMENTS
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.folding import MAX_SYMBOLIC_ELEMENTS
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Expr, Shape
 
 LONGEST_OPERAND = 1 << 16
@@ -71,7 +71,7 @@ def partly_known(node: Node, what: str) -> tuple[Any, ...]:
 def _search(node: Node, depth: int, seen: dict[Node, Array | None]) -> Array | None:
     """An array of objects, unless the node is too large to be a list of sizes."""
     shape = tuple(size for size in node.shape if isinstance(size, int))
-    if shape != node.shape or math.prod(shape) > MOST_SYMBOLIC_ELEMENTS:
+    if shape != node.shape or math.prod(shape) > MAX_SYMBOLIC_ELEMENTS:
         return None
     if (value := ops.known(node)) is not None:
         return value.astype(object)

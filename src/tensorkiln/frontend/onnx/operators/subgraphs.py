@@ -14,7 +14,7 @@ from tensorkiln.frontend.onnx.operators.registry import Ints, Subgraph, converts
 from tensorkiln.frontend.onnx.values import Value, describe_type
 from tensorkiln.graph import Node
 from tensorkiln.graph.node import LARGEST_MEASURED
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Symbol
 
 

@@ -10,7 +10,7 @@ from tensorkiln.graph import Node
 from tensorkiln.hostcalls.images import import_pillow
 from tensorkiln.hostcalls.patterns import compile_pattern
 from tensorkiln.hostcalls.text import change_case
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 ASCII_LOCALES = ("C", "POSIX")
 

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from tensorkiln import ops
-from tensorkiln.frontend.onnx.operators.registry import Ints, converts
-from tensorkiln.frontend.onnx.operators.windows import (
+from tensorkiln.frontend.onnx.operators.conv_pool import (
     AutoPad,
     add_bias,
     conv_by_taps,
@@ -15,9 +14,10 @@ from tensorkiln.frontend.onnx.operators.windows import (
     split_padding,
     with_kernel,
 )
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, maximum, minimum
 
 

@@ -4,12 +4,12 @@ Where its schemas are silent, an operator means what ONNX Runtime's CPU provider
 """
 
 from tensorkiln.frontend.onnx.operators.microsoft import (  # noqa: F401
-    attention,
-    blocks,
-    experts,
     fused,
     gates,
-    grouped_attention,
-    norms,
+    group_query_attention,
+    matmul_nbits,
+    moe,
+    multi_head_attention,
     quantized,
+    skip_norms,
 )

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators import activations, products, windows
+from tensorkiln.frontend.onnx.operators import activations, conv_pool, gemm
 from tensorkiln.frontend.onnx.operators.common import check_rank, like
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 # Each function, and the names under which it takes its parameters.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[str, ...]]] = {
@@ -81,7 +81,7 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Floats = (),
-    auto_pad: windows.AutoPad = "NOTSET",
+    auto_pad: conv_pool.AutoPad = "NOTSET",
     dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
@@ -90,7 +90,7 @@ def fused_conv(
 ) -> Node:
     function, names = _activation(activation)
     check(len(activation_params) >= len(names), f"{activation} needs {len(names)} parameters")
-    y = windows.conv(
+    y = conv_pool.conv(
         x,
         weights,
         bias,
@@ -122,7 +122,7 @@ def fused_gemm(
     check(activation != "Clip", "it has no attributes for the bounds of a Clip")
     function, names = _activation(activation)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    y = products.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = gemm.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     return function(y, **{name: given[name] for name in names if given[name] is not None})
 
 

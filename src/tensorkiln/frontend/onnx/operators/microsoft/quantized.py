@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.operators import activations, recurrence, windows
+from tensorkiln.frontend.onnx.operators import activations, conv_pool, rnn
 from tensorkiln.frontend.onnx.operators.common import as_scalar, check_rank, like
 from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
-from tensorkiln.frontend.onnx.operators.microsoft.norms import channels_to_back, channels_to_front
+from tensorkiln.frontend.onnx.operators.microsoft.skip_norms import (
+    channels_to_back,
+    channels_to_front,
+)
 from tensorkiln.frontend.onnx.operators.quantization import (
     dynamic_quantize,
     matmul_integer,
@@ -15,7 +18,7 @@ from tensorkiln.frontend.onnx.operators.quantization import (
 )
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import product
 
 
@@ -94,7 +97,7 @@ def average_pool(
     y_scale: Node,
     y_zero: Node | None = None,
     *,
-    auto_pad: windows.AutoPad = "NOTSET",
+    auto_pad: conv_pool.AutoPad = "NOTSET",
     ceil_mode: int = 0,
     channels_last: int = 0,
     count_include_pad: int = 0,
@@ -102,7 +105,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
-    y = windows.average_pool(
+    y = conv_pool.average_pool(
         _real(channels_to_front(x) if channels_last else x, x_scale, x_zero),
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
@@ -217,9 +220,9 @@ def lstm(
     *,
     activation_alpha: Floats = (),
     activation_beta: Floats = (),
-    activations: recurrence.Names = (),
+    activations: rnn.Names = (),
     clip: float | None = None,
-    direction: recurrence.Direction = "forward",
+    direction: rnn.Direction = "forward",
     hidden_size: int | None = None,
     input_forget: int = 0,
 ) -> Sequence[Node]:
@@ -230,7 +233,7 @@ def lstm(
         scale, zero = (ops.unsqueeze(p, [1, 2] if p.rank == 1 else [1]) for p in parameters)
         return ops.swap_last(real_values(weights, scale, zero))
 
-    return recurrence.lstm(
+    return rnn.lstm(
         x,
         real(w, w_scale, w_zero),
         real(r, r_scale, r_zero),

@@ -12,7 +12,7 @@ from tensorkiln.frontend.onnx.operators.common import check_rank, like
 from tensorkiln.frontend.onnx.operators.ml.scores import Strings, class_labels
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import product
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.dtypes import Array
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 
 class Mode(IntEnum):

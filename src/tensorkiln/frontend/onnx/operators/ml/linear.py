@@ -5,7 +5,7 @@ from tensorkiln.frontend.onnx.operators.ml import scores
 from tensorkiln.frontend.onnx.operators.ml.scores import Strings, Transform
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 
 def affine(x: Node, coefficients: Floats, intercepts: Floats, targets: int) -> Node:

@@ -12,15 +12,15 @@ from tensorkiln.frontend.onnx.operators.ml.linear import affine
 from tensorkiln.frontend.onnx.operators.ml.scores import Strings, Transform
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Symbol
 
 Kernel = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
 
 # libsvm stops coupling well short of convergence, so agreeing with it means stopping where it does.
-MOST_SWEEPS = 100
+MAX_SWEEPS = 100
 TOLERANCE = 0.005
-LEAST_PROBABILITY = 1e-7
+MIN_PROBABILITY = 1e-7
 
 
 def _similarities(x: Node, vectors: Array, kernel: Kernel, parameters: Floats) -> Node:
@@ -96,7 +96,7 @@ def svm_classifier(
         check(len(prob_a) == len(prob_b) == len(rho), "prob_a and prob_b must be as long as rho")
         slope, offset = (ops.constant(each, dtypes.float32) for each in (prob_a, prob_b))
         odds = ops.sigmoid(-(margins * slope + offset))
-        odds = ops.clip(odds, LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+        odds = ops.clip(odds, MIN_PROBABILITY, 1 - MIN_PROBABILITY)
         # A row that has settled stays as it is, however long the others take.
         margins = ops.rowwise(ops.swap_last(_couple(_standings(odds, classes), classes)), odds)
     elif classes == 2:
@@ -154,7 +154,7 @@ def _couple(odds: Node, classes: int) -> Node:
         return [goes_on, ops.where(is_unsettled, better, p)]
 
     start = [ops.constant(True), ops.full(odds.shape[1:], 1 / classes, odds.dtype)]
-    return ops.loop(sweep, start, limit=MOST_SWEEPS, conditional=True)[1]
+    return ops.loop(sweep, start, limit=MAX_SWEEPS, conditional=True)[1]
 
 
 def _dot(a: Node, b: Node) -> Node:

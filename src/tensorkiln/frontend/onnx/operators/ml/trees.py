@@ -9,12 +9,12 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.frontend.onnx.operators.common import check_float
 from tensorkiln.frontend.onnx.operators.ml import scores
-from tensorkiln.frontend.onnx.operators.ml.descent import Aggregate, evaluate
 from tensorkiln.frontend.onnx.operators.ml.forest import Forest, Mode, Weights, plain_forest
 from tensorkiln.frontend.onnx.operators.ml.scores import Strings, Transform
+from tensorkiln.frontend.onnx.operators.ml.tree_traversal import Aggregate, evaluate
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.rules import check
+from tensorkiln.ops.type_rules import check
 
 
 def _columns(prefix: str, *attributes: Sequence[Any] | Array) -> list[Array]:

@@ -1,0 +1,234 @@
+"""The heart of matmul, convolution and attention: multiplying a block, a register tile at a time.
+
+It is emitted once for a whole model, and every kernel calls it. The left operand is read where it
+lies, through a table of row addresses. Each row has one or more *taps*, runs of `depth` elements:
+a matmul has one, and a convolution has one for each position of its window. The right operand is
+in panels, [panel][tap][depth][width].
+
+Every sum is one chain of multiply-adds from the first element to the last, whichever tile or block
+it falls in. A row's result therefore depends on neither its neighbours nor the thread count.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from tensorkiln import dtypes
+from tensorkiln.backends.cpu.blocking import RowTiles, sum_passes
+from tensorkiln.backends.cpu.microkernels import TILE_ROWS, UNROLL, Tiling
+from tensorkiln.loops import Builder, Function, Value, pointer_to
+from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum
+from tensorkiln.targets import CACHE_LINE
+
+# A lone tile is bound by memory. It fetches this many bytes ahead in the panels that it is reading.
+STREAMING_LEAD = 512
+
+
+class Left(NamedTuple):
+    """`table[tap * rows + row]` is the address of `depth` elements."""
+
+    table: Value
+    rows: Dim
+    taps: Dim
+    depth: Dim
+
+
+class Right(NamedTuple):
+    first: Value
+    panel_stride: Dim
+    panels: Dim
+
+
+class Sums(NamedTuple):
+    first: Value
+    row_stride: Dim
+
+
+def multiply(b: Builder, tiling: Tiling, left: Left, right: Right, sums: Sums) -> None:
+    """Set `sums[row][column]`, for every column of the panels."""
+    b.call(_block_function(tiling), *left, *right, *sums)
+
+
+def _parameters(b: Builder, tiling: Tiling) -> tuple[Left, Right, Sums]:
+    size = b.size_parameter
+    table = b.parameter("table", pointer_to(dtypes.int64))
+    left = Left(table, size("rows"), size("taps"), size("depth"))
+    first = b.parameter("right", pointer_to(dtypes.carrier(tiling.stored)))
+    right = Right(first, size("panel_stride"), size("panels"))
+    return left, right, Sums(b.parameter("sums", pointer_to(tiling.dtype)), size("row_stride"))
+
+
+@cache
+def _block_function(tiling: Tiling) -> Function:
+    b = Builder(f"multiply_block_{tiling.name}")
+    (table, rows, taps, depth), (right, panel_stride, panels), sums = _parameters(b, tiling)
+    mode = b.swap_float_mode("flush")  # some processors take a hundred cycles over a subnormal
+
+    tiles = RowTiles.of(b.let, rows)
+    at_once = b.index(tiling.panels_at_once())
+    for few in reversed(range(1, TILE_ROWS)):
+        at_once = b.select(b.index(rows) <= few, tiling.panels_at_once(few), at_once)
+    # If all the panels stay in L1, a tile goes through them in one call, which short sums notice.
+    are_small = (
+        b.index(panels * panel_stride * tiling.stored.itemsize) <= tiling.target.l1_bytes // 2
+    )
+    group = b.let("group", b.select(are_small, panels, at_once))
+
+    is_alone = b.index(tiles.count) <= 1  # a lone tile has nothing to reuse, so takes one pass
+    longest = b.select(is_alone, maximum(taps * depth, 1), tiling.pass_depth)
+    tap_passes, parts = sum_passes(b.let, taps, depth, b.let("longest", longest, low=1))
+    # While several tiles work on one panel, each fetches its share of the next from memory.
+    pace = b.let("pace", tiling.line_bytes // tiles.count)
+
+    with b.range(tap_passes.count, name="tap_pass") as tap_pass, b.range(parts.count) as part:
+        (tap, count), (skipped, length) = (
+            tap_passes.piece(b.let, tap_pass),
+            parts.piece(b.let, part),
+        )
+        done = b.let("done", tap * tiling.lines_per_tap(depth) + skipped)
+        steps = b.let("steps", count * tiling.lines_per_tap(length))
+        is_last_pass = b.index(done + steps) >= taps * tiling.lines_per_tap(depth)
+        after_pass = b.select(is_last_pass, panels * panel_stride, (done + steps) * tiling.width)
+        with b.range(ceil_div(panels, group), name="group") as number:
+            panel = b.let("panel", number * group)
+            here = b.let("here", panel * panel_stride + done * tiling.width)
+            upcoming = b.select(
+                b.below(panel + group, panels), here + group * panel_stride, after_pass
+            )
+            upcoming = b.select(is_alone, here + STREAMING_LEAD // tiling.stored.itemsize, upcoming)
+            ahead = b.address(b.offset(right, b.let("upcoming", upcoming)))
+            with b.range(tiles.count, name="tile") as tile:
+                row, height = tiles.piece(b.let, tile)
+                corner = b.offset(sums.first, row * sums.row_stride + panel * tiling.width)
+                b.call(
+                    _tile_address(b, tiling, b.index(height)),
+                    *Left(b.offset(table, tap * rows + row), rows, count, length),
+                    *Right(b.offset(right, here), panel_stride, minimum(group, panels - panel)),
+                    *Sums(corner, sums.row_stride),
+                    *(skipped, done, ahead + tile * pace * steps, pace),
+                )
+    b.swap_float_mode(mode)
+    return b.function
+
+
+def _tile_address(b: Builder, tiling: Tiling, rows: Value) -> Value:
+    address = b.address_of(_tile_function(tiling, TILE_ROWS))
+    for few in range(1, TILE_ROWS):
+        address = b.select(rows.equals(few), b.address_of(_tile_function(tiling, few)), address)
+    return address
+
+
+@cache
+def _tile_function(tiling: Tiling, rows: int) -> Function:
+    """Continues the sums of a tile's rows over some panels.
+
+    It starts `skipped` elements into each run, when `done` lines of the panels are behind. For each
+    line that it reads, it prefetches `pace` more bytes from the address `ahead`.
+    """
+    b = Builder(f"multiply_{rows}_rows_{tiling.name}")
+    left, right, sums = _parameters(b, tiling)
+    skipped, done = b.size_parameter("skipped"), b.size_parameter("done")
+    ahead, pace = b.pointer(b.parameter("ahead"), dtypes.uint8), b.size_parameter("pace")
+    is_scaled = tiling.packing == "blocks"
+    lines = tiling.lines_per_tap(left.depth)
+
+    def emit(first_panel: Dim, panels: int, unroll: int) -> None:
+        tile = _Tile(b, tiling, rows, right, sums, first_panel, panels)
+        with b.when(b.index(done) > 0):
+            tile.restore()
+        with b.range(left.taps, name="tap") as tap:
+            addresses = (b.load(left.table, tap * left.rows + row) for row in range(rows))
+            runs = [b.offset(b.pointer(address, tiling.dtype), skipped) for address in addresses]
+            if is_scaled:
+                tile.set_aside()
+            count = lines - is_scaled
+            with b.range(count // unroll, name="k") as k:
+                for i in range(unroll):
+                    tile.add_line(runs, unroll * k + i, tap * lines + unroll * k + i)
+                    b.keep_order()  # or LLVM loads the next line early, and spills sums for it
+                # Tall tiles share the fetching with others, but short ones are alone.
+                covered = unroll * tiling.line_bytes // (2 if rows > TILE_ROWS // 2 else 1)
+                for panel in range(panels):
+                    start = panel * right.panel_stride * tiling.stored.itemsize
+                    for skip in range(0, covered, CACHE_LINE):
+                        b.prefetch(ahead, start + (tap * lines + unroll * k) * pace + skip)
+            if count % unroll != 0:
+                with b.range(count, start=count // unroll * unroll, name="k") as k:
+                    tile.add_line(runs, k, tap * lines + k)
+            if is_scaled:
+                tile.scale_and_rejoin(tap * lines + count)
+        tile.save()
+
+    wide = tiling.panels_at_once(rows)
+    unroll = 1 if is_scaled else max(UNROLL // wide, CACHE_LINE // tiling.line_bytes, 1)
+    with b.range(right.panels // wide, name="group") as group:
+        emit(group * wide, wide, unroll)
+    if wide > 1:
+        with b.range(right.panels, start=right.panels // wide * wide, name="panel") as panel:
+            emit(panel, 1, unroll=1)
+    return b.function
+
+
+class _Tile:
+    """Sums that are held in registers: a vector for each row and column."""
+
+    def __init__(
+        self,
+        b: Builder,
+        tiling: Tiling,
+        rows: int,
+        right: Right,
+        sums: Sums,
+        first: Dim,
+        panels: int,
+    ) -> None:
+        self.b, self.tiling = b, tiling
+        lanes, width = tiling.lanes, tiling.width
+        starts = (b.offset(right.first, (first + n) * right.panel_stride) for n in range(panels))
+        self.columns = [(start, n) for start in starts for n in range(0, width, lanes)]
+        self.homes = [
+            b.offset(sums.first, row * sums.row_stride + first * width) for row in range(rows)
+        ]
+        cells = [(row, column) for row in range(rows) for column in range(len(self.columns))]
+        # Whichever operand is smaller stays in registers while the other streams past.
+        if rows < len(self.columns):
+            cells.sort(key=lambda cell: cell[1])
+        self.totals = {cell: b.variable(b.constant(0, tiling.dtype, lanes)) for cell in cells}
+
+    def _home(self, row: int, column: int) -> tuple[Value, Dim]:
+        return self.homes[row], self.b.lanes(column * self.tiling.lanes, self.tiling.lanes)
+
+    def _stored(self, column: int, line: Dim) -> Value:
+        panel, first = self.columns[column]
+        return self.b.load(panel, self.b.lanes(line * self.tiling.width + first, self.tiling.lanes))
+
+    def restore(self) -> None:
+        for cell, total in self.totals.items():
+            total.set(self.b.load(*self._home(*cell)))
+
+    def save(self) -> None:
+        for cell, total in self.totals.items():
+            self.b.store(*self._home(*cell), total.get())
+
+    def add_line(self, runs: list[Value], position: Dim, line: Dim) -> None:
+        """Multiply a line of the panels by the elements at its position in the rows' runs."""
+        b, tiling = self.b, self.tiling
+        for step in range(tiling.steps_per_line):
+            lefts: dict[int, Value] = {}
+            rights: dict[int, Value] = {}
+            for (row, column), total in self.totals.items():
+                if row not in lefts:
+                    lefts[row] = b.load(runs[row], position * tiling.steps_per_line + step)
+                if column not in rights:
+                    rights[column] = tiling.widen(b, self._stored(column, line), step)
+                total.set(tiling.multiply_add(b, lefts[row], rights[column], total.get()))
+
+    def set_aside(self) -> None:
+        """A block is summed on its own, so that its scale is applied once."""
+        self.save()
+        for total in self.totals.values():
+            total.set(0)
+
+    def scale_and_rejoin(self, line: Dim) -> None:
+        for (row, column), total in self.totals.items():
+            scale = self.b.bitcast(self._stored(column, line), self.tiling.dtype)
+            total.set(self.b.fma(total.get(), scale, self.b.load(*self._home(row, column))))

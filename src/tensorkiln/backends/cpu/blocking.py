@@ -1,0 +1,156 @@
+"""How each template cuts its work into blocks, to suit the caches and the number of threads.
+
+This is only arithmetic. It takes numbers as well as symbols, so it is tested apart from the
+kernels, at every size and for every processor.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorkiln.backends.cpu.microkernels import TILE_ROWS, UNROLL, Tiling
+from tensorkiln.backends.cpu.partitions import Let, Partition, Piece, evened
+from tensorkiln.symbolic import Dim, ceil_div, hint, maximum, minimum, round_up
+
+# A block's rows are read again for each block of columns, so that has many, and several tiles.
+BLOCK_COLUMNS, MIN_BLOCK_UNITS = 128, 3
+# With several tasks each, threads that fall behind can be helped out by the others.
+TASKS_PER_THREAD = 4
+# A lone tile of rows only streams its weights, which goes best in fewer and wider blocks.
+LONE_TASKS_PER_THREAD, LONE_WIDENING = 2, 4
+
+MAX_GEMV_COLUMNS = 1024  # in a task, whose sums then stay in L1
+
+# Packing a head costs as much as a dozen queries, so a task takes many if there are heads to spare.
+MAX_TASK_QUERIES = 512
+BLOCK_QUERIES = 8 * TILE_ROWS
+
+# Each of Winograd's weights is used once for every tile of a block. Fewer would wait on them.
+MIN_WINOGRAD_TILES = 3 * TILE_ROWS
+
+MAX_BAND_CHANNELS = 192  # with more, a band that fits in the cache would have too few rows
+
+
+class Blocks(NamedTuple):
+    rows: Partition
+    columns: Partition
+
+
+def matmul_blocks(
+    tiling: Tiling, batch: Dim, rows: Dim, columns: Dim, taps: int, depth: Dim, threads: Dim
+) -> Blocks:
+    """A task multiplies a block of rows by a block of columns, and finishes it in the cache."""
+    unit = tiling.panels_at_once() * tiling.width  # columns are shared out in whole tiles
+    units = ceil_div(columns, unit)
+    max_units = minimum(units, max(BLOCK_COLUMNS // unit, MIN_BLOCK_UNITS))
+    max_rows = _max_block_rows(tiling, taps, max(hint(depth), 1), hint(max_units) * unit)
+    is_lone = 1 - minimum(rows // (TILE_ROWS + 1), 1)
+    max_units = minimum(units, max_units * (1 + is_lone * (LONE_WIDENING - 1)))
+    per_thread = TASKS_PER_THREAD + is_lone * (LONE_TASKS_PER_THREAD - TASKS_PER_THREAD)
+
+    row_blocks = ceil_div(rows, max_rows)
+    others = maximum(batch * row_blocks, 1)
+    wanted = maximum(ceil_div(units, max_units), ceil_div(per_thread * (threads - 1), others))
+    column_blocks = minimum(units, evened(wanted, others, threads))
+    return Blocks(
+        Partition(rows, row_blocks, minimum(rows, max_rows)),
+        Partition(columns, column_blocks, max_units * unit, unit),
+    )
+
+
+def _max_block_rows(tiling: Tiling, taps: int, depth: int, columns: int) -> int:
+    """A pass over the rows must fit in half of L2. Short sums should also still be in L1 after."""
+    target, size = tiling.target, tiling.dtype.itemsize
+    distinct = depth * (taps if tiling.packing == "blocks" else min(taps, 3))  # windows overlap
+    left_fits = target.l2_bytes // 2 // (size * max(min(distinct, tiling.pass_depth), 1))
+    # The longer the sums, the less it costs to fetch them back from L2.
+    sum_bytes = min(max(256 * depth * taps, target.l1_bytes // 2), 2 * target.l1_bytes)
+    return max(min(left_fits, sum_bytes // (size * max(columns, 1))) // TILE_ROWS, 1) * TILE_ROWS
+
+
+@dataclass(frozen=True)
+class Strides:
+    """`total` elements in `count` pieces of `step`, of which the last may be short."""
+
+    total: Dim
+    count: Dim
+    step: Dim
+
+    def piece(self, let: Let, number: Dim) -> Piece:
+        start = let("start", number * self.step)
+        return Piece(start, let("length", minimum(self.step, self.total - start)))
+
+
+def sum_passes(let: Let, taps: Dim, depth: Dim, longest: Dim) -> tuple[Strides, Strides]:
+    """A pass takes several whole taps, or else a part of one, of about `longest` elements in all.
+
+    Even an empty sum has a pass, which writes its zeros.
+    """
+
+    def cut(total: Dim, length: Dim, multiple: int) -> Strides:
+        fewest = let("fewest", maximum(ceil_div(total, length), 1))
+        step = let("step", round_up(maximum(ceil_div(total, fewest), 1), multiple))
+        # Rounding the step up may leave nothing for the last pieces, so they are counted again.
+        return Strides(total, let("passes", maximum(ceil_div(total, step), 1)), step)
+
+    return cut(taps, maximum(longest // maximum(depth, 1), 1), 1), cut(depth, longest, UNROLL)
+
+
+@dataclass(frozen=True)
+class RowTiles:
+    """They differ by one row at most, because a last tile of one row would wait on its own sums."""
+
+    count: Dim
+    short: Dim
+    taller: Dim  # how many come first with a row more
+
+    @staticmethod
+    def of(let: Let, rows: Dim) -> "RowTiles":
+        count = let("tiles", ceil_div(rows, TILE_ROWS))
+        divisor = maximum(count, 1)
+        return RowTiles(count, let("short", rows // divisor), let("taller", rows % divisor))
+
+    def piece(self, let: Let, number: Dim) -> Piece:
+        start = let("row", number * self.short + minimum(number, self.taller))
+        return Piece(start, self.short + minimum(maximum(self.taller - number, 0), 1))
+
+
+def gemv_columns(columns: Dim, unit: int, threads: Dim) -> Partition:
+    count = ceil_div(columns, MAX_GEMV_COLUMNS * threads) * threads
+    return Partition(columns, minimum(count, ceil_div(columns, unit)), MAX_GEMV_COLUMNS, unit)
+
+
+def attention_tasks(heads: Dim, queries: Dim, threads: Dim) -> Partition:
+    """Each head's queries, in enough chunks to keep the threads busy."""
+    wanted = ceil_div(2 * threads - 1, maximum(heads, 1))
+    count = maximum(ceil_div(queries, MAX_TASK_QUERIES), minimum(wanted, queries // BLOCK_QUERIES))
+    return Partition(queries, count, MAX_TASK_QUERIES)
+
+
+def attention_blocks(let: Let, queries: Dim) -> Partition:
+    return Partition(queries, let("blocks", ceil_div(queries, BLOCK_QUERIES)), BLOCK_QUERIES)
+
+
+def winograd_blocks(
+    tiling: Tiling, tiles: Dim, tile_bytes: int, chunks: Dim, threads: Dim
+) -> Blocks:
+    """Sharing out chunks of channels repeats the input's transform, so it only evens threads."""
+    fitting = tiling.target.l2_bytes // 2 // tile_bytes
+    max_tiles = max(fitting // TILE_ROWS * TILE_ROWS, MIN_WINOGRAD_TILES)
+    count = ceil_div(tiles, max_tiles)
+    parts = minimum(chunks, evened(1, count, threads))
+    return Blocks(Partition(tiles, count, max_tiles), Partition(chunks, parts, chunks))
+
+
+def band_channels(tiling: Tiling, channels: Dim) -> Strides:
+    step = hint(round_up(ceil_div(channels, ceil_div(channels, MAX_BAND_CHANNELS)), tiling.width))
+    return Strides(channels, ceil_div(channels, step), step)
+
+
+def band_rows(
+    tiling: Tiling, height: Dim, row_size: Dim, stride: int, extent: int, others: Dim, threads: Dim
+) -> Partition:
+    """The rows that a band's windows read fill a quarter of L2, at `row_size` elements each."""
+    fitting = tiling.target.l2_bytes // 4 // tiling.dtype.itemsize // maximum(row_size, 1)
+    tallest = maximum((fitting - extent) // stride + 1, extent)
+    count = minimum(evened(ceil_div(height, tallest), others, threads), height)
+    return Partition(height, count, tallest)

@@ -1,0 +1,154 @@
+"""The template for groups in which each element is made on its own."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln import ops
+from tensorkiln.backends.cpu.context import CpuContext
+from tensorkiln.backends.cpu.partitions import GRAIN, count_tasks, rows_of_task
+from tensorkiln.backends.cpu.simd import sweep, transpose
+from tensorkiln.backends.kernels.index_maps import Index, as_index, nest
+from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.graph import unflatten
+from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product, prove_below
+
+# A square repeats the group's code for each of its lines.
+MAX_NODES_TRANSPOSED = 8
+MOVING_COST = 8  # instructions' worth of time, to read a vector and write one
+
+
+@dataclass(frozen=True)
+class Walk:
+    """An order in which to visit the elements of `shape`.
+
+    Tasks share out the `outer` axes. The `vector` axes are swept as if they were one, in pieces if
+    they are long. What happens along the other axes is up to the caller, who does `depth` elements
+    of work at each step.
+    """
+
+    shape: Shape
+    outer: Sequence[int]
+    vector: Sequence[int]
+    lanes: int
+    depth: Dim = 1
+
+    def sizes(self, axes: Sequence[int]) -> Shape:
+        return tuple(self.shape[axis] for axis in axes)
+
+    @property
+    def _length(self) -> Dim:
+        return product(self.sizes(self.vector))
+
+    @property
+    def _piece(self) -> int:
+        step = 2 * self.lanes
+        return max(GRAIN // max(hint(self.depth), 1) // step, 1) * step
+
+    @property
+    def _rows(self) -> tuple[Shape, Dim]:
+        pieces = ceil_div(self._length, self._piece)
+        return (*self.sizes(self.outer), pieces), minimum(self._length, self._piece) * self.depth
+
+    @property
+    def tasks(self) -> Dim:
+        return count_tasks(*self._rows)
+
+    def steps(self, k: CpuContext) -> Iterator[dict[int, Dim]]:
+        """Emit the loops, and give the position along each outer and vector axis."""
+        with rows_of_task(k.b, k.task, *self._rows) as (*row, piece):
+            start = piece * self._piece
+            part = start, minimum(start + self._piece, self._length)
+            for step in sweep(k.b, self._length, self.lanes, part=part):
+                position = unflatten(step.position, self.sizes(self.vector))
+                yield dict(zip((*self.outer, *self.vector), (*row, *position), strict=True))
+
+
+def elementwise(k: CpuContext) -> Schedule:
+    walk, inner = _choose_walk(k)
+    cost = product(walk.shape) * (len(k.group.nodes) + MOVING_COST) // walk.lanes
+    if not inner and (axis := _axis_to_transpose(k, walk)) is not None:
+        return Schedule(_emit_squares(k, walk, axis), cost)
+    _emit(k, walk, inner)
+    return Schedule(walk.tasks, cost)
+
+
+def _emit(k: CpuContext, walk: Walk, inner: Sequence[int]) -> None:
+    for positions in walk.steps(k):
+        with nest(k.b, walk.sizes(inner)) as rest:
+            index = as_index(len(walk.shape), positions | dict(zip(inner, rest, strict=True)))
+            if room := k.output.layout.room:
+                index = ops.with_size(index, room.axis, index[room.axis] + room.filled)
+            k.store(index, {})
+
+
+def _choose_walk(k: CpuContext) -> tuple[Walk, list[int]]:
+    """Vectors run along the axis that is innermost in memory, unless it is too short for them."""
+    root, layout = k.group.root, k.output.layout
+    shape, lanes = root.shape, k.target.lanes(root.dtype)
+    if room := layout.room:
+        shape = ops.with_size(shape, room.axis, maximum(shape[room.axis] - room.filled, 0))
+    axes = [axis for axis in layout.order if shape[axis] != 1]
+    if layout.panels:
+        axes.sort(key=layout.panels.axis.__eq__)
+    cut = len(axes) - 1
+    while cut > 0 and prove_below(product(shape[axis] for axis in axes[cut:]), lanes):
+        cut -= 1
+    cut = max(cut, 0)
+    joined = Walk(shape, axes[:cut], axes[cut:], lanes)
+    if len(joined.vector) <= 1 or _is_contiguous(k, joined):
+        return joined, []
+    inner = axes[cut + 1 :]
+    return Walk(shape, axes[:cut], [axes[cut]], lanes, product(joined.sizes(inner))), inner
+
+
+def _is_contiguous(k: CpuContext, walk: Walk) -> bool:
+    trial = k.trial()
+    _emit(trial, walk, [])
+    return not any(value.op in ("gather", "scatter") for value in trial.b.function.instructions())
+
+
+def _axis_to_transpose(k: CpuContext, walk: Walk) -> int | None:
+    """An axis along which the inputs are contiguous, if they aren't along the output's."""
+    nodes, lanes = k.group.nodes, walk.lanes
+    if len(walk.vector) != 1 or k.output.layout.room or len(nodes) > MAX_NODES_TRANSPOSED:
+        return None
+    arrangements = {(k.layouts[x].order, k.layouts[x].panels) for x in (*k.group.inputs, nodes[-1])}
+    if len(arrangements) == 1 and all(node.op is not ops.TRANSPOSE for node in nodes):
+        return None
+
+    def is_contiguous_along(axis: int) -> bool:
+        trial = k.trial()
+        index: list[Dim] = [trial.b.let("i", 0, limit=size) for size in walk.shape]
+        index[axis] = trial.b.lanes(trial.b.let("vector", 0) * lanes, lanes, walk.shape[axis])
+        trial.load(k.group.root, index)
+        return not any(value.op == "gather" for value in trial.b.function.instructions())
+
+    if prove_below(walk.shape[walk.vector[0]], lanes // 2) or is_contiguous_along(walk.vector[0]):
+        return None
+    long = (axis for axis in reversed(walk.outer) if not prove_below(walk.shape[axis], lanes // 2))
+    return next(filter(is_contiguous_along, long), None)
+
+
+def _emit_squares(k: CpuContext, walk: Walk, read: int) -> Dim:
+    """Compute vectors along one axis, and store them along another. Gives the number of tasks."""
+    b, shape, lanes, (written,) = k.b, walk.shape, walk.lanes, walk.vector
+    others = [axis for axis in walk.outer if axis != read]
+    grid = (*walk.sizes(others), ceil_div(shape[written], lanes), ceil_div(shape[read], lanes))
+    with rows_of_task(b, k.task, grid, lanes * lanes) as (*rest, row, column):
+        starts = {written: row * lanes, read: column * lanes}
+
+        def lines(along: int, across: int) -> Iterator[Index]:
+            """The last comes first, so that those past the end can stand in for it harmlessly."""
+            first, size = starts[along], shape[along]
+            place = dict(zip(others, rest, strict=True)) | {along: b.lanes(first, lanes, size)}
+            with b.masked(None if size % lanes == 0 else b.lanes_below(first, lanes, size)):
+                for n in reversed(range(lanes)):
+                    i = starts[across] + n
+                    if shape[across] % lanes != 0:
+                        i = b.let("i", minimum(i, shape[across] - 1), limit=shape[across])
+                    yield as_index(len(shape), place | {across: i})
+
+        square = transpose(b, [k.load(k.group.root, index) for index in lines(read, written)][::-1])
+        for index, vector in zip(lines(written, read), reversed(square), strict=True):
+            k.store(index, {k.group.root: vector})
+    return count_tasks(grid, lanes * lanes)

@@ -1,0 +1,111 @@
+"""The templates that combine along rows: reductions, with the softmaxes and norms made of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tensorkiln import ops
+from tensorkiln.backends.cpu.context import CpuContext
+from tensorkiln.backends.cpu.elementwise import Walk
+from tensorkiln.backends.cpu.simd import Total, VectorStep, sweep, sweep_widths
+from tensorkiln.backends.kernels.index_maps import Index, as_index, nest
+from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.backends.kernels.row_operations import LONGEST_CHAIN, combiner_of, scan_row
+from tensorkiln.graph import Node
+from tensorkiln.loops import Value
+from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, prove_at_most
+
+# Four independent sums keep the adders busy, since an addition takes three or four cycles.
+UNROLL = 4
+
+
+def _walk_rows(
+    k: CpuContext, shape: Shape, row_axes: Sequence[int], lanes: int
+) -> tuple[Walk, list[int]]:
+    """The walk over rows, and the axes within a row, outermost first.
+
+    If the axis that is innermost in memory is not one of a row's, each lane takes a row of its own.
+    """
+    order = k.output.layout.order if k.group.root.rank == len(shape) else range(len(shape))
+    axes = [axis for axis in order if shape[axis] != 1]
+    across = [axis for axis in axes[-1:] if axis not in row_axes]
+    outer = [axis for axis in axes if axis not in (*row_axes, *across)]
+    within = [axis for axis in axes if axis in row_axes]
+    return Walk(shape, outer, across, lanes, product(shape[axis] for axis in within)), within
+
+
+def reduce(k: CpuContext) -> Schedule:
+    """Each reduction is a pass over the row, which stays in cache, and the root is one more."""
+    reductions = [node for node in k.group.nodes if node.op is ops.REDUCE]
+    shape, row_axes = reductions[0].inputs[0].shape, reductions[0].attrs["axes"]
+    lanes = k.target.lanes(reductions[0].dtype)
+    walk, within = _walk_rows(k, shape, row_axes, lanes)
+    swept = [] if walk.vector else within[-1:]
+    looped = within[: len(within) - len(swept)]
+
+    def line(
+        positions: dict[int, Dim], unroll: int, part: tuple[Dim, Dim] | None = None
+    ) -> Iterator[tuple[VectorStep, Index]]:
+        for step in sweep(k.b, product(walk.sizes(swept)), lanes, unroll, part):
+            yield step, as_index(len(shape), positions | dict.fromkeys(swept, step.position))
+
+    def total(node: Node, positions: dict[int, Dim], axes: Sequence[int]) -> Value:
+        """Each loop has a total of its own, which keeps the rounding error of long sums down."""
+        combine, identity = combiner_of(k.b, node)
+        start = k.b.splat(identity, k.b.lanes_in(*positions.values()))
+
+        def over(count: Dim, term: Callable[[Dim], Value]) -> Value:
+            partial = k.b.variable(start)
+            with k.b.range(count) as i:
+                value = term(i)
+                partial.set(combine(partial.get(), value))
+            return partial.get()
+
+        def in_pieces(size: Dim, most: int, piece: Callable[[Dim, Dim], Value]) -> Value:
+            if prove_at_most(size, most):
+                return piece(0, size)
+
+            def term(n: Dim) -> Value:
+                first, stop = n * most, minimum((n + 1) * most, size)
+                k.allow_stop(stop - first)
+                return piece(first, stop)
+
+            return over(ceil_div(size, most), term)
+
+        def looped_piece(first: Dim, stop: Dim) -> Value:
+            def term(i: Dim) -> Value:
+                position = k.b.let("i", first + i, limit=shape[axes[0]])
+                return total(node, positions | {axes[0]: position}, axes[1:])
+
+            return over(maximum(stop - first, 0), term)
+
+        def swept_piece(first: Dim, stop: Dim) -> Value:
+            across_lanes = Total(combine, identity, sweep_widths(lanes, UNROLL))
+            for step, index in line(positions, UNROLL, (first, stop)):
+                across_lanes.add(step, k.elements(totals).at(node.inputs[0], index))
+            return across_lanes.result()
+
+        if axes:
+            return in_pieces(shape[axes[0]], LONGEST_CHAIN, looped_piece)
+        if swept:
+            return in_pieces(shape[swept[0]], LONGEST_CHAIN * UNROLL * lanes, swept_piece)
+        return k.elements(totals).at(node.inputs[0], as_index(len(shape), positions))
+
+    for positions in walk.steps(k):
+        totals: dict[Node, Value] = {}
+        for node in reductions:
+            totals[node] = total(node, positions, looped)
+        if k.group.root.shape == reductions[0].shape:
+            k.store(as_index(len(shape), positions), totals)
+            continue
+        with nest(k.b, walk.sizes(looped)) as rest:
+            for _, index in line(positions | dict(zip(looped, rest, strict=True)), unroll=2):
+                k.store(index, totals)
+    return Schedule(walk.tasks, cost=product(shape) * (len(k.group.nodes) + 2) // lanes)
+
+
+def scan(k: CpuContext) -> Schedule:
+    node = k.anchor
+    axis, lanes = node.attrs["axis"], k.target.lanes(node.dtype)
+    walk, _ = _walk_rows(k, node.shape, [axis], lanes)
+    for positions in walk.steps(k):
+        scan_row(k, positions)
+    return Schedule(walk.tasks, cost=node.size * len(k.group.nodes))

@@ -1,0 +1,1 @@
+"""The driver: the generated function that places buffers, launches kernels, branches and loops."""

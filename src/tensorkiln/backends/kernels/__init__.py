@@ -1,0 +1,1 @@
+"""What the templates of every back end build on, in turning a fused group into the loop IR."""

@@ -1,0 +1,73 @@
+"""The parts of templates that are the same on every kind of machine."""
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln import dtypes, ops
+from tensorkiln.backends.kernels.context import Context
+from tensorkiln.backends.kernels.index_maps import as_index, nest
+from tensorkiln.backends.kernels.scalar_functions import SCALARS
+from tensorkiln.graph import Node
+from tensorkiln.loops import Builder, Value
+from tensorkiln.symbolic import Dim
+
+# The most additions in a row before a sum is set aside and a new one is begun.
+LONGEST_CHAIN = 1024
+
+Entry = tuple[Value, Value]  # a key and a position. No two are equal, so their order is stable
+
+
+def combiner_of(b: Builder, node: Node) -> tuple[Callable[[Value, Value], Value], Value]:
+    """How a node combines elements, and what it starts from."""
+    combine = node.attrs.get("combine", "add")
+    return SCALARS[combine], b.constant(ops.identity_of(combine, node.dtype), node.dtype)
+
+
+def scan_row(k: Context, positions: dict[int, Dim]) -> None:
+    b, node, axis = k.b, k.anchor, k.anchor.attrs["axis"]
+    combine, identity = combiner_of(b, node)
+    running = b.variable(b.splat(identity, b.lanes_in(*positions.values())))
+    with k.long_range(node.shape[axis], cost=4) as i:
+        index = as_index(node.rank, positions | {axis: i})
+        running.set(combine(running.get(), k.load(node.inputs[0], index)))
+        k.finish(index, running.get())
+
+
+def scatter_all(k: Context, positions: dict[int, Dim]) -> None:
+    """Write an update for every index, in order, at one place along the other axes."""
+    node, output = k.anchor, k.output
+    *outer, last = node.inputs[2].shape or (1,)
+    with nest(k.b, outer) as first, k.long_range(last, cost=16) as i:
+        place, value = update_at(k, positions, (*first, i)[: node.inputs[2].rank])
+        if combine := node.attrs["combine"]:
+            value = SCALARS[combine](k.b.load(output.pointer, place), value)
+        k.b.store(output.pointer, place, value)
+
+
+def update_at(k: Context, positions: dict[int, Dim], pick: Sequence[Dim]) -> tuple[Dim, Value]:
+    """Where in the output one of a scatter's updates goes, and its value."""
+    node, elements = k.anchor, k.elements()
+    _, updates, *indices = node.inputs
+    index = as_index(updates.rank, positions | dict(enumerate(pick, node.attrs["axis"])))
+    return k.output.offset(elements.picked(node, indices, index)), elements.at(updates, index)
+
+
+def sort_entry(k: Context, row: dict[int, Dim], i: Dim) -> Entry:
+    (x,), attrs = k.anchor.inputs, k.anchor.attrs
+    key = _sort_key(k.b, k.load(x, as_index(x.rank, row | {attrs["axis"]: i})))
+    return ~key if attrs["descending"] else key, k.b.index(i)
+
+
+def is_before(a: Entry, b: Entry) -> Value:
+    return (a[0] < b[0]) | (a[0].equals(b[0]) & (a[1] < b[1]))
+
+
+def _sort_key(b: Builder, value: Value) -> Value:
+    """An int64 that is ordered as the values are, with NaN last and one zero."""
+    if not dtypes.is_float(value.dtype):
+        wide = b.convert(value, dtypes.int64)
+        return wide ^ dtypes.lowest(dtypes.int64) if value.dtype == dtypes.uint64 else wide
+    bits = dtypes.int32 if value.dtype == dtypes.float32 else dtypes.int64
+    size = b.convert(b.bitcast(abs(value), bits), dtypes.int64)
+    return b.select(
+        value.differs(value), dtypes.highest(dtypes.int64), b.select(value < 0, -size, size)
+    )

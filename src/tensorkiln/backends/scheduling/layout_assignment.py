@@ -1,0 +1,128 @@
+"""Decides which tensors must be in memory in a particular layout.
+
+Matmuls and windows read their operands by address, and callers expect row-major outputs. Such a
+demand goes back through reshapes and transposes to the node that computes the values, which then
+writes them in the right places. Only where two demands conflict is a copy made.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tensorkiln import ops
+from tensorkiln.abi import Append
+from tensorkiln.backends.scheduling.axis_orders import is_alias, order_before
+from tensorkiln.graph import Graph, Layout, Node, topological
+from tensorkiln.symbolic import Dim
+
+OperandLayouts = Callable[[Node], Sequence[Layout]]
+
+
+@dataclass(frozen=True)
+class LaidOut:
+    """`pinned` nodes must be stored, each in its layout. `outputs` says which holds each output.
+
+    Those that are `addressed` were pinned for another node's sake, and not only as outputs.
+    """
+
+    graph: Graph
+    pinned: dict[Node, Layout]
+    outputs: dict[str, Node]
+    addressed: frozenset[Node]
+    appends: tuple[Append, ...] = ()
+
+
+def assign_layouts(graph: Graph, wanted: OperandLayouts, *, in_place: bool = False) -> LaidOut:
+    """`in_place` prepares scatters to write over inputs."""
+    pins = _Pins()
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        operands = [new[x] for x in node.inputs]
+        if in_place and node.op is ops.SCATTER:
+            operands = _settled_first(operands, node.attrs["axis"], pins)
+        new[node] = _with_stored_operands(node, operands, pins, wanted)
+    addressed = frozenset(pins.layouts)
+    outputs: dict[str, Node] = {}
+    buffers: dict[str, Node] = {}
+    for name, node in graph.outputs.items():
+        layout = Layout.row_major(node.rank)
+        output = buffer = pins.demand(new[node], layout)
+        while buffer not in pins.layouts:
+            buffer = buffer.inputs[0]
+        if buffer.op in (ops.INPUT, ops.CONSTANT, ops.RESULT) or buffer in buffers.values():
+            output = buffer = pins.copy(output, layout)
+        outputs[name], buffers[name] = output, buffer
+    return LaidOut(
+        replace(graph.with_nodes(new), outputs=outputs), pins.layouts, buffers, addressed
+    )
+
+
+class _Pins:
+    def __init__(self) -> None:
+        self.layouts: dict[Node, Layout] = {}
+        self._copies: dict[tuple[Node, Layout], Node] = {}
+
+    def demand(self, node: Node, layout: Layout) -> Node:
+        """A node with the same values, which lie in memory as `layout` says."""
+        if layout.panels is None and node.op is not ops.CONSTANT and self._claim(node, layout):
+            return node
+        if (node, layout) not in self._copies:
+            is_weight = node.op is ops.CONSTANT  # it is simply packed that way
+            copy = ops.constant(node.attrs["value"]) if is_weight else self.copy(node, layout)
+            self.layouts[copy] = layout
+            self._copies[node, layout] = copy
+        return self._copies[node, layout]
+
+    def copy(self, node: Node, layout: Layout) -> Node:
+        copy = ops.COPY(node)
+        copy.origin = node.origin
+        self.layouts[copy] = layout
+        return copy
+
+    def _claim(self, node: Node, layout: Layout) -> bool:
+        while is_alias(node):
+            order = order_before(node, layout.order)
+            if order is None:
+                return False
+            node, layout = node.inputs[0], Layout(order)
+        wanted = Layout.row_major(node.rank) if node.op is ops.INPUT else layout
+        return self.layouts.setdefault(node, wanted).agrees_with(layout, node.shape)
+
+
+def _with_stored_operands(
+    node: Node, operands: list[Node], pins: _Pins, wanted: OperandLayouts
+) -> Node:
+    if node.op.kind in ("control", "update"):
+        return _with_row_major_operands(node, operands, pins)
+    layouts = wanted(node) if node.op.is_anchor else ()
+    return node.with_inputs([*map(pins.demand, operands, layouts), *operands[len(layouts) :]])
+
+
+def _with_row_major_operands(node: Node, operands: list[Node], pins: _Pins) -> Node:
+    if node.op.kind == "update":  # it writes over its first operand, so that must be its own
+        operands[0] = pins.copy(operands[0], Layout.row_major(node.rank))
+    if node.op not in (ops.SCATTER, ops.RESULT):
+        operands = [pins.demand(operand, Layout.row_major(operand.rank)) for operand in operands]
+    result = node.with_inputs(operands)
+    pins.layouts[result] = Layout.row_major(node.rank)
+    return result
+
+
+def _settled_first(operands: list[Node], axis: int, pins: _Pins) -> list[Node]:
+    """A scatter's operands, such that it neither reads what it writes nor meets a bad index."""
+    data, updates, *indices = operands
+    source = data
+    while is_alias(source):
+        source = source.inputs[0]
+
+    def settled(node: Node, size: Dim | None = None) -> Node:
+        if node.op is ops.BROADCAST:
+            return node.with_inputs([settled(node.inputs[0], size)])
+        fused = topological([node], known=pins.layouts)
+        read = {node, *(x for each in fused if not each.op.is_anchor for x in each.inputs)}
+        if size is not None and any(x.op is ops.INPUT or x in pins.layouts for x in read):
+            node = ops.GATHER(ops.iota(size), node, axis=0)
+        elif source not in read and not any(x.op is ops.GATHER for x in fused):
+            return node
+        return pins.copy(node, Layout.row_major(node.rank))
+
+    return [data, settled(updates), *map(settled, indices, data.shape[axis:])]

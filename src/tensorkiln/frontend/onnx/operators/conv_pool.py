@@ -1,0 +1,264 @@
+"""Convolution and pooling."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from tensorkiln import dtypes, ops
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.graph import Node
+from tensorkiln.ops import Window, pooling
+from tensorkiln.ops.reductions import Combiner
+from tensorkiln.ops.type_rules import check, require_same_shape
+from tensorkiln.symbolic import (
+    Dim,
+    Shape,
+    Symbol,
+    ceil_div,
+    maximum,
+    product,
+    prove_at_most,
+    require_at_most,
+)
+
+AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+
+# MaxPool's indices take a few nodes for each tap of the window.
+MAX_INDEXED_TAPS = 1024
+
+
+def explicit_window(x: Node, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints) -> Window:
+    """The window that the attributes describe, with defaults for those that are empty."""
+    check_rank(x, at_least=3)
+    rank = x.rank - 2
+    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
+    pads = pads or (0,) * (2 * rank)
+    check(
+        len(sizes) == len(strides) == len(dilations) == rank and len(pads) == 2 * rank,
+        f"its kernel, strides, dilations and pads don't fit {rank} spatial axes",
+    )
+    check(
+        min(sizes + strides + dilations) > 0, "its kernel, strides and dilations must be positive"
+    )
+    return Window(sizes, strides, dilations, tuple(zip(pads[:rank], pads[rank:], strict=True)))
+
+
+def split_padding(total: Dim, auto_pad: AutoPad) -> tuple[Dim, Dim]:
+    """SAME_UPPER puts an odd element at the end."""
+    half = total // 2
+    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
+
+
+def _auto_padded(x: Node, window: Window, auto_pad: AutoPad, extents: Shape = ()) -> Window:
+    if auto_pad in ("NOTSET", ""):
+        return window
+    pads = []
+    axes = zip(x.shape[2:], extents or window.extents, window.strides, strict=True)
+    for size, extent, stride in axes:
+        total = 0 if auto_pad == "VALID" else (ceil_div(size, stride) - 1) * stride + extent - size
+        # Only a window that is shorter than its stride can stop before the input does.
+        is_short = not prove_at_most(stride, extent)
+        pads.append(split_padding(maximum(total, 0) if is_short else total, auto_pad))
+    return replace(window, pads=tuple(pads))
+
+
+def with_kernel(weights: Node, kernel_shape: Ints) -> Node:
+    """The attribute can fix a kernel size that the weights' own shape leaves symbolic."""
+    if not kernel_shape or not has_free_kernel(weights):
+        return weights
+    check(len(kernel_shape) == weights.rank - 2, "kernel_shape doesn't fit the weights")
+    sizes = require_same_shape(weights.shape[2:], kernel_shape, "kernel_shape must be the weights'")
+    return ops.reshape(ops.requiring(weights, sizes), weights.shape[:2] + kernel_shape)
+
+
+def has_free_kernel(weights: Node) -> bool:
+    return not all(isinstance(size, int) for size in weights.shape[2:])
+
+
+def kernel_of(weights: Node, kernel_shape: Ints) -> Ints:
+    """A window's sizes are numbers, so 1 stands in for one that is free. See `extents_of`."""
+    sizes = tuple(size if isinstance(size, int) else 1 for size in weights.shape[2:])
+    check(kernel_shape in ((), sizes), f"kernel_shape {list(kernel_shape)} isn't the weights'")
+    return sizes
+
+
+def extents_of(weights: Node, window: Window) -> Shape:
+    """How far a kernel reaches along each axis, even if its size is free."""
+    axes = zip(weights.shape[2:], window.dilations, strict=True)
+    return tuple((taps - 1) * gap + 1 for taps, gap in axes)
+
+
+def add_bias(y: Node, bias: Node | None) -> Node:
+    return y if bias is None else y + along(ops.reshape(bias, [y.shape[1]]), 1, y.rank)
+
+
+@converts("Conv")
+def conv(
+    x: Node,
+    weights: Node,
+    bias: Node | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Node:
+    weights = with_kernel(weights, kernel_shape)
+    window = explicit_window(x, kernel_of(weights, kernel_shape), strides, dilations, pads)
+    window = _auto_padded(x, window, auto_pad, extents_of(weights, window))
+    if has_free_kernel(weights):
+        return add_bias(conv_by_taps(x, weights, window, group), bias)
+    y = ops.conv(
+        x,
+        weights,
+        strides=window.strides,
+        dilations=window.dilations,
+        pads=window.pads,
+        groups=group,
+    )
+    return add_bias(y, bias)
+
+
+def conv_by_taps(x: Node, weights: Node, window: Window, groups: int) -> Node:
+    """For a kernel of free size: a loop that adds up one pointwise convolution for each tap."""
+    x = ops.pad(x, ((0, 0), (0, 0), *window.pads))
+    kernel, ones = weights.shape[2:], (1,) * (x.rank - 2)
+    needs, places = [], []
+    axes = zip(x.shape[2:], kernel, extents_of(weights, window), window.strides, strict=True)
+    for size, taps, extent, stride in axes:
+        needs += require_at_most(1, taps, "a kernel can't be empty")
+        needs += require_at_most(extent, size, "the window must fit in the padded input")
+        places.append((size - extent) // stride + 1)
+    x = ops.requiring(x, needs)
+
+    def add_tap(trip: Symbol, state: list[Node]) -> list[Node]:
+        seen, factors = x, weights
+        for k, (gap, stride) in enumerate(zip(window.dilations, window.strides, strict=True)):
+            tap = trip // product(kernel[k + 1 :]) % kernel[k]
+            seen = ops.narrow(seen, 2 + k, tap * gap, places[k], stride)
+            factors = ops.narrow(factors, 2 + k, tap, 1)
+        pads = ((0, 0),) * len(ones)
+        term = ops.conv(seen, factors, strides=ones, dilations=ones, pads=pads, groups=groups)
+        return [state[0] + ops.reshape(term, state[0].shape)]
+
+    zeros = ops.full((x.shape[0], weights.shape[0], *places), 0, x.dtype)
+    return ops.loop(add_tap, [zeros], limit=product(kernel))[0]
+
+
+def _pool(x: Node, combine: Combiner, window: Window) -> Node:
+    return ops.pool(x, combine, **vars(window))
+
+
+def _rounded_up(x: Node, window: Window, auto_pad: AutoPad, ceil_mode: int) -> Window:
+    return (
+        pooling.rounded_up(x, window) if ceil_mode and not auto_pad.startswith("SAME") else window
+    )
+
+
+@converts("MaxPool")
+def max_pool(
+    x: Node,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+    output_count: int,
+) -> Sequence[Node]:
+    window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
+    window = _rounded_up(x, window, auto_pad, ceil_mode)
+    peaks = _pool(x, "maximum", window)
+    if output_count < 2:
+        return [peaks]
+    return peaks, _peak_indices(x, peaks, window, column_major=bool(storage_order))
+
+
+def _peak_indices(x: Node, peaks: Node, window: Window, *, column_major: bool) -> Node:
+    """Where in the flattened `x` each window first meets its peak."""
+    if (taps := product(window.sizes)) not in range(MAX_INDEXED_TAPS + 1):
+        raise UnsupportedError(f"MaxPool's indices for a window of {taps} elements")
+    spatial = range(2, x.rank)
+    order = (0, 1, *(reversed(spatial) if column_major else spatial))
+    offsets = ops.transpose(ops.reshape(ops.iota(x.size), [x.shape[a] for a in order]), order)
+    padding = ((0, 0), (0, 0), *window.pads)
+    values, offsets = ops.pad(x, padding), ops.pad(offsets, padding, -1)
+
+    def seen_by(tap: Ints, padded: Node) -> Node:
+        for axis, k, gap, stride in zip(
+            spatial, tap, window.dilations, window.strides, strict=True
+        ):
+            padded = ops.narrow(padded, axis, k * gap, peaks.shape[axis], stride)
+        return padded
+
+    found = ops.full(peaks.shape, -1, dtypes.int64)
+    for tap in reversed(window.taps):
+        value, offset = seen_by(tap, values), seen_by(tap, offsets)
+        is_peak = ops.bit_or(ops.equal(value, peaks), ops.is_nan(value))
+        found = ops.where(ops.bit_and(is_peak, ops.less_equal(0, offset)), offset, found)
+    return found
+
+
+@converts("AveragePool")
+def average_pool(
+    x: Node,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Node:
+    check_float(x)
+    window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
+    counted = window.pads if count_include_pad else ((0, 0),) * (x.rank - 2)
+    return pooling.average(x, _rounded_up(x, window, auto_pad, ceil_mode), counted)
+
+
+def _to_power(x: Node, p: float) -> Node:
+    check_float(x)
+    check(p > 0, f"p can't be {p}")
+    return x * x if p == 2 else ops.power(ops.absolute(x), p)
+
+
+def _root(x: Node, p: float) -> Node:
+    return ops.sqrt(x) if p == 2 else ops.power(x, 1 / p)
+
+
+@converts("LpPool")
+def lp_pool(
+    x: Node,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    p: float = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Node:
+    window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
+    return _root(_pool(_to_power(x, p), "add", _rounded_up(x, window, auto_pad, ceil_mode)), p)
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(x: Node) -> Node:
+    return ops.mean(x, range(2, x.rank))
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(x: Node) -> Node:
+    return ops.reduce(x, "maximum", range(2, x.rank))
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(x: Node, *, p: float = 2) -> Node:
+    return _root(ops.reduce(_to_power(x, p), "add", range(2, x.rank)), p)

@@ -1,0 +1,228 @@
+"""Attention and rotary embeddings as they are in exported language models."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from tensorkiln import dtypes, ops
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.operators.attention import (
+    merge_heads,
+    rotary_embedding,
+    rotated,
+    scaled_products,
+    share_heads,
+    split_heads,
+    visible,
+)
+from tensorkiln.frontend.onnx.operators.common import along, as_scalar
+from tensorkiln.frontend.onnx.operators.expectations import shaped
+from tensorkiln.frontend.onnx.operators.microsoft import kv_cache
+from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
+from tensorkiln.frontend.onnx.operators.microsoft.multi_head_attention import features
+from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.graph import Node
+from tensorkiln.ops.type_rules import check
+from tensorkiln.symbolic import Dim, maximum, minimum, require_at_most, require_equal
+
+
+@converts("com.microsoft.RotaryEmbedding")
+def rotary(
+    x: Node,
+    positions: Node,
+    cos: Node,
+    sin: Node,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Node:
+    """A lone position is that of the first token. ONNX Runtime makes no use of `scale`."""
+    check(x.rank in (3, 4) and cos.rank == 2, "it needs 3 or 4 dimensions, and tables with 2")
+    if positions.rank < 2:
+        steps = ops.unsqueeze(ops.iota(x.shape[-2]), [0])
+        positions = ops.cast(as_scalar(positions), dtypes.int64) + steps
+    if x.rank == 3 and not num_heads:
+        size = 2 * cos.shape[1]
+        heads = ops.reshape(x, (*x.shape[:2], x.shape[2] // maximum(size, 1), size))
+        heads = ops.transpose(heads, (0, 2, 1, 3))
+        return merge_heads(rotary(heads, positions, cos, sin, interleaved=interleaved))
+    return rotary_embedding(
+        x,
+        cos,
+        sin,
+        positions,
+        interleaved=interleaved,
+        num_heads=num_heads,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
+def _positions(given: Node | None, starts: Node, length: Dim, total: Dim, is_chunk: bool) -> Node:
+    """Of the new tokens. In a first prompt, they count up from the first that is given."""
+    steps = ops.iota(length)
+    if given is None:
+        return ops.minimum(starts + steps, ops.dims(total - 1))  # padding must stay in the table
+    if is_chunk:  # then `total` is only a bound, and doesn't tell a first prompt
+        return given
+    first = ops.narrow(ops.reshape(given, [given.size]), 0, 0, 1)
+    return ops.where(ops.equal(ops.dims(length), ops.dims(total)), first + steps, given)
+
+
+def _normalized(heads: Node, weights: Node | None, epsilon: float) -> Node:
+    if weights is None:
+        return heads
+    return ops.divide_by_rms(heads, [3], epsilon) * shaped(weights, heads.shape[3:], "a norm")
+
+
+def _one_more(x: Node, axis: int) -> Node:
+    return ops.pad(x, [(0, int(each == axis)) for each in range(x.rank)])
+
+
+@converts("com.microsoft.GroupQueryAttention")
+def group_query_attention(
+    queries: Node,
+    keys: Node | None,
+    values: Node | None,
+    past_keys: Node | None,
+    past_values: Node | None,
+    last_positions: Node,
+    total_length: Node,
+    cos: Node | None = None,
+    sin: Node | None = None,
+    positions: Node | None = None,
+    bias: Node | None = None,
+    sinks: Node | None = None,
+    key_scale: Node | None = None,
+    value_scale: Node | None = None,
+    query_norm: Node | None = None,
+    key_norm: Node | None = None,
+    query_counts: Node | None = None,
+    *,
+    causal: Literal[0, 1] = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: kv_cache.Granularity = "NONE",
+    kv_cache_bit_width: Literal[0, 4, 8] = 0,
+    kv_num_heads: int,
+    local_window_size: int = -1,
+    num_heads: int,
+    q_norm_epsilon: float | None = None,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: Literal[0, 1, 2] = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: Literal[0, 1] = 0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+    v_quant_type: kv_cache.Granularity = "NONE",
+) -> Sequence[Node]:
+    """Sequences are padded on the right, so each has its own place for the new tokens.
+
+    With keys of length 0, the past is another layer's present, which has the new tokens already.
+    """
+    check(queries.rank == 3, f"the queries must have 3 dimensions, not {queries.rank}")
+    check(min(num_heads, kv_num_heads) > 0, "the numbers of heads must be positive")
+    check((keys is None) == (values is None), "keys and values must come together")
+    check((past_keys is None) == (past_values is None), "past keys and values must come together")
+    if keys is None or values is None:
+        size = queries.shape[2] // (num_heads + 2 * kv_num_heads)
+        sizes = [heads * size for heads in (num_heads, kv_num_heads, kv_num_heads)]
+        queries, keys, values = features(queries, sizes)
+    queries = split_heads(queries, num_heads)
+    keys, values = split_heads(keys, kv_num_heads), split_heads(values, kv_num_heads)
+    (batch, _, length, size), fresh = queries.shape, keys.shape[2]
+    keys, values = (
+        shaped(x, (batch, kv_num_heads, fresh, size), "new heads") for x in (keys, values)
+    )
+    queries = _normalized(queries, query_norm, q_norm_epsilon or qk_norm_epsilon)
+    keys = _normalized(keys, key_norm, k_norm_epsilon or qk_norm_epsilon)
+
+    def per_sequence(x: Node, most: Dim) -> Node:
+        """Looking a count up makes a run fail if it is negative or too large."""
+        checked = ops.gather(ops.iota(most + 1), [ops.cast(x, dtypes.uint64)])
+        return ops.reshape(checked, (batch, 1, 1, 1))
+
+    [total] = ops.measure(as_scalar(total_length), low=0, origin="total_sequence_length")
+    counts = per_sequence(last_positions + 1, total)
+    added = ops.dims(length) if query_counts is None else per_sequence(query_counts, length)
+    starts = kept = ops.maximum(counts - added, 0)
+    if fresh != length:
+        spare = length - fresh if sliding_window_cache else minimum(fresh, 1) * (length - fresh)
+        reason = "there must be a new key for each query, unless a full-length cache is shared"
+        queries = ops.requiring(queries, require_equal(spare, 0, reason))
+        kept = ops.where(ops.equal(ops.dims(fresh), 0), counts, starts)
+        added = ops.minimum(added, ops.dims(fresh))
+        if fresh != 0:  # a run may still make it 0, and an empty axis can't be indexed
+            keys, values = (
+                ops.pad(x, [(0, 0), (0, 0), (0, length - fresh), (0, 0)]) for x in (keys, values)
+            )
+
+    if do_rotary:
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs the tables of cosines and sines")
+        check(cos.rank == 2, "the table of cosines must be a matrix")
+        first = ops.reshape(starts, (batch, 1))
+        positions = _positions(positions, first, length, total, query_counts is not None)
+        queries, keys = (
+            x
+            if x.shape[2] == 0
+            else rotated(x, cos, sin, positions, rotary_interleaved, 2 * cos.shape[1])
+            for x in (queries, keys)
+        )
+
+    capacity = 0 if past_keys is None else split_heads(past_keys, 0).shape[2]
+    room, visited, shift = maximum(capacity, total), total, None
+    if sliding_window_cache:
+        # The new rows go after all the old ones. Rows are only dropped once they have been read.
+        check(local_window_size > 0, "sliding_window_cache needs a local_window_size")
+        check(not qk_output, "a windowed cache has no scores for the keys that it has dropped")
+        reason = "a windowed cache must hold local_window_size rows"
+        queries = ops.requiring(queries, require_at_most(local_window_size, capacity, reason))
+        room = visited = capacity + length
+        before, after = (kv_cache.evicted(n, capacity, local_window_size) for n in (starts, counts))
+        starts, kept, counts = starts - before, kept - before, counts - before
+        shift = ops.reshape(after - before, (batch, 1))
+        if bias is not None:
+            check(bias.rank == 4, f"the bias must have 4 dimensions, not {bias.rank}")
+            bias = ops.broadcast_to(ops.narrow(bias, 3, 0, total), (batch, *bias.shape[1:3], total))
+            bias = kv_cache.rows_at(bias, ops.reshape(before, (batch, 1)) + ops.iota(room), 3)
+    elif query_counts is None:
+        reason = "the past and the new keys must make up total_sequence_length"
+        queries = ops.requiring(queries, require_at_most(total, capacity + fresh, reason))
+
+    def updated(past: Node | None, new: Node, encoding: kv_cache.Encoding) -> tuple[Node, Node]:
+        """What the queries attend to, and the present."""
+        new = encoding.encode(new, past)
+        past = past and shaped(past, ops.with_size(new.shape, 2, capacity), "the past")
+        cache = kv_cache.appended(past, new, kept, added, room)
+        present = cache if shift is None else kv_cache.rows_at(cache, shift + ops.iota(capacity))
+        return encoding.decode(ops.narrow(cache, 2, 0, visited)), present
+
+    bits = kv_cache_bit_width
+    keys, present_keys = updated(past_keys, keys, kv_cache.Encoding(k_quant_type, key_scale, bits))
+    values, present_values = updated(
+        past_values, values, kv_cache.Encoding(v_quant_type, value_scale, bits)
+    )
+    bias = bias and ops.narrow(bias, -1, 0, visited)
+    if sinks is None and smooth_softmax == 1:
+        sinks = ops.constant([0], queries.dtype)
+    if sinks is not None:
+        # A sink is the score of one more key, whose value is zero.
+        keys, values, bias = _one_more(keys, 2), _one_more(values, 2), bias and _one_more(bias, 3)
+
+    scores = scaled_products(queries, share_heads(keys, num_heads), scale or None)
+    scores = biased(softcap * ops.tanh(scores / softcap) if softcap > 0 else scores, bias)
+    reach = (local_window_size - 1, 0 if causal else -1)
+    is_seen = functools.reduce(ops.bit_and, visible(scores.shape, starts, reach, counts))
+    hidden = ops.constant(-math.inf, scores.dtype)
+    if sinks is not None:
+        is_key = ops.less(ops.positions(scores.shape, 3), ops.dims(visited))
+        hidden = ops.where(is_key, hidden, along(sinks, 1, 4))
+    weights = ops.softmax(ops.where(is_seen, scores, hidden), -1)
+    y = merge_heads(ops.matmul(weights, share_heads(values, num_heads)))
+    stage = weights if qk_output == 2 else ops.where(is_seen, scores, 0)
+    return y, present_keys, present_values, ops.narrow(stage, 3, 0, visited)

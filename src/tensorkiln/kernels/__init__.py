@@ -1,1 +1,0 @@
-"""From fused groups of nodes to the loop IR."""

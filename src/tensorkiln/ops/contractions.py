@@ -1,0 +1,83 @@
+"""Matrix products, and attention: two products with a softmax between them."""
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.graph import Node, Op, Region, Type
+from tensorkiln.ops.composites import SOFTMAX
+from tensorkiln.ops.evaluation import evaluate_region
+from tensorkiln.ops.movement import broadcast_shapes, broadcast_to, squeeze, unsqueeze
+from tensorkiln.ops.reductions import check_combiner, widened
+from tensorkiln.ops.type_rules import Inferred, check, check_same_dtype, require_same_shape
+from tensorkiln.symbolic import Condition, Shape, format_shape, require_equal
+
+
+def _product_shape(a: Shape, b: Shape) -> tuple[Shape, list[Condition]]:
+    shapes = f"{format_shape(a)} and {format_shape(b)}"
+    check(len(a) >= 2 and len(b) in (2, len(a)), f"can't multiply {shapes}")
+    needs = require_equal(a[-1], b[-2], f"the inner sizes of {shapes} must match")
+    if len(b) > 2:
+        needs += require_same_shape(a[:-2], b[:-2], f"the batch sizes of {shapes} must match")
+    return (*a[:-1], b[-1]), needs
+
+
+def _infer_matmul(a: Node, b: Node) -> Inferred:
+    check_same_dtype(a, b)
+    check_combiner("add", a.dtype)
+    shape, needs = _product_shape(a.shape, b.shape)
+    return Type(a.dtype, shape), needs
+
+
+def _evaluate_matmul(a: Array, b: Array) -> Array:
+    return np.asarray(widened(a) @ widened(b), a.dtype)
+
+
+MATMUL = Op("matmul", "product", _infer_matmul, _evaluate_matmul)
+"""The right operand is one matrix, or has a matrix for each of the left one's."""
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """NumPy's `a @ b`."""
+    check(a.rank > 0 and b.rank > 0, "can't multiply a scalar as a matrix")
+    if b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
+    if a.rank == 1:
+        return squeeze(matmul(unsqueeze(a, [0]), b), [-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if all(size == 1 for size in b.shape[:-2]):
+        b = squeeze(b, range(b.rank - 2))
+    else:
+        b = broadcast_to(b, batch + b.shape[-2:])
+    return MATMUL(broadcast_to(a, batch + a.shape[-2:]), b)
+
+
+def _infer_attention(
+    queries: Node, keys: Node, values: Node, *extras: Node, score: Region, weight: Region
+) -> Inferred:
+    check_same_dtype(queries, keys, values, score.result, weight.result)
+    check(dtypes.is_float(queries.dtype), f"attention is not defined for {queries.dtype}")
+    for region in (score, weight):
+        expected = [node.dtype for node in (queries, *extras)]
+        check([p.dtype for p in region.parameters] == expected, "a region doesn't fit its operands")
+    scores, needs = _product_shape(queries.shape, keys.shape)
+    shape, more = _product_shape(scores, values.shape)
+    for extra in extras:
+        needs += require_same_shape(scores, extra.shape, "a mask must have the scores' shape")
+    return Type(queries.dtype, shape), needs + more
+
+
+def _evaluate_attention(
+    queries: Array, keys: Array, values: Array, *extras: Array, score: Region, weight: Region
+) -> Array:
+    scores = evaluate_region(score, _evaluate_matmul(queries, keys), *extras)
+    weights = evaluate_region(weight, SOFTMAX.evaluate(scores, axis=-1), *extras)
+    return _evaluate_matmul(weights, values)
+
+
+ATTENTION = Op("attention", "product", _infer_attention, _evaluate_attention)
+"""`weight(softmax(score(queries @ keys, *extras)), *extras) @ values`.
+
+`score` and `weight` are scalar functions. They hold whatever scaling, masking or capping the model
+does, with `extras` as its masks and biases. The keys come transposed, as the product takes them.
+"""

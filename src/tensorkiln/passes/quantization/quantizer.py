@@ -1,0 +1,119 @@
+"""Spells each quantized product and look-up in primitives.
+
+Later passes recognise exactly these spellings, and give them kernels that read the narrow weights:
+
+    float16, bfloat16   matmul(x, cast(halves))
+    int8-weights        matmul(x, cast(codes)) * scales
+    int4-weights        matmul(x, reshape(cast(codes) * scales))
+    int8                cast(matmul(cast(counts, int32), cast(codes, int32))) * scales
+
+A convolution is spelled like a matmul. A table's rows are gathered before they are widened.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.graph import Graph, Node
+from tensorkiln.passes.quantization.calibration import in_steps, safe_levels
+from tensorkiln.passes.quantization.candidates import Weight, find_weights, with_new_bodies
+from tensorkiln.passes.quantization.rounding import BLOCK, Scaled, to_half, to_int4, to_int8
+from tensorkiln.passes.rewriting import rewrite
+
+T = TypeVar("T")
+
+
+def quantize(graph: Graph, mode: str, peaks: Mapping[Node, float]) -> Graph:
+    """`peaks` has the largest magnitude of each activation that is to become an integer."""
+    return _Quantizer(mode, peaks).quantize(graph)
+
+
+class _Quantizer:
+    """Rounds each weight once, so that whatever shared it before still does, even across bodies."""
+
+    def __init__(self, mode: str, peaks: Mapping[Node, float]) -> None:
+        self._mode, self._peaks = mode, peaks
+        self._rounded: dict[Hashable, Any] = {}
+        self._tables: set[Hashable] = set()
+
+    def quantize(self, graph: Graph) -> Graph:
+        weights = find_weights(graph)
+        self._tables |= {x.identity for node, x in weights.items() if node.op is ops.GATHER}
+        new = with_new_bodies(graph, self.quantize) | self._integer_products(weights)
+        for node, weight in weights.items():
+            if node not in new and (narrowed := self._with_narrow_weight(node, weight)):
+                new[node] = narrowed
+        return rewrite(graph, replacements=new)
+
+    def _once(self, weight: Weight, rounding: Callable[..., T], *options: Hashable) -> T:
+        key = (weight.identity, rounding)
+        if key not in self._rounded:
+            self._rounded[key] = rounding(weight.values, *options)
+        rounded: T = self._rounded[key]
+        return rounded
+
+    def _int8(self, weight: Weight) -> Scaled:
+        return self._once(weight, to_int8, weight.axes)
+
+    def _with_narrow_weight(self, node: Node, weight: Weight) -> Node | None:
+        if self._mode in dtypes.HALVES.names:
+            halves = self._once(weight, to_half, dtypes.named(self._mode))
+            if halves is None:
+                return None
+            return _look_up(node, halves) if node.op is ops.GATHER else _product(node, halves)
+        if self._mode == "int4-weights" and self._suits_int4(weight):
+            codes, scales = self._once(weight, to_int4)
+            blocks = _widened(codes) * ops.constant(scales)
+            return node.with_inputs([node.inputs[0], ops.reshape(blocks, weight.values.shape)])
+        codes, scales = self._int8(weight)
+        if node.op is ops.GATHER:
+            return _look_up(node, codes) * _look_up(node, scales)
+        return _product(node, codes) * _by_channel(node, scales)
+
+    def _suits_int4(self, weight: Weight) -> bool:
+        """A language model's head that is tied to its table shares the table's int8 codes.
+
+        It is the most sensitive of the weights, and a copy in int4 would only add to the file.
+        """
+        has_blocks = weight.values.ndim == 2 and len(weight.values) % BLOCK == 0
+        return has_blocks and weight.identity not in self._tables
+
+    def _integer_products(self, weights: Mapping[Node, Weight]) -> dict[Node, Node]:
+        """An activation is rounded once, in a way that suits every product that takes it."""
+        products: dict[Node, dict[Node, Scaled]] = defaultdict(dict)
+        for node, weight in weights.items():
+            if node.op is not ops.GATHER and node.inputs[0] in self._peaks:
+                products[node.inputs[0]][node] = self._int8(weight)
+        new = {}
+        for x, users in products.items():
+            limits = (safe_levels(codes, weights[node].axes) for node, (codes, _) in users.items())
+            if steps := in_steps(x, self._peaks[x], limits):
+                for node, (codes, scales) in users.items():
+                    sums = node.with_inputs([steps.counts, _widened(codes, dtypes.int32)])
+                    factors = _by_channel(node, scales * np.float32(steps.size))
+                    new[node] = ops.cast(sums, dtypes.float32) * factors
+        return new
+
+
+def _widened(narrow: Array, dtype: DType = dtypes.float32) -> Node:
+    return ops.cast(ops.constant(narrow), dtype)
+
+
+def _product(node: Node, narrow: Array) -> Node:
+    return node.with_inputs([node.inputs[0], _widened(narrow)])
+
+
+def _look_up(node: Node, columns: Array) -> Node:
+    rows = node.with_inputs([ops.constant(columns.T), node.inputs[1]])
+    return ops.cast(rows, dtypes.float32)
+
+
+def _by_channel(node: Node, scales: Array) -> Node:
+    """The scales, shaped to broadcast over the product's result."""
+    if node.op is ops.CONV:
+        return ops.constant(scales.reshape(1, -1, *[1] * (node.rank - 2)))
+    return ops.constant(scales.reshape(*[1] * (node.rank - scales.ndim), *scales.shape))

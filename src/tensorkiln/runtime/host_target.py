@@ -1,0 +1,79 @@
+"""Describes the processor that this process runs on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from tensorkiln import targets
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime import cpuid, system
+from tensorkiln.targets import Target
+
+_V2 = ("cx16", "popcnt", "sahf", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_ARM_DOT_PRODUCT = 1 << 20  # HWCAP_ASIMDDP
+_X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+
+
+@cache
+def host_target() -> Target:
+    import llvmlite.binding as llvm  # only compiling needs it
+
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if triple.startswith("aarch64"):
+        family = targets.NEON
+    elif not triple.startswith("x86_64"):
+        raise DeviceError(f"tensorkiln runs on x86-64 and AArch64, and this machine is {triple}")
+    elif all(map(features.get, _V4)):
+        family = targets.AVX512
+    else:
+        family = targets.AVX2 if all(map(features.get, _V3)) else targets.SSE
+    has_vnni = features.get("avx512vnni" if family is targets.AVX512 else "avxvnni")
+    byte_factor = "uint8" if has_vnni else ""
+    if family is targets.NEON and cpuid.feature_words()[0] & _ARM_DOT_PRODUCT:
+        features["dotprod"], byte_factor = True, "int8"
+    return replace(
+        family,
+        byte_factor=byte_factor,
+        name="cpu",
+        triple=triple,
+        cpu=llvm.get_host_cpu_name(),
+        features=features.flatten(),
+        l1_bytes=system.cache_bytes(1) or family.l1_bytes,
+        l2_bytes=system.cache_bytes(2) or family.l2_bytes,
+    )
+
+
+def is_native(target: str) -> bool:
+    """Whether its code is made for just the processor that compiles it."""
+    return target == "cpu" or target in targets.SIMULATED_WAVES
+
+
+def why_not_runnable(target: Target) -> str | None:
+    """What keeps this machine from running a named target's code, if anything does."""
+    if target.architecture != system.architecture():
+        return f"this machine is {system.architecture()}"
+    needed = _X86_LEVELS.get(target.cpu, ())
+    return _lacking([name for name in needed if not cpuid.has_x86_feature(name)])
+
+
+def why_not_like(target: Target, feature_words: Sequence[int]) -> str | None:
+    """The same for code that was compiled for `cpu`, on a machine that had those feature words."""
+    if obstacle := why_not_runnable(target):
+        return obstacle
+    pairs = zip(feature_words, cpuid.feature_words(), strict=True)
+    if not any(theirs & ~ours for theirs, ours in pairs):
+        return None
+    if target.architecture != "x86_64":  # LLVM takes an Arm core's features from its name
+        return f"this processor lacks features of the {target.cpu}"
+    # Many of the bits are not about instructions. LLVM knows which are.
+    return _lacking(sorted(_features(target) - _features(host_target())))
+
+
+def _features(target: Target) -> set[str]:
+    return {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
+
+
+def _lacking(features: list[str]) -> str | None:
+    return f"this processor lacks {', '.join(features)}" if features else None
