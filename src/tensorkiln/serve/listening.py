@@ -11,23 +11,21 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import grpc
-import uvicorn
 import uvloop
 
 from tensorkiln.errors import KilnError
-from tensorkiln.serve.http.app import App, MetricsApp
-from tensorkiln.serve.http.connection import Connection, InferenceConnection
+from tensorkiln.serve.http.app import App
+from tensorkiln.serve.http.connection import Connection
+from tensorkiln.serve.http.routes import find_metrics_route
 from tensorkiln.serve.rpc import Service
 from tensorkiln.serve.server import Server
 
 log = logging.getLogger(__name__)
 
 LARGEST_MESSAGE = 2**31 - 1  # protobuf's own limit
-# Triton's HTTP clients fail rather than reconnect if an idle connection has been closed.
-KEEP_ALIVE = 24 * 3600
+BACKLOG = 2048  # connections that may wait to be accepted
 # Time for the errors of requests that draining gave up on to reach their clients.
 LAST_WORDS = 2
 
@@ -81,28 +79,32 @@ async def listening(server: Server, endpoints: Endpoints) -> AsyncIterator[Endpo
         _bound(endpoints, endpoints.http_port) as main,
         _bound(endpoints, endpoints.metrics_port) as other,
     ):
-        web = {
-            main: _Web(App(server), partial(InferenceConnection, server), endpoints),
-            other: _Web(MetricsApp(server), Connection, endpoints),
-        }
+        apps = {main: App(server), other: App(server, find_metrics_route)}
+        tls, loop = _tls_context(endpoints), asyncio.get_running_loop()
         rpc, grpc_port = _rpc_server(server, endpoints)
         ports = main.getsockname()[1], grpc_port, other.getsockname()[1]
-        serving: list[asyncio.Task[None]] = []
+        listeners: list[asyncio.Server] = []
+        # Idle ones stay open: Triton's HTTP clients would fail rather than reconnect.
+        connections: set[Connection] = set()
         try:
             await server.start()
             await rpc.start()
-            for bound, listener in web.items():
-                bound.listen(listener.config.backlog)
-                serving.append(asyncio.create_task(listener.serve([bound])))
+            for bound, app in apps.items():
+                accept = partial(Connection, app, connections)
+                listeners.append(
+                    await loop.create_server(accept, sock=bound, ssl=tls, backlog=BACKLOG)
+                )
             addresses = map(endpoints.address, ports)
             log.info("Serving HTTP on %s, gRPC on %s and metrics on %s", *addresses)
             yield Endpoints(endpoints.host, *ports, endpoints.certificate, endpoints.key)
         finally:
             server.stopping.set()
-            for listener in web.values():
-                listener.should_exit = True
+            for listener in listeners:
+                listener.close()
+            for connection in list(connections):
+                connection.drain()
             grace = server.settings.drain_timeout + LAST_WORDS
-            callers = asyncio.gather(rpc.stop(grace), *serving)
+            callers = asyncio.gather(rpc.stop(grace), *(x.closed for x in connections))
             await server.close(callers)
             await asyncio.wait([callers], timeout=LAST_WORDS)
             await rpc.stop(None)
@@ -122,32 +124,15 @@ def _bound(endpoints: Endpoints, port: int) -> Iterator[socket.socket]:
         yield bound
 
 
-class _Web(uvicorn.Server):
-    def __init__(self, app: App, connection: Any, endpoints: Endpoints) -> None:
-        config = uvicorn.Config(
-            app,
-            http=connection,
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            date_header=False,
-            timeout_keep_alive=KEEP_ALIVE,
-            ssl_certfile=endpoints.certificate,
-            ssl_keyfile=endpoints.key,
-        )
-        try:
-            config.load()
-        except ssl.SSLError as error:
-            raise KilnError(f"The TLS certificate and key aren't a pair in PEM: {error}") from None
-        super().__init__(config)
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # they concern all the ports, so `run` deals with them
+def _tls_context(endpoints: Endpoints) -> ssl.SSLContext | None:
+    if endpoints.certificate is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(endpoints.certificate, endpoints.key)
+    except ssl.SSLError as error:
+        raise KilnError(f"The TLS certificate and key aren't a pair in PEM: {error}") from None
+    return context
 
 
 def _rpc_server(server: Server, endpoints: Endpoints) -> tuple[grpc.aio.Server, int]:

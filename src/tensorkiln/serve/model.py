@@ -59,11 +59,15 @@ class Model:
         except Exception as error:
             self._respond(request, arrival, respond, Response(error=as_serve_error(error)))
 
-    def ask(self, request: Request) -> asyncio.Future[Response]:
-        """`submit`, for a model that isn't decoupled. If you stop waiting, cancel the request."""
+    async def ask(self, request: Request) -> Response:
+        """`submit`, for a model that isn't decoupled. Cancelling the wait cancels the request."""
         answer: asyncio.Future[Response] = self._loop.create_future()
         self.submit(request, partial(_resolve, answer))
-        return answer
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            request.cancel()
+            raise
 
     def _respond(
         self, request: Request, arrival: int, respond: Respond, response: Response

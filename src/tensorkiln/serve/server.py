@@ -89,9 +89,11 @@ class Server:
             self._draining.cancel()
 
     def authorize(self, header: bytes) -> None:
-        """Check the Authorization header of a server that has a token."""
+        """Check the Authorization header, if the server has a token."""
+        if not self.settings.token:
+            return
         scheme, _, token = header.partition(b" ")
-        expected = (self.settings.token or "").encode()
+        expected = self.settings.token.encode()
         if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), expected):
             raise ServeError("The bearer token is missing or wrong.", Status.UNAUTHENTICATED)
 

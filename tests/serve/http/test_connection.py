@@ -1,12 +1,13 @@
-"""Small requests take a shortcut past ASGI, and clients mustn't be able to tell."""
+"""Small requests take a fast path past ASGI, and clients mustn't be able to tell."""
 
 import contextlib
 import json
 import socket
+import threading
 
 import numpy as np
 import pytest
-from serving import eventually
+from serving import eventually, negation, serving, write_model
 
 DETOUR = "Content-Encoding: identity\r\n"  # which changes nothing but the road
 
@@ -114,3 +115,73 @@ def test_a_repeated_head_inside_a_body_is_only_data(served):
         assert b" 100 " in replies.readline() + replies.readline()
         send(request)
         assert b"malformed JSON" in read(replies)[2]
+
+
+def test_a_chunked_body_may_have_trailers(served):
+    head, _, body = post("negate", row(7)).partition(b"\r\n\r\n")
+    chunks = b"".join(b"%x\r\n%s\r\n" % (len(x), x) for x in (body[:9], body[9:]))
+    head = head.partition(b"Content-Length")[0] + b"Transfer-Encoding: chunked\r\n\r\n"
+    with connected(served) as (send, replies):
+        send(2 * (head + chunks + b"0\r\nContent-Encoding: br\r\n\r\n"))
+        for _ in range(2):
+            assert json.loads(read(replies)[2])["outputs"][1]["data"] == [7] * 3
+
+
+@pytest.mark.parametrize("piece", [1, 10_000])
+def test_offers_to_upgrade_are_declined_however_they_arrive(served, piece):
+    offer = "Connection: Upgrade\r\nUpgrade: h2c\r\n"
+    sent = b"".join(post("negate", row(n), offer) for n in range(3))
+    with connected(served) as (send, replies):
+        for start in range(0, len(sent), piece):
+            send(sent[start : start + piece])
+        for n in range(3):
+            assert json.loads(read(replies)[2])["outputs"][1]["data"] == [n] * 3
+
+
+@pytest.mark.parametrize("data", [b"hello\r\n\r\n", b"CONNECT 127.0.0.1:1 HTTP/1.1\r\n\r\n"])
+def test_what_cannot_be_parsed_ends_the_connection(served, data):
+    with connected(served) as (send, replies):
+        send(data)
+        assert read(replies)[0] == 400 and replies.read() == b""
+    with connected(served) as (send, replies):
+        send(post("negate", row(1)) + data)
+        assert read(replies)[0] == 200
+        assert not replies.read().startswith(b"HTTP/1.1 200")
+
+
+def test_head_gets_no_body_and_http_1_0_no_second_request(served):
+    with connected(served) as (send, replies):
+        send(b"HEAD /v2 HTTP/1.1\r\n\r\nGET /v2/models/neg%61te?x=1 HTTP/1.0\r\n\r\n")
+        assert b" 200 " in b"".join(iter(replies.readline, b"\r\n"))
+        assert json.loads(read(replies)[2])["name"] == "negate" and replies.read() == b""
+
+
+def test_a_refused_body_is_skipped(served):
+    with connected(served) as (send, replies):
+        send(b"POST /v1 HTTP/1.1\r\nContent-Length: 1000000\r\n\r\n")
+        assert read(replies)[0] == 404
+        send(bytes(1_000_000) + post("negate", row(1)))
+        assert read(replies)[0] == 200
+
+
+def test_a_client_that_reads_late_is_made_to_wait(served):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [7000, 3], "data": [1] * 21_000}
+    request = post("negate", tensor, parameters={"binary_data_output": True})
+    statistics, count = served.server.model("negate").statistics, 300
+    before = statistics.successes
+    with connected(served) as (send, replies):
+        sender = threading.Thread(target=send, args=[request * count])
+        sender.start()
+        for done in range(count):
+            assert statistics.successes - before < done + count / 2
+            assert read(replies)[0] == 200
+            served.fetch("/v2/models/negate/stats")  # gives the server time to run ahead
+        sender.join()
+
+
+def test_the_token_guards_the_fast_path(tmp_path):
+    write_model(tmp_path, "negate", negation())
+    with serving(tmp_path, token="secret") as served, connected(served) as (send, replies):
+        for token in ("secret", "secret", "sacred", "sacred", "secret", ""):
+            send(post("negate", row(1), f"Authorization: Bearer {token}\r\n" if token else ""))
+            assert read(replies)[0] == (200 if token == "secret" else 401)

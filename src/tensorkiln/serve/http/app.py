@@ -1,58 +1,81 @@
 """The ASGI application. No framework stands between it and the server: it would cost the most."""
 
-from tensorkiln.serve.backend import ServeError, Status
-from tensorkiln.serve.http import routes
-from tensorkiln.serve.http.bodies import (
-    Headers,
-    Message,
-    Receive,
-    Reply,
-    Send,
-    json_reply,
-    receive_body,
-    send_reply,
-)
-from tensorkiln.serve.http.hang_ups import HangUps
-from tensorkiln.serve.metrics import exposition
-from tensorkiln.serve.model import as_serve_error
+from collections.abc import Callable
+
+from tensorkiln.serve.backend import Request, ServeError
+from tensorkiln.serve.http import bodies, routes
+from tensorkiln.serve.http.bodies import Headers, Message, Receive, Reply, Send
+from tensorkiln.serve.http.routes import Route
 from tensorkiln.serve.server import Server
 
 _OPEN_TO_ALL = (routes.live, routes.ready)  # for probes, which have no token
+_NEEDS_ASGI = frozenset({b"content-encoding", b"expect"})
 
 
 class App:
     """Under a host that sends no lifespan events, start and close the server yourself."""
 
-    def __init__(self, server: Server) -> None:
-        self.server = server
-        self._hang_ups = HangUps()
+    def __init__(self, server: Server, router: Callable[[str], Route] = routes.find_route) -> None:
+        self.server, self._router = server, router
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._live(receive, send)
+            await self._lifespan(receive, send)
         elif scope["type"] == "http":
             headers = dict(scope["headers"])
             try:
                 reply = await self._answer(scope, headers, receive)
             except Exception as error:
-                reply = routes.error_reply(as_serve_error(error))
-            await send_reply(send, reply, headers.get(b"accept-encoding"))
+                reply = routes.error_reply(error)
+            await bodies.send_reply(send, reply, headers.get(b"accept-encoding"))
+
+    def _authorized_route(self, path: str, headers: Headers) -> Route:
+        route = self._router(path)
+        if route.handler not in _OPEN_TO_ALL:
+            self.server.authorize(headers.get(b"authorization", b""))
+        return route
 
     async def _answer(self, scope: Message, headers: Headers, receive: Receive) -> Reply:
-        server = self.server
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        method, handler, name, version = routes.route(path)
-        if server.settings.token and handler not in _OPEN_TO_ALL:
-            server.authorize(headers.get(b"authorization", b""))
-        if scope["method"] != method and (scope["method"], method) != ("HEAD", "GET"):
-            refusal = json_reply({"error": f"{path} takes {method}, not {scope['method']}."}, 405)
+        path, given = scope["path"].removeprefix(scope.get("root_path", "")), scope["method"]
+        method, handler, name, version = self._authorized_route(path, headers)
+        if method and given != method and (given, method) != ("HEAD", "GET"):
+            refusal = bodies.json_reply({"error": f"{path} takes {method}, not {given}."}, 405)
             refusal.headers = [(b"allow", method.encode())]
             return refusal
-        body = await receive_body(receive, headers, server.settings.max_body)
-        call = routes.Call(server, self._hang_ups, headers, body, receive, name, version)
-        return await handler(call)
+        body = await bodies.receive_body(receive, headers, self.server.settings.max_body)
+        return await handler(routes.Call(self.server, headers, body, receive, name, version))
 
-    async def _live(self, receive: Receive, send: Send) -> None:
+    def fast_route(self, method: str, path: str, headers: Headers, max_size: int) -> Route | None:
+        """The route of an authorized inference that is small, and neither chunked nor compressed.
+
+        `start_inference` can answer those. All others, and so every refusal, go through ASGI.
+        """
+        if method != "POST" or not _NEEDS_ASGI.isdisjoint(headers):
+            return None
+        if (accepted := headers.get(b"accept-encoding")) and bodies.preferred_encoding(accepted):
+            return None
+        try:
+            size = bodies.header_number(headers, b"content-length")
+            route = self._authorized_route(path, headers)
+        except ServeError:
+            return None
+        is_small = size is not None and size <= min(max_size, self.server.settings.max_body)
+        return route if is_small and route.handler is routes.infer else None
+
+    def start_inference(
+        self, route: Route, headers: Headers, body: bytes, send: Callable[[Reply], None]
+    ) -> Request | None:
+        """`send` is given the reply, perhaps before this returns."""
+        try:
+            model = self.server.model(route.name, route.version)
+            decoded = routes.decode_inference(self.server, model, headers, body)
+        except Exception as error:
+            send(routes.error_reply(error))
+            return None
+        model.submit(decoded.request, lambda got: send(routes.inference_reply(model, decoded, got)))
+        return decoded.request
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         try:
             await self.server.start()
@@ -63,14 +86,3 @@ class App:
         await receive()
         await self.server.close()
         await send({"type": "lifespan.shutdown.complete"})
-
-
-class MetricsApp(App):
-    """What the metrics port serves."""
-
-    async def _answer(self, scope: Message, headers: Headers, receive: Receive) -> Reply:
-        if self.server.settings.token:
-            self.server.authorize(headers.get(b"authorization", b""))
-        if scope["path"].removesuffix("/") != "/metrics":
-            raise ServeError("This port only has /metrics.", Status.NOT_FOUND)
-        return Reply([exposition(self.server.metrics)], b"text/plain; version=0.0.4; charset=utf-8")

@@ -1,133 +1,302 @@
-"""Adjusts how uvicorn treats connections. It uses internals, hence the upper bound on uvicorn."""
+"""An HTTP/1.1 server on httptools, which hosts the ASGI application.
+
+ASGI costs a task and several turns of the event loop, which is more than a small model takes. So a
+small inference request takes a fast path, straight from the parser's callbacks to the model.
+"""
 
 import asyncio
-import re
-from typing import Any, cast
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from http import HTTPStatus
+from typing import Any, NamedTuple, cast
+from urllib.parse import unquote
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
 
-from tensorkiln.serve.http.shortcut import Shortcut, plain_head
-from tensorkiln.serve.server import Server
+from tensorkiln.serve.backend import Request
+from tensorkiln.serve.http.app import App
+from tensorkiln.serve.http.bodies import Headers, Message, Reply
+from tensorkiln.serve.http.routes import Route
 
-_SMALL = 4096  # bytes. Copying so few costs less than having the event loop gather them.
-_GAP = b"\r\n\r\n"  # between a head and a body
-_UPGRADE = re.compile(rb"\r\nupgrade: *h2c", re.IGNORECASE)
+log = logging.getLogger(__name__)
 
+MAX_BUFFERED = 1 << 16  # bytes of a body. Reading then pauses until the application takes them.
+MAX_JOINED = 4096  # bytes. Copying so few behind a head costs less than a gathering write.
 
-class Connection(HttpToolsProtocol):
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.transport = cast(asyncio.Transport, _Joining(transport))
-
-    def data_received(self, data: bytes) -> None:
-        """Java's client offers HTTP/2 by default, and uvicorn would decline by losing the body."""
-        if (self.cycle is None or not self.cycle.more_body) and b"h2c" in data:
-            head, gap, body = data.partition(_GAP)
-            data = _UPGRADE.sub(b"", head) + gap + body
-        super().data_received(data)
+_END_OF_HEAD = b"\r\n\r\n"
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_MALFORMED = Reply([b"Invalid HTTP request received."], b"text/plain; charset=utf-8", status=400)
 
 
-class InferenceConnection(Connection):
-    """Lets requests take the shortcut. uvicorn queues any that come while one is unanswered."""
+class RequestHead(NamedTuple):
+    method: str
+    path: str
+    headers: Headers
+    fast_route: Route | None  # if the request may take the fast path
 
-    cycle: Any
 
-    def __init__(self, server: Server, **options: Any) -> None:
-        super().__init__(**options)
-        self._server = server
-        self._shortcut: Shortcut | None = None  # while it is unanswered
-        self._parsed = self.scope  # of the last request that came to its end
-        self._head, self._size = b"", -1  # of the last request, if it can be repeated
+@dataclass(slots=True, eq=False)
+class Exchange:
+    """One request and its response."""
+
+    head: RequestHead
+    body: list[bytes] = field(default_factory=list)  # what has arrived, and hasn't been taken
+    is_received: bool = False
+    keep_alive: bool = True
+    buffered: int = 0  # the bytes in `body`
+    is_fast: bool = False
+    inference: Request | None = None  # on the fast path, for a hang-up to cancel
+    expects_continue: bool = False
+    is_body_taken: bool = False
+    unsent_head: bytes | None = None  # of the response. It is empty once it has been sent.
+    is_over: bool = False  # it was answered, or the client has gone
+
+
+class Connection(asyncio.Protocol):
+    """It is among `connections` while it is open. The `on_` methods are the parser's callbacks."""
+
+    def __init__(self, app: App, connections: set["Connection"]) -> None:
+        self._app, self._connections = app, connections
+        self._loop, self._parser = asyncio.get_running_loop(), self._new_parser()
+        self._queue: deque[Exchange] = deque()  # unanswered. Only the first has been started.
+        self._incoming: Exchange | None = None  # whose body is being parsed
+        self._is_between_requests = True
+        self._last_head: RequestHead | None = None
+        self._repeatable, self._repeatable_size = b"", -1  # the last head, and its request's size
+        self._is_reading = self._is_writable = True
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+
+    def _new_parser(self) -> httptools.HttpRequestParser:
+        return httptools.HttpRequestParser(cast(Any, self))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._is_encrypted = transport.get_extra_info("sslcontext") is not None
+        self._connections.add(self)
+        if self._app.server.stopping.is_set():  # its TLS handshake outlasted the port
+            transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.discard(self)
+        self.closed.set_result(None)
+        self._changed.set()
+        while self._queue:
+            exchange = self._queue.pop()
+            exchange.is_over = True
+            if exchange.inference:
+                exchange.inference.cancel()
+
+    def drain(self) -> None:
+        """Close once the requests that have begun are answered."""
+        if self._queue:
+            self._queue[-1].keep_alive = False
+        else:
+            self._transport.close()
+
+    def pause_writing(self) -> None:
+        self._is_writable = False
+
+    def resume_writing(self) -> None:
+        self._is_writable = True
+        self._changed.set()
 
     def data_received(self, data: bytes) -> None:
         """Clients mostly repeat a request's head to the byte, and then it needn't be parsed."""
-        last = self.cycle
-        if len(data) == self._size and data.startswith(self._head) and self._is_free():
-            self._shortcut = self.cycle = shortcut = Shortcut(self._server, last.head)
-            shortcut.body = data[len(self._head) :]
-            shortcut.start(self._send)
+        head = self._last_head
+        is_repeat = len(data) == self._repeatable_size and data.startswith(self._repeatable)
+        if is_repeat and head and self._is_writable and not self._queue:
+            exchange = Exchange(head, [data[len(self._repeatable) :]], True)
+            self._queue.append(exchange)
+            self._infer(exchange)
             return
-        was_between, self._size = self.scope is self._parsed, -1
-        super().data_received(data)
-        now = self.cycle
-        if was_between and now is not last and type(now) is Shortcut and not now.more_body:
-            end = data.find(_GAP) + len(_GAP)
-            if end + now.head.length == len(data):  # so it was one whole request
-                self._head, self._size = data[:end], len(data)
+        began_here, self._repeatable_size, self._last_head = self._is_between_requests, -1, None
+        self._parse(data)
+        head = self._last_head
+        if began_here and self._is_between_requests and head and head.fast_route:
+            end = data.find(_END_OF_HEAD) + len(_END_OF_HEAD)
+            if end + int(head.headers[b"content-length"]) == len(data):  # one whole request
+                self._repeatable, self._repeatable_size = data[:end], len(data)
+        self._pace_reading()
+        self._changed.set()
 
-    def _is_free(self) -> bool:
-        return (self.cycle is None or self.cycle.response_complete) and not self.flow.write_paused
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                self._parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # Java's client offers HTTP/2 by default, and the parser then skips the body. So an
+                # offer is declined by parsing the request again without it.
+                if self._headers.pop(b"upgrade", None) is None:
+                    break  # it is a CONNECT
+                version = self._parser.get_http_version().encode()
+                lines = [b"%s %s HTTP/%s" % (self._parser.get_method(), self._url, version)]
+                lines += [b"%s: %s" % header for header in self._headers.items()]
+                data = b"\r\n".join(lines) + _END_OF_HEAD + data[upgrade.args[0] :]
+                self._parser = self._new_parser()
+            except httptools.HttpParserError:
+                break
+        self._refuse_malformed()
+
+    def _refuse_malformed(self) -> None:
+        """Nothing further can be parsed, but the whole requests before it are still answered."""
+        self._last_head = None
+        if whole := [exchange for exchange in self._queue if exchange.is_received]:
+            whole[-1].keep_alive = False
+            return
+        log.warning("Invalid HTTP request received.")
+        if not (self._queue and self._queue[0].unsent_head == b""):
+            self._write_reply(_MALFORMED, keep_alive=False)
+        self._transport.close()
+
+    def on_message_begin(self) -> None:
+        self._is_between_requests, self._url = False, b""
+        self._headers: dict[bytes, bytes] = {}
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._incoming:  # or it is a trailer
+            self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        parser = self.parser
-        if (
-            self._is_free()
-            and self.scheme == "http"  # encrypting a large response at one go would stall the rest
-            and parser.get_method() == b"POST"
-            and parser.get_http_version() == "1.1"
-            and parser.should_keep_alive()
-            and (head := plain_head(self.url, dict(self.headers), self._server.settings.max_body))
-        ):
-            self._shortcut = self.cycle = Shortcut(self._server, head)
-        else:
-            super().on_headers_complete()
+        parser, headers = self._parser, self._headers
+        if parser.should_upgrade():
+            return
+        method, path = parser.get_method().decode(), _path_of(self._url)
+        keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
+        # Encrypting a large response at one go would stall the other connections.
+        is_plain = keep_alive and not self._is_encrypted
+        route = self._app.fast_route(method, path, headers, MAX_BUFFERED) if is_plain else None
+        head = self._last_head = RequestHead(method, path, headers, route)
+        exchange = self._incoming = Exchange(head, keep_alive=keep_alive)
+        exchange.expects_continue = headers.get(b"expect", b"").lower() == b"100-continue"
+        self._queue.append(exchange)
+        if len(self._queue) == 1:
+            self._start(exchange)
+
+    def on_body(self, body: bytes) -> None:
+        if self._incoming and not self._incoming.is_over:
+            self._incoming.body.append(body)
+            self._incoming.buffered += len(body)
 
     def on_message_complete(self) -> None:
-        self._parsed = self.scope
-        if (shortcut := self._shortcut) and shortcut.more_body:
-            shortcut.start(self._send)
-        else:
-            super().on_message_complete()
+        exchange, self._incoming, self._is_between_requests = self._incoming, None, True
+        if exchange:
+            exchange.is_received = True
+            if exchange.is_fast:
+                self._infer(exchange)
 
-    def _send(self, response: list[bytes | memoryview]) -> None:
-        shortcut, self._shortcut = self._shortcut, None
-        if not shortcut or self.transport.is_closing():
+    def _pace_reading(self) -> None:
+        queue, transport = self._queue, self._transport
+        has_room = not queue or (len(queue) == 1 and queue[0].buffered <= MAX_BUFFERED)
+        if has_room != self._is_reading and not transport.is_closing():
+            self._is_reading = has_room
+            (transport.resume_reading if has_room else transport.pause_reading)()
+
+    def _start(self, exchange: Exchange) -> None:
+        head = exchange.head
+        if self._transport.is_closing():
             return
-        self.transport.writelines(response)
-        if not shortcut.keep_alive:
-            self.transport.close()
-        elif self.pipeline:
-            self.on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        shortcut, self._shortcut = self._shortcut, None
-        super().connection_lost(exc)
-        if shortcut and shortcut.request:
-            shortcut.request.cancel()
-
-
-class _Joining:
-    """A transport that holds each write until the next, or until the event loop has its turn.
-
-    Sent apart, a response's head and body each wake the client, which costs more than all we do.
-    """
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._held = transport, b""
-        self._soon = asyncio.get_running_loop().call_soon
-        self.is_closing = transport.is_closing
-
-    def write(self, data: bytes) -> None:
-        if self._held:
-            self._held += data
-            self._flush()
+        if head.fast_route and self._is_writable:  # only ASGI can wait for a slow reader
+            exchange.is_fast = True
+            if exchange.is_received:
+                self._infer(exchange)
         else:
-            self._held = data
-            self._soon(self._flush)
+            self._tasks.add(task := self._loop.create_task(self._run_app(exchange)))
+            task.add_done_callback(self._tasks.discard)
 
-    def writelines(self, parts: list[bytes | memoryview]) -> None:
-        if self._held:
-            self._flush()
-        if len(parts) == 2 and len(parts[1]) <= _SMALL:
-            self._transport.write(b"".join(parts))
+    def _finish(self, exchange: Exchange) -> None:
+        exchange.is_over, exchange.inference = True, None
+        self._queue.popleft()
+        if not exchange.keep_alive:
+            self._transport.close()
+        elif self._queue:
+            self._loop.call_soon(self._start, self._queue[0])
+        if not self._is_reading:
+            self._pace_reading()
+
+    def _infer(self, exchange: Exchange) -> None:
+        _, _, headers, route = exchange.head
+        assert route
+        respond = partial(self._send_fast_reply, exchange)
+        inference = self._app.start_inference(route, headers, b"".join(exchange.body), respond)
+        if not exchange.is_over:
+            exchange.inference = inference
+
+    def _send_fast_reply(self, exchange: Exchange, reply: Reply) -> None:
+        if not self._transport.is_closing():
+            self._write_reply(reply, exchange.keep_alive)
+            self._finish(exchange)
+
+    def _write_reply(self, reply: Reply, keep_alive: bool) -> None:
+        parts, size = reply.parts, sum(map(len, reply.parts))
+        headers = (b"content-type", reply.content_type), (b"content-length", b"%d" % size)
+        head = _response_head(reply.status, (*headers, *reply.headers), keep_alive)
+        if size <= MAX_JOINED:
+            self._transport.write(b"".join([head, *parts]))
         else:
-            self._transport.writelines(parts)
+            self._transport.writelines([head, *parts])
 
-    def _flush(self) -> None:
-        data, self._held = self._held, b""
-        if data and not self.is_closing():
-            self._transport.write(data)
+    async def _run_app(self, exchange: Exchange) -> None:
+        method, path, headers, _ = exchange.head
+        scope = {"type": "http", "method": method, "path": path, "headers": headers.items()}
+        try:
+            await self._app(scope, partial(self._receive, exchange), partial(self._send, exchange))
+        except Exception:
+            log.exception("A response couldn't be sent")
+            self._transport.close()
 
-    def __getattr__(self, name: str) -> Any:
-        self._flush()  # it may be about to close
-        return getattr(self._transport, name)
+    async def _receive(self, exchange: Exchange) -> Message:
+        if exchange.expects_continue and not self._transport.is_closing():
+            exchange.expects_continue = False
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        await self._until(
+            exchange, lambda: not exchange.is_body_taken and (exchange.body or exchange.is_received)
+        )
+        if exchange.is_over:
+            return {"type": "http.disconnect"}
+        body, exchange.body, exchange.buffered = b"".join(exchange.body), [], 0
+        exchange.is_body_taken = exchange.is_received
+        self._pace_reading()
+        return {"type": "http.request", "body": body, "more_body": not exchange.is_received}
+
+    async def _send(self, exchange: Exchange, message: Message) -> None:
+        """The head waits for the body. Sent apart, each would wake the client."""
+        await self._until(exchange, lambda: self._is_writable)
+        if exchange.is_over or self._transport.is_closing():
+            return
+        if message["type"] == "http.response.start":
+            status, headers = message["status"], tuple(message["headers"])
+            exchange.unsent_head = _response_head(status, headers, exchange.keep_alive)
+            return
+        body = b"" if exchange.head.method == "HEAD" else message["body"]
+        self._transport.write((exchange.unsent_head or b"") + body)
+        exchange.unsent_head = b""
+        if not message.get("more_body"):
+            self._finish(exchange)
+
+    async def _until(self, exchange: Exchange, condition: Callable[[], object]) -> None:
+        while not (exchange.is_over or condition()):
+            self._changed.clear()
+            await self._changed.wait()
+
+
+@lru_cache(1024)
+def _path_of(url: bytes) -> str:
+    return unquote(httptools.parse_url(url).path.decode("ascii"))
+
+
+@lru_cache(1024)
+def _response_head(
+    status: int, headers: tuple[tuple[bytes, bytes], ...], keep_alive: bool
+) -> bytes:
+    lines = [b"HTTP/1.1 %d %s" % (status, _PHRASES.get(status, b""))]
+    lines += [b"%s: %s" % header for header in headers]
+    return b"\r\n".join(lines if keep_alive else [*lines, b"connection: close"]) + _END_OF_HEAD

@@ -6,26 +6,25 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 
 from tensorkiln.serve import reports
-from tensorkiln.serve.backend import Response, ServeError, Status
+from tensorkiln.serve.backend import Request, Response, ServeError, Status
 from tensorkiln.serve.config import config_as_json
 from tensorkiln.serve.http import messages
 from tensorkiln.serve.http.bodies import Headers, Receive, Reply, decode_json, header_number
 from tensorkiln.serve.http.bodies import json_reply as reply
-from tensorkiln.serve.http.hang_ups import HangUps
 from tensorkiln.serve.inference import flag, parse_version, refuse_decoupled
-from tensorkiln.serve.model import Model
+from tensorkiln.serve.metrics import exposition
+from tensorkiln.serve.model import Model, as_serve_error
 from tensorkiln.serve.server import Server
 
 
 @dataclass(slots=True)
 class Call:
     server: Server
-    hang_ups: HangUps
     headers: Headers
     body: bytes
     receive: Receive
@@ -36,19 +35,26 @@ class Call:
 Handler = Callable[[Call], Awaitable[Reply]]
 
 
+class Route(NamedTuple):
+    method: str | None  # the one that it takes, unless it takes all
+    handler: Handler
+    name: str = ""
+    version: int | None = None
+
+
 async def infer(call: Call) -> Reply:
     model = call.server.model(call.name, call.version)
     decoded = decode_inference(call.server, model, call.headers, call.body)
-    answer = model.ask(decoded.request)
-    call.hang_ups.add(decoded.request, call.receive)
+    watcher = asyncio.create_task(_cancel_on_hang_up(decoded.request, call.receive))
     try:
-        response = await answer
-    except asyncio.CancelledError:
-        decoded.request.cancel()
-        raise
+        return inference_reply(model, decoded, await model.ask(decoded.request))
     finally:
-        call.hang_ups.remove(decoded.request)
-    return inference_reply(model, decoded, response)
+        watcher.cancel()
+
+
+async def _cancel_on_hang_up(request: Request, receive: Receive) -> None:
+    if (await receive())["type"] == "http.disconnect":
+        request.cancel()
 
 
 def decode_inference(
@@ -62,12 +68,16 @@ def decode_inference(
 
 
 def inference_reply(model: Model, decoded: messages.Decoded, response: Response) -> Reply:
-    if response.error:
-        return error_reply(response.error)
-    return messages.encode_response(model, decoded, response)
+    try:
+        if response.error:
+            return error_reply(response.error)
+        return messages.encode_response(model, decoded, response)
+    except Exception as error:
+        return error_reply(error)
 
 
-def error_reply(error: ServeError) -> Reply:
+def error_reply(cause: Exception) -> Reply:
+    error = as_serve_error(cause)
     answer = reply({"error": str(error)}, error.status.http)
     if error.status is Status.UNAUTHENTICATED:
         answer.headers = [(b"www-authenticate", b"Bearer")]
@@ -189,10 +199,20 @@ _ROUTES: list[tuple[str, str, Handler]] = [
 
 
 @lru_cache(1024)
-def route(path: str) -> tuple[str, Handler, str, int | None]:
-    """The method that it takes, its handler, and the name and the version in it."""
+def find_route(path: str) -> Route:
     for method, pattern, handler in _ROUTES:
         if match := re.fullmatch(pattern, path.removesuffix("/")):
-            parts: dict[str, Any] = match.groupdict()
-            return method, handler, parts.get("name") or "", parse_version(parts.get("version"))
+            name, version = map(match.groupdict().get, ("name", "version"))
+            return Route(method, handler, name or "", parse_version(version))
     raise ServeError(f"There is nothing at {path}.", Status.NOT_FOUND)
+
+
+def find_metrics_route(path: str) -> Route:
+    """The metrics port has one handler, so that every path there needs the token."""
+    return Route(None, _metrics, path)
+
+
+async def _metrics(call: Call) -> Reply:
+    if call.name.removesuffix("/") != "/metrics":
+        raise ServeError("This port only has /metrics.", Status.NOT_FOUND)
+    return Reply([exposition(call.server.metrics)], b"text/plain; version=0.0.4; charset=utf-8")

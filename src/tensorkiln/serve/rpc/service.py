@@ -1,6 +1,5 @@
 """What each gRPC method does."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
@@ -72,18 +71,14 @@ class Service:
             _fail(context, error)
 
     def _authorize(self, context: Context) -> None:
-        if self._server.settings.token:
+        if self._server.settings.token:  # or reading the metadata would be wasted
             self._server.authorize(_metadata(context, "authorization").encode())
 
     async def ModelInfer(self, message: Message) -> Message:
         model = self._server.model(message.model_name, parse_version(message.model_version))
         refuse_decoupled(model)
         request, wanted = messages.decode_request(message, self._server.regions)
-        try:
-            response = await model.ask(request)
-        except asyncio.CancelledError:
-            request.cancel()
-            raise
+        response = await model.ask(request)
         if response.error:
             raise as_serve_error(response.error)
         reply = service_pb2.ModelInferResponse(id=request.id)
