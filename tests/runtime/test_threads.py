@@ -11,12 +11,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from harness import HOST, assert_matches_at, build, graph_of, random, weight
 
 from tensorkiln import Executable, InputError, Program, compile, ops
-from tensorkiln.codegen import sharing
+from tensorkiln.codegen import llvm_lock
 from tensorkiln.compiler import compile_graph
 from tensorkiln.dtypes import int64
 
@@ -118,7 +119,7 @@ def test_a_child_forked_during_a_run_gets_workers_and_the_same_bits(image, expec
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_during_a_compile_can_compile(monkeypatch):
     monkeypatch.setenv("KILN_CACHE_BYTES", "0")
-    in_llvm, forked, as_written = threading.Event(), threading.Event(), sharing.as_written
+    in_llvm, forked, as_written = threading.Event(), threading.Event(), llvm_lock.as_written
 
     @contextlib.contextmanager
     def lingering():
@@ -136,7 +137,7 @@ def test_a_child_forked_during_a_compile_can_compile(monkeypatch):
         assert gc.isenabled()
         compile_and_check(5)
 
-    monkeypatch.setattr(sharing, "as_written", lingering)
+    monkeypatch.setattr(llvm_lock, "as_written", lingering)
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     with ThreadPoolExecutor(1) as background:
         compiling = background.submit(compile_and_check, 4321)
@@ -144,6 +145,30 @@ def test_a_child_forked_during_a_compile_can_compile(monkeypatch):
         process.start()
         forked.set()
     compiling.result()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_another_thread_uses_llvmlite_can_use_it():
+    is_inside, forked = threading.Event(), threading.Event()
+
+    def linger():
+        if not is_inside.is_set():
+            is_inside.set()
+            forked.wait(0.3)
+
+    callbacks = linger, lambda: None
+    process = multiprocessing.get_context("fork").Process(
+        target=llvm.get_host_cpu_name, daemon=True
+    )
+    llvm.ffi.register_lock_callback(*callbacks)
+    with ThreadPoolExecutor(1) as background:
+        background.submit(llvm.get_host_cpu_name)
+        assert is_inside.wait(60)
+        process.start()
+        forked.set()
+    llvm.ffi.unregister_lock_callback(*callbacks)
     process.join(60)
     assert process.exitcode == 0
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tensorkiln.codegen import gpu_backend, sharing
+from tensorkiln.codegen import gpu_backend, llvm_lock
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.targets import Target
 
@@ -58,8 +58,8 @@ def _for_cpu(module: str, target: Target, effort: int, *, as_object: bool) -> by
         llvm.parse_assembly(module, context) as parsed,
     ):
         _prepare(parsed, machine)
-        with sharing.as_written():
-            return sharing.emit(machine, parsed, as_object=as_object)
+        with llvm_lock.as_written():
+            return llvm_lock.emit(machine, parsed, as_object=as_object)
 
 
 def _for_gpu(module: str, target: Target, form: str) -> bytes:

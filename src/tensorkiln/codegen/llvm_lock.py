@@ -5,9 +5,11 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.resources import files
 from typing import Any
 
 from llvmlite.binding import ffi, set_option
+from llvmlite.utils import get_library_name
 
 # Strength reduction takes a third of LLVM's time, and the builder has done its hoisting.
 # Scheduling and reassociating would reorder a tile that fills the registers, until it spills.
@@ -15,6 +17,16 @@ SWITCHES = {"disable-lsr": True, "enable-misched": False, "x86-machine-combiner"
 
 _entrance, _changed = threading.Lock(), threading.Condition(threading.Lock())
 _users = 0
+
+# `ffi.lib` takes llvmlite's global lock around every call. This is the same library without it.
+_unlocked = ctypes.CDLL(str(files("llvmlite.binding") / get_library_name()))
+_emit_to_memory = _unlocked.LLVMPY_TargetMachineEmitToMemory
+_emit_to_memory.argtypes = ffi.lib.LLVMPY_TargetMachineEmitToMemory.argtypes
+_emit_to_memory.restype = ffi.lib.LLVMPY_TargetMachineEmitToMemory.restype
+
+# A fork must hold llvmlite's lock itself, which has no public name. Its lock callbacks can't stand
+# in: they run once it is taken, so a thread that they stopped would leave it taken in the child.
+_llvmlite_lock = ffi.lib._lock
 
 
 @contextmanager
@@ -40,7 +52,7 @@ def _count(change: int) -> None:
 def emit(machine: Any, module: Any, *, as_object: bool) -> bytes:
     """Without llvmlite's lock. No other thread may be using the machine or the module's context."""
     with ffi.OutputString() as error:
-        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, as_object, error)
+        buffer = _emit_to_memory(machine, module, as_object, error)
         if not buffer:
             raise RuntimeError(str(error))
     start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
@@ -54,11 +66,11 @@ def _before_fork() -> None:
     _entrance.acquire()
     with _changed:
         _changed.wait_for(lambda: not _users)
-    ffi.lib._lock._lock.acquire()
+    _llvmlite_lock.__enter__()
 
 
 def _after_fork() -> None:
-    ffi.lib._lock._lock.release()
+    _llvmlite_lock.__exit__()
     _entrance.release()
 
 
