@@ -8,7 +8,7 @@ import pytest
 from cli.samples import make_model
 
 import tensorkiln as kiln
-from tensorkiln.api import caching, compiling
+from tensorkiln.api import compilation, model_cache
 from tensorkiln.cli import main
 from tensorkiln.formats import files, images
 
@@ -24,8 +24,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """Grows by one whenever a model is really compiled."""
-    calls, original = [], compiling._compiled
-    monkeypatch.setattr(compiling, "_compiled", lambda *x: calls.append(x) or original(*x))
+    calls, original = [], compilation._compiled
+    monkeypatch.setattr(compilation, "_compiled", lambda *x: calls.append(x) or original(*x))
     return calls
 
 
@@ -101,8 +101,8 @@ def test_nothing_too_large_is_kept(model, folder, monkeypatch):
 
 
 def test_a_large_entry_is_written_later_but_is_waited_for(model, compiles, folder, monkeypatch):
-    monkeypatch.setattr(caching, "MAX_BYTES_WRITTEN_AT_ONCE", 0)
-    monkeypatch.setattr(caching, "POLL_SECONDS", 600)
+    monkeypatch.setattr(model_cache, "MAX_BYTES_WRITTEN_AT_ONCE", 0)
+    monkeypatch.setattr(model_cache, "POLL_SECONDS", 600)
     first = kiln.compile(model)
     written_at_once = executables_in(folder)
     assert [result(model), len(compiles), written_at_once] == [2, 1, []]
@@ -110,8 +110,8 @@ def test_a_large_entry_is_written_later_but_is_waited_for(model, compiles, folde
 
 
 def test_an_unwritten_entry_keeps_no_dropped_weights_alive(model, folder, monkeypatch):
-    monkeypatch.setattr(caching, "MAX_BYTES_WRITTEN_AT_ONCE", 0)
-    monkeypatch.setattr(caching, "POLL_SECONDS", 600)
+    monkeypatch.setattr(model_cache, "MAX_BYTES_WRITTEN_AT_ONCE", 0)
+    monkeypatch.setattr(model_cache, "POLL_SECONDS", 600)
     executable = kiln.compile(model)
     image = weakref.ref(executable._image)
     del executable
@@ -128,8 +128,8 @@ def test_the_command_shares_entries_with_python(model, compiles):
 def test_processes_that_race_and_exit_at_once_leave_one_entry(model, folder):
     script = f"""if True:
         import tensorkiln
-        from tensorkiln.api import caching
-        caching.MAX_BYTES_WRITTEN_AT_ONCE, caching.POLL_SECONDS = 0, 0.05
+        from tensorkiln.api import model_cache
+        model_cache.MAX_BYTES_WRITTEN_AT_ONCE, model_cache.POLL_SECONDS = 0, 0.05
         tensorkiln.compile({str(model)!r})
     """
     processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(2)]

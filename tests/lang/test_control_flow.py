@@ -6,7 +6,7 @@ from harness import graph_of
 from lang.references import defined, in_a_kernel, in_python
 
 from tensorkiln import lang, ops
-from tensorkiln.lang.tracing import Operand
+from tensorkiln.lang.custom_ops import Operand
 
 X, Y = (a.ravel() for a in np.meshgrid(np.arange(-3, 9), np.arange(-2, 7)))
 TABLE = np.array([[3, 1, 4], [1, 5, 9]])

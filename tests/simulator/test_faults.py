@@ -232,5 +232,5 @@ def test_a_check_is_left_out_only_where_it_cannot_fail(formula, largest):
             b.store(array, at(formula(b.local_id(), b.index(i))), 1)
         return b
 
-    assert not simulator.native(kernel(largest + 1).function, AVX2).manual.sites
+    assert not simulator.native(kernel(largest + 1).function, AVX2).info.sites
     assert f"writes index {largest} of" in fault(kernel(largest), target="cpu:32")

@@ -3,7 +3,7 @@ import pytest
 
 from tensorkiln import compiler, ops
 from tensorkiln.binding import bind_sizes
-from tensorkiln.tensor import lowering, realizing, sizes
+from tensorkiln.tensor import lowering, realization, sizes
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def compiles(monkeypatch):
         return compile_graph(graph, *args, **options)
 
     monkeypatch.setattr(compiler, "compile_graph", counting)
-    monkeypatch.setattr(realizing, "_compiled", type(realizing._compiled)())
+    monkeypatch.setattr(realization, "_compiled", type(realization._compiled)())
     sizes._lengths.clear()
     return graphs
 
@@ -42,4 +42,4 @@ def interpreted(monkeypatch):
     """For tests of the bookkeeping, which is the same whatever runs the graphs."""
     monkeypatch.setattr(compiler, "compile_graph", lambda graph, _, overwrites: (graph, overwrites))
     monkeypatch.setattr(lowering, "Engine", Interpreted)
-    monkeypatch.setattr(realizing, "_compiled", type(realizing._compiled)())
+    monkeypatch.setattr(realization, "_compiled", type(realization._compiled)())

@@ -7,7 +7,7 @@ from harness import assert_close, random
 import tensorkiln as kiln
 from tensorkiln import DeviceArray, Tensor, Variable, jit, nn
 from tensorkiln.runtime.engine import Engine
-from tensorkiln.tensor.devices import joint
+from tensorkiln.tensor.placement import joint
 
 X, W = random(4, 6), random(6, 3)
 

@@ -9,7 +9,7 @@ import tensorkiln as kiln
 from fuzzing.operands import DTYPES, Operands
 from fuzzing.recording import Unfit, Value
 from fuzzing.steps import STEPS
-from tensorkiln.api.compiling import _without_collections
+from tensorkiln.api.compilation import _without_collections
 from tensorkiln.compiler import compile_graph
 from tensorkiln.runtime.host_target import host_target, why_not_runnable
 from tensorkiln.targets import KIB, TARGETS, Target

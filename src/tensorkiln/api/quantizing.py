@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from tensorkiln.api.compiling import Source, compile, parse_onnx
+from tensorkiln.api.compilation import Source, compile, parse_onnx
 from tensorkiln.api.deviation import Deviation, OutputError
 from tensorkiln.api.program import Program
 from tensorkiln.errors import InputError

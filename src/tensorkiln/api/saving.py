@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.api.compiling import compile, thread_count
+from tensorkiln.api.compilation import compile, thread_count
 from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
 from tensorkiln.dtypes import Array

@@ -9,9 +9,9 @@ import typer
 
 import tensorkiln as kiln
 from tensorkiln.abi import MAX_POOL_THREADS
-from tensorkiln.api.caching import CachedModel
-from tensorkiln.api.compiling import find_or_compile, thread_count
+from tensorkiln.api.compilation import find_or_compile, thread_count
 from tensorkiln.api.hub import SCHEME, local_path
+from tensorkiln.api.model_cache import CachedModel
 from tensorkiln.api.saving import load_program
 from tensorkiln.formats.files import is_saved_file
 

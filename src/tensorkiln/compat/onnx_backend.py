@@ -16,7 +16,7 @@ from onnx import helper
 from onnx.backend import base
 
 from tensorkiln import api
-from tensorkiln.api.compiling import compile_on
+from tensorkiln.api.compilation import compile_on
 from tensorkiln.errors import DeviceError, InputError, KilnError
 from tensorkiln.runtime.gpu.discovery import open_device
 

@@ -12,6 +12,7 @@ The names in `__all__` are the public interface. Every submodule is internal.
 """
 
 from tensorkiln.lang.compiled import CompiledKernel
+from tensorkiln.lang.custom_ops import operator, zeros
 from tensorkiln.lang.intrinsics import (
     atomic_add,
     atomic_and,
@@ -38,9 +39,7 @@ from tensorkiln.lang.intrinsics import (
     wave_size,
 )
 from tensorkiln.lang.kernels import Kernel, device, kernel
-from tensorkiln.lang.operators import operator
-from tensorkiln.lang.tracing import zeros
-from tensorkiln.lang.vectorized import Vectorized, vectorize
+from tensorkiln.lang.ufuncs import Vectorized, vectorize
 
 __all__ = [
     "CompiledKernel",

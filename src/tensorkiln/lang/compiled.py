@@ -17,7 +17,7 @@ from tensorkiln.codegen.gpu.limits import check_limits, entry_name
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import DeviceError
 from tensorkiln.graph.procedures import Procedure, Step
-from tensorkiln.lang.specializing import symbol_for
+from tensorkiln.lang.specialization import symbol_for
 from tensorkiln.loops import Builder, Function, ValueType, pointer_to
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
 from tensorkiln.runtime.gpu.memory import on_release

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from tensorkiln import dtypes, ops
 from tensorkiln.graph.procedures import Space, Storage
-from tensorkiln.lang import numbers
-from tensorkiln.lang.arrays import View, element_dtype
-from tensorkiln.lang.numbers import Scalar, add, as_index, as_node, known_count, multiply
+from tensorkiln.lang import scalars
+from tensorkiln.lang.containers import ArrayView, element_dtype
+from tensorkiln.lang.scalars import Scalar, add, as_index, as_node, known_count, multiply
 from tensorkiln.lang.source import Refusal, assigned_name
-from tensorkiln.lang.writer import Writer, current_writer
+from tensorkiln.lang.ssa_builder import SsaBuilder, current_builder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,24 +25,24 @@ def _intrinsic(function: Function) -> Function:
     return function
 
 
-def _writer(axis: int = 0) -> Writer:
-    if (writer := current_writer()).group is None:
+def _builder(axis: int = 0) -> SsaBuilder:
+    if (builder := current_builder()).group is None:
         raise Refusal("a vectorized function has no threads. Use @kernel")
     if known_count(axis, "an axis") > 2:
         raise Refusal(f"the axes are 0, 1 and 2, and there is no {axis}")
-    return writer
+    return builder
 
 
 @_intrinsic
 def local_id(axis: int = 0) -> Any:
     """This thread's position in its group."""
-    return Scalar(_writer(axis).local_ids[axis], True)
+    return Scalar(_builder(axis).local_ids[axis], True)
 
 
 @_intrinsic
 def group_id(axis: int = 0) -> Any:
     """This group's position in the grid."""
-    return Scalar(_writer(axis).group_ids[axis], True)
+    return Scalar(_builder(axis).group_ids[axis], True)
 
 
 @_intrinsic
@@ -54,7 +54,7 @@ def global_id(axis: int = 0) -> Any:
 @_intrinsic
 def group_size(axis: int = 0) -> int:
     """How many threads a group has. It is a constant."""
-    group = _writer(axis).group
+    group = _builder(axis).group
     assert group
     return group[axis]
 
@@ -62,7 +62,7 @@ def group_size(axis: int = 0) -> int:
 @_intrinsic
 def group_count(axis: int = 0) -> Any:
     """How many groups the grid has."""
-    return Scalar(_writer(axis).group_counts[axis], True)
+    return Scalar(_builder(axis).group_counts[axis], True)
 
 
 @_intrinsic
@@ -74,7 +74,7 @@ def global_size(axis: int = 0) -> Any:
 @_intrinsic
 def wave_size() -> int:
     """How many threads can shuffle values among them. It is a constant: 32 or 64."""
-    return _writer().wave
+    return _builder().wave
 
 
 @_intrinsic
@@ -84,57 +84,57 @@ def lane_id() -> Any:
     position = local_id(0)
     for axis in axes:
         position = add(position, multiply(local_id(axis), math.prod(map(group_size, range(axis)))))
-    return numbers.modulo(position, wave_size())
+    return scalars.modulo(position, wave_size())
 
 
-def _allocate(space: Space, writer: Writer, shape: Any, dtype: Any) -> Any:
+def _allocate(space: Space, builder: SsaBuilder, shape: Any, dtype: Any) -> Any:
     """A call that is translated again, as in a loop, gives the same array."""
     given = shape if isinstance(shape, tuple) else (shape,)
     sizes = tuple(known_count(size, f"each size of a {space} array") for size in given)
     element = element_dtype(dtype)
-    key = (*writer.places, sizes, element)
-    if key not in writer.arrays:
+    key = (*builder.places, sizes, element)
+    if key not in builder.arrays:
         handle, nodes = ops.parameter(dtypes.carrier(element)), tuple(map(as_index, sizes))
-        writer.arrays[key] = Storage(
-            assigned_name(writer.places) or space, space, handle, nodes, writer.line
+        builder.arrays[key] = Storage(
+            assigned_name(builder.places) or space, space, handle, nodes, builder.line
         )
-    return View.of(writer.arrays[key], element)
+    return ArrayView.of(builder.arrays[key], element)
 
 
 @_intrinsic
 def shared(shape: int | tuple[int, ...], dtype: Any) -> Any:
     """An array that the threads of a group share. Its first contents are unspecified."""
-    return _allocate("shared", _writer(), shape, dtype)
+    return _allocate("shared", _builder(), shape, dtype)
 
 
 @_intrinsic
 def local(shape: int | tuple[int, ...], dtype: Any) -> Any:
     """An array for this thread alone. Its first contents are unspecified."""
-    return _allocate("local", current_writer(), shape, dtype)
+    return _allocate("local", current_builder(), shape, dtype)
 
 
 @_intrinsic
 def barrier() -> None:
     """Wait until all the threads of the group are here, and see what they have written."""
-    _writer().emit("barrier")
+    _builder().emit("barrier")
 
 
 @_intrinsic
 def shuffle(value: Any, lane: Any) -> Any:
     """`value`, as that lane of the wave has it. The whole wave must make the call."""
-    dtype, is_weak = numbers.kind_of(value)
-    return Scalar(_writer().emit("shuffle", as_node(value), as_index(lane), gives=dtype), is_weak)
+    dtype, is_weak = scalars.kind_of(value)
+    return Scalar(_builder().emit("shuffle", as_node(value), as_index(lane), gives=dtype), is_weak)
 
 
 def _shuffle_within(value: Any, lane: Any) -> Any:
-    is_inside = numbers.both(numbers.less(-1, lane), numbers.less(lane, wave_size()))
-    return shuffle(value, numbers.choose(is_inside, lane, lane_id()))
+    is_inside = scalars.both(scalars.less(-1, lane), scalars.less(lane, wave_size()))
+    return shuffle(value, scalars.choose(is_inside, lane, lane_id()))
 
 
 @_intrinsic
 def shuffle_up(value: Any, distance: Any) -> Any:
     """`value`, from the lane that is so far below. A lane that has none there keeps its own."""
-    return _shuffle_within(value, numbers.subtract(lane_id(), distance))
+    return _shuffle_within(value, scalars.subtract(lane_id(), distance))
 
 
 @_intrinsic
@@ -146,12 +146,12 @@ def shuffle_down(value: Any, distance: Any) -> Any:
 @_intrinsic
 def shuffle_xor(value: Any, mask: Any) -> Any:
     """`value`, from the lane `lane_id() ^ mask`."""
-    return shuffle(value, numbers.exclusive(lane_id(), mask))
+    return shuffle(value, scalars.exclusive(lane_id(), mask))
 
 
 def _atomic(action: str, array: Any, index: Any, *values: Any, kinds: str = "iuf") -> Any:
-    _writer()
-    if not isinstance(array, View) or array.storage.space == "local":
+    _builder()
+    if not isinstance(array, ArrayView) or array.storage.space == "local":
         raise Refusal(f"atomic_{action} takes a global or shared array, and then an index")
     if array.dtype.kind not in kinds or array.dtype.itemsize < 4:
         wanted = "numbers" if "f" in kinds else "integers"

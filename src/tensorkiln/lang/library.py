@@ -11,9 +11,9 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import bool_, float64, int64
 from tensorkiln.graph import Node
-from tensorkiln.lang import numbers, sequences
-from tensorkiln.lang.numbers import Scalar, apply, arithmetic, as_node, folding, kind_of
-from tensorkiln.lang.sequences import unpacked
+from tensorkiln.lang import containers, scalars
+from tensorkiln.lang.containers import unpacked
+from tensorkiln.lang.scalars import Scalar, apply, arithmetic, as_node, folding, kind_of
 
 
 def _as_in_onnx(op_type: str) -> Callable[[Node], Node]:
@@ -79,12 +79,12 @@ def _to_integer(rounding: Callable[[Node], Node]) -> Callable[[object], Scalar]:
 def _round(x: object, digits: object = None) -> Any:
     if digits is None:
         return _to_integer(ops.rint)(x)
-    scale = numbers.power(10.0, digits)
+    scale = scalars.power(10.0, digits)
     return apply(lambda x, scale: ops.rint(x * scale) / scale, x, scale, least=float64)
 
 
 def _extreme(*values: object, largest: bool) -> Any:
-    return numbers.extreme(values if len(values) > 1 else unpacked(*values), largest=largest)
+    return scalars.extreme(values if len(values) > 1 else unpacked(*values), largest=largest)
 
 
 # These take floats. Each is a function of `math`, or of NumPy, or of both.
@@ -123,12 +123,12 @@ _OF_NUMBERS: dict[Any, Callable[..., Any]] = {
         if hasattr(module, name)
     },
     abs: arithmetic(ops.absolute),
-    bool: numbers.truth,
+    bool: scalars.truth,
     int: _to_integer(lambda x: x),
     float: lambda x: Scalar(as_node(x, float64), True),
     round: _round,
-    pow: numbers.power,
-    divmod: lambda a, b: (numbers.floor_divide(a, b), numbers.modulo(a, b)),
+    pow: scalars.power,
+    divmod: lambda a, b: (scalars.floor_divide(a, b), scalars.modulo(a, b)),
     math.floor: _to_integer(ops.floor),
     math.ceil: _to_integer(ops.ceil),
     math.trunc: _to_integer(_truncate),
@@ -137,7 +137,7 @@ _OF_NUMBERS: dict[Any, Callable[..., Any]] = {
     np.trunc: arithmetic(_truncate, float64),
     np.abs: arithmetic(ops.absolute),
     np.sign: arithmetic(_as_in_onnx("Sign")),
-    np.power: numbers.power,
+    np.power: scalars.power,
     np.maximum: arithmetic(ops.maximum, bool_),
     np.minimum: arithmetic(ops.minimum, bool_),
     np.clip: arithmetic(ops.clip),
@@ -145,23 +145,23 @@ _OF_NUMBERS: dict[Any, Callable[..., Any]] = {
 
 LIBRARY: dict[Any, Callable[..., Any]] = {
     **{meaning: folding(meaning, function) for meaning, function in _OF_NUMBERS.items()},
-    np.where: numbers.choose,
+    np.where: scalars.choose,
     min: partial(_extreme, largest=False),
     max: partial(_extreme, largest=True),
-    sum: lambda values, start=0: reduce(numbers.add, unpacked(values), start),
-    len: lambda sequence: sequences.items_of(sequence).count,
-    range: sequences.range_,
-    enumerate: sequences.enumerate_,
-    zip: sequences.zip_,
-    reversed: sequences.reversed_,
+    sum: lambda values, start=0: reduce(scalars.add, unpacked(values), start),
+    len: lambda sequence: containers.items_of(sequence).count,
+    range: containers.range_,
+    enumerate: containers.enumerate_,
+    zip: containers.zip_,
+    reversed: containers.reversed_,
 }
 
 
 def _contains(value: object, choices: object) -> Any:
-    return reduce(numbers.either, (numbers.equal(value, x) for x in unpacked(choices)), False)
+    return reduce(scalars.either, (scalars.equal(value, x) for x in unpacked(choices)), False)
 
 
-OPERATORS = numbers.OPERATORS | {
+OPERATORS = scalars.OPERATORS | {
     ast.In: _contains,
-    ast.NotIn: lambda value, choices: numbers.negation(_contains(value, choices)),
+    ast.NotIn: lambda value, choices: scalars.negation(_contains(value, choices)),
 }

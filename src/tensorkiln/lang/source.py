@@ -15,7 +15,7 @@ class Refusal(Exception):
     """Says what can't be compiled. Whoever knows the line makes an `UnsupportedError` of it."""
 
 
-class Source:
+class FunctionSource:
     """The file is read at once, in case it changes before the first launch."""
 
     def __init__(self, function: FunctionType) -> None:

@@ -8,8 +8,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
 from tensorkiln.nn.modules import Module
 from tensorkiln.tensor import Tensor
-from tensorkiln.tensor.layers.base import Sizes, as_tuple
-from tensorkiln.tensor.layers.windows import Padding
+from tensorkiln.tensor.layers import Padding, Sizes, as_tuple
 
 
 def _uniform(*shape: int, fan_in: int) -> Tensor:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import ray
 
 from tensorkiln import api
-from tensorkiln.api.compiling import thread_count
+from tensorkiln.api.compilation import thread_count
 from tensorkiln.errors import InputError
 from tensorkiln.ray.columns import as_array, as_column, rows_by_shape
 from tensorkiln.runtime.arguments import unknown_name

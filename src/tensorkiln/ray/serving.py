@@ -5,7 +5,7 @@ from typing import Any
 
 from ray import serve
 
-from tensorkiln.api.compiling import thread_count
+from tensorkiln.api.compilation import thread_count
 from tensorkiln.api.hub import SCHEME
 from tensorkiln.errors import InputError
 from tensorkiln.serve.settings import Settings

@@ -18,6 +18,6 @@ devices is the host's, so an array's own address will do as an argument. Only pa
 pool, with the record that `abi.Grid` describes.
 """
 
-from tensorkiln.simulator.groups import Task, checked, native
+from tensorkiln.simulator.workgroups import Task, checked, native
 
 __all__ = ["Task", "checked", "native"]

@@ -20,13 +20,19 @@ from typing import Any
 from tensorkiln import dtypes
 from tensorkiln.loops import Block, Builder, For, Function, If, Repeat, Statement, Value, ValueType
 from tensorkiln.loops.ir import INDEX, PURE
-from tensorkiln.simulator.arrays import ACCESSES
-from tensorkiln.simulator.blocks import breaks, contains, escapes, operands_of, statements
-from tensorkiln.simulator.uniformity import Variation
+from tensorkiln.simulator.kernel_analysis import (
+    ACCESSES,
+    breaks,
+    contains,
+    escapes,
+    operands_of,
+    statements,
+)
+from tensorkiln.simulator.uniformity import Divergence
 
 RUNNING, RETURNED = 0, -1  # other marks are positive
-MEETINGS = ("barrier", "exchange")
-PERSONAL = ("local_id", "local", "exchange", *ACCESSES)
+SYNC_OPS = ("barrier", "exchange")
+PER_THREAD_OPS = ("local_id", "local", "exchange", *ACCESSES)
 ENDLESS = 2**63 - 1
 
 
@@ -44,7 +50,7 @@ def _private_variables(block: Block) -> set[Value]:
     """Those that are used inside control flow that won't be lifted."""
     found: set[Value] = set()
     for statement in (x for x in block if not isinstance(x, Value)):
-        if contains([statement], *MEETINGS):
+        if contains([statement], *SYNC_OPS):
             found |= _private_variables([*statement.body, *getattr(statement, "otherwise", ())])
         else:
             uses = (x for each in statements([statement]) for x in operands_of(each))
@@ -68,7 +74,7 @@ class RegionPlan:
         self.regions: list[Region] = []
         self._uses = Counter(x for each in statements(kernel.body) for x in operands_of(each))
         private = _private_variables(kernel.body)
-        self._variation = Variation(kernel, lambda x: x.op in PERSONAL or x in private)
+        self._divergence = Divergence(kernel, lambda x: x.op in PER_THREAD_OPS or x in private)
         self._common_exits: set[Statement] = set()  # each `break` that the whole group takes
         self.steps = self._cut(kernel.body, 0, RETURNED)
         last = self.steps[-1].detail if self.steps and isinstance(self.steps[-1], Value) else None
@@ -140,11 +146,11 @@ class RegionPlan:
 
     def _is_common(self, value: Value) -> bool:
         variable = value.operands[0] if value.op in ("get", "set") else value
-        return variable.op == "variable" and variable not in self._variation.varying
+        return variable.op == "variable" and variable not in self._divergence.varying
 
     def _is_lifted(self, statement: Statement) -> bool:
         is_exit = not self._common_exits.isdisjoint(statements([statement]))
-        return is_exit or contains([statement], *MEETINGS)
+        return is_exit or contains([statement], *SYNC_OPS)
 
     def _hoist(self, value: Statement, bodies: list[Block], homes: dict[Statement, int]) -> bool:
         """Moves a pure value back to its operands, if then no more needs to be carried."""
@@ -188,7 +194,7 @@ class RegionPlan:
         done = mark + 1
         until_idle = self._if_anyone([], [self._new("break")])
         if isinstance(loop, Repeat):
-            if not self._variation.parts(loop):
+            if not self._divergence.parts(loop):
                 self._common_exits.update(exit for exit, _ in breaks(loop.body))
             body = self._cut(loop.body, done, done)
             return [Repeat([*body, *until_idle]), self._move(done, RUNNING)]

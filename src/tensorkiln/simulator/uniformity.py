@@ -3,25 +3,26 @@
 from collections.abc import Callable
 
 from tensorkiln.loops import Block, For, Function, If, Repeat, Value
-from tensorkiln.simulator.arrays import ATOMICS, Array, pointer_of, root_of
-from tensorkiln.simulator.blocks import breaks
+from tensorkiln.simulator.kernel_analysis import ATOMICS, Array, breaks, pointer_of, root_of
 
 
 def _is_atomic(value: Value) -> bool:
     return value.op in ATOMICS
 
 
-def _is_personal(value: Value) -> bool:
+def _is_per_thread(value: Value) -> bool:
     return value.op in ("local", "exchange", *ATOMICS) or (value.op, value.detail) == (
         "local_id",
         0,
     )
 
 
-class Variation:
+class Divergence:
     """What depends on the sources, through data or through control."""
 
-    def __init__(self, kernel: Function, is_source: Callable[[Value], bool] = _is_personal) -> None:
+    def __init__(
+        self, kernel: Function, is_source: Callable[[Value], bool] = _is_per_thread
+    ) -> None:
         self._kernel = kernel
         self.varying = set(filter(is_source, kernel.instructions()))
         self.parting: set[Value] = set()  # each `break` that some threads may take before others
@@ -37,7 +38,7 @@ class Variation:
         """
         return (
             all(map(_is_plain, self._kernel.instructions()))
-            and not Variation(self._kernel, _is_atomic).parting
+            and not Divergence(self._kernel, _is_atomic).parting
             and all(
                 array.start is root_of(pointer_of(access)) and array.size not in self.varying
                 for access, (array, *_) in arrays.items()

@@ -5,10 +5,10 @@ An operation makes a value from others by a *recipe*, and a write gives the stor
 Realizing joins the recipes into a graph, and overwrites old values that nothing reads any more.
 """
 
-from tensorkiln.tensor.jitting import jit
+from tensorkiln.tensor.jit_replay import jit
 from tensorkiln.tensor.modes import no_grad, strict_writes
-from tensorkiln.tensor.programs import trace
 from tensorkiln.tensor.tensor import Tensor
+from tensorkiln.tensor.tracer import trace
 from tensorkiln.tensor.variables import Variable
 
 __all__ = ["Tensor", "Variable", "jit", "no_grad", "strict_writes", "trace"]

@@ -17,8 +17,8 @@ from tensorkiln.symbolic import format_shape
 from tensorkiln.tensor import formulas, promotion, sizes
 from tensorkiln.tensor.core import DEVICES, SCALARS, Core, scalar_value
 from tensorkiln.tensor.errors import DTypeError
+from tensorkiln.tensor.lazy_values import LazyValue, apply
 from tensorkiln.tensor.recipes import Pattern
-from tensorkiln.tensor.values import Value, apply
 
 T = TypeVar("T", bound="Arithmetic")
 Function = Callable[..., Node]
@@ -79,7 +79,7 @@ def _is_operand(thing: object) -> bool:
     return isinstance(thing, (Core, *SCALARS, np.ndarray, list, tuple))
 
 
-def joint_values(operands: Any, rule: Rule = _same) -> tuple[DType, list[Value]]:
+def joint_values(operands: Any, rule: Rule = _same) -> tuple[DType, list[LazyValue]]:
     """The dtype that tensors, arrays and numbers are combined in, and their values."""
     things = [x if isinstance(x, (Core, *SCALARS)) else Core(x) for x in operands]
     tensors = [x for x in things if isinstance(x, Core)]
@@ -93,7 +93,7 @@ def joint_values(operands: Any, rule: Rule = _same) -> tuple[DType, list[Value]]
     return dtype, [x._read() if isinstance(x, Core) else scalar_value(x, dtype) for x in things]
 
 
-def check_broadcast(*values: Value) -> None:
+def check_broadcast(*values: LazyValue) -> None:
     shapes = [value.type.shape for value in values]
     for a, b in combinations(shapes, 2):
         for pair in zip(a[::-1], b[::-1], strict=False):

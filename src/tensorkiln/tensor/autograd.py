@@ -9,11 +9,21 @@ from tensorkiln.graph import Node
 from tensorkiln.ops.gradients import gradients
 from tensorkiln.tensor import modes, promotion
 from tensorkiln.tensor.errors import UsageError
+from tensorkiln.tensor.lazy_values import (
+    History,
+    LazyValue,
+    apply,
+    apply_many,
+    behind,
+    copy_of,
+    moved,
+)
 from tensorkiln.tensor.places import Place
-from tensorkiln.tensor.values import History, Value, apply, apply_many, behind, copy_of, moved
 
 
-def gradients_of(result: Value, seed: Value, *, keep_history: bool) -> dict[Place, Value]:
+def gradients_of(
+    result: LazyValue, seed: LazyValue, *, keep_history: bool
+) -> dict[Place, LazyValue]:
     """For each live float tensor behind the result, the gradient of the latest version used."""
     values = behind([result], lambda value: value.history)
     _check_history(result, values)
@@ -24,8 +34,8 @@ def gradients_of(result: Value, seed: Value, *, keep_history: bool) -> dict[Plac
         if value.history and not leading.isdisjoint(value.operands):
             leading.add(value)
 
-    parts: dict[Value, list[Value]] = defaultdict(list, {result: [seed]})
-    totals: dict[Value, Value] = {}
+    parts: dict[LazyValue, list[LazyValue]] = defaultdict(list, {result: [seed]})
+    totals: dict[LazyValue, LazyValue] = {}
     with modes.no_grad():
         for value in reversed(values):
             if value in parts:
@@ -39,11 +49,11 @@ def gradients_of(result: Value, seed: Value, *, keep_history: bool) -> dict[Plac
     return found
 
 
-def _check_history(result: Value, values: Sequence[Value]) -> None:
+def _check_history(result: LazyValue, values: Sequence[LazyValue]) -> None:
     if any(value.history and value.call is None for value in values):
         raise UsageError(
             "gradients can't pass back through a jitted call to what it wrote, to results that come"
-            " from a tensor that it wrote, or if its sizes depend on data.\n  Call backward()"
+            " from a tensor that it wrote, or if its sizes depend on data.\n  RecipeCall backward()"
             " inside the function, call the function without jit, or detach() what it gave."
         )
     if not result.history and result.legacy is not History.UNTIL_BACKWARD:
@@ -54,9 +64,9 @@ def _check_history(result: Value, values: Sequence[Value]) -> None:
         )
 
 
-def _latest_versions(values: Sequence[Value]) -> dict[Place, list[Value]]:
+def _latest_versions(values: Sequence[LazyValue]) -> dict[Place, list[LazyValue]]:
     """A view has a value for each time that it was read."""
-    found: dict[Place, list[Value]] = {}
+    found: dict[Place, list[LazyValue]] = {}
     for value in values:
         place = value.owner
         if place and place.is_live and place.requires_grad is not False:
@@ -68,17 +78,19 @@ def _latest_versions(values: Sequence[Value]) -> dict[Place, list[Value]]:
     return {place: xs for place, xs in found.items() if dtypes.is_float(place.type.dtype)}
 
 
-def _sum(parts: Sequence[Value]) -> Value:
+def _sum(parts: Sequence[LazyValue]) -> LazyValue:
     add = promotion.in_dtype(ops.add, parts[0].type.dtype)
     return reduce(lambda a, b: apply(add, a, b), parts)
 
 
-def _passed_back(value: Value, gradient: Value, leading: set[Value]) -> list[tuple[Value, Value]]:
+def _passed_back(
+    value: LazyValue, gradient: LazyValue, leading: set[LazyValue]
+) -> list[tuple[LazyValue, LazyValue]]:
     call = value.call
     if call is None or not value.history:
         return []
     positions = [n for n, operand in enumerate(call.operands) if operand in leading]
-    reached: list[Value] = []
+    reached: list[LazyValue] = []
 
     def back(seed: Node, *operands: Node) -> list[Node]:
         result = call.recipe.expand(operands, call.sizes)[value.position]
@@ -91,7 +103,7 @@ def _passed_back(value: Value, gradient: Value, leading: set[Value]) -> list[tup
     return list(zip(reached, parts, strict=True))
 
 
-def _end_lasting_history(result: Value, values: Sequence[Value]) -> None:
+def _end_lasting_history(result: LazyValue, values: Sequence[LazyValue]) -> None:
     """What is still pending has ordinary history from now on, for other results that share it."""
     for value in values:
         if value.history is History.UNTIL_BACKWARD:

@@ -12,35 +12,39 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DeviceError, InputError
-from tensorkiln.graph import Node
+from tensorkiln.graph import Node, Type
+from tensorkiln.runtime import dlpack
 from tensorkiln.runtime.dlpack import from_dlpack
+from tensorkiln.runtime.gpu.arguments import layouts
 from tensorkiln.runtime.gpu.arrays import DeviceArray
+from tensorkiln.runtime.gpu.discovery import open_device
+from tensorkiln.runtime.gpu.exchange import dlpack_device
 from tensorkiln.symbolic import Expr, Shape, format_shape, product
 from tensorkiln.tensor import modes, promotion, sizes
-from tensorkiln.tensor.devices import gpu_named, placed
 from tensorkiln.tensor.errors import BadIndexError, DTypeError
+from tensorkiln.tensor.lazy_values import History, LazyValue, apply, apply_many, moved
+from tensorkiln.tensor.placement import gpu_named, placed
 from tensorkiln.tensor.places import Place, Storage
-from tensorkiln.tensor.realizing import realize
-from tensorkiln.tensor.values import History, Value, apply, apply_many, moved
+from tensorkiln.tensor.realization import realize
 from tensorkiln.tensor.variables import Variable, as_size, public
 
 SCALARS = (bool, int, float, np.generic, numbers.Real, Variable, Expr)
 DEVICES = ("cpu", "cuda", "amdgpu", "gpu", "sim")
 
 
-def scalar_value(number: Any, dtype: DType) -> Value:
+def scalar_value(number: Any, dtype: DType) -> LazyValue:
     """A number is an input of the compiled code, so another one needs no compile."""
     if isinstance(number, Variable | Expr):
         size = as_size(number)
         value = apply(lambda: ops.cast(ops.dims(size), dtype))
         value.is_free = True
         return value
-    return Value.of(
+    return LazyValue.of(
         promotion.as_array(number.item() if isinstance(number, np.generic) else number, dtype)
     )
 
 
-def born_on(device: object, value: Value) -> Value:
+def born_on(device: object, value: LazyValue) -> LazyValue:
     """Put a value that nothing has read yet on a device, if one is named."""
     if device is not None:
         value.gpu = gpu_named(device)
@@ -72,7 +76,7 @@ class Core:
                 data, device = resident.numpy(), device or resident.device
             if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
                 data = from_dlpack(data)
-            value = Value.of(
+            value = LazyValue.of(
                 promotion.as_array(memoryview(data) if isinstance(data, bytes) else data, dtype)
             )
         self._settle(Storage(born_on(device, value), is_result=False))
@@ -88,7 +92,7 @@ class Core:
         return tensor
 
     @classmethod
-    def _of(cls, value: Value) -> Self:
+    def _of(cls, value: LazyValue) -> Self:
         return cls._at(Storage(value))
 
     @classmethod
@@ -100,7 +104,7 @@ class Core:
     def _apply_many(cls, function: Callable[..., Sequence[Node]], *tensors: Core) -> list[Self]:
         return [cls._of(x) for x in apply_many(function, *[x._read() for x in tensors])]
 
-    def _read(self) -> Value:
+    def _read(self) -> LazyValue:
         return self._place.read()
 
     def _like(self, number: Any) -> Self:
@@ -167,7 +171,7 @@ class Core:
             if storage.is_shared:
                 raise DeviceError("a tensor that shares its memory can't move. Use .to() instead")
             with modes.lock:
-                storage.replace(Value(storage.type, placed(storage.own_memory(), gpu)))
+                storage.replace(LazyValue(storage.type, placed(storage.own_memory(), gpu)))
         if self._place.grad is not None:
             self._place.grad.to_(device)
         return self
@@ -251,3 +255,34 @@ class Core:
     def __repr__(self) -> str:
         """It computes nothing, so printing never ends a history."""
         return f"<Tensor {self.dtype} {format_shape(self.shape)}>"
+
+    @classmethod
+    def from_dlpack(cls, source: Any) -> Self:
+        """A tensor in another library's memory. Each side sees the other's writes at once."""
+        if isinstance(source, Core):
+            return cls._at(source._place.view(detach=True))
+        data: Any = DeviceArray._of(source) or dlpack.from_dlpack(source)
+        (array,) = layouts([data])
+        with modes.setting(modes.tracing, None):
+            storage = Storage(LazyValue(Type(promotion.as_dtype(array.dtype), array.shape), data))
+        storage.is_shared, storage.strides = True, array.strides
+        storage.is_read_only = not array.flags.writeable
+        return cls._at(storage)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        modes.refuse_in_trace("A tensor's memory")
+        storage = self.realize()._place.storage
+        with modes.lock:
+            storage.replace(LazyValue(storage.type, storage.own_memory()))
+            storage.is_shared = True
+        if storage.gpu:
+            view = self._place.memory()._view(lambda whole: whole)
+            view._is_writable = not self._place.is_read_only
+            return view.__dlpack__(**options)
+        array = self._place.array().view()
+        array.flags.writeable = not self._place.is_read_only
+        return dlpack.to_capsule(array, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        gpu = self._place.gpu
+        return dlpack_device(open_device(gpu)) if gpu else dlpack.HOST

@@ -12,12 +12,12 @@ from tensorkiln.graph import Node, Type
 from tensorkiln.symbolic import Dim, Expr, Shape, format_shape
 from tensorkiln.tensor import modes, sizes, views
 from tensorkiln.tensor.errors import BadIndexError
+from tensorkiln.tensor.lazy_values import LazyValue, apply, apply_many, follow_recipe
 from tensorkiln.tensor.places import Place
-from tensorkiln.tensor.realizing import realize
+from tensorkiln.tensor.realization import realize
 from tensorkiln.tensor.recipes import Pattern, recall_recipe, write_recipe
-from tensorkiln.tensor.values import Value, apply, apply_many, follow_recipe
 from tensorkiln.tensor.variables import Variable, as_size
-from tensorkiln.tensor.views import Step
+from tensorkiln.tensor.views import ViewOp
 
 
 class Range(NamedTuple):
@@ -30,11 +30,11 @@ class Selection(NamedTuple):
     """`pickers` index the view's axes from `axis` on. `is_element` says that numbers did all."""
 
     view: Place
-    pickers: Sequence[Value] = ()
+    pickers: Sequence[LazyValue] = ()
     axis: int = 0
     is_element: bool = False
 
-    def read(self) -> Value:
+    def read(self) -> LazyValue:
         value = apply(
             lambda data, *indices: ops.gather(data, indices, self.axis),
             self.view.read(),
@@ -58,7 +58,7 @@ def select(place: Place, key: Sequence[Any]) -> Selection:
 
     ranges: list[Range] = []
     kept: list[Dim] = []
-    pickers: dict[int, Value] = {}
+    pickers: dict[int, LazyValue] = {}
     for item in items:
         axis = len(ranges)
         count = len(shape) - taken if item is ... else _axes_taken(item)
@@ -117,11 +117,11 @@ def _axes_taken(item: Any) -> int:
     return 0 if item is None or item is ... else 1
 
 
-def slicing(shape: Shape, ranges: Sequence[Range]) -> list[Step]:
+def slicing(shape: Shape, ranges: Sequence[Range]) -> list[ViewOp]:
     if all(r == (0, size, 1) for r, size in zip(ranges, shape, strict=True)):
         return []
     starts, lengths, strides = zip(*ranges, strict=True)
-    return [Step(ops.SLICE, {"starts": starts, "steps": strides, "shape": lengths})]
+    return [ViewOp(ops.SLICE, {"starts": starts, "steps": strides, "shape": lengths})]
 
 
 def _position(index: Dim, size: Dim, axis: int) -> Range:
@@ -131,7 +131,7 @@ def _position(index: Dim, size: Dim, axis: int) -> Range:
     if isinstance(index, int) and isinstance(size, int):
         return Range(sizes.offset(index % size, 0, size - 1), 1)
     if isinstance(index, int) and index >= 0:
-        return Range(sizes.offset(index, 0, sizes.LONGEST), 1)
+        return Range(sizes.offset(index, 0, sizes.MAX_LENGTH), 1)
     return Range(_from_the_front(index, size), 1)
 
 
@@ -177,7 +177,7 @@ def slice_range(item: slice, shape: Shape, axis: int) -> Range:
     return Range(first, symbolic.maximum(symbolic.ceil_div(span, abs(step)), 0), step)
 
 
-def _pickers(item: Place | Array, covered: Shape, axis: int) -> list[Value]:
+def _pickers(item: Place | Array, covered: Shape, axis: int) -> list[LazyValue]:
     """An integer array for each axis that the item covers."""
     if _type(item).dtype == dtypes.bool_:
         check_mask(_type(item).shape, covered)
@@ -194,10 +194,10 @@ def _pickers(item: Place | Array, covered: Shape, axis: int) -> list[Value]:
     return [_held(item, covered)]
 
 
-def _held(indices: Array, site: object) -> Value:
+def _held(indices: Array, site: object) -> LazyValue:
     indices = np.asarray(indices, indices.dtype.newbyteorder("="), order="C")
     shape = (sizes.length(len(indices), site),) if indices.ndim == 1 else indices.shape
-    return Value(Type(indices.dtype, shape), indices)
+    return LazyValue(Type(indices.dtype, shape), indices)
 
 
 def check_mask(shape: Shape, covered: Shape) -> None:
@@ -207,7 +207,7 @@ def check_mask(shape: Shape, covered: Shape) -> None:
         )
 
 
-def nonzero(mask: Place) -> list[Value]:
+def nonzero(mask: Place) -> list[LazyValue]:
     """Outside a trace they are computed at once, because a tensor's shape is always known."""
 
     def coordinates(x: Node) -> list[Node]:
@@ -223,7 +223,7 @@ def nonzero(mask: Place) -> list[Value]:
     return [_held(x.data, mask.type.shape) for x in found if x.data is not None]
 
 
-def _check_pickers(pickers: dict[int, Value], shape: Sequence[Dim]) -> None:
+def _check_pickers(pickers: dict[int, LazyValue], shape: Sequence[Dim]) -> None:
     shapes = [picker.type.shape for picker in pickers.values()]
     if all(sizes.peek(size) is not None for each in shapes for size in each):
         actual = [sizes.actual_shape(each) for each in shapes]

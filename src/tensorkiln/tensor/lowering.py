@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.api.compiling import _without_collections, thread_count
+from tensorkiln.api.compilation import _without_collections, thread_count
 from tensorkiln.dtypes import Array, bool_
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph, Node
@@ -15,14 +15,14 @@ from tensorkiln.runtime.gpu.discovery import open_device, target_for
 from tensorkiln.runtime.gpu.engine import GpuEngine
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Atom, Condition, Dim, Symbol
-from tensorkiln.tensor.devices import placed
 from tensorkiln.tensor.errors import from_run
+from tensorkiln.tensor.lazy_values import LazyValue
+from tensorkiln.tensor.placement import placed
 from tensorkiln.tensor.recipes import Renaming, renamed, renamed_conditions
-from tensorkiln.tensor.sizes import Known
-from tensorkiln.tensor.values import Value
+from tensorkiln.tensor.sizes import KnownSize
 
 
-def expand(pending: Iterable[Value], nodes: dict[Value, Node], renaming: Renaming) -> None:
+def expand(pending: Iterable[LazyValue], nodes: dict[LazyValue, Node], renaming: Renaming) -> None:
     """Add a node for each of the values to those of their operands."""
     done: dict[int, list[Node]] = {}
     for value in pending:
@@ -42,13 +42,13 @@ class Compiled:
 
     def __init__(
         self,
-        inputs: Sequence[Value],
-        known: Sequence[Known],
-        pending: Sequence[Value],
-        outputs: Sequence[Value],
+        inputs: Sequence[LazyValue],
+        known: Sequence[KnownSize],
+        pending: Sequence[LazyValue],
+        outputs: Sequence[LazyValue],
         overwrites: Mapping[int, int],
         *,
-        constants: Iterable[Value] = (),
+        constants: Iterable[LazyValue] = (),
         requirements: Iterable[Condition] = (),
     ) -> None:
         from tensorkiln.compiler import compile_graph, find_target
@@ -95,7 +95,7 @@ class Compiled:
         self._names = [port.name for port in graph.inputs]
         self._overwrites = dict(overwrites)
 
-    def __call__(self, arrays: list[Array], known: Sequence[Known]) -> list[Array]:
+    def __call__(self, arrays: list[Array], known: Sequence[KnownSize]) -> list[Array]:
         given = arrays + [
             np.empty((symbol.value - shift, 0), bool_)
             for symbol, shift in zip(known, self._shifts, strict=True)

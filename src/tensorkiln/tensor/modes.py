@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from tensorkiln.tensor.errors import UsageError
 
 if TYPE_CHECKING:
-    from tensorkiln.tensor.tracing import Trace
+    from tensorkiln.tensor.tracer import Trace
 
 T = TypeVar("T")
 

@@ -16,11 +16,11 @@ from tensorkiln.graph import Node, Type
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.symbolic import Shape
 from tensorkiln.tensor import modes, sizes, views
-from tensorkiln.tensor.devices import Gpu
 from tensorkiln.tensor.errors import UsageError
-from tensorkiln.tensor.realizing import has_readers, realize
-from tensorkiln.tensor.values import History, Value, apply, copy_of
-from tensorkiln.tensor.views import Step
+from tensorkiln.tensor.lazy_values import History, LazyValue, apply, copy_of
+from tensorkiln.tensor.placement import Gpu
+from tensorkiln.tensor.realization import has_readers, realize
+from tensorkiln.tensor.views import ViewOp
 
 if TYPE_CHECKING:
     from tensorkiln.tensor.core import Core
@@ -32,7 +32,7 @@ class Place:
     type: Type
     strides: Shape
     parent: Place | None = None
-    steps: tuple[Step, ...] = ()  # from the parent
+    steps: tuple[ViewOp, ...] = ()  # from the parent
     is_read_only = False
     is_detached = False  # from the parent
     requires_grad: bool | None = None
@@ -61,10 +61,10 @@ class Place:
         return places[::-1]
 
     @property
-    def path(self) -> list[Step]:
+    def path(self) -> list[ViewOp]:
         return [step for place in self.lineage for step in place.steps]
 
-    def view(self, *steps: Step, detach: bool = False) -> Place:
+    def view(self, *steps: ViewOp, detach: bool = False) -> Place:
         """As in NumPy, a reshape that strides can't describe is a view of a copy."""
         type, strides = self.type, self.strides
         for step in steps:
@@ -75,11 +75,11 @@ class Place:
             strides = after
         return View(self, steps, type, strides, detach)
 
-    def read(self) -> Value:
+    def read(self) -> LazyValue:
         """Its contents now. Each live tensor on the way gets a value, so it can get a gradient."""
         storage = self.storage
         value = root = storage.current()
-        steps: list[Step] = []
+        steps: list[ViewOp] = []
         for place in self.lineage:
             steps += place.steps
             if place is self or place.is_live or place.is_detached or place.requires_grad:
@@ -93,7 +93,7 @@ class Place:
         # Another library may change the memory at any time.
         return self.snapshot(value) if storage.is_shared and root.data is not None else value
 
-    def snapshot(self, contents: Value) -> Value:
+    def snapshot(self, contents: LazyValue) -> LazyValue:
         """A copy of a realized place's contents. Its history is a view's, so it needs no data."""
         value = copy_of(contents)
         value.is_free, value.data = True, self.memory().copy()
@@ -111,7 +111,7 @@ class Place:
         return np.asarray(self.memory())
 
 
-def _type_after(step: Step, type: Type) -> Type:
+def _type_after(step: ViewOp, type: Type) -> Type:
     """Indexing and reshaping have already checked whatever involves no variable."""
     if step.op in (ops.SLICE, ops.RESHAPE):
         starts = [start for start in step.attrs.get("starts", ()) if not sizes.is_offset(start)]
@@ -129,7 +129,7 @@ def _type_after(step: Step, type: Type) -> Type:
 
 class View(Place):
     def __init__(
-        self, parent: Place, steps: Sequence[Step], type: Type, strides: Shape, detach: bool
+        self, parent: Place, steps: Sequence[ViewOp], type: Type, strides: Shape, detach: bool
     ) -> None:
         self.parent, self.steps, self.type, self.strides = parent, tuple(steps), type, strides
         self._storage, self.is_detached = parent.storage, detach
@@ -157,7 +157,7 @@ class View(Place):
         if base.current().readers or base.value.history is History.UNTIL_BACKWARD:
             return None
         realize([base.value])
-        storage = Storage(Value(self.type, self.memory()), is_result=False)
+        storage = Storage(LazyValue(self.type, self.memory()), is_result=False)
         storage.requires_grad, storage.grad = self.requires_grad, self.grad
         return storage
 
@@ -169,7 +169,7 @@ class Storage(Place):
     is_shared = False  # with another library, through DLPack
     is_captured = False  # by a traced function
 
-    def __init__(self, value: Value, *, is_result: bool = True) -> None:
+    def __init__(self, value: LazyValue, *, is_result: bool = True) -> None:
         self.type, self.value = value.type, value
         self.strides = views.dense_strides(value.type.shape, value.type.dtype.itemsize)
         value.place = ref(self)
@@ -183,7 +183,7 @@ class Storage(Place):
     def storage(self) -> Storage:
         return self
 
-    def current(self) -> Value:
+    def current(self) -> LazyValue:
         trace = modes.tracing.get()
         if self.trace is trace:
             return self.value
@@ -195,7 +195,7 @@ class Storage(Place):
         assert trace is not None
         return trace.capture(self)
 
-    def replace(self, value: Value) -> None:
+    def replace(self, value: LazyValue) -> None:
         value.place = ref(self)
         trace = modes.tracing.get()
         if trace and self.trace is not trace:

@@ -23,7 +23,7 @@ from tensorkiln.graph import (
 )
 from tensorkiln.symbolic import Atom, Condition, Dim, Expr, substitute, symbols_of
 from tensorkiln.tensor import sizes
-from tensorkiln.tensor.sizes import Known
+from tensorkiln.tensor.sizes import KnownSize
 
 MAX_PATTERNS = 4096
 
@@ -37,7 +37,7 @@ class Recipe:
     ports: tuple[Node, ...]
     nodes: tuple[Node, ...]
     results: tuple[Node, ...]
-    sizes: tuple[Known, ...]
+    sizes: tuple[KnownSize, ...]
 
     def expand(self, operands: Sequence[Node], given: Sequence[Dim]) -> list[Node]:
         new = dict(zip(self.ports, operands, strict=True))
@@ -45,12 +45,12 @@ class Recipe:
         return [new[result] for result in self.results]
 
 
-class Written(NamedTuple):
+class BoundRecipe(NamedTuple):
     """A recipe, and how it is used this time. `used` says which operands it has ports for."""
 
     recipe: Recipe
     used: list[int]
-    sizes: tuple[Known, ...]
+    sizes: tuple[KnownSize, ...]
     types: list[Type]
     defines_sizes: bool
 
@@ -60,7 +60,7 @@ _recipes: WeakValueDictionary[Hashable, Recipe] = WeakValueDictionary()
 
 def write_recipe(
     function: Callable[..., Sequence[Node]], types: Sequence[Type], *, keep_first: bool = False
-) -> Written:
+) -> BoundRecipe:
     """Call the function on placeholders. Operands that it ignores are dropped."""
     start = next_serial()
     ports = [Node(ops.INPUT, (), {}, dtype, shape) for dtype, shape in types]
@@ -83,20 +83,22 @@ def write_recipe(
         inner = tuple(node for node in nodes if node.op is not ops.INPUT)
         recipe = _recipes[key] = Recipe(tuple(used), inner, results, known)
     types = [node.type for node in results]
-    return Written(recipe, list(map(ports.index, used)), known, types, bool(definitions))
+    return BoundRecipe(recipe, list(map(ports.index, used)), known, types, bool(definitions))
 
 
 class Pattern(NamedTuple):
     """Functions with equal keys build the same nodes from the same types, but for their offsets."""
 
     key: Hashable
-    offsets: Sequence[Known] = ()
+    offsets: Sequence[KnownSize] = ()
 
 
-_written: dict[Hashable, tuple[Written, Sequence[Known]]] = {}
+_written: dict[Hashable, tuple[BoundRecipe, Sequence[KnownSize]]] = {}
 
 
-def recall_recipe(pattern: Pattern, types: Sequence[Type], write: Callable[[], Written]) -> Written:
+def recall_recipe(
+    pattern: Pattern, types: Sequence[Type], write: Callable[[], BoundRecipe]
+) -> BoundRecipe:
     """Building nodes costs more than running most small operations, so the usual ones skip it."""
     key = pattern.key, *types
     if (found := _written.get(key)) is None:
@@ -112,7 +114,7 @@ def recall_recipe(pattern: Pattern, types: Sequence[Type], write: Callable[[], W
 
 def _describe(
     nodes: Sequence[Node], results: Sequence[Node]
-) -> tuple[Hashable, tuple[Known, ...], bool]:
+) -> tuple[Hashable, tuple[KnownSize, ...], bool]:
     """A key that the values of known sizes don't affect, those sizes, and if any is measured."""
     names: dict[Atom, Dim] = {}
     is_measured = False
@@ -121,7 +123,7 @@ def _describe(
         nonlocal is_measured
         for symbol in sorted(symbols_of(size), key=str):
             is_measured = is_measured or isinstance(symbol, Measured)
-            if isinstance(symbol, Known) and symbol not in names:
+            if isinstance(symbol, KnownSize) and symbol not in names:
                 names[symbol] = sizes.numbered(len(names), *symbol.bounds)
         return names[size] if size in names else substitute(size, names)  # type: ignore[index]
 
@@ -132,7 +134,7 @@ def _describe(
         else (node.dtype, map_dims(node.shape, anonymous))
         for node in nodes
     ]
-    known = tuple(symbol for symbol in names if isinstance(symbol, Known))
+    known = tuple(symbol for symbol in names if isinstance(symbol, KnownSize))
     return (*key, *map(numbers.get, results)), known, is_measured
 
 

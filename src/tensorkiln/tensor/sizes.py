@@ -26,10 +26,10 @@ from tensorkiln.tensor.errors import BadIndexError
 # Code for a fixed length is faster, so a length only becomes an input once it has had this many.
 MAX_FIXED_LENGTHS = 4
 MAX_SITES = 4096
-LONGEST = 1 << 48
+MAX_LENGTH = 1 << 48
 
 
-class Known(Symbol):
+class KnownSize(Symbol):
     """A symbol that comes with its value. `label` is a variable's name, and otherwise empty."""
 
     __slots__ = ("label", "value")
@@ -38,9 +38,9 @@ class Known(Symbol):
     value: int
 
     @staticmethod
-    def of(name: str, low: int, high: int, value: int, label: str = "") -> Known:
-        symbol = Known(f"{name}={value}", low, high)
-        assert isinstance(symbol, Known)
+    def of(name: str, low: int, high: int, value: int, label: str = "") -> KnownSize:
+        symbol = KnownSize(f"{name}={value}", low, high)
+        assert isinstance(symbol, KnownSize)
         symbol.label, symbol.value = label, value
         return symbol
 
@@ -49,7 +49,7 @@ def offset(value: int, low: int, high: int) -> Dim:
     """Where a slice starts. One kernel then serves `t[0]`, `t[1]` and so on."""
     if low >= high or modes.tracing.get():
         return value
-    return Known.of(f"(offset {next_serial()})", low, high, value)
+    return KnownSize.of(f"(offset {next_serial()})", low, high, value)
 
 
 _lengths: dict[Hashable, set[int]] = defaultdict(set)
@@ -64,11 +64,11 @@ def length(value: int, site: Hashable) -> Dim:
     seen = _lengths[site]
     if len(seen) < MAX_FIXED_LENGTHS:
         seen.add(value)
-    return value if value in seen else Known.of("(length)", 2, LONGEST, value)
+    return value if value in seen else KnownSize.of("(length)", 2, MAX_LENGTH, value)
 
 
-def is_offset(size: Dim) -> TypeGuard[Known]:
-    return isinstance(size, Known) and size.name.startswith("(offset")
+def is_offset(size: Dim) -> TypeGuard[KnownSize]:
+    return isinstance(size, KnownSize) and size.name.startswith("(offset")
 
 
 def with_fixed_lengths(size: Dim) -> Dim:
@@ -86,7 +86,7 @@ def numbered(number: int, low: float, high: float) -> Symbol:
 def _values(symbols: Iterable[Symbol]) -> dict[Atom, int] | None:
     values: dict[Atom, int] = {}
     for symbol in symbols:
-        if not isinstance(symbol, Known):
+        if not isinstance(symbol, KnownSize):
             return None
         values[symbol] = symbol.value
     return values

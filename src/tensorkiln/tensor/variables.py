@@ -72,12 +72,12 @@ class Variable:
     def bind(self, value: int) -> Variable:
         """The same variable, with a value."""
         symbol, value = self._size, operator.index(value)
-        if not isinstance(symbol, _Unbound | sizes.Known):
+        if not isinstance(symbol, _Unbound | sizes.KnownSize):
             raise UsageError(f"only a variable itself can be bound, not {self}")
         low, high = map(int, symbol.bounds)
         if not low <= value <= high:
             raise InputError(f"'{symbol.label}' goes from {low} to {high}, so it can't be {value}")
-        bound: Variable = public(sizes.Known.of(symbol.label, low, high, value, symbol.label))
+        bound: Variable = public(sizes.KnownSize.of(symbol.label, low, high, value, symbol.label))
         return bound
 
     def __int__(self) -> int:

@@ -15,7 +15,7 @@ from tensorkiln.tensor import modes, sizes
 from tensorkiln.tensor.recipes import Pattern
 
 
-class Step(NamedTuple):
+class ViewOp(NamedTuple):
     """A reshape, transpose, slice, broadcast or bitcast."""
 
     op: Op
@@ -25,15 +25,15 @@ class Step(NamedTuple):
         return reinterpret(x, **self.attrs) if self.op is ops.BITCAST else self.op(x, **self.attrs)
 
 
-def reshape(shape: Iterable[Dim]) -> Step:
-    return Step(ops.RESHAPE, {"shape": tuple(shape)})
+def reshape(shape: Iterable[Dim]) -> ViewOp:
+    return ViewOp(ops.RESHAPE, {"shape": tuple(shape)})
 
 
-def transpose(order: Iterable[int]) -> Step:
-    return Step(ops.TRANSPOSE, {"order": tuple(order)})
+def transpose(order: Iterable[int]) -> ViewOp:
+    return ViewOp(ops.TRANSPOSE, {"order": tuple(order)})
 
 
-def pattern_of(steps: Iterable[Step]) -> Pattern:
+def pattern_of(steps: Iterable[ViewOp]) -> Pattern:
     key: list[Hashable] = []
     offsets = []
     for op, attrs in steps:
@@ -48,13 +48,13 @@ def pattern_of(steps: Iterable[Step]) -> Pattern:
     return Pattern(tuple(key), offsets)
 
 
-def follow(x: Node, steps: Iterable[Step]) -> Node:
+def follow(x: Node, steps: Iterable[ViewOp]) -> Node:
     for step in steps:
         x = step(x)
     return x
 
 
-def follow_array(array: Array, steps: Iterable[Step]) -> Array:
+def follow_array(array: Array, steps: Iterable[ViewOp]) -> Array:
     for op, attrs in steps:
         attrs = map_dims(attrs, sizes.actual)
         if op is ops.BITCAST:
@@ -100,7 +100,7 @@ def _now(size: Dim) -> Dim:
     return size if isinstance(size, int) or modes.tracing.get() else sizes.actual(size)
 
 
-def strides_after(step: Step, old: Type, strides: Shape, new: Type) -> Shape | None:
+def strides_after(step: ViewOp, old: Type, strides: Shape, new: Type) -> Shape | None:
     """In bytes. None if no strides describe the result, so that it has to be a copy."""
     if step.op is ops.TRANSPOSE:
         return tuple(strides[axis] for axis in step.attrs["order"])

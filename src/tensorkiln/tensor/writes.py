@@ -1,6 +1,7 @@
 """A write makes a storage's next value: the old one, with some elements replaced."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Container, Iterable, Iterator, Sequence
 from weakref import ref
 
 from tensorkiln import dtypes, ops
@@ -8,14 +9,17 @@ from tensorkiln.errors import InputError
 from tensorkiln.graph import Node, reshape_groups
 from tensorkiln.symbolic import Shape, format_shape, product
 from tensorkiln.tensor import modes, sizes, views
-from tensorkiln.tensor.places import Place
-from tensorkiln.tensor.realizing import realize
+from tensorkiln.tensor.errors import UsageError
+from tensorkiln.tensor.lazy_values import History, LazyValue, apply, detached, moved
+from tensorkiln.tensor.places import Place, Storage
+from tensorkiln.tensor.realization import realize
 from tensorkiln.tensor.recipes import Pattern
-from tensorkiln.tensor.values import History, Value, apply, detached, moved
-from tensorkiln.tensor.views import Step
+from tensorkiln.tensor.views import ViewOp
 
 
-def write(place: Place, updates: Value, pickers: Sequence[Value] = (), axis: int = 0) -> None:
+def write(
+    place: Place, updates: LazyValue, pickers: Sequence[LazyValue] = (), axis: int = 0
+) -> None:
     """Replace all of a place, or the elements that `ops.gather` would pick from it."""
     check_writable(place)
     storage, path = place.storage, place.path
@@ -58,7 +62,7 @@ def check_writable(place: Place) -> None:
 
 
 def _written(
-    data: Node, path: Sequence[Step], updates: Node, indices: Sequence[Node], axis: int
+    data: Node, path: Sequence[ViewOp], updates: Node, indices: Sequence[Node], axis: int
 ) -> Node:
     stages = [data]
     for step in path:
@@ -100,7 +104,7 @@ def fitted(updates: Node, shape: Shape) -> Node:
     return ops.broadcast_to(ops.reshape(updates, updates.shape[extra:]), shape)
 
 
-def _undo(step: Step, shape: Shape) -> Step:
+def _undo(step: ViewOp, shape: Shape) -> ViewOp:
     """For a step that loses no element. A slice like that only flips axes."""
     if step.op is ops.TRANSPOSE:
         return views.transpose(map(step.attrs["order"].index, range(len(shape))))
@@ -108,7 +112,11 @@ def _undo(step: Step, shape: Shape) -> Step:
 
 
 def _scattered(
-    stages: Sequence[Node], path: Sequence[Step], updates: Node, indices: Sequence[Node], axis: int
+    stages: Sequence[Node],
+    path: Sequence[ViewOp],
+    updates: Node,
+    indices: Sequence[Node],
+    axis: int,
 ) -> Node:
     """Following the path from a tensor of positions tells where each update goes.
 
@@ -138,7 +146,7 @@ def _scattered(
     return ops.scatter(flat, [positions], updates, front)
 
 
-def _whole_axes(stages: Sequence[Node], path: Sequence[Step]) -> list[int | None]:
+def _whole_axes(stages: Sequence[Node], path: Sequence[ViewOp]) -> list[int | None]:
     """For each axis of the last stage, the axis of the first that it shows whole and in order."""
     origins: list[int | None] = list(range(stages[0].rank))
     for step, old, new in zip(path, stages, stages[1:], strict=False):
@@ -152,3 +160,64 @@ def _whole_axes(stages: Sequence[Node], path: Sequence[Step]) -> list[int | None
             same = {b[0]: origins[a[0]] for a, b in groups if len(a) == len(b) == 1}
             origins = [same.get(axis) for axis in range(new.rank)]
     return origins
+
+
+def check_write(
+    target: Place, assigned: Place | None, key: Iterable[object] = (), through: Place | None = None
+) -> None:
+    """The assigned value doesn't count, nor does an index that is gone after the statement."""
+    if not modes.strict.get():
+        return
+    storage = target.storage
+    passing = [x for x in key if isinstance(x, Place) and not _name(x)]
+    excused = [place for place in (target, assigned, through, *passing) if place]
+    for culprit in _dependents(storage.current(), {place.storage for place in excused}):
+        raise UsageError(
+            f"writing to {_describe(target)} needs a hidden copy, because {_describe(culprit)} was"
+            " computed from it and is not realized.\n  Realize or delete that tensor first."
+        )
+    if storage.result and (result := storage.result()) and _is_unrealized(result):
+        for alias in _live_places(storage):
+            if alias not in excused:
+                raise UsageError(
+                    f"{_describe(target)} is an unrealized result, and {_describe(alias)} is a live"
+                    " view or alias of it.\n  Realize it before you write to it."
+                )
+
+
+def _is_unrealized(value: LazyValue) -> bool:
+    """One that was only computed on the way to another still holds on to its operands."""
+    return value.data is None or (value.history is History.UNTIL_REALIZED and not value.is_free)
+
+
+def _live_places(storage: Storage) -> list[Place]:
+    return [place for place in (storage, *(storage.views or ())) if place.is_live]
+
+
+def _dependents(value: LazyValue, excused: Container[Storage]) -> Iterator[Place]:
+    seen, stack = {value}, [value]
+    while stack:
+        for reader in list(stack.pop().readers or ()):
+            if reader not in seen and _is_unrealized(reader):
+                seen.add(reader)
+                stack.append(reader)
+                if (owner := reader.owner) and reader.is_current and owner.storage not in excused:
+                    yield from _live_places(owner.storage)
+
+
+def _describe(place: Place) -> str:
+    name = _name(place)
+    return f"'{name}' ({place.type})" if name else f"a tensor of {place.type}"
+
+
+def _name(place: Place) -> str | None:
+    """What the user's code calls the tensor."""
+    tensor = place.tensor() if place.tensor else None
+    frame = inspect.currentframe()
+    while frame and tensor is not None:
+        if not frame.f_globals.get("__name__", "").startswith("tensorkiln."):
+            for name, thing in (frame.f_globals | dict(frame.f_locals)).items():
+                if thing is tensor and name.isidentifier():
+                    return name
+        frame = frame.f_back
+    return None

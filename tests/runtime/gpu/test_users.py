@@ -12,7 +12,7 @@ from runtime.gpu.samples import LAYER, layer, on_hardware
 from typer.testing import CliRunner
 
 import tensorkiln as kiln
-from tensorkiln.api import compiling
+from tensorkiln.api import compilation
 from tensorkiln.cli.app import app
 from tensorkiln.compat import migraphx, onnx_backend
 from tensorkiln.compat import onnxruntime as ort
@@ -47,7 +47,7 @@ def compiles_for_fakes(monkeypatch):
     def compiled(program, target):
         return executable_for(target.partition(":")[0], program._graph)._image
 
-    monkeypatch.setattr(compiling, "_compiled", compiled)
+    monkeypatch.setattr(compilation, "_compiled", compiled)
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "amdgpu:gfx942"])
@@ -58,7 +58,7 @@ def test_without_its_gpu_an_executable_loads_and_refuses_to_run(target, no_gpus,
     saved = kiln.save_buffer(original)
     copies = [kiln.load_buffer(saved), kiln.load_buffer(saved, recompile=True)]
     with monkeypatch.context() as patch:
-        patch.setattr(compiling, "_compiled", lambda *_: pytest.fail("it wasn't cached"))
+        patch.setattr(compilation, "_compiled", lambda *_: pytest.fail("it wasn't cached"))
         copies.append(kiln.compile(BYTES, target=target))
     monkeypatch.setattr(images, "release", lambda: "another")
     with pytest.warns(UserWarning, match="Recompiling"):

@@ -20,7 +20,7 @@ from tensorkiln.loops import Builder, Value
 from tensorkiln.symbolic import ceil_div, maximum, product
 
 if TYPE_CHECKING:
-    from tensorkiln.simulator.workbench import Workbench
+    from tensorkiln.simulator.task_builder import TaskBuilder
 
 # Groups may differ in their work, so there are many tasks for threads to take from each other.
 MAX_TASKS = 256
@@ -63,7 +63,7 @@ def launch(k: CpuContext) -> Schedule:
     )
 
 
-def _allow_stops(b: "Workbench") -> None:
+def _allow_stops(b: "TaskBuilder") -> None:
     """A user's loop may never end."""
     head, scratch = b.load(b.grid, HEAD), b.load(b.grid, THREAD_SCRATCH)
     points = StopPoints(b, b.pointer(head, dtypes.int64), b.pointer(scratch, dtypes.uint8))

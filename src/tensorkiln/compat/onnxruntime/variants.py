@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln import api
-from tensorkiln.api.compiling import compile_on
+from tensorkiln.api.compilation import compile_on
 from tensorkiln.compat.onnxruntime.description import NodeArg
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import import_model

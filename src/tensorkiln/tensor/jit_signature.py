@@ -11,12 +11,12 @@ from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.symbolic import Dim, substitute, symbols_of
 from tensorkiln.tensor import sizes
 from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.lazy_values import LazyValue
 from tensorkiln.tensor.places import Place, View
-from tensorkiln.tensor.sizes import Known
-from tensorkiln.tensor.tracing import Trace
-from tensorkiln.tensor.values import Value
+from tensorkiln.tensor.sizes import KnownSize
+from tensorkiln.tensor.tracer import Trace
 from tensorkiln.tensor.variables import Variable, as_size
-from tensorkiln.tensor.views import Step
+from tensorkiln.tensor.views import ViewOp
 
 
 def map_leaves(thing: Any, function: Callable[[Any], Any]) -> Any:
@@ -52,10 +52,10 @@ class Arguments:
 
     def __init__(self, given: Any, convert: Callable[[Any], Core]) -> None:
         self.places: dict[Place, int] = {}
-        self.known: dict[Known, Dim] = {}
+        self.known: dict[KnownSize, Dim] = {}
         self._parts: list[Any] = []
         self._convert = convert
-        self._copies: list[tuple[Array, Core, Value]] = []
+        self._copies: list[tuple[Array, Core, LazyValue]] = []
         self.given = self._visit(given)
         self.signature = tuple(self._parts)
 
@@ -110,7 +110,7 @@ class Arguments:
     def _anonymous(self, size: Dim) -> Hashable:
         """Variables match by name and bounds."""
         size = sizes.with_fixed_lengths(size)
-        symbols = [x for x in sorted(symbols_of(size), key=str) if isinstance(x, Known)]
+        symbols = [x for x in sorted(symbols_of(size), key=str) if isinstance(x, KnownSize)]
         for symbol in symbols:
             if symbol not in self.known:
                 self.known[symbol] = sizes.numbered(len(self.known), *symbol.bounds)
@@ -124,7 +124,7 @@ class Arguments:
         for place in self.places:
             new: Place
             if place.parent:
-                steps = [Step(op, map_dims(x, sizes.with_fixed_lengths)) for op, x in place.steps]
+                steps = [ViewOp(op, map_dims(x, sizes.with_fixed_lengths)) for op, x in place.steps]
                 new = trace.stand_ins[place.parent].view(*steps, detach=place.is_detached)
             else:
                 shape = map_dims(place.type.shape, sizes.with_fixed_lengths)

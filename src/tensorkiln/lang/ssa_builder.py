@@ -10,7 +10,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 from tensorkiln.graph.procedures import Block, Step, Storage
-from tensorkiln.lang.numbers import Known, Scalar, as_node, describe, is_number, kind_of, promote
+from tensorkiln.lang.scalars import Known, Scalar, as_node, describe, is_number, kind_of, promote
 from tensorkiln.lang.source import Refusal
 
 Names = dict[str, Any]
@@ -18,7 +18,7 @@ Names = dict[str, Any]
 UNSET: Any = object()
 MAX_PASSES = 32  # over a loop. Each but the last widens a variable, so few are ever needed
 
-_current: ContextVar["Writer"] = ContextVar("writer")
+_current: ContextVar["SsaBuilder"] = ContextVar("builder")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Conflict:
     reason: str
 
 
-class Writer:
+class SsaBuilder:
     """Without a `group`, it writes a scalar function, which knows nothing of threads."""
 
     def __init__(self, group: tuple[int, int, int] | None = None, wave: int = 0) -> None:
@@ -120,10 +120,10 @@ class Writer:
         return state
 
 
-def current_writer() -> Writer:
-    if (writer := _current.get(None)) is None:
+def current_builder() -> SsaBuilder:
+    if (builder := _current.get(None)) is None:
         raise RuntimeError("This function of tensorkiln.lang only has a meaning inside a kernel.")
-    return writer
+    return builder
 
 
 def _or(value: object, default: object) -> object:

@@ -15,9 +15,9 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Type, next_serial
 from tensorkiln.tensor import modes
-from tensorkiln.tensor.devices import Gpu, gpu_of, joint
-from tensorkiln.tensor.recipes import Pattern, Recipe, Written, recall_recipe, write_recipe
-from tensorkiln.tensor.sizes import Known
+from tensorkiln.tensor.placement import Gpu, gpu_of, joint
+from tensorkiln.tensor.recipes import BoundRecipe, Pattern, Recipe, recall_recipe, write_recipe
+from tensorkiln.tensor.sizes import KnownSize
 
 if TYPE_CHECKING:
     from tensorkiln.tensor.places import Place
@@ -31,13 +31,13 @@ class History(IntEnum):
     UNTIL_BACKWARD = 2
 
 
-class Call(NamedTuple):
+class RecipeCall(NamedTuple):
     recipe: Recipe
-    operands: tuple[Value, ...]
-    sizes: tuple[Known, ...]
+    operands: tuple[LazyValue, ...]
+    sizes: tuple[KnownSize, ...]
 
 
-class Value:
+class LazyValue:
     """`place` is where it is, or was, to be seen. A write also knows the value that it `replaces`.
 
     One that `is_free`, like a view or a range, costs less to work out again than to store.
@@ -65,21 +65,21 @@ class Value:
     def __init__(self, type: Type, data: Array | None = None, gpu: Gpu = None) -> None:
         self.type, self.data, self.gpu = type, data, gpu or gpu_of(data)
         self.serial = self.version = next_serial()
-        self.call: Call | None = None
+        self.call: RecipeCall | None = None
         self.position = 0  # among the call's results
-        self.readers: WeakSet[Value] | None = None
+        self.readers: WeakSet[LazyValue] | None = None
         self.history = History.NONE
         self.is_free = self.may_fail = False
         self.place: ref[Place] | None = None
-        self.replaces: ref[Value] | None = None
+        self.replaces: ref[LazyValue] | None = None
 
     @staticmethod
-    def of(data: Array) -> Value:
+    def of(data: Array) -> LazyValue:
         """It takes the array over."""
-        return Value(Type(data.dtype, data.shape), data)
+        return LazyValue(Type(data.dtype, data.shape), data)
 
     @property
-    def operands(self) -> tuple[Value, ...]:
+    def operands(self) -> tuple[LazyValue, ...]:
         return self.call.operands if self.call else ()
 
     @property
@@ -100,7 +100,7 @@ class Value:
         own = History.UNTIL_BACKWARD if owner.requires_grad else History.UNTIL_REALIZED
         return max(own, self.history)
 
-    def link(self, call: Call, position: int = 0) -> None:
+    def link(self, call: RecipeCall, position: int = 0) -> None:
         with modes.lock:
             self.unlink()
             self.call, self.position = call, position
@@ -122,16 +122,16 @@ class Value:
                 self.unlink()
 
 
-def apply_many(function: Callable[..., Sequence[Node]], *operands: Value) -> list[Value]:
+def apply_many(function: Callable[..., Sequence[Node]], *operands: LazyValue) -> list[LazyValue]:
     """The values that a function of nodes gives. It is called at once, and nothing is computed."""
     return follow_recipe(write_recipe(function, [x.type for x in operands]), operands)
 
 
-def follow_recipe(written: Written, operands: Sequence[Value]) -> list[Value]:
-    call = Call(written.recipe, tuple([operands[n] for n in written.used]), written.sizes)
+def follow_recipe(written: BoundRecipe, operands: Sequence[LazyValue]) -> list[LazyValue]:
+    call = RecipeCall(written.recipe, tuple([operands[n] for n in written.used]), written.sizes)
     legacies = [x.legacy for x in call.operands] if modes.recording.get() else []
     gpu = joint([x.gpu for x in operands])
-    results = [Value(type, gpu=gpu) for type in written.types]
+    results = [LazyValue(type, gpu=gpu) for type in written.types]
     for position, result in enumerate(results):
         result.link(call, position)
         result.may_fail = any(x.may_fail for x in call.operands)
@@ -144,24 +144,24 @@ def follow_recipe(written: Written, operands: Sequence[Value]) -> list[Value]:
 
 def apply(
     function: Callable[..., Node],
-    *operands: Value,
+    *operands: LazyValue,
     pattern: Pattern | None = None,
     keep_first: bool = False,
-) -> Value:
+) -> LazyValue:
     """With `keep_first`, the first operand is realized before the result, even if it is unused."""
     types = [operand.type for operand in operands]
 
-    def write() -> Written:
+    def write() -> BoundRecipe:
         return write_recipe(lambda *nodes: [function(*nodes)], types, keep_first=keep_first)
 
     return follow_recipe(recall_recipe(pattern, types, write) if pattern else write(), operands)[0]
 
 
-def copy_of(value: Value) -> Value:
+def copy_of(value: LazyValue) -> LazyValue:
     return apply(lambda x: x, value, pattern=Pattern(copy_of))
 
 
-def moved(value: Value, gpu: Gpu) -> Value:
+def moved(value: LazyValue, gpu: Gpu) -> LazyValue:
     if value.gpu == gpu:
         return value
     result = copy_of(value)
@@ -169,13 +169,13 @@ def moved(value: Value, gpu: Gpu) -> Value:
     return result
 
 
-def detached(value: Value) -> Value:
+def detached(value: LazyValue) -> LazyValue:
     result = copy_of(value)
     result.history, result.is_free = History.NONE, True
     return result
 
 
-def behind(roots: Iterable[Value], goes_on: Callable[[Value], object]) -> list[Value]:
+def behind(roots: Iterable[LazyValue], goes_on: Callable[[LazyValue], object]) -> list[LazyValue]:
     """The roots and what they come from, oldest first. Only values that go on are looked behind."""
     seen = dict.fromkeys(roots)
     stack = list(seen)
@@ -188,5 +188,5 @@ def behind(roots: Iterable[Value], goes_on: Callable[[Value], object]) -> list[V
     return sorted(seen, key=lambda value: value.serial)
 
 
-def is_pending(value: Value) -> bool:
+def is_pending(value: LazyValue) -> bool:
     return value.data is None and value.call is not None

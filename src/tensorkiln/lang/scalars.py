@@ -31,7 +31,7 @@ class Scalar:
     is_weak: bool = False
 
 
-class Kind(NamedTuple):
+class ScalarType(NamedTuple):
     dtype: DType
     is_weak: bool
 
@@ -40,18 +40,18 @@ def is_number(value: object) -> bool:
     return isinstance(value, Scalar | Known)
 
 
-def kind_of(value: object) -> Kind:
+def kind_of(value: object) -> ScalarType:
     match value:
         case Scalar():
-            return Kind(value.node.dtype, value.is_weak or value.node.dtype == bool_)
+            return ScalarType(value.node.dtype, value.is_weak or value.node.dtype == bool_)
         case bool() | np.bool_():
-            return Kind(bool_, True)
+            return ScalarType(bool_, True)
         case np.integer() | np.floating():
-            return Kind(dtypes.widened(value.dtype), False)
+            return ScalarType(dtypes.widened(value.dtype), False)
         case int():
-            return Kind(int64, True) if value < 1 << 63 else Kind(uint64, False)
+            return ScalarType(int64, True) if value < 1 << 63 else ScalarType(uint64, False)
         case float():
-            return Kind(float64, True)
+            return ScalarType(float64, True)
     raise Refusal(f"a number is needed here, not {describe(value)}")
 
 
@@ -63,20 +63,20 @@ def describe(value: object) -> str:
     return f"{getattr(value, '__name__', None) or repr(value):.60}"
 
 
-def promote(*values: Any, exact: bool = False) -> Kind:
+def promote(*values: Any, exact: bool = False) -> ScalarType:
     """An integer that the other's dtype can't hold makes it int64. If the result must be `exact`,
     so does one that is only known at run time.
     """
     kinds = [kind_of(value) for value in values]
     if all(kind.is_weak for kind in kinds):
-        return Kind(np.result_type(*(kind.dtype for kind in kinds)), True)
+        return ScalarType(np.result_type(*(kind.dtype for kind in kinds)), True)
     dtype = np.result_type(*(x.dtype.type(0).item() if x.is_weak else x.dtype for x in kinds))
     if dtypes.is_integer(dtype) and dtype != uint64:
         low, high = dtypes.lowest(dtype), dtypes.highest(dtype)
         plain = (x for x, kind in zip(values, kinds, strict=True) if kind == (int64, True))
         if any(exact if isinstance(x, Scalar) else not low <= x <= high for x in plain):
-            return Kind(int64, False)
-    return Kind(dtype, False)
+            return ScalarType(int64, False)
+    return ScalarType(dtype, False)
 
 
 def as_node(value: Any, dtype: DType | None = None) -> Node:

@@ -7,9 +7,9 @@ from math import prod
 
 from tensorkiln.errors import InputError
 from tensorkiln.tensor import modes
+from tensorkiln.tensor.lazy_values import History, LazyValue, behind, copy_of, is_pending
 from tensorkiln.tensor.lowering import Compiled
-from tensorkiln.tensor.sizes import Known, actual_shape
-from tensorkiln.tensor.values import History, Value, behind, copy_of, is_pending
+from tensorkiln.tensor.sizes import KnownSize, actual_shape
 
 # A longer computation is cut up, so that a loop of any length compiles only a few graphs.
 MAX_VALUES_IN_A_RUN = 360
@@ -18,7 +18,7 @@ MAX_GRAPHS_KEPT = 1024
 _compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
 
 
-def realize(targets: Sequence[Value], *, keep_history: bool = False) -> None:
+def realize(targets: Sequence[LazyValue], *, keep_history: bool = False) -> None:
     """Give the values their data. `keep_history` is for when the user didn't ask for that."""
     with modes.lock:
         if not keep_history:
@@ -31,7 +31,7 @@ def realize(targets: Sequence[Value], *, keep_history: bool = False) -> None:
                 target.end_history()
 
 
-def _end_leftover_history(targets: Sequence[Value]) -> None:
+def _end_leftover_history(targets: Sequence[LazyValue]) -> None:
     """A value that was computed without being asked for keeps its history while a tensor has it.
 
     After that, in a loop such as `x = f(x); x.sum().item()`, its history could only pile up.
@@ -44,7 +44,9 @@ def _end_leftover_history(targets: Sequence[Value]) -> None:
             value.end_history()
 
 
-def _plan(targets: Sequence[Value], keep_history: bool) -> tuple[deque[list[Value]], set[int]]:
+def _plan(
+    targets: Sequence[LazyValue], keep_history: bool
+) -> tuple[deque[list[LazyValue]], set[int]]:
     """The pending values in pieces, and the serial numbers of those that keep their history.
 
     A piece writes each storage once at most, so any run of writes is made of the same few pieces.
@@ -60,7 +62,7 @@ def _plan(targets: Sequence[Value], keep_history: bool) -> tuple[deque[list[Valu
             remembered.add(value.serial)
 
     rewritten = {value.replaces() for value in pending if value.replaces}
-    pieces: deque[list[Value]] = deque([[]])
+    pieces: deque[list[LazyValue]] = deque([[]])
     for value in pending:
         pieces[-1].append(value)
         if (value.replaces and value in rewritten) or len(pieces[-1]) >= MAX_VALUES_IN_A_RUN:
@@ -69,7 +71,7 @@ def _plan(targets: Sequence[Value], keep_history: bool) -> tuple[deque[list[Valu
 
 
 def _run_pieces(
-    pieces: deque[list[Value]], remembered: Container[int], targets: Container[Value]
+    pieces: deque[list[LazyValue]], remembered: Container[int], targets: Container[LazyValue]
 ) -> None:
     """Each piece is let go once it has run, so that what only it has read can be overwritten."""
     while pieces:
@@ -82,8 +84,8 @@ def _run_pieces(
 
 
 def _worth_storing(
-    piece: list[Value], targets: Container[Value], remembered: Container[int]
-) -> list[Value]:
+    piece: list[LazyValue], targets: Container[LazyValue], remembered: Container[int]
+) -> list[LazyValue]:
     """Whatever can be asked for later, as it would have been stored had it run eagerly."""
     inside = set(piece)
     replaced = {value.replaces() for value in piece if value.replaces}
@@ -96,7 +98,7 @@ def _worth_storing(
     ]
 
 
-def _is_small_part(view: Value, wholes: Container[Value | None]) -> bool:
+def _is_small_part(view: LazyValue, wholes: Container[LazyValue | None]) -> bool:
     """In `row = t[0] * 2; t[1] = row`, the history of `row` needs a copy of `t[0]`, not of `t`."""
     whole = view
     while whole.is_free and whole.data is None and len(whole.operands) == 1:
@@ -107,7 +109,7 @@ def _is_small_part(view: Value, wholes: Container[Value | None]) -> bool:
     return 2 * part < total
 
 
-def _is_awaited(value: Value, inside: Container[Value]) -> bool:
+def _is_awaited(value: LazyValue, inside: Container[LazyValue]) -> bool:
     return any(
         reader.data is None
         and (reader not in inside or (reader.is_free and _is_awaited(reader, inside)))
@@ -115,7 +117,7 @@ def _is_awaited(value: Value, inside: Container[Value]) -> bool:
     )
 
 
-def _cancel_bad_writes(values: Iterable[Value], remembered: Container[int]) -> None:
+def _cancel_bad_writes(values: Iterable[LazyValue], remembered: Container[int]) -> None:
     """A write with a bad index leaves its target as it was. Running each alone tells which."""
     for write in values:
         if write.replaces and (old := write.replaces()):
@@ -128,13 +130,13 @@ def _cancel_bad_writes(values: Iterable[Value], remembered: Container[int]) -> N
                 write.history, write.may_fail = old.history, old.may_fail
 
 
-def _run(outputs: Sequence[Value], remembered: Container[int]) -> None:
+def _run(outputs: Sequence[LazyValue], remembered: Container[int]) -> None:
     if not outputs:
         return
     pending = list(filter(is_pending, behind(outputs, is_pending)))
     numbers = {value: number for number, value in enumerate(pending)}
-    inputs: dict[Value, int] = {}
-    known: dict[Known, int] = {}
+    inputs: dict[LazyValue, int] = {}
+    known: dict[KnownSize, int] = {}
     key: list[Hashable] = []
     for value in pending:
         assert value.call is not None
@@ -169,12 +171,14 @@ def _run(outputs: Sequence[Value], remembered: Container[int]) -> None:
             value.end_history()
 
 
-def _is_shared(value: Value) -> bool:
+def _is_shared(value: LazyValue) -> bool:
     """Such a storage's readers have each taken a copy."""
     return (owner := value.owner) is not None and owner.storage.is_shared
 
 
-def _is_spent(old: Value, released: Container[Value], passing: Container[Value]) -> bool:
+def _is_spent(
+    old: LazyValue, released: Container[LazyValue], passing: Container[LazyValue]
+) -> bool:
     """Whether nothing needs its data once a run has computed these, and stored the released."""
     seen, stack = {old}, [old]
     while stack:
@@ -189,5 +193,5 @@ def _is_spent(old: Value, released: Container[Value], passing: Container[Value])
     return True
 
 
-def has_readers(value: Value) -> bool:
+def has_readers(value: LazyValue) -> bool:
     return bool(value.readers) and not _is_spent(value, (), ())

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from tensorkiln import ops
 from tensorkiln.api import Executable, Program
-from tensorkiln.api.compiling import compile_on
+from tensorkiln.api.compilation import compile_on
 from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.graph import Graph, Measured, Node, Type
 from tensorkiln.runtime.arguments import wrong_names
@@ -16,16 +16,16 @@ from tensorkiln.signature import input_slots
 from tensorkiln.symbolic import Atom, Dim, Symbol, format_shape, require_equal
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.core import Core
-from tensorkiln.tensor.devices import Gpu, joint, placed
 from tensorkiln.tensor.errors import from_run
-from tensorkiln.tensor.realizing import realize
-from tensorkiln.tensor.recipes import Written, renamed, renamed_conditions, splice, write_recipe
-from tensorkiln.tensor.values import Value, apply_many, follow_recipe
+from tensorkiln.tensor.lazy_values import LazyValue, apply_many, follow_recipe
+from tensorkiln.tensor.placement import Gpu, joint, placed
+from tensorkiln.tensor.realization import realize
+from tensorkiln.tensor.recipes import BoundRecipe, renamed, renamed_conditions, splice, write_recipe
 
 MAX_SHAPES_KEPT = 64
 
 _executables: WeakKeyDictionary[Graph, dict[Gpu, Executable]] = WeakKeyDictionary()
-_recipes: WeakKeyDictionary[Graph, dict[tuple[Type, ...], Written]] = WeakKeyDictionary()
+_recipes: WeakKeyDictionary[Graph, dict[tuple[Type, ...], BoundRecipe]] = WeakKeyDictionary()
 
 
 def call(program: Program, given: Mapping[str, Any], kind: type[Core]) -> Outputs:
@@ -53,7 +53,7 @@ def call(program: Program, given: Mapping[str, Any], kind: type[Core]) -> Output
     return Outputs(results, {name: number for number, name in enumerate(graph.outputs)})
 
 
-def _computed(program: Program, tensors: Sequence[Core]) -> list[Value]:
+def _computed(program: Program, tensors: Sequence[Core]) -> list[LazyValue]:
     """One executable serves every shape. The nodes are only joined in to serve as history."""
     graph, gpu = program._graph, joint(x._place.gpu for x in tensors)
     executables = _executables.setdefault(graph, {})
@@ -70,7 +70,7 @@ def _computed(program: Program, tensors: Sequence[Core]) -> list[Value]:
             raise from_run(error) from None
     operands = [x._read() for x in tensors]
     if graph.definitions or not modes.recording.get() or not any(x.legacy for x in operands):
-        return [Value.of(array) for array in arrays]
+        return [LazyValue.of(array) for array in arrays]
     recipes, types = _recipes.setdefault(graph, {}), tuple(x.type for x in operands)
     if len(recipes) >= MAX_SHAPES_KEPT:
         recipes.clear()

@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,10 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
-from tensorkiln.graph.procedures import Block, Procedure, Storage
-from tensorkiln.lang.arrays import View
-from tensorkiln.lang.numbers import Kind, Known, Scalar, kind_of
-from tensorkiln.lang.pruning import prune
-from tensorkiln.lang.writer import Names, Writer
+from tensorkiln.graph.procedures import Block, Procedure, Step, Storage
+from tensorkiln.lang.containers import ArrayView
+from tensorkiln.lang.scalars import Known, Scalar, ScalarType, kind_of
+from tensorkiln.lang.ssa_builder import Names, SsaBuilder
 from tensorkiln.targets import MAX_GROUP_DEPTH, MAX_GROUP_THREADS
 
 Triple = tuple[int, int, int]
@@ -36,7 +35,7 @@ class Constant:
     text: str = field(repr=False)
 
 
-ArgumentType = ArrayType | Kind | Constant
+ArgumentType = ArrayType | ScalarType | Constant
 
 
 def type_of(name: str, value: Any) -> ArgumentType:
@@ -84,10 +83,10 @@ def specialize(
     types: Mapping[str, ArgumentType],
     group: Triple,
     wave: int,
-    write: Callable[[Writer, Names], object],
+    write: Callable[[SsaBuilder, Names], object],
 ) -> Procedure:
     """`write` is given what each argument is inside the kernel."""
-    writer, names = Writer(group, wave), Names()
+    builder, names = SsaBuilder(group, wave), Names()
     parameters: list[Node] = []
     arrays = []
     for key, type in types.items():
@@ -95,18 +94,18 @@ def specialize(
             names[key] = type.value
             continue
         parameters.append(ops.parameter(dtypes.carrier(type.dtype)))
-        if isinstance(type, Kind):
+        if isinstance(type, ScalarType):
             names[key] = Scalar(parameters[-1], type.is_weak)
         else:
             shape = tuple(ops.parameter(dtypes.int64) for _ in range(type.rank))
             arrays.append(Storage(key, "global", parameters[-1], shape))
-            names[key] = View.of(arrays[-1], type.dtype)
-    with writer.active():
-        write(writer, names)
-    body = prune(Block(tuple(writer.steps)))
+            names[key] = ArrayView.of(arrays[-1], type.dtype)
+    with builder.active():
+        write(builder, names)
+    body = prune(Block(tuple(builder.steps)))
     used = {operand for step in body.walk() for operand in step.operands}
-    arrays += (array for array in writer.arrays.values() if array.handle in used)
-    ids = writer.local_ids, writer.group_ids, writer.group_counts
+    arrays += (array for array in builder.arrays.values() if array.handle in used)
+    ids = builder.local_ids, builder.group_ids, builder.group_counts
     return Procedure(symbol_for(name), tuple(parameters), tuple(arrays), body, group, wave, *ids)
 
 
@@ -114,3 +113,48 @@ def symbol_for(name: str) -> str:
     """A name that every assembler takes."""
     plain = re.sub(r"\W", "_", name, flags=re.ASCII)
     return plain if plain != "_" else "kernel"
+
+
+def prune(body: Block) -> Block:
+    """Drops the values that branches and loops pass on for no one.
+
+    On a CPU, each would have to be kept for every thread of a group that meets at a barrier.
+    """
+    sources: dict[Node, list[Node]] = {}
+    pending: list[Node] = []
+    for step in body.walk():
+        for position, result in enumerate(step.results):
+            sources[result] = [block.results[position] for block in step.blocks]
+            sources[result] += step.operands[position : position + 1] * (step.action == "while")
+        pending += step.results[:1] if step.action == "while" else step.operands
+    needed: set[Node] = set()
+    while pending:
+        if (node := pending.pop()) not in needed:
+            needed.add(node)
+            pending += sources.get(node, node.inputs)
+    has_barriers = any(step.action == "barrier" for step in body.walk())
+    return _pruned(body if has_barriers else _without_returns(body), body.results, needed)
+
+
+def _without_returns(block: Block) -> Block:
+    """Only a barrier can tell a thread that has returned from one that skips all the rest."""
+    steps = (x for x in block.steps if x.action != "return")
+    return replace(
+        block, steps=tuple(replace(x, blocks=tuple(map(_without_returns, x.blocks))) for x in steps)
+    )
+
+
+def _pruned(block: Block, results: tuple[Node, ...], needed: set[Node]) -> Block:
+    return Block(tuple(_narrowed(x, needed) if x.blocks else x for x in block.steps), results)
+
+
+def _narrowed(step: Step, needed: set[Node]) -> Step:
+    def kept(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+        return tuple(x for x, result in zip(nodes, step.results, strict=True) if result in needed)
+
+    return replace(
+        step,
+        operands=kept(step.operands) if step.action == "while" else step.operands,
+        results=kept(step.results),
+        blocks=tuple(_pruned(block, kept(block.results), needed) for block in step.blocks),
+    )

@@ -8,15 +8,14 @@ from typing import NamedTuple
 from tensorkiln import dtypes
 from tensorkiln.abi import POISON, Grid, KernelInfo
 from tensorkiln.loops import Block, For, Function, If, Repeat, Value
-from tensorkiln.simulator import checks
-from tensorkiln.simulator.arrays import size_of
-from tensorkiln.simulator.checks import BLOCK, GroupHeader
+from tensorkiln.simulator import instrumentation
+from tensorkiln.simulator.instrumentation import BLOCK, GroupHeader
+from tensorkiln.simulator.kernel_analysis import size_of, without_proven
 from tensorkiln.simulator.regions import RETURNED, RUNNING, Region
-from tensorkiln.simulator.threads import Checked, OneByOne
-from tensorkiln.simulator.uniformity import Variation
-from tensorkiln.simulator.value_ranges import without_proven
-from tensorkiln.simulator.vectors import SideBySide
-from tensorkiln.simulator.workbench import Workbench, array_bytes, round_up
+from tensorkiln.simulator.scalar_regions import CheckedRegion, ScalarRegion
+from tensorkiln.simulator.task_builder import TaskBuilder, array_bytes, round_up
+from tensorkiln.simulator.uniformity import Divergence
+from tensorkiln.simulator.vector_regions import VectorRegion
 from tensorkiln.symbolic import Dim, minimum
 from tensorkiln.targets import Target
 
@@ -38,7 +37,7 @@ def native(
     kernel: Function,
     target: Target,
     wave: int = NATIVE_WAVE,
-    prepare: Callable[[Workbench], None] = lambda _: None,
+    prepare: Callable[[TaskBuilder], None] = lambda _: None,
 ) -> Task:
     """It finds accesses that are out of bounds, and divergence. `prepare` writes its start."""
     groups = _NativeGroups(kernel, wave, target.lanes(dtypes.float32))
@@ -50,7 +49,7 @@ class _Groups(ABC):
     excuses_returns = False  # whether a barrier does without the threads that have returned
 
     def __init__(self, kernel: Function, wave: int) -> None:
-        self.kernel, self.b = kernel, Workbench(kernel, wave)
+        self.kernel, self.b = kernel, TaskBuilder(kernel, wave)
 
     def write(self) -> Task:
         b = self.b
@@ -94,11 +93,11 @@ class _Groups(ABC):
 
     def fill(self, start: Value, size: Dim, byte: int) -> None:
         if size != 0:
-            self.b.call(checks.fill(), self.b.address(start), size, byte)
+            self.b.call(instrumentation.fill(), self.b.address(start), size, byte)
 
     def start_group(self) -> None:
         if self.b.plan.parks:
-            self.fill(self.b.marks(), 2 * self.b.seats, RUNNING)
+            self.fill(self.b.marks(), 2 * self.b.padded_threads, RUNNING)
 
     def steps(self, steps: Block) -> None:
         b = self.b
@@ -121,7 +120,7 @@ class _Groups(ABC):
                 case Value(op="anyone"):
                     b.values[step] = self.anyone()
                 case Value(op="move") if b.plan.parks:
-                    b.call(checks.move(), b.marks(), b.threads, *step.detail)
+                    b.call(instrumentation.move(), b.marks(), b.threads, *step.detail)
                 case Value(op="break"):
                     b.leave()
                 case Value(op="variable" | "get" | "set"):
@@ -139,14 +138,16 @@ class _Groups(ABC):
         b = self.b
         if not b.plan.parks:
             return b.constant(True, dtypes.bool_)
-        return b.call(checks.move(), b.marks(), b.threads, RUNNING, RUNNING).differs(0)
+        return b.call(instrumentation.move(), b.marks(), b.threads, RUNNING, RUNNING).differs(0)
 
     def meet(self, meeting: Value) -> None:
         b = self.b
         if b.plan.parks:
             is_barrier = meeting.op == "barrier"
-            check = checks.meet(RETURNED if is_barrier and self.excuses_returns else RUNNING)
-            width = b.seats if is_barrier else b.wave
+            check = instrumentation.meet(
+                RETURNED if is_barrier and self.excuses_returns else RUNNING
+            )
+            width = b.padded_threads if is_barrier else b.wave
             failed = b.call(check, b.head, b.site(meeting), b.marks(), b.threads, width)
             with b.when(failed.differs(0)):
                 b.return_()
@@ -158,15 +159,15 @@ class _NativeGroups(_Groups):
     def __init__(self, kernel: Function, wave: int, lanes: int) -> None:
         super().__init__(kernel, wave)
         self.b.arrays = without_proven(kernel, self.b.arrays)
-        self.variation = Variation(kernel)
+        self.divergence = Divergence(kernel)
         fitting = min(lanes, 1 << (self.b.shape[0] - 1).bit_length())
-        self.lanes = fitting if self.variation.suits_vectors(self.b.arrays) else 1
+        self.lanes = fitting if self.divergence.suits_vectors(self.b.arrays) else 1
 
     def region(self, region: Region) -> None:
         if self.lanes > 1:
-            SideBySide(self.b, region, self.variation, self.lanes).write()
+            VectorRegion(self.b, region, self.divergence, self.lanes).write()
         else:
-            OneByOne(self.b, region).write()
+            ScalarRegion(self.b, region).write()
 
 
 class _CheckedGroups(_Groups):
@@ -191,7 +192,7 @@ class _CheckedGroups(_Groups):
         self.fill(b.offset(b.head, GroupHeader.SIZE), b.shared_bytes, POISON)
         self.fill(self.shadows, self.shadow_bytes, 0)
         for array in (x for x in self.kernel.instructions() if x.op == "local"):
-            size = b.seats * array_bytes(array)
+            size = b.padded_threads * array_bytes(array)
             self.fill(b.place(array, array.dtype, size), size, POISON)
 
     def loop_body(self, steps: Block) -> None:
@@ -199,7 +200,7 @@ class _CheckedGroups(_Groups):
         self.steps(steps)
 
     def region(self, region: Region) -> None:
-        Checked(self.b, region, self.grain).write()
+        CheckedRegion(self.b, region, self.grain).write()
 
     def meet(self, meeting: Value) -> None:
         super().meet(meeting)

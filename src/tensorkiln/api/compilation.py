@@ -21,7 +21,7 @@ from tensorkiln.errors import ModelError
 if TYPE_CHECKING:
     import onnx
 
-    from tensorkiln.api.caching import CachedModel
+    from tensorkiln.api.model_cache import CachedModel
     from tensorkiln.runtime.image import Image
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
@@ -63,7 +63,7 @@ def compile(
     By default a run uses as many `threads` as this process has cores. The result for a file or for
     bytes is cached.
     """
-    from tensorkiln.api.caching import CachedModel
+    from tensorkiln.api.model_cache import CachedModel
 
     threads = thread_count(threads)
     if isinstance(model, Program):

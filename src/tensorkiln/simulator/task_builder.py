@@ -8,9 +8,14 @@ from tensorkiln import dtypes
 from tensorkiln.abi import Grid, Site
 from tensorkiln.dtypes import DType
 from tensorkiln.loops import Builder, For, Function, Statement, Value, ValueType, pointer_to
-from tensorkiln.simulator.arrays import find_arrays, pointer_of, size_of
-from tensorkiln.simulator.blocks import operands_of, statements
-from tensorkiln.simulator.checks import ARRAY_ALIGNMENT, BLOCK, WORDS, GroupHeader
+from tensorkiln.simulator.instrumentation import ARRAY_ALIGNMENT, BLOCK, WORDS, GroupHeader
+from tensorkiln.simulator.kernel_analysis import (
+    find_arrays,
+    operands_of,
+    pointer_of,
+    size_of,
+    statements,
+)
 from tensorkiln.simulator.regions import RegionPlan
 from tensorkiln.symbolic import Dim
 
@@ -29,13 +34,13 @@ def on_host(type: ValueType) -> ValueType:
     return pointer_to(type.dtype) if type.space else type
 
 
-class Workbench(Builder):
+class TaskBuilder(Builder):
     def __init__(self, kernel: Function, wave: int) -> None:
         super().__init__(kernel.name)
         assert kernel.group
         self.shape, self.wave, self.threads = kernel.group, wave, math.prod(kernel.group)
         # There is room for whole waves, and for a vector that starts near the end of the last row.
-        self.seats = round_up(self.threads + -self.shape[0] % BLOCK, BLOCK)
+        self.padded_threads = round_up(self.threads + -self.shape[0] % BLOCK, BLOCK)
         self.plan, self.arrays = RegionPlan(kernel), find_arrays(kernel)
         self.carried = self._find_carried()
         self.sites: list[Site] = []
@@ -85,7 +90,7 @@ class Workbench(Builder):
     def slot(self, owner: object, type: ValueType, thread: Dim) -> Value:
         """Where a thread keeps something between regions."""
         dtype = dtypes.int64 if type.space else type.dtype
-        start = self.reserve(owner, self.seats * dtype.itemsize * type.lanes)
+        start = self.reserve(owner, self.padded_threads * dtype.itemsize * type.lanes)
         index = thread * type.lanes + start // dtype.itemsize
         return self.offset(self.pointer(self.head, dtype), index)
 
@@ -107,7 +112,7 @@ class Workbench(Builder):
             yield
 
     def marks(self) -> Value:
-        return self.place("marks", dtypes.int16, 2 * self.seats)
+        return self.place("marks", dtypes.int16, 2 * self.padded_threads)
 
     def site(self, instruction: Value) -> int:
         site = Site(ACTIONS.get(instruction.op, "updates"), instruction.line)

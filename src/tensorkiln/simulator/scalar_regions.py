@@ -5,20 +5,18 @@ from contextlib import ExitStack
 from tensorkiln import dtypes
 from tensorkiln.abi import Fault
 from tensorkiln.loops import Block, For, If, Repeat, Value, ValueType, Variable
-from tensorkiln.simulator import checks, instrumentation
-from tensorkiln.simulator.arrays import ACCESSES, pointer_of, size_of
-from tensorkiln.simulator.blocks import contains, escapes
-from tensorkiln.simulator.checks import GroupHeader
-from tensorkiln.simulator.instrumentation import Use
+from tensorkiln.simulator import instrumentation
+from tensorkiln.simulator.instrumentation import GroupHeader, Use
+from tensorkiln.simulator.kernel_analysis import ACCESSES, contains, escapes, pointer_of, size_of
 from tensorkiln.simulator.regions import RUNNING, Region
-from tensorkiln.simulator.workbench import Workbench, array_bytes, unknown_sources
+from tensorkiln.simulator.task_builder import TaskBuilder, array_bytes, unknown_sources
 from tensorkiln.symbolic import Dim
 
 
-class OneByOne:
+class ScalarRegion:
     """An access out of bounds ends the task."""
 
-    def __init__(self, b: Workbench, region: Region) -> None:
+    def __init__(self, b: TaskBuilder, region: Region) -> None:
         self.b, self.region = b, region
         self.values: dict[Value, Value] = {}
         self.ids: list[Dim] = []
@@ -102,7 +100,7 @@ class OneByOne:
             return b.index(self.ids[value.detail])
         if value.op == "local":
             size = array_bytes(value)
-            arrays = b.place(value, value.dtype, b.seats * size)
+            arrays = b.place(value, value.dtype, b.padded_threads * size)
             return b.offset(arrays, self.thread * (size // value.dtype.itemsize))
         return b.copy(value, [self.values[x] for x in value.operands])
 
@@ -156,7 +154,7 @@ class OneByOne:
             found.append((b.address(self.value(array.start)), size))
         start, limit = found[0]
         for other, size in found[1:]:
-            stays = checks.outside(b, address - other, 1, size)
+            stays = instrumentation.outside(b, address - other, 1, size)
             start, limit = b.select(stays, start, other), b.select(stays, limit, size)
         return start, limit
 
@@ -164,17 +162,25 @@ class OneByOne:
         """The pointer to use."""
         b, address = self.b, self.b.address(pointer)
         start, limit = self.bounds(access, address)
-        with b.when(checks.outside(b, address - start, size_of(access), limit)):
+        with b.when(instrumentation.outside(b, address - start, size_of(access), limit)):
             b.store(b.head, GroupHeader.THREAD, self.thread)
-            b.call(checks.report(), b.head, b.site(access), Fault.BOUNDS, address - start, limit, 0)
+            b.call(
+                instrumentation.report(),
+                b.head,
+                b.site(access),
+                Fault.BOUNDS,
+                address - start,
+                limit,
+                0,
+            )
             b.return_()
         return pointer
 
 
-class Checked(OneByOne):
+class CheckedRegion(ScalarRegion):
     """A bad access goes to a decoy, so it needs no branch. The task ends at the next loop."""
 
-    def __init__(self, b: Workbench, region: Region, grain: int) -> None:
+    def __init__(self, b: TaskBuilder, region: Region, grain: int) -> None:
         super().__init__(b, region)
         self.grain = grain
 

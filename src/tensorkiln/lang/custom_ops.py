@@ -1,22 +1,75 @@
-"""Launches that become nodes of a graph: in a custom operator, or in a traced function."""
+"""Custom ONNX operators, and launches that become nodes of a graph, there or in a trace."""
 
-import operator
+import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from operator import index
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorkiln import dtypes, ops
+from tensorkiln.api import model_cache
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.graph.procedures import Procedure
-from tensorkiln.lang.numbers import Kind, Known, as_node
-from tensorkiln.lang.specializing import ArgumentType, Constant, is_constant, three_sizes, type_of
+from tensorkiln.lang.scalars import Known, ScalarType, as_node
+from tensorkiln.lang.specialization import ArgumentType, Constant, is_constant, three_sizes, type_of
 from tensorkiln.symbolic import Dim, Expr, Shape
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.variables import Variable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RESERVED_DOMAINS = ("ai.onnx", "com.microsoft")
+
+
+def operator(name: str) -> Callable[[Function], Function]:
+    """Make a function the meaning of an operator, such as "com.example.Scale", in this process.
+
+    It is called for each such node as a model is read, with the inputs by position and the
+    attributes by keyword. It launches kernels or calls vectorized functions, and returns outputs.
+    """
+    domain, _, op_type = str(name).rpartition(".")
+    if not (domain and op_type) or f"{domain}.".startswith(
+        tuple(f"{x}." for x in RESERVED_DOMAINS)
+    ):
+        raise ValueError(
+            f"Name an operator in your own domain, like 'com.example.Scale', not {name!r}."
+        )
+
+    def register(function: Function) -> Function:
+        from tensorkiln.frontend.onnx.operators.registry import CONVERTERS, Converter
+
+        CONVERTERS[name] = [Converter(name, 1, _converter(name, function))]
+        return function
+
+    return register
+
+
+def _converter(name: str, function: Callable[..., Any]) -> Callable[..., list[Node]]:
+    def convert(*nodes: Node | None, **attributes: Any) -> list[Node]:
+        model_cache.note_python_operator()
+        results = function(*(node and Operand(node) for node in nodes), **attributes)
+        results = results if isinstance(results, tuple | list) else [results]
+        if not all(isinstance(result, Operand) for result in results):
+            raise TypeError(f"The function for {name} must return tensors, not {results!r}.")
+        return [result._node for result in results]
+
+    parameters = inspect.signature(function).parameters.values()
+    convert.__signature__ = inspect.Signature(list(map(_as_schema, parameters)))  # type: ignore[attr-defined]
+    return convert
+
+
+def _as_schema(parameter: inspect.Parameter) -> inspect.Parameter:
+    """The importer checks a node against these annotations."""
+    if parameter.kind is parameter.VAR_KEYWORD:
+        raise TypeError(f"An operator must name each of its attributes, unlike {parameter}.")
+    if parameter.kind is parameter.KEYWORD_ONLY:
+        return parameter.replace(annotation=object)
+    return parameter.replace(annotation=Node | None if parameter.default is None else Node)
+
 
 Specializer = Callable[[Mapping[str, ArgumentType]], Procedure]
 
@@ -50,7 +103,7 @@ class Operand:
 def as_size(size: Any) -> Dim:
     if isinstance(size, Variable):
         return size._size
-    return size if isinstance(size, Expr) else operator.index(size)
+    return size if isinstance(size, Expr) else index(size)
 
 
 def zeros(shape: Any, dtype: Any) -> Operand:
@@ -94,7 +147,9 @@ def _launch_on_operands(specialized: Specializer, grid: object, given: Mapping[s
         value = as_size(argument) if isinstance(argument, Variable) else argument
         if not (isinstance(value, Operand | Expr | Known | np.ndarray) or is_constant(value)):
             raise InputError(f"'{name}' is a {type(value).__name__}, which a graph can't hold.")
-        types[name] = Kind(dtypes.int64, True) if isinstance(value, Expr) else type_of(name, value)
+        types[name] = (
+            ScalarType(dtypes.int64, True) if isinstance(value, Expr) else type_of(name, value)
+        )
         if not isinstance(types[name], Constant):
             nodes[name] = node_of(value)
     procedure = specialized(types)

@@ -1,0 +1,662 @@
+"""The Tensor methods that neural networks are made of, with PyTorch's arguments.
+
+Convolution and pooling take one, two or three spatial axes, whatever their names say. A loss is a
+method of the prediction, and takes the target.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.graph import Node
+from tensorkiln.ops import Window, activations, pooling
+from tensorkiln.ops.type_rules import check, require_same_shape
+from tensorkiln.symbolic import Shape, maximum, product
+from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.creation import Creation
+from tensorkiln.tensor.movement import Movement
+
+Sizes = int | Sequence[int]
+
+
+def as_tuple(sizes: Sizes, count: int = 1) -> tuple[int, ...]:
+    """One number stands for `count` of them."""
+    return tuple(map(int, sizes)) if isinstance(sizes, Sequence) else (int(sizes),) * count
+
+
+def per_channel(values: Node, x: Node, axis: int = 1) -> Node:
+    return ops.reshape(values, ops.with_size((1,) * x.rank, axis, x.shape[axis]))
+
+
+def _clamped(x: Node, low: float, high: float | None = None) -> Node:
+    """At a limit there is no gradient. The result alone tells where, so `x` needn't be kept."""
+    y = ops.maximum(x, low) if high is None else ops.clip(x, low, high)
+    inside = ops.less(low, y) if high is None else ops.bit_and(ops.less(low, y), ops.less(y, high))
+    return ops.detach(y, ops.where(inside, x, 0))
+
+
+def log_softmax(x: Node, axis: int) -> Node:
+    """Its gradient comes from the result, and doesn't go through the search for the peak."""
+    y = activations.log_softmax(x, axis)
+    return ops.detach(y, x - ops.reduce(ops.detach(ops.exp(y)) * x, "add", [axis]))
+
+
+def dropped(x: Node, draws: Node, p: float) -> Node:
+    if not 0 <= p <= 1:
+        raise ValueError(f"a dropout probability must be from 0 to 1, not {p}")
+    return ops.where(ops.less(draws, p), 0, x * (1 / (1 - p) if p < 1 else 0))
+
+
+def _affine(x: Node, weight: Node | None, bias: Node | None) -> Node:
+    x = x if weight is None else x * ops.broadcast_to(weight, x.shape)
+    return x if bias is None else x + ops.broadcast_to(bias, x.shape)
+
+
+def _affine_by_channel(x: Node, weight: Node | None, bias: Node | None, axis: int = 1) -> Node:
+    return _affine(x, weight and per_channel(weight, x, axis), bias and per_channel(bias, x, axis))
+
+
+def _ending_in(x: Node, shape: Sizes) -> tuple[Node, range]:
+    """`x`, and its last axes, which must have this shape."""
+    sizes = as_tuple(shape)
+    axes = range(max(x.rank - len(sizes), 0), x.rank)
+    reason = f"the input's shape must end in {sizes}"
+    return ops.requiring(x, require_same_shape(x.shape[axes.start :], sizes, reason)), axes
+
+
+def _off_channels(x: Node) -> tuple[int, ...]:
+    check(x.rank >= 2, f"expected (batch, channels, ...), not {x.type}")
+    return (0, *range(2, x.rank))
+
+
+def _over_batch(x: Node, weight: Node | None, bias: Node | None, eps: float) -> Node:
+    """`x` gets the gradient `gain * (g - mean(g) - normal * mean(g * normal))`.
+
+    The stand-in says so with the very sums that the bias and the weight need, so they are shared.
+    """
+    axes = _off_channels(x)
+    normal, _, gain = ops.standardize(ops.detach(x), axes, eps)
+    y = _affine_by_channel(normal, weight, bias)
+    scaled = x * (gain if weight is None else gain * per_channel(ops.detach(weight), x))
+    share = -1 / ops.dims(product(x.shape[axis] for axis in axes), x.dtype)
+    along_ones, along_normal = (
+        ops.reduce(z, "add", axes) * share for z in (scaled, scaled * normal)
+    )
+    return ops.detach(y, y + scaled + along_ones + normal * along_normal)
+
+
+def _batch_mean(x: Node) -> Node:
+    return ops.mean(x, _off_channels(x))
+
+
+def _batch_variance(x: Node) -> Node:
+    """The estimate that is kept for later is the unbiased one."""
+    offset, count = x - _batch_mean(x), product(x.shape[axis] for axis in _off_channels(x))
+    check(count != 1, "training needs more than one value for each channel")
+    squares = ops.reduce(offset * offset, "add", _off_channels(x))
+    return squares / ops.dims(maximum(count - 1, 1), x.dtype)
+
+
+def _shared(x: Node, queries: Node) -> Node:
+    """Each head of keys or values, once for each query head of its group."""
+    check(min(x.rank, queries.rank) >= 3 and x.shape[-3] != 0, "grouped attention needs heads")
+    *batch, own, length, size = x.shape
+    copies = (*batch, own, queries.shape[-3] // own, length, size)
+    repeated = ops.broadcast_to(ops.unsqueeze(x, [-3]), copies)
+    return ops.reshape(repeated, (*batch, queries.shape[-3], length, size))
+
+
+def _weights(scores: Node, mask: Node | None, is_causal: bool) -> Node:
+    """A query that a mask leaves with no key to see gets zeros, as do its gradients."""
+    if is_causal:
+        is_seen = ops.less_equal(ops.positions(scores.shape, -1), ops.positions(scores.shape, -2))
+        if mask is None:
+            return ops.softmax(ops.where(is_seen, scores, -math.inf), -1)
+    if mask is None:
+        return ops.softmax(scores, -1)
+    if mask.dtype == dtypes.bool_:
+        mask = ops.where(mask, ops.constant(0, scores.dtype), -math.inf)
+    check(dtypes.is_float(mask.dtype), f"a mask must be bool or float, not {mask.dtype}")
+    bias = ops.cast(mask, scores.dtype)
+    bias = ops.where(is_seen, bias, -math.inf) if is_causal else bias
+    bias = ops.broadcast_to(bias, (*bias.shape[:-1], scores.shape[-1]))
+    is_blind = ops.equal(ops.reduce(bias, "maximum", [-1]), -math.inf)
+    bias = ops.broadcast_to(ops.where(is_blind, 0, bias), scores.shape)
+    return ops.where(is_blind, 0, ops.softmax(scores + bias, -1))
+
+
+Padding = Sizes | Sequence[tuple[int, int]] | Literal["same", "valid"]
+
+
+def _window(kernel: Shape, stride: Sizes, dilation: Sizes, padding: Padding) -> Window:
+    rank = len(kernel)
+    sizes = tuple(size for size in kernel if isinstance(size, int))
+    check(sizes == kernel and rank > 0, f"a kernel needs fixed spatial sizes, not {kernel}")
+    strides, dilations = as_tuple(stride, rank), as_tuple(dilation, rank)
+    check(len(strides) == len(dilations) == rank, f"stride and dilation don't fit {rank} axes")
+    check(min(sizes + strides + dilations) > 0, "kernel, stride and dilation must be positive")
+    window = Window(sizes, strides, dilations, ())
+    return replace(window, pads=_pads(padding, window))
+
+
+def _pads(padding: Any, window: Window) -> tuple[tuple[int, int], ...]:
+    """Two numbers for each axis come last axis first, as `pad` takes them."""
+    rank = len(window.sizes)
+    if padding == "same":
+        check(max(window.strides) == 1, "padding='same' needs a stride of 1")
+        return tuple(((extent - 1) // 2, extent // 2) for extent in window.extents)
+    padding = 0 if padding == "valid" else padding
+    check(not isinstance(padding, str), f"padding can be 'same' or 'valid', not {padding!r}")
+    amounts = list(padding) if isinstance(padding, Sequence) else [padding] * rank
+    if len(amounts) == 2 * rank:
+        amounts = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    check(len(amounts) == rank, f"padding {padding} doesn't fit {rank} axes")
+    return tuple((before, after) for before, after in (as_tuple(n, 2) for n in amounts))
+
+
+def _batched(x: Node, weight: Node, bias: Node | None, convolve: Callable[[Node], Node]) -> Node:
+    """An image may come without a batch."""
+    is_alone = x.rank == weight.rank - 1
+    check(is_alone or x.rank == weight.rank, f"can't convolve {x.type} with {weight.type}")
+    y = convolve(ops.unsqueeze(x, [0]) if is_alone else x)
+    y = y if bias is None else y + per_channel(bias, y)
+    return ops.squeeze(y, [0]) if is_alone else y
+
+
+def _pooled(x: Node, window: Window, pool: Callable[[Node], Node]) -> Node:
+    """Any axes may come before the spatial ones."""
+    outer = x.rank - len(window.sizes)
+    check(outer >= 0, f"{x.type} doesn't have {len(window.sizes)} axes to pool")
+    leading = x.shape[:outer]
+    y = pool(ops.reshape(x, (product(leading[:-1]), product(leading[-1:]), *x.shape[outer:])))
+    return ops.reshape(y, leading + y.shape[2:])
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
+    def max_pool(
+        self: Layers,
+        kernel_size: Sizes = 2,
+        stride: Sizes | None = None,
+        *,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+    ) -> Layers:
+        """The stride is the kernel's size unless it is given. Padding takes no part."""
+
+        def build(x: Node) -> Node:
+            kernel = as_tuple(kernel_size, rank)
+            window = _window(kernel, kernel if stride is None else stride, dilation, padding)
+
+            def pool(images: Node) -> Node:
+                reach = pooling.rounded_up(images, window) if ceil_mode else window
+                return ops.pool(images, "maximum", **vars(reach))
+
+            return _pooled(x, window, pool)
+
+        return self._layer(build) if dtypes.is_float(self.dtype) else self._apply(build, self)
+
+    return max_pool
+
+
+def _avg_pool(rank: int) -> Callable[..., Any]:
+    def avg_pool(
+        self: Layers,
+        kernel_size: Sizes = 2,
+        stride: Sizes | None = None,
+        *,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Layers:
+        """The stride is the kernel's size unless it is given."""
+
+        def build(x: Node) -> Node:
+            kernel = as_tuple(kernel_size, rank)
+            window = _window(kernel, kernel if stride is None else stride, dilation, padding)
+            counted = window.pads if count_include_pad else ((0, 0),) * len(kernel)
+
+            def pool(images: Node) -> Node:
+                reach = pooling.rounded_up(images, window) if ceil_mode else window
+                return pooling.average(images, reach, counted)
+
+            return _pooled(x, window, pool)
+
+        return self._layer(build)
+
+    return avg_pool
+
+
+Reduction = Literal["mean", "sum", "none"]
+
+MIN_LOG = -100  # keeps the loss of a prediction that is certain and wrong finite, as in PyTorch
+
+
+def _reduced(losses: Node, reduction: Reduction, shares: Node | None = None) -> Node:
+    """A mean divides by the sum of the `shares`, if there are any."""
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if reduction == "none":
+        return losses
+    total = ops.reduce(losses, "add", range(losses.rank), keepdims=False)
+    if reduction == "sum":
+        return total
+    return total / (
+        ops.dims(losses.size, total.dtype) if shares is None else _reduced(shares, "sum")
+    )
+
+
+def _shaped(target: Node, like: Node) -> Node:
+    """Broadcasting a column of predictions against a row of targets would be a silent mistake."""
+    reason = f"the target, {target.type}, must have the shape of {like.type}"
+    needs = require_same_shape(target.shape, like.shape, reason)
+    return ops.reshape(ops.requiring(target, needs), like.shape)
+
+
+def _likelihood_loss(
+    logs: Node,
+    weight: Node | None,
+    target: Node,
+    *,
+    axis: int,
+    ignored: int,
+    smoothing: float,
+    reduction: Reduction,
+) -> Node:
+    """`logs` are log-probabilities along `axis`. The target holds classes, or probabilities."""
+    check(0 <= smoothing <= 1, f"label_smoothing must be from 0 to 1, not {smoothing}")
+    axis = ops.normalize_axis(axis, logs.rank)
+    weighted = logs if weight is None else logs * per_channel(weight, logs, axis)
+    any_class = -ops.mean(weighted, [axis], keepdims=False)
+
+    def smoothed(losses: Node) -> Node:
+        return (1 - smoothing) * losses + smoothing * any_class if smoothing else losses
+
+    if dtypes.is_float(target.dtype):
+        chances = _shaped(ops.cast(target, logs.dtype), logs)
+        losses = -ops.reduce(weighted * chances, "add", [axis], keepdims=False)
+        return _reduced(smoothed(losses), reduction)
+
+    target = _shaped(ops.cast(target, dtypes.int64), any_class)
+    is_ignored = ops.equal(target, ignored)
+    # A negative class is a mistake, and must not count from the end.
+    classes = ops.where(ops.less(target, 0), target - ops.dims(logs.shape[axis]), target)
+    classes = ops.where(is_ignored, 0, classes)
+    index = [ops.positions(classes.shape, each) for each in range(classes.rank)]
+    picked = ops.gather(weighted, [*index[:axis], classes, *index[axis:]])
+    shares = ops.constant(1, logs.dtype) if weight is None else ops.gather(weight, [classes])
+    losses = ops.where(is_ignored, 0, smoothed(-picked))
+    return _reduced(losses, reduction, ops.where(is_ignored, 0, shares))
+
+
+def _floored_log(x: Node) -> Node:
+    is_zero = ops.equal(x, 0)
+    return ops.where(is_zero, MIN_LOG, ops.maximum(ops.log(ops.where(is_zero, 1, x)), MIN_LOG))
+
+
+def _huber(error: Node, delta: float) -> Node:
+    size = ops.absolute(error)
+    return ops.where(ops.less(size, delta), 0.5 * error * error, delta * (size - 0.5 * delta))
+
+
+class Layers(Creation, Movement):
+    def _layer(
+        self, function: Callable[..., Node], *operands: Core | None, raw: Sequence[Core | None] = ()
+    ) -> Self:
+        """`function(self, *operands, *raw)`, with all but `raw` in one float dtype of the machine.
+
+        Narrow floats are computed in float32 and rounded once. Integers give float32.
+        """
+        given = (self, *operands, *raw)
+        for operand in given:
+            if not isinstance(operand, Core | None):
+                raise TypeError(f"expected a Tensor, not {type(operand).__name__}")
+
+        def build(*present: Node) -> Node:
+            remaining = iter(present)
+            nodes = [None if operand is None else next(remaining) for operand in given]
+            numbers, others = nodes[: 1 + len(operands)], nodes[1 + len(operands) :]
+            floats = {x.dtype for x in numbers if x and dtypes.is_float(x.dtype)}
+            wide = np.result_type(dtypes.float32, *map(dtypes.widened, floats))
+            result = function(*(x and ops.cast(x, wide) for x in numbers), *others)
+            return ops.cast(result, floats.pop() if len(floats) == 1 else wide)
+
+        return self._apply(build, *(operand for operand in given if operand is not None))
+
+    def relu(self) -> Self:
+        if dtypes.is_float(self.dtype):
+            return self._layer(lambda x: _clamped(x, 0))
+        return self._apply(lambda x: ops.maximum(x, 0), self)
+
+    def relu6(self) -> Self:
+        return self.hardtanh(0, 6)
+
+    def hardtanh(self, min_val: float = -1, max_val: float = 1) -> Self:
+        return self._layer(lambda x: _clamped(x, min_val, max_val))
+
+    def leaky_relu(self, negative_slope: float = 0.01) -> Self:
+        return self._layer(lambda x: activations.leaky_relu(x, negative_slope))
+
+    def elu(self, alpha: float = 1.0) -> Self:
+        return self._layer(lambda x: activations.elu(x, alpha))
+
+    def celu(self, alpha: float = 1.0) -> Self:
+        return self._layer(lambda x: activations.celu(x, alpha))
+
+    def selu(self) -> Self:
+        alpha, gamma = activations.SELU_ALPHA, activations.SELU_GAMMA
+        return self._layer(lambda x: gamma * activations.elu(x, alpha))
+
+    def gelu(self, approximate: Literal["none", "tanh"] = "none") -> Self:
+        if approximate not in ("none", "tanh"):
+            raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+        return self._layer(lambda x: ops.gelu(x, approximate=approximate == "tanh"))
+
+    def quick_gelu(self) -> Self:
+        return self._layer(lambda x: activations.swish(x, 1.702))
+
+    def sigmoid(self) -> Self:
+        return self._layer(ops.sigmoid)
+
+    def logsigmoid(self) -> Self:
+        return self._layer(lambda x: -activations.softplus(-x))
+
+    def hardsigmoid(self, alpha: float = 1 / 6, beta: float = 0.5) -> Self:
+        return self._layer(lambda x: activations.hard_sigmoid(x, alpha, beta))
+
+    def silu(self) -> Self:
+        return self._layer(activations.swish)
+
+    swish = silu
+
+    def hardswish(self) -> Self:
+        return self._layer(lambda x: x * activations.hard_sigmoid(x, 1 / 6, 0.5))
+
+    def softplus(self, beta: float = 1.0) -> Self:
+        return self._layer(lambda x: activations.softplus(beta * x) / beta)
+
+    def softsign(self) -> Self:
+        return self._layer(lambda x: x / (1 + ops.absolute(x)))
+
+    def mish(self) -> Self:
+        return self._layer(lambda x: x * ops.tanh(activations.softplus(x)))
+
+    def softmax(self, axis: int = -1, *, dim: int | None = None) -> Self:
+        return self._layer(lambda x: ops.softmax(x, axis if dim is None else dim))
+
+    def log_softmax(self, axis: int = -1, *, dim: int | None = None) -> Self:
+        return self._layer(lambda x: log_softmax(x, axis if dim is None else dim))
+
+    def dropout(self, p: float = 0.5, training: bool = True) -> Self:
+        """Clears each element with probability `p`, and scales the others to keep the mean."""
+        if not training or p == 0:
+            return self
+        return self._layer(lambda x, draws: dropped(x, draws, p), raw=[self.rand(self.shape)])
+
+    def layernorm(self, axis: Sizes = -1, eps: float = 1e-5) -> Self:
+        """Mean 0 and variance 1 along the axes."""
+        return self._layer(lambda x: ops.standardize(x, as_tuple(axis), eps)[0])
+
+    def layer_norm(
+        self,
+        normalized_shape: Sizes,
+        weight: Self | None = None,
+        bias: Self | None = None,
+        eps: float = 1e-5,
+    ) -> Self:
+        def build(x: Node, weight: Node | None, bias: Node | None) -> Node:
+            return _affine(ops.standardize(*_ending_in(x, normalized_shape), eps)[0], weight, bias)
+
+        return self._layer(build, weight, bias)
+
+    def rms_norm(
+        self, normalized_shape: Sizes, weight: Self | None = None, eps: float = 1e-6
+    ) -> Self:
+        def build(x: Node, weight: Node | None) -> Node:
+            return _affine(ops.divide_by_rms(*_ending_in(x, normalized_shape), eps), weight, None)
+
+        return self._layer(build, weight)
+
+    def group_norm(
+        self,
+        num_groups: int,
+        weight: Self | None = None,
+        bias: Self | None = None,
+        eps: float = 1e-5,
+    ) -> Self:
+        def build(x: Node, weight: Node | None, bias: Node | None) -> Node:
+            check(x.rank >= 2 and num_groups > 0, f"{x.type} can't have {num_groups} groups")
+            size = x.shape[1] // num_groups * product(x.shape[2:])
+            normal = ops.standardize(ops.reshape(x, (x.shape[0], num_groups, size)), [2], eps)[0]
+            return _affine_by_channel(ops.reshape(normal, x.shape), weight, bias)
+
+        return self._layer(build, weight, bias)
+
+    def batchnorm(
+        self, weight: Self | None, bias: Self | None, mean: Self, invstd: Self, axis: int = 1
+    ) -> Self:
+        """`(self - mean) * invstd * weight + bias`, with one of each for each place on `axis`."""
+
+        def build(x: Node, weight: Node | None, bias: Node | None, *statistics: Node) -> Node:
+            along = ops.normalize_axis(axis, x.rank)
+            center, scale = (per_channel(each, x, along) for each in statistics)
+            return _affine_by_channel((x - center) * scale, weight, bias, along)
+
+        return self._layer(build, weight, bias, mean, invstd)
+
+    def batch_norm(
+        self,
+        running_mean: Self | None,
+        running_var: Self | None,
+        weight: Self | None = None,
+        bias: Self | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Self:
+        """In training it uses the batch's own statistics, and updates the running ones in place."""
+        if not training:
+            if running_mean is None or running_var is None:
+                raise ValueError("running_mean and running_var are needed, unless training")
+            invstd = running_var._layer(lambda variance: 1 / ops.sqrt(variance + eps))
+            return self.batchnorm(weight, bias, running_mean, invstd)
+
+        def moved(statistic: Callable[[Node], Node], running: Node, x: Node) -> Node:
+            current = ops.reshape(statistic(ops.cast(x, running.dtype)), running.shape)
+            return (1 - momentum) * running + momentum * current
+
+        result = self._layer(functools.partial(_over_batch, eps=eps), weight, bias)
+        batch = self.detach()
+        for running, statistic in ((running_mean, _batch_mean), (running_var, _batch_variance)):
+            if running is not None:
+                update = running._layer(functools.partial(moved, statistic), raw=[batch])
+                running.assign(update.detach())
+        return result
+
+    def linear(self, weight: Self, bias: Self | None = None) -> Self:
+        """`self @ weight + bias`, so the weight is (inputs, outputs). A vector only scales."""
+
+        def build(x: Node, weight: Node, bias: Node | None) -> Node:
+            y = x * weight if weight.rank == 1 else ops.matmul(x, weight)
+            return y if bias is None else y + bias
+
+        return self._layer(build, weight, bias)
+
+    def scaled_dot_product_attention(
+        self,
+        key: Self,
+        value: Self,
+        attn_mask: Self | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Self:
+        """Each is (..., length, features). A bool mask is true where a query may see a key."""
+        if min(len(each.shape) for each in (self, key, value)) < 2:
+            raise ValueError("queries, keys and values must each be (..., length, features)")
+
+        def build(q: Node, k: Node, v: Node, mask: Node | None, draws: Node | None) -> Node:
+            k, v = (_shared(k, q), _shared(v, q)) if enable_gqa else (k, v)
+            factor = 1 / ops.sqrt(ops.dims(q.shape[-1], q.dtype)) if scale is None else scale
+            weights = _weights(ops.matmul(q, ops.swap_last(k)) * factor, mask, is_causal)
+            return ops.matmul(weights if draws is None else dropped(weights, draws, dropout_p), v)
+
+        draws = self.rand(*self.shape[:-1], key.shape[-2]) if dropout_p else None
+        return self._layer(build, key, value, raw=[attn_mask, draws])
+
+    def conv2d(
+        self,
+        weight: Self,
+        bias: Self | None = None,
+        *,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Self:
+        """The weight is (outputs, channels per group, *kernel)."""
+
+        def build(x: Node, weight: Node, bias: Node | None) -> Node:
+            window = _window(weight.shape[2:], stride, dilation, padding)
+
+            steps = {"strides": window.strides, "dilations": window.dilations}
+            pads = tuple((maximum(a, 0), maximum(b, 0)) for a, b in window.pads)
+
+            def convolve(images: Node) -> Node:
+                cropped = ops.crop(images, [(0, 0), (0, 0), *window.pads])
+                return ops.conv(cropped, weight, pads=pads, groups=groups, **steps)
+
+            return _batched(x, weight, bias, convolve)
+
+        return self._layer(build, weight, bias)
+
+    def conv_transpose2d(
+        self,
+        weight: Self,
+        bias: Self | None = None,
+        *,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Self:
+        """The weight is (channels, outputs per group, *kernel)."""
+
+        def build(x: Node, weight: Node, bias: Node | None) -> Node:
+            window = _window(weight.shape[2:], stride, dilation, padding)
+            extras = as_tuple(output_padding, len(window.sizes))
+            check(len(extras) == len(window.sizes), "output_padding doesn't fit the kernel's axes")
+            cuts = tuple((a, b - extra) for (a, b), extra in zip(window.pads, extras, strict=True))
+            window = replace(window, pads=cuts)
+            return _batched(
+                x, weight, bias, lambda y: ops.conv_transpose(y, weight, window, groups)
+            )
+
+        return self._layer(build, weight, bias)
+
+    conv1d = conv3d = conv2d
+    conv_transpose1d = conv_transpose3d = conv_transpose2d
+    max_pool1d, max_pool2d, max_pool3d = _max_pool(1), _max_pool(2), _max_pool(3)
+    avg_pool1d, avg_pool2d, avg_pool3d = _avg_pool(1), _avg_pool(2), _avg_pool(3)
+
+    def cross_entropy(
+        self,
+        target: Self,
+        weight: Self | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
+    ) -> Self:
+        """Of logits (batch, classes, ...), against class numbers or probabilities."""
+        axis = min(len(self.shape) - 1, 1)
+        logs = self._layer(lambda x: log_softmax(x, axis))
+        return logs._likelihood(target, weight, axis, ignore_index, label_smoothing, reduction)
+
+    def sparse_categorical_crossentropy(
+        self,
+        target: Self,
+        ignore_index: int = -1,
+        label_smoothing: float = 0.0,
+        reduction: Reduction = "mean",
+    ) -> Self:
+        """Cross entropy with the classes on the last axis."""
+        logs = self._layer(lambda x: log_softmax(x, -1))
+        return logs._likelihood(target, None, -1, ignore_index, label_smoothing, reduction)
+
+    def nll_loss(
+        self,
+        target: Self,
+        weight: Self | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: Reduction = "mean",
+    ) -> Self:
+        """Of log-probabilities (batch, classes, ...), against class numbers."""
+        axis = min(len(self.shape) - 1, 1)
+        return self._likelihood(target, weight, axis, ignore_index, 0, reduction)
+
+    def mse_loss(self, target: Self, reduction: Reduction = "mean") -> Self:
+        return self._pairwise(lambda x, y: (x - y) * (x - y), target, reduction)
+
+    def l1_loss(self, target: Self, reduction: Reduction = "mean") -> Self:
+        return self._pairwise(lambda x, y: ops.absolute(x - y), target, reduction)
+
+    def huber_loss(self, target: Self, reduction: Reduction = "mean", delta: float = 1.0) -> Self:
+        return self._pairwise(lambda x, y: _huber(x - y, delta), target, reduction)
+
+    def smooth_l1_loss(self, target: Self, reduction: Reduction = "mean", beta: float = 1) -> Self:
+        if beta == 0:
+            return self.l1_loss(target, reduction)
+        return self._pairwise(lambda x, y: _huber(x - y, beta) / beta, target, reduction)
+
+    def binary_cross_entropy(self, target: Self, reduction: Reduction = "mean") -> Self:
+        """Of probabilities."""
+        return self._pairwise(
+            lambda x, y: -(y * _floored_log(x) + (1 - y) * _floored_log(1 - x)), target, reduction
+        )
+
+    def binary_cross_entropy_with_logits(
+        self, target: Self, reduction: Reduction = "mean", pos_weight: Self | None = None
+    ) -> Self:
+        def build(x: Node, y: Node, weight: Node | None) -> Node:
+            y = _shaped(y, x)
+            positive = y if weight is None else y * ops.broadcast_to(weight, x.shape)
+            losses = positive * activations.softplus(-x) + (1 - y) * activations.softplus(x)
+            return _reduced(losses, reduction)
+
+        return self._layer(build, target, pos_weight)
+
+    binary_crossentropy = binary_cross_entropy
+    binary_crossentropy_logits = binary_cross_entropy_with_logits
+
+    def _pairwise(
+        self, loss: Callable[[Node, Node], Node], target: Self, reduction: Reduction
+    ) -> Self:
+        return self._layer(lambda x, y: _reduced(loss(x, _shaped(y, x)), reduction), target)
+
+    def _likelihood(
+        self,
+        target: Self,
+        weight: Self | None,
+        axis: int,
+        ignored: int,
+        smoothing: float,
+        reduction: Reduction,
+    ) -> Self:
+        def build(*nodes: Node) -> Node:
+            return _likelihood_loss(
+                *nodes, axis=axis, ignored=ignored, smoothing=smoothing, reduction=reduction
+            )
+
+        return self._layer(build, weight, raw=[target])
