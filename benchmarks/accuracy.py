@@ -11,7 +11,7 @@ import numpy as np
 
 import tensorkiln as kiln
 from benchmarks import suite, zoo
-from tensorkiln.cli.comparing import difference
+from tensorkiln.cli.comparison import difference
 from tensorkiln.cli.peers import onnxruntime_session
 
 BOUND = 1e-4

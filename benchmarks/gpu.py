@@ -16,7 +16,7 @@ import numpy as np
 import tensorkiln as kiln
 from benchmarks import accuracy, suite, zoo
 from benchmarks.gpu_operators import MATMUL, operators
-from tensorkiln.cli.comparing import difference
+from tensorkiln.cli.comparison import difference
 from tensorkiln.cli.timing import race
 from tensorkiln.compiler import find_target
 from tensorkiln.runtime.gpu.discovery import open_device, real_devices, target_for

@@ -14,7 +14,7 @@ import tritonclient.http
 import uvloop
 
 import tensorkiln as kiln
-from tensorkiln.serve.listening import Endpoints, listening
+from tensorkiln.serve.endpoints import Endpoints, listening
 from tensorkiln.serve.server import Server
 from tensorkiln.serve.settings import Settings
 

@@ -6,8 +6,8 @@ import pytest
 from cli.samples import CHAIN, DIGITS, make_model
 
 import tensorkiln
-from tensorkiln.cli import blaming
-from tensorkiln.cli.comparing import difference
+from tensorkiln.cli import verify as verify_command
+from tensorkiln.cli.comparison import difference
 
 REFERENCES = ["interpreter", "onnxruntime"]
 
@@ -40,7 +40,7 @@ def test_the_bundled_model_passes(kiln, reference):
 def test_the_first_node_that_differs_is_named(
     kiln, model, miscompile, monkeypatch, reference, values_per_probe
 ):
-    monkeypatch.setattr(blaming, "VALUES_PER_PROBE", values_per_probe)
+    monkeypatch.setattr(verify_command, "VALUES_PER_PROBE", values_per_probe)
     miscompile(lambda outputs: True)
     out = kiln("verify", model(CHAIN), "--against", reference, status=1).out
     assert "The first to differ is node 'second' (Tanh)." in out

@@ -5,7 +5,7 @@ import pytest
 
 import tensorkiln as kiln
 import tensorkiln.ray
-from tensorkiln.ray.columns import as_array, as_column, rows_by_shape
+from tensorkiln.ray.datasets import as_array, as_column, rows_by_shape
 from tensorkiln.signature import TensorSpec
 
 

@@ -2,8 +2,8 @@ import pytest
 from serving import GATE, GATE_CONFIG, negation, onnx_model, serving, write_model
 
 import tensorkiln as kiln
-from tensorkiln.serve.config import config_datatype
 from tensorkiln.serve.datatypes import DTYPES
+from tensorkiln.serve.model_config import config_datatype
 
 ECHO = """
     import triton_python_backend_utils as pb

@@ -7,7 +7,7 @@ from serving import negation, onnx_model, serving, write_model
 from tritonclient.utils import InferenceServerException
 
 from tensorkiln import ModelError
-from tensorkiln.serve.config import read_config
+from tensorkiln.serve.model_config import read_config
 from tensorkiln.serve.repository import Repository
 
 X = np.float32([[1, -2, 3]])

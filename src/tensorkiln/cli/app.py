@@ -12,9 +12,9 @@ import typer
 import tensorkiln as kiln
 from tensorkiln.cli.bench import bench
 from tensorkiln.cli.compile import compile
+from tensorkiln.cli.console import complain
 from tensorkiln.cli.devices import devices
 from tensorkiln.cli.inspect import inspect
-from tensorkiln.cli.printing import complain
 from tensorkiln.cli.run import run
 from tensorkiln.cli.serve import serve
 from tensorkiln.cli.verify import verify

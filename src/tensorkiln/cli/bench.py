@@ -11,12 +11,12 @@ import numpy as np
 import typer
 
 from tensorkiln.cli import options, peers
+from tensorkiln.cli.console import format_seconds, print_json, print_table, say
 from tensorkiln.cli.job import Job, prepare
-from tensorkiln.cli.printing import format_seconds, print_json, print_table, say
 from tensorkiln.cli.timing import Timings, race
 
 PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99}
-MOST_KERNELS_SHOWN = 20
+MAX_KERNELS_SHOWN = 20
 
 
 class Peer(StrEnum):
@@ -123,7 +123,7 @@ def _print_kernels(kernels: list[dict[str, Any]]) -> None:
         seconds, launches = (sum(x[key] for x in group) for key in ("seconds", "launches"))
         return launches, format_seconds(seconds), f"{seconds / total:.1%}"
 
-    shown, rest = kernels[:MOST_KERNELS_SHOWN], kernels[MOST_KERNELS_SHOWN:]
+    shown, rest = kernels[:MAX_KERNELS_SHOWN], kernels[MAX_KERNELS_SHOWN:]
     rows: list[tuple[object, ...]] = []
     for kernel in shown:
         speed = f"{kernel['gflops']:.1f}" if kernel["gflops"] else ""

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 import tensorkiln as kiln
+from tensorkiln.cli.console import format_bytes, print_json, print_table, say
 from tensorkiln.cli.options import Json
-from tensorkiln.cli.printing import format_bytes, print_json, print_table, say
 from tensorkiln.runtime.gpu.device import HARDWARE
 from tensorkiln.runtime.gpu.discovery import devices_of
 
@@ -18,16 +18,8 @@ def devices(as_json: Json = False) -> None:
     rows = ((x.name, x.kind, format_bytes(x.memory), x.cores, x.description) for x in found)
     headings = ["Name", "Kind", "Memory", "Cores", "Description"]
     print_table(headings, rows, numeric=["Memory", "Cores"])
-    for kind, reason in _missing().items():
-        say(f"No {kind} device: {reason}")
-
-
-def _missing() -> dict[str, str]:
-    """Why there is no GPU of each kind."""
-    reasons = {}
     for kind in HARDWARE:
         try:
             devices_of(kind)
         except kiln.DeviceError as error:
-            reasons[kind] = str(error)
-    return reasons
+            say(f"No {kind} device: {error}")

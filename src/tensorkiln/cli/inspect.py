@@ -10,20 +10,16 @@ import typer
 
 import tensorkiln as kiln
 from tensorkiln.cli import options
-from tensorkiln.cli.printing import counted, format_bytes, print_json, print_table, say
+from tensorkiln.cli.console import counted, format_bytes, print_json, print_table, say
 from tensorkiln.formats.files import is_saved_file
 from tensorkiln.signature import TensorSpec, input_slots, specs_of
 from tensorkiln.symbolic import format_shape
 
 _SIDES = {"inputs": "input", "defaults": "input with a default", "outputs": "output"}
-_RESOURCES = {
-    "registers": "registers",
-    "scalar_registers": "scalar registers",
-    "shared_bytes": "shared bytes",
-    "spills": "spills",
-    "scalar_spills": "scalar spills",
-    "stack_bytes": "stack bytes",
-}
+_RESOURCES = (
+    *("registers", "scalar_registers", "shared_bytes"),
+    *("spills", "scalar_spills", "stack_bytes"),
+)
 
 
 class Stage(StrEnum):
@@ -119,7 +115,7 @@ def _gpu_kernels(program: kiln.Program, target: str) -> list[dict[str, Any]]:
 
 
 def _print_kernels(kernels: list[dict[str, Any]]) -> None:
-    known = {key: name for key, name in _RESOURCES.items() if kernels[0][key] is not None}
+    known = {key: key.replace("_", " ") for key in _RESOURCES if kernels[0][key] is not None}
     headings = ("launches", *known.values())
     rows = ([kernel[key] for key in ("kernel", "launches", *known)] for kernel in kernels)
     print_table(("kernel", *headings), rows, numeric=headings)

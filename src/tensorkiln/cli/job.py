@@ -9,10 +9,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import tensorkiln as kiln
-from tensorkiln.cli.arrays import read_inputs, tensors_in
-from tensorkiln.cli.feeds import complete_feeds
+from tensorkiln.cli.console import counted, format_seconds, print_table, say
 from tensorkiln.cli.options import ModelChoice
-from tensorkiln.cli.printing import counted, format_seconds, print_table, say
+from tensorkiln.cli.synthetic_inputs import complete_feeds
+from tensorkiln.cli.tensor_files import read_inputs, tensors_in
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.arguments import input_arrays
 from tensorkiln.runtime.gpu.device import HARDWARE
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tensorkiln.graph import Graph
     from tensorkiln.runtime.image import Image
 
-MOST_INPUTS_SHOWN = 8
+MAX_INPUTS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Job:
             (name, x.dtype, x.shape, "given" if name in self.given else "made up")
             for name, x in tensors_in(self.feeds.items()).items()
         ]
-        if len(rows) > MOST_INPUTS_SHOWN + 1:
-            rows[MOST_INPUTS_SHOWN:] = [(f"and {len(rows) - MOST_INPUTS_SHOWN} more",)]
+        if len(rows) > MAX_INPUTS_SHOWN + 1:
+            rows[MAX_INPUTS_SHOWN:] = [(f"and {len(rows) - MAX_INPUTS_SHOWN} more",)]
         print_table(("input", "dtype", "shape", "values"), rows)
 
 

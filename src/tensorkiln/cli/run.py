@@ -8,10 +8,9 @@ import numpy as np
 import typer
 
 from tensorkiln.cli import options
-from tensorkiln.cli.arrays import tensors_in
+from tensorkiln.cli.console import format_seconds, print_json, print_table, say
 from tensorkiln.cli.job import prepare
-from tensorkiln.cli.outputs import check_suffix, write_outputs
-from tensorkiln.cli.printing import format_seconds, print_json, print_table, say
+from tensorkiln.cli.tensor_files import check_suffix, tensors_in, write_outputs
 from tensorkiln.dtypes import Array
 
 VALUES_SHOWN = 4

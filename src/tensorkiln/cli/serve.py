@@ -96,7 +96,7 @@ def serve(
     # Workers are new programs, so gRPC needn't pause its threads when one is started.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     try:
-        from tensorkiln.serve.listening import Endpoints, run
+        from tensorkiln.serve.endpoints import Endpoints, run
         from tensorkiln.serve.server import Server
     except ModuleNotFoundError as error:
         raise kiln.KilnError(

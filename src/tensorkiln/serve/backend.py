@@ -3,97 +3,95 @@
 Everything here is used on the server's one event loop, and none of it is thread-safe.
 """
 
-from __future__ import annotations
-
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from enum import Enum
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol
 
-from tensorkiln.dtypes import Array
-from tensorkiln.errors import KilnError
+from prometheus_client import CollectorRegistry
 
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
+from tensorkiln.serve.model_config import ModelConfig
+from tensorkiln.serve.protocol import Request, Respond, ServeError, Status
+from tensorkiln.serve.settings import Settings
 
-    from tensorkiln.serve.config import ModelConfig
-    from tensorkiln.serve.settings import Settings
-    from tensorkiln.serve.statistics import Statistics
-
-Parameters = Mapping[str, bool | int | float | str]
+REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")  # Triton's, for a failure
 
 
-class Status(Enum):
-    """A kind of failure, as its HTTP status and its gRPC status."""
+class Statistics:
+    """What a model has done, as plain counters that are read on demand. Times are nanoseconds."""
 
-    INVALID = 400, "INVALID_ARGUMENT"
-    UNAUTHENTICATED = 401, "UNAUTHENTICATED"
-    FORBIDDEN = 403, "PERMISSION_DENIED"
-    NOT_FOUND = 404, "NOT_FOUND"
-    ALREADY_EXISTS = 409, "ALREADY_EXISTS"
-    TOO_LARGE = 413, "RESOURCE_EXHAUSTED"
-    CANCELLED = 499, "CANCELLED"
-    INTERNAL = 500, "INTERNAL"
-    UNKNOWN = 500, "UNKNOWN"
-    UNSUPPORTED = 501, "UNIMPLEMENTED"
-    UNAVAILABLE = 503, "UNAVAILABLE"
+    def __init__(self) -> None:
+        self.successes = self.rows = 0
+        self.success_time = self.queue_time = self.compute_time = self.failure_time = 0
+        self.failures = dict.fromkeys(REASONS, 0)
+        self.last_inference = 0.0  # seconds since 1970
+        self.batches: dict[int, list[int]] = {}  # the count and the time, by rows
 
-    def __init__(self, http: int, grpc: str) -> None:
-        self.http, self.grpc = http, grpc
+    @property
+    def executions(self) -> int:
+        return sum(count for count, _ in self.batches.values())
 
+    def count_execution(self, rows: int, duration: int) -> None:
+        batch = self.batches.setdefault(rows, [0, 0])
+        batch[0] += 1
+        batch[1] += duration
 
-class ServeError(KilnError):
-    """A request failed. The client is told the message and the status."""
+    def count_request(self, request: Request, arrival: int, error: ServeError | None) -> None:
+        now = time.monotonic_ns()
+        self.last_inference = time.time()
+        if error is not None:
+            self.failures[_reason(request, error)] += 1
+            self.failure_time += now - arrival
+            return
+        started = max(request.started, arrival)
+        self.successes += 1
+        self.rows += request.rows
+        self.success_time += now - arrival
+        self.queue_time += started - arrival
+        self.compute_time += now - started
 
-    def __init__(self, message: str, status: Status = Status.INVALID) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-@dataclass(slots=True, eq=False)
-class Request:
-    """By the time a backend sees it, it has been checked against the model's config.
-
-    Arrays may be read-only, strided or unaligned. BYTES tensors are object arrays of `bytes`, and
-    BF16 ones have the dtype of `ml_dtypes`. `outputs` is never empty unless the model has none.
-    """
-
-    inputs: dict[str, Array]
-    outputs: Collection[str] = ()
-    parameters: Parameters = field(default_factory=dict)
-    id: str = ""
-    rows: int = 1  # the size of axis 0 if the model has a max_batch_size
-    timeout: float | None = None  # the most seconds that it may wait to start
-    # `time.monotonic_ns()` when the model began on it. The backend sets it, for the statistics.
-    started: int = 0
-    is_cancelled: bool = False
-    on_cancel: Callable[[], object] | None = None  # the backend may set it, in `submit`
-
-    def cancel(self) -> None:
-        """Nobody wants the answer any more. The backend must still send a final response."""
-        if not self.is_cancelled:
-            self.is_cancelled = True
-            if self.on_cancel:
-                self.on_cancel()
-
-
-@dataclass(slots=True)
-class Response:
-    """The arrays must stay valid for as long as anything refers to them.
-
-    `outputs` is None if there is an error, or if the response only marks the end of a stream.
-    The server drops outputs that weren't asked for.
-    """
-
-    outputs: dict[str, Array] | None = None
-    error: ServeError | None = None
-    is_final: bool = True
-    parameters: Parameters | None = None
+    def report(self) -> dict[str, Any]:
+        """In the protocol's terms. Moving tensors counts as part of the inference."""
+        return {
+            "last_inference": int(self.last_inference * 1000),
+            "inference_count": self.rows,
+            "execution_count": self.executions,
+            "inference_stats": {
+                "success": _duration(self.successes, self.success_time),
+                "fail": _duration(sum(self.failures.values()), self.failure_time),
+                "queue": _duration(self.successes, self.queue_time),
+                **_computing(self.successes, self.compute_time),
+                "cache_hit": _duration(0, 0),
+                "cache_miss": _duration(0, 0),
+            },
+            "response_stats": {},
+            "batch_stats": [
+                {"batch_size": rows, **_computing(*batch)}
+                for rows, batch in sorted(self.batches.items())
+            ],
+            "memory_usage": [],
+        }
 
 
-Respond = Callable[[Response], None]
-"""Takes each response to one request, in order. Exactly one is final. It never raises."""
+def _reason(request: Request, error: ServeError) -> str:
+    if error.status is Status.CANCELLED:
+        return "CANCELED"
+    if request.started:
+        return "BACKEND"
+    return "REJECTED" if error.status is Status.UNAVAILABLE else "OTHER"
+
+
+def _duration(count: int, nanoseconds: int) -> dict[str, int]:
+    return {"count": count, "ns": nanoseconds}
+
+
+def _computing(count: int, nanoseconds: int) -> dict[str, dict[str, int]]:
+    return {
+        "compute_input": _duration(count, 0),
+        "compute_infer": _duration(count, nanoseconds),
+        "compute_output": _duration(count, 0),
+    }
 
 
 class Backend(Protocol):
@@ -156,8 +154,3 @@ class Source:
     folder: Path  # the model's own, which holds config.pbtxt and the versions
     file: Path  # such as folder / "1" / "model.py"
     statistics: Statistics
-
-
-LoadBackend = Callable[[Source, Host], Awaitable[Backend]]
-"""Returns once the model is ready. If it raises, it leaves nothing behind, and the text of the
-error becomes the reason that the repository's index gives."""

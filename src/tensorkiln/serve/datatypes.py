@@ -8,8 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from tensorkiln.dtypes import Array
-from tensorkiln.serve.backend import ServeError, Status
-from tensorkiln.serve.strings import join_strings, split_strings
+from tensorkiln.serve.protocol import ServeError, Status, join_strings, split_strings
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -21,7 +20,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
-MOST_AXES = 32  # NumPy's iterators go no further
+MAX_RANK = 32  # NumPy's iterators go no further
 
 
 def datatype_of(name: str, array: Array) -> str:
@@ -34,8 +33,8 @@ def element_count(name: str, datatype: str, shape: Sequence[int]) -> int:
     """Checks what a client says about an input, before any data is looked at."""
     if datatype not in DTYPES:
         raise ServeError(f"'{name}' has datatype '{datatype}'. Expected {', '.join(DTYPES)}.")
-    if len(shape) > MOST_AXES:
-        raise ServeError(f"'{name}' has {len(shape)} dimensions. The most is {MOST_AXES}.")
+    if len(shape) > MAX_RANK:
+        raise ServeError(f"'{name}' has {len(shape)} dimensions. The most is {MAX_RANK}.")
     if shape and min(shape) < 0:
         raise ServeError(f"'{name}' has shape {list(shape)}, but sizes can't be negative.")
     return math.prod(shape)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.dtypes import Array
-from tensorkiln.serve.backend import Parameters, Request, ServeError
 from tensorkiln.serve.datatypes import encode_raw
-from tensorkiln.serve.model import MICROSECOND, Model
-from tensorkiln.serve.regions import REGION, Regions, Span, whole_number
+from tensorkiln.serve.protocol import Parameters, Request, ServeError
+from tensorkiln.serve.served_model import MICROSECOND, Model
+from tensorkiln.serve.shared_memory import REGION, Regions, Span, whole_number
 
-_LONGEST_TIMEOUT = 2**64
+_MAX_TIMEOUT = 2**64
 
 
 @dataclass(slots=True)
@@ -57,7 +57,7 @@ def make_request(
         raise ServeError(f"The input '{twice}' is given twice.")
     if parameters:
         timeout = whole_number("the request", parameters, "timeout", 0)
-        request.timeout = min(timeout, _LONGEST_TIMEOUT) * MICROSECOND or None
+        request.timeout = min(timeout, _MAX_TIMEOUT) * MICROSECOND or None
         # The rest may be meant for the model, but these are only about its answer's way back.
         request.parameters = {
             key: value

@@ -8,15 +8,20 @@ from pathlib import Path, PurePosixPath
 
 from tensorkiln.api.hub import SCHEME, HubFile, local_path
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.serve.backend import ServeError, Status
-from tensorkiln.serve.config import ModelConfig, config_from_json, read_config
-from tensorkiln.serve.review import review_settings
+from tensorkiln.serve.model_config import (
+    ModelConfig,
+    check_settings,
+    complete_instances,
+    config_from_json,
+    read_config,
+)
+from tensorkiln.serve.protocol import ServeError, Status
 
 CONFIG_FILE = "config.pbtxt"
 ONNX_PLATFORM = "onnxruntime_onnx"
 
 _FILES = {"onnxruntime": ("model.onnx", "model.kiln"), "python": ("model.py",)}  # by backend
-_BACKENDS = {ONNX_PLATFORM: "onnxruntime", "tensorkiln": "onnxruntime"}  # by other names
+_BACKENDS = {ONNX_PLATFORM: "onnxruntime", "tensorkiln": "onnxruntime"}  # aliases
 
 
 @dataclass
@@ -87,9 +92,9 @@ class Repository:
             entry = Entry(config, path.parent, {1: path}, self._is_downloaded)
         else:
             entry = Entry(config, path, _find_files(config, path), uploads=uploads)
-        review_settings(config)
+        check_settings(config)
         if config.platform != "ensemble":
-            _complete_instances(config)
+            complete_instances(config)
         return entry
 
 
@@ -162,14 +167,6 @@ def _settle_backend(config: ModelConfig, filename: str) -> None:
         )
     if config.backend == "onnxruntime":
         config.platform = ONNX_PLATFORM
-
-
-def _complete_instances(config: ModelConfig) -> None:
-    """Clients and Python models expect to find these spelled out."""
-    for position, group in enumerate(config.instance_group or [config.instance_group.add()]):
-        group.name, group.count = group.name or f"{config.name}_{position}", group.count or 1
-        if group.kind == group.KIND_AUTO:
-            group.kind = group.KIND_GPU if group.gpus else group.KIND_CPU
 
 
 def _inside(name: str) -> PurePosixPath:

@@ -1,4 +1,4 @@
-"""The models that are being served, and their comings and goings. It knows of no socket."""
+"""The models that are being served: loading, finding and unloading them. It knows of no socket."""
 
 import asyncio
 import contextlib
@@ -7,23 +7,78 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from tensorkiln.errors import KilnError, ModelError
-from tensorkiln.serve.backend import Request, Respond, Response, ServeError, Status
-from tensorkiln.serve.config import ModelConfig
-from tensorkiln.serve.loading import Loaded, load_entry
-from tensorkiln.serve.metrics import ModelMetrics
-from tensorkiln.serve.model import Model, as_serve_error
-from tensorkiln.serve.regions import Regions
-from tensorkiln.serve.repository import Repository, check_name
+from tensorkiln.errors import DeviceError, KilnError, ModelError
+from tensorkiln.serve.backend import Backend, Host, Source, Statistics
+from tensorkiln.serve.compiled_backend import load_compiled
+from tensorkiln.serve.ensemble import EnsembleBackend, version_of
+from tensorkiln.serve.model_config import ModelConfig, assign_gpus
+from tensorkiln.serve.prometheus import ModelMetrics
+from tensorkiln.serve.protocol import Request, Respond, Response, ServeError, Status
+from tensorkiln.serve.python.python_backend import PythonBackend
+from tensorkiln.serve.repository import Entry, Repository, check_name
+from tensorkiln.serve.served_model import Model, as_serve_error
 from tensorkiln.serve.settings import Settings
+from tensorkiln.serve.shared_memory import Regions
 
 log = logging.getLogger(__name__)
 
 UNLOADED = "unloaded"
+
+
+@dataclass
+class LoadedModel:
+    entry: Entry
+    versions: dict[int, Model]
+    latest: Model
+
+    async def close(self) -> None:
+        """Each version first finishes its requests."""
+        await asyncio.gather(*(model.close() for model in self.versions.values()))
+        if self.entry.uploads:
+            self.entry.uploads.cleanup()
+
+
+async def load_entry(entry: Entry, host: Host, others: Mapping[str, LoadedModel]) -> LoadedModel:
+    """Loads every version or none. One that replaces one of the `others` keeps its statistics."""
+    old = others[entry.config.name].versions if entry.config.name in others else {}
+    versions: dict[int, Model] = {}
+    async with contextlib.AsyncExitStack() as on_failure:
+        for version, file in entry.files.items():
+            statistics = old[version].statistics if version in old else Statistics()
+            source = Source(deepcopy(entry.config), version, entry.folder, file, statistics)
+            backend = await _load_backend(source, host, entry.is_downloaded)
+            on_failure.push_async_callback(backend.close)
+            model = versions[version] = Model(source, backend)
+            model.labels = dict(_labels_of_steps(model.config, others)) | model.labels
+        on_failure.pop_all()
+    return LoadedModel(entry, versions, versions[max(versions)])
+
+
+async def _load_backend(source: Source, host: Host, is_downloaded: bool) -> Backend:
+    if source.config.platform == "ensemble":
+        return EnsembleBackend(source, host)
+    if source.config.backend == "python":
+        try:
+            await asyncio.to_thread(assign_gpus, source.config)
+        except DeviceError as error:  # its own libraries may know of GPUs that we don't
+            log.warning("'%s' must find a GPU by itself. %s", source.config.name, error)
+        return await PythonBackend.load(source, host)
+    return await load_compiled(source, host, recompile=is_downloaded)
+
+
+def _labels_of_steps(
+    config: ModelConfig, others: Mapping[str, LoadedModel]
+) -> Iterator[tuple[str, list[str]]]:
+    for step in config.ensemble_scheduling.step:
+        loaded, version = others[step.model_name], version_of(step)
+        labels = (loaded.latest if version is None else loaded.versions[version]).labels
+        yield from ((outer, labels[x]) for x, outer in step.output_map.items() if x in labels)
 
 
 class Server:
@@ -42,8 +97,8 @@ class Server:
         self.settings = settings or Settings()
         self.repository = Repository(location, name)
         self.regions = Regions(self.settings)
-        self.loaded: dict[str, Loaded] = {}
-        self.reasons: dict[str, str] = {}  # why each of the others isn't
+        self.loaded: dict[str, LoadedModel] = {}
+        self.reasons: dict[str, str] = {}  # why each model that isn't loaded is unavailable
         self.stopping = asyncio.Event()
         self.metrics = CollectorRegistry()
         self.metrics.register(ModelMetrics(self.models))
@@ -51,7 +106,7 @@ class Server:
         self._has_started = False
         self._draining: asyncio.Task[None] | None = None
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._retiring: dict[asyncio.Task[None], Loaded] = {}
+        self._retiring: dict[asyncio.Task[None], LoadedModel] = {}
 
     async def start(self) -> None:
         """Load every model. A failure is only raised if there is no other model to serve."""
@@ -155,7 +210,8 @@ class Server:
         async with self._locks[name]:
             steps = self.loaded[name].entry.steps if dependents and name in self.loaded else []
             self.reasons[name] = UNLOADED
-            await _unless_none(self._retire(name))
+            if retirement := self._retire(name):
+                await asyncio.shield(retirement)
         for step in steps:
             if step in self.loaded:
                 await self.unload(step, dependents)
@@ -211,7 +267,8 @@ class Server:
             raise ServeError(f"'{name}' failed to load: {reason}") from None
         self.reasons.pop(name, None)
         log.info("'%s' is ready, as version %s", name, ", ".join(map(str, loaded.versions)))
-        await _unless_none(retirement)
+        if retirement:
+            await asyncio.shield(retirement)
 
     def _retire(self, name: str) -> asyncio.Task[None] | None:
         """Close a model once its requests are done. If it has none, that is worth waiting for."""
@@ -221,8 +278,3 @@ class Server:
         self._retiring[task] = loaded
         task.add_done_callback(self._retiring.pop)
         return None if any(model.requests for model in loaded.versions.values()) else task
-
-
-async def _unless_none(task: asyncio.Task[None] | None) -> None:
-    if task:
-        await asyncio.shield(task)

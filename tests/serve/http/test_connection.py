@@ -60,7 +60,7 @@ def test_both_roads_give_the_same_response(served, model, tensor, is_binary, sta
 
 
 def test_a_small_request_never_reaches_asgi(served, monkeypatch):
-    monkeypatch.delattr("tensorkiln.serve.http.app.App._answer")
+    monkeypatch.delattr("tensorkiln.serve.http.asgi.App._answer")
     assert served.fetch("/v2/models/negate/infer", {"inputs": [row(1)]})[0] == 200
 
 

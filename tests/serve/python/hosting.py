@@ -8,11 +8,11 @@ import numpy as np
 from google.protobuf import text_format
 from prometheus_client import CollectorRegistry
 
-from tensorkiln.serve.backend import Request, Response, ServeError, Source, Status
-from tensorkiln.serve.config import ModelConfig
-from tensorkiln.serve.python import load_backend
+from tensorkiln.serve.backend import Source, Statistics
+from tensorkiln.serve.model_config import ModelConfig, complete_instances
+from tensorkiln.serve.protocol import Request, Response, ServeError, Status
+from tensorkiln.serve.python.python_backend import PythonBackend
 from tensorkiln.serve.settings import Settings
-from tensorkiln.serve.statistics import Statistics
 
 PATIENCE = 60  # seconds
 
@@ -88,8 +88,9 @@ class Host:
         file = self.file("model.py", name)
         file.write_text(PRELUDE + textwrap.indent(textwrap.dedent(methods), "    "))
         config = text_format.Parse(config, ModelConfig(name=name, backend="python"))
+        complete_instances(config)
         source = Source(config, 1, self.folder / name, file, Statistics())
-        model = self.models[name] = self.run(load_backend(source, self))
+        model = self.models[name] = self.run(PythonBackend.load(source, self))
         return model
 
     def file(self, file, name="model"):

@@ -7,10 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorkiln.errors import OutOfMemoryError
-from tensorkiln.serve.python.channel import DTYPES, STRING, Channel, Parcel
-from tensorkiln.serve.python.messages import Reply
-from tensorkiln.serve.python.pool import LARGE, SPARE_BYTES, Pool
-from tensorkiln.serve.python.system import shared_file
+from tensorkiln.serve.python.channel import DTYPES, STRING, Channel, Parcel, Reply
+from tensorkiln.serve.python.shared_pool import (
+    LARGE_BLOCK_BYTES,
+    MAX_SPARE_BYTES,
+    Pool,
+    shared_file,
+)
 
 
 class Pair:
@@ -71,7 +74,7 @@ def test_strings_keep_every_byte(pair):
 def test_a_block_lives_as_long_as_any_view_of_it(pair):
     kept = pair.carry(x=np.arange(100))["x"][10:].reshape(9, 10).T[0]
     assert not kept.flags.owndata
-    for size in (100, 100, 2 * LARGE):  # the last makes the pool grow
+    for size in (100, 100, 2 * LARGE_BLOCK_BYTES):  # the last makes the pool grow
         pair.carry(x=np.zeros(size, np.int64))
         assert pair.blocks_in_use() == 1
     assert kept.tolist() == list(range(10, 100, 10))
@@ -87,14 +90,14 @@ def test_a_view_outlives_its_channel(pair):
 
 
 def test_a_large_block_goes_back_to_the_system(pair):
-    sent = np.arange(SPARE_BYTES // 8 + 1)
+    sent = np.arange(MAX_SPARE_BYTES // 8 + 1)
     x = pair.carry(before=np.arange(3), x=sent)["x"]
     assert np.array_equal(x, sent)
-    assert pair.resident_bytes() > SPARE_BYTES
+    assert pair.resident_bytes() > MAX_SPARE_BYTES
     del x
     assert pair.reminders
     assert pair.blocks_in_use() == 0
-    assert pair.resident_bytes() < LARGE
+    assert pair.resident_bytes() < LARGE_BLOCK_BYTES
 
 
 def test_more_than_the_machine_has_is_refused(pair):
@@ -104,7 +107,9 @@ def test_more_than_the_machine_has_is_refused(pair):
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.tuples(st.integers(1, 3 * LARGE) | st.integers(1, 999), st.booleans())))
+@given(
+    st.lists(st.tuples(st.integers(1, 3 * LARGE_BLOCK_BYTES) | st.integers(1, 999), st.booleans()))
+)
 def test_blocks_never_overlap_and_repeats_need_no_more_room(steps):
     file = shared_file("test")
     pool, lengths = Pool(file), []

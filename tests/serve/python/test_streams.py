@@ -2,7 +2,7 @@
 
 from serve.python.hosting import DECOUPLED
 
-from tensorkiln.serve.backend import Status
+from tensorkiln.serve.protocol import Status
 from tensorkiln.serve.settings import Settings
 
 COUNTING = """

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from serve.python.hosting import ADD_ONE, DECOUPLED, PORTS
 
-from tensorkiln.serve.backend import Status
+from tensorkiln.serve.protocol import Status
 from tensorkiln.serve.settings import Settings
 
 FRAGILE = """
@@ -60,7 +60,7 @@ def test_a_killed_worker_fails_its_requests_and_is_replaced(host):
     os.kill(pid, signal.SIGKILL)
     for error in (p.error() for p in pending):
         assert error.status == Status.UNAVAILABLE
-        assert str(error) == "The worker of 'model_0' was killed by SIGKILL."
+        assert str(error) == "The worker of 'model_0_0' was killed by SIGKILL."
     assert not model.is_ready
     assert "is restarting" in str(host.send(0).error())
     host.file("hidden").rename(host.file("model.py"))

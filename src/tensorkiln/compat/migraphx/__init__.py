@@ -10,11 +10,12 @@ from tensorkiln.compat.migraphx.arguments import (
     fill_argument,
     generate_argument,
 )
-from tensorkiln.compat.migraphx.parsing import parse_onnx, parse_onnx_buffer
 from tensorkiln.compat.migraphx.programs import (
     get_target,
     load,
     load_buffer,
+    parse_onnx,
+    parse_onnx_buffer,
     program,
     quantize_bf16,
     quantize_fp16,

@@ -1,5 +1,5 @@
 """The protocol over HTTP, as an ASGI application."""
 
-from tensorkiln.serve.http.app import App
+from tensorkiln.serve.http.asgi import App
 
 __all__ = ["App"]

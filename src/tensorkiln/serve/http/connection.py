@@ -11,15 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from http import HTTPStatus
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 from urllib.parse import unquote
 
 import httptools
 
-from tensorkiln.serve.backend import Request
-from tensorkiln.serve.http.app import App
-from tensorkiln.serve.http.bodies import Headers, Message, Reply
-from tensorkiln.serve.http.routes import Route
+from tensorkiln.serve.http.asgi import App, Headers, Message, Route
+from tensorkiln.serve.http.json_codec import Reply
+from tensorkiln.serve.protocol import Request
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, app: App, connections: set["Connection"]) -> None:
         self._app, self._connections = app, connections
-        self._loop, self._parser = asyncio.get_running_loop(), self._new_parser()
+        self._loop, self._parser = asyncio.get_running_loop(), httptools.HttpRequestParser(self)
         self._queue: deque[Exchange] = deque()  # unanswered. Only the first has been started.
         self._incoming: Exchange | None = None  # whose body is being parsed
         self._is_between_requests = True
@@ -68,11 +67,7 @@ class Connection(asyncio.Protocol):
         self._repeatable, self._repeatable_size = b"", -1  # the last head, and its request's size
         self._is_reading = self._is_writable = True
         self._changed = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
         self.closed: asyncio.Future[None] = self._loop.create_future()
-
-    def _new_parser(self) -> httptools.HttpRequestParser:
-        return httptools.HttpRequestParser(cast(Any, self))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -138,7 +133,7 @@ class Connection(asyncio.Protocol):
                 lines = [b"%s %s HTTP/%s" % (self._parser.get_method(), self._url, version)]
                 lines += [b"%s: %s" % header for header in self._headers.items()]
                 data = b"\r\n".join(lines) + _END_OF_HEAD + data[upgrade.args[0] :]
-                self._parser = self._new_parser()
+                self._parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserError:
                 break
         self._refuse_malformed()
@@ -209,8 +204,7 @@ class Connection(asyncio.Protocol):
             if exchange.is_received:
                 self._infer(exchange)
         else:
-            self._tasks.add(task := self._loop.create_task(self._run_app(exchange)))
-            task.add_done_callback(self._tasks.discard)
+            self._task = self._loop.create_task(self._run_app(exchange))
 
     def _finish(self, exchange: Exchange) -> None:
         exchange.is_over, exchange.inference = True, None

@@ -9,22 +9,30 @@ the block to its owner. In a block, a string is a 32-bit length and its bytes:
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from msgspec import Struct
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.serve.python.messages import Message, Placed
-from tensorkiln.serve.python.pool import Pool, PoolView
-from tensorkiln.serve.strings import join_strings, split_strings
+from tensorkiln.serve.protocol import join_strings, split_strings
+from tensorkiln.serve.python.shared_pool import Pool, PoolView
+
+TensorRef = tuple[str, int, tuple[int, ...], int, int]
+"""A tensor in a block: its name, Triton's number for its dtype, its shape, offset and length."""
+
+Failure = tuple[str, str]
+"""A message, and the name of a `Status`."""
+
+MetricKind = Literal["counter", "gauge", "histogram"]
 
 ALIGNMENT = 64
 READ_SIZE = 4096
 
 # Receipts ride with the next message, unless they stand for this many blocks or one this large.
-MOST_RECEIPTS = 64
+MAX_HELD_RECEIPTS = 64
 URGENT_BYTES = 256 << 10
 
 # In the order of Triton's `DataType`, from 1.
@@ -37,6 +45,76 @@ STRING, BFLOAT16 = 13, 14
 _NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 
 _HEADER, _WORD = struct.Struct("=QI"), struct.Struct("=Q")
+
+
+class Message(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Job(Struct, array_like=True, gc=False):
+    """A request. Its sender chooses the `number`, which its replies repeat."""
+
+    number: int
+    inputs: list[TensorRef]
+    outputs: list[str]
+    id: str
+    parameters: dict[str, Any]
+
+
+class Reply(Message):
+    """A response: to the server's job, or to a model's call."""
+
+    number: int
+    outputs: list[TensorRef] | None = None
+    failure: Failure | None = None
+    is_final: bool = True
+    parameters: dict[str, Any] | None = None
+
+
+class Cancel(Message):
+    number: int
+
+
+class Ask(Message):
+    """Calls a method of the other side. The `Answer` repeats the `number`, and 0 asks for none."""
+
+    number: int
+    method: str
+    arguments: list[Any]
+
+
+class Answer(Message):
+    number: int
+    value: Any = None
+    error: str | None = None
+
+
+class Execute(Message):
+    """Without jobs, it only checks that the worker is listening."""
+
+    jobs: list[Job]
+
+
+class Executed(Message):
+    """The model is free for another batch. Times are from `time.monotonic_ns`."""
+
+    replies: list[Reply]
+    start: int
+    end: int
+
+
+class Call(Message):
+    """A model's request to another model."""
+
+    job: Job
+    model: str
+    version: int | None
+    timeout: float | None
+    is_decoupled: bool
+
+
+ToWorker = Execute | Reply | Cancel | Ask | Answer
+ToServer = Executed | Reply | Call | Cancel | Ask | Answer
 
 
 def type_number(dtype: DType) -> int | None:
@@ -52,8 +130,8 @@ class Parcel:
         self.length = 0
         self.pieces: list[tuple[int, Array]] = []
 
-    def add(self, arrays: Mapping[str, Array]) -> list[Placed]:
-        placed: list[Placed] = []
+    def add(self, arrays: Mapping[str, Array]) -> list[TensorRef]:
+        placed: list[TensorRef] = []
         for name, array in arrays.items():
             number, shape = type_number(array.dtype), array.shape
             if number is None:
@@ -67,14 +145,14 @@ class Parcel:
         return placed
 
 
-class Block(np.ndarray[Any, Any]):
+class Payload(np.ndarray[Any, Any]):
     """A message's data. Every array that views it keeps it alive, and then it is given back."""
 
     __slots__ = ("channel", "handle")
     channel: "Channel"
     handle: int
 
-    def arrays(self, placed: list[Placed]) -> dict[str, Array]:
+    def arrays(self, placed: list[TensorRef]) -> dict[str, Array]:
         arrays: dict[str, Array] = {}
         for name, number, shape, offset, length in placed:
             if number == STRING:
@@ -129,14 +207,14 @@ class Channel:
             pass
         return words
 
-    def unpack(self, words: bytes) -> Iterator[tuple[Any, Block]]:
+    def unpack(self, words: bytes) -> Iterator[tuple[Any, Payload]]:
         for (word,) in _WORD.iter_unpack(words):
             if word & 1:
                 self.pool.free(word - 1)
             else:
                 yield self._open(word)
 
-    def _open(self, handle: int) -> tuple[Any, Block]:
+    def _open(self, handle: int) -> tuple[Any, Payload]:
         text = handle + _HEADER.size
         memory = self._theirs.up_to(text)
         length, text_length = _HEADER.unpack_from(memory, handle)
@@ -144,13 +222,13 @@ class Channel:
         start = end + -end % ALIGNMENT
         if start + length > len(memory):
             memory = self._theirs.up_to(start + length)
-        block = Block(length, dtypes.uint8, memory, start)
-        block.channel, block.handle = self, handle
-        return self._decode(memory[text:end]), block
+        payload = Payload(length, dtypes.uint8, memory, start)
+        payload.channel, payload.handle = self, handle
+        return self._decode(memory[text:end]), payload
 
     def release(self, handle: int, length: int) -> None:
         self._receipts.append(_WORD.pack(handle + 1))
-        if length >= URGENT_BYTES or len(self._receipts) % MOST_RECEIPTS == 0:
+        if length >= URGENT_BYTES or len(self._receipts) % MAX_HELD_RECEIPTS == 0:
             self._remind()
 
     def close(self) -> None:

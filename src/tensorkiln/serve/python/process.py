@@ -1,25 +1,41 @@
-"""A worker's process, as the server sees it: started, spoken to, and buried."""
+"""A worker's process, as the server sees it: started, spoken to, served and reaped."""
 
 import asyncio
 import contextlib
+import inspect
 import itertools
 import logging
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from tensorkiln.errors import ModelError
-from tensorkiln.serve.python.channel import READ_SIZE, Block, Channel, Parcel
-from tensorkiln.serve.python.messages import Answer, Ask, Message, ToServer
-from tensorkiln.serve.python.system import shared_file
+from tensorkiln.errors import KilnError, ModelError
+from tensorkiln.serve.backend import Host
+from tensorkiln.serve.protocol import Request, Response, ServeError, Status
+from tensorkiln.serve.python.channel import (
+    READ_SIZE,
+    Answer,
+    Ask,
+    Call,
+    Cancel,
+    Channel,
+    Message,
+    Parcel,
+    Payload,
+    Reply,
+    ToServer,
+)
+from tensorkiln.serve.python.custom_metrics import CustomMetrics
+from tensorkiln.serve.python.shared_pool import shared_file
 
 log = logging.getLogger(__name__)
 
 # The most seconds that a dead worker's requests wait to learn how it died.
-INQUEST = 0.2
+EXIT_STATUS_TIMEOUT = 0.2
 
 
 class Pipe:
@@ -48,7 +64,7 @@ class Pipe:
             return os.write(self._descriptor, words)
         except BlockingIOError:
             return 0
-        except BrokenPipeError:  # the pipe in the other direction brings the news
+        except BrokenPipeError:  # the incoming pipe will report the death
             return len(words)
 
 
@@ -59,7 +75,7 @@ class Process:
     arrive while the model is busy.
     """
 
-    def __init__(self, name: str, receive: Callable[[Any, Block], None]) -> None:
+    def __init__(self, name: str, receive: Callable[[Any, Payload], None]) -> None:
         self._receive, self._loop = receive, asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._questions: dict[int, asyncio.Future[Any]] = {}
@@ -134,18 +150,18 @@ class Process:
         self._loop.remove_reader(self._incoming)
         self._descriptors.close()
         self._channel.close()
-        self._burial = self._loop.create_task(self._bury(reason))
+        self._reaper = self._loop.create_task(self._reap(reason))
 
     async def wait(self) -> None:
         """Until the system has no trace of a worker that was killed."""
-        await asyncio.shield(self._burial)
+        await asyncio.shield(self._reaper)
 
-    async def _bury(self, reason: str | None) -> None:
+    async def _reap(self, reason: str | None) -> None:
         start, pause = self._loop.time(), 0.001
         while self._child.poll() is None:
-            if self._loop.time() > start + INQUEST and not self.ended.done():
+            if self._loop.time() > start + EXIT_STATUS_TIMEOUT and not self.ended.done():
                 self.ended.set_result(reason or "died")
-            await asyncio.sleep(pause := min(2 * pause, INQUEST / 4))
+            await asyncio.sleep(pause := min(2 * pause, EXIT_STATUS_TIMEOUT / 4))
         if not self.ended.done():
             self.ended.set_result(reason or _cause(self._child.returncode))
 
@@ -153,9 +169,9 @@ class Process:
         try:
             if not (words := os.read(self._incoming, READ_SIZE)):
                 self.kill()
-            for message, block in self._channel.unpack(words):
+            for message, payload in self._channel.unpack(words):
                 if type(message) is not Answer:
-                    self._receive(message, block)
+                    self._receive(message, payload)
                 elif answer := self._questions.get(message.number):
                     answer.set_result(message)
                 if not self.is_alive:
@@ -185,3 +201,95 @@ def _cause(status: int) -> str:
         return f"exited with status {status}"
     names = {member.value: member.name for member in signal.Signals}
     return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
+class Services:
+    """What one worker may ask of the server: other models, model control, metrics and the log."""
+
+    def __init__(self, host: Host, metrics: CustomMetrics, process: Process) -> None:
+        self._host, self._process = host, process
+        self._calls: dict[int, Request] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.is_model_ready = True  # what its own `is_ready` last said
+        self._methods: dict[str, Callable[..., Any]] = {
+            "load": host.load,
+            "unload": host.unload,
+            "is_ready": host.is_ready,
+            "set_model_ready": partial(setattr, self, "is_model_ready"),
+            "log": lambda level, message: log.log(level, "%s: %s", process.name, message),
+            "add_family": metrics.add_family,
+            "add_metric": metrics.add_metric,
+            "update_metric": metrics.update,
+            "read_metric": metrics.read,
+        }
+
+    def serve(self, message: Call | Cancel | Ask, payload: Payload) -> None:
+        if isinstance(message, Call):
+            self._call(message, payload)
+        elif isinstance(message, Ask):
+            self._ask(message)
+        elif request := self._calls.get(message.number):
+            request.cancel()
+
+    def _call(self, call: Call, payload: Payload) -> None:
+        job = call.job
+        request = self._calls[job.number] = Request(
+            payload.arrays(job.inputs), job.outputs, job.parameters, job.id, timeout=call.timeout
+        )
+        respond = partial(self._relay, job.number)
+        try:
+            config = self._host.config(call.model, call.version)
+            if config.model_transaction_policy.decoupled and not call.is_decoupled:
+                raise ServeError(f"'{call.model}' is decoupled, so call it with decoupled=True.")
+        except ServeError as error:
+            respond(Response(error=error))
+        else:
+            self._host.submit(call.model, call.version, request, respond)
+
+    def _relay(self, number: int, response: Response) -> None:
+        request = self._calls.pop(number, None) if response.is_final else self._calls.get(number)
+        if request is None:
+            return
+        parcel = Parcel()
+        try:
+            self._process.notify(_as_reply(number, response, parcel), parcel)
+        except Exception as error:
+            failure = f"The response can't be passed on: {error}", Status.INTERNAL.name
+            self._process.notify(Reply(number, failure=failure))
+            self._calls.pop(number, None)
+            request.cancel()
+
+    def _ask(self, ask: Ask) -> None:
+        try:
+            value = self._methods[ask.method](*ask.arguments)
+        except KilnError as error:
+            self._answer(Answer(ask.number, error=str(error)))
+            return
+        if inspect.isawaitable(value):
+            self._tasks.add(task := asyncio.create_task(self._answer_later(ask.number, value)))
+            task.add_done_callback(self._tasks.discard)
+        else:
+            self._answer(Answer(ask.number, value))
+
+    async def _answer_later(self, number: int, value: Awaitable[Any]) -> None:
+        try:
+            self._answer(Answer(number, await value))
+        except Exception as error:
+            self._answer(Answer(number, error=str(error)))
+
+    def _answer(self, answer: Answer) -> None:
+        if answer.number:
+            self._process.notify(answer)
+
+    def close(self, _: object = None) -> None:
+        """The worker is gone, so nobody wants what it asked of other models."""
+        calls, self._calls = self._calls, {}
+        for request in calls.values():
+            request.cancel()
+
+
+def _as_reply(number: int, response: Response, parcel: Parcel) -> Reply:
+    outputs = None if response.outputs is None else parcel.add(response.outputs)
+    failure = (str(response.error), response.error.status.name) if response.error else None
+    parameters = dict(response.parameters) if response.parameters else None
+    return Reply(number, outputs, failure, response.is_final, parameters)

@@ -1,14 +1,24 @@
 """Is given the instance's name, for `ps` to show, and the descriptors that the server passed."""
 
 import faulthandler
+import fcntl
 import io
 import os
 import signal
 import sys
 
-from tensorkiln.serve.python.system import die_with
 from tensorkiln.serve.python.worker.lifecycle import Worker
 from tensorkiln.serve.python.worker.link import Link
+
+
+def die_with(lifeline: int) -> None:
+    """Have the kernel kill this process group when the other end of an idle pipe closes.
+
+    That needs no Python to run, so it ends a worker that is stuck in native code, and its children.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def main() -> None:

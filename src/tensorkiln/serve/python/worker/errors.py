@@ -4,8 +4,6 @@ import traceback
 from enum import IntEnum
 from pathlib import Path
 
-from tensorkiln.serve.python.messages import Failure
-
 
 class TritonModelException(Exception):
     def message(self) -> str:
@@ -38,14 +36,6 @@ class TritonError:
 
     def __repr__(self) -> str:
         return f"TritonError({self._message!r}, {self._code.name})"
-
-
-def as_failure(error: TritonError) -> Failure:
-    return error.message(), error.code().name
-
-
-def from_failure(failure: Failure) -> TritonError:
-    return TritonError(failure[0], Code.__members__.get(failure[1], Code.INVALID))
 
 
 def as_text(value: object) -> str:

@@ -8,16 +8,28 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from queue import SimpleQueue
+from time import monotonic
 from typing import Any
 
-from tensorkiln.serve.python.channel import READ_SIZE, Block, Channel, Parcel
-from tensorkiln.serve.python.messages import Answer, Ask, Cancel, Message, ToWorker
-from tensorkiln.serve.python.spinning import Spin
+from tensorkiln.serve.python.channel import (
+    READ_SIZE,
+    Answer,
+    Ask,
+    Cancel,
+    Channel,
+    Message,
+    Parcel,
+    Payload,
+    ToWorker,
+)
 from tensorkiln.serve.python.worker.errors import TritonModelException
 
-MOST_CANCELLATIONS = 1 << 14
+MAX_CANCELLATIONS = 1 << 14
 
 _link: "Link | None" = None
+
+MAX_SPIN_SECONDS = 500e-6  # seconds: a few times what the other side needs for a small request
+REST_FACTOR = 10  # polling in vain is followed by this many times as long without any
 
 
 def current() -> "Link":
@@ -35,16 +47,16 @@ class Link:
         self.chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._channel = Channel(own, theirs, ToWorker, lambda: self.chores.put(self._send_receipts))
         self._numbers = itertools.count(1)
-        self._listeners: dict[int, Callable[[Any, Block], None]] = {}
+        self._listeners: dict[int, Callable[[Any, Payload], None]] = {}
         self._cancelled: dict[int, None] = {}
-        self._spin, self._arrivals = Spin(), select.poll()
+        self._spin, self._arrivals = SpinWait(), select.poll()
         self._arrivals.register(work, select.POLLIN)
         self.model_file, self.log_level = Path(), 0
         for task in (self._listen, self._do_chores):
             threading.Thread(target=task, name="kiln-link", daemon=True).start()
         os.register_at_fork(after_in_child=self._abandon)
 
-    def work(self) -> Iterator[tuple[Any, Block]]:
+    def work(self) -> Iterator[tuple[Any, Payload]]:
         """Wait for some messages."""
         if self._spin.begin():
             while not self._arrivals.poll(0) and self._spin.go_on():
@@ -58,7 +70,7 @@ class Link:
             current()
         os.write(self._outgoing, self._channel.pack(message, parcel))
 
-    def expect(self, listener: Callable[[Any, Block], None]) -> int:
+    def expect(self, listener: Callable[[Any, Payload], None]) -> int:
         """A number for a question or a call. What comes back is passed to `listener`."""
         self._listeners[number := next(self._numbers)] = listener
         return number
@@ -81,7 +93,7 @@ class Link:
             raise TritonModelException(answer.error)
         return answer.value
 
-    def _read(self, pipe: int) -> Iterator[tuple[Any, Block]]:
+    def _read(self, pipe: int) -> Iterator[tuple[Any, Payload]]:
         if not (words := os.read(pipe, READ_SIZE)):
             os.killpg(os.getpid(), signal.SIGKILL)  # the server is gone
         return self._channel.unpack(words)
@@ -94,16 +106,16 @@ class Link:
             os._exit(1)  # or calls would wait for ever
 
     def _take_notices(self) -> None:
-        for message, block in self._read(self._notices):
+        for message, payload in self._read(self._notices):
             if isinstance(message, Cancel):
                 self._note_cancellation(message.number)
             elif listener := self._listeners.get(message.number):
-                listener(message, block)
+                listener(message, payload)
 
     def _note_cancellation(self, number: int) -> None:
         """It may overtake its job, or arrive when that is over, so it is kept for a while."""
         self._cancelled[number] = None
-        if len(self._cancelled) > MOST_CANCELLATIONS:
+        if len(self._cancelled) > MAX_CANCELLATIONS:
             del self._cancelled[next(iter(self._cancelled))]
 
     def is_cancelled(self, number: int) -> bool:
@@ -125,3 +137,32 @@ class Link:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             for pipe in (self._work, self._notices, self._outgoing):
                 os.close(pipe)
+
+
+class SpinWait:
+    """Decides whether to poll for a message, instead of sleeping until it comes.
+
+    Waking an idle core takes as long as a small model does, above all in a virtual machine. So a
+    wait polls if the one before was short. Sparse requests never poll, and nor does an idle server.
+    """
+
+    def __init__(self) -> None:
+        self._start = self._rested = 0.0
+        self._was_short = False
+
+    def begin(self) -> bool:
+        """A wait begins. Should it poll?"""
+        self._start = monotonic()
+        return self._was_short and self._start >= self._rested
+
+    def go_on(self) -> bool:
+        """Nothing has come yet. Should it poll again?"""
+        os.sched_yield()  # the sender may need this very core
+        now = monotonic()
+        if now - self._start < MAX_SPIN_SECONDS:
+            return True
+        self._rested = now + REST_FACTOR * (now - self._start)
+        return False
+
+    def end(self) -> None:
+        self._was_short = monotonic() - self._start < MAX_SPIN_SECONDS

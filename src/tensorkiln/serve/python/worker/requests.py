@@ -6,13 +6,12 @@ import json
 from collections.abc import Awaitable, Sequence
 from typing import Any, NamedTuple
 
-from tensorkiln.serve.python.channel import Block, Parcel
-from tensorkiln.serve.python.messages import Call, Job
-from tensorkiln.serve.python.worker.calls import ResponseIterator
+from tensorkiln.serve.python.channel import Call, Job, Parcel, Payload
 from tensorkiln.serve.python.worker.errors import TritonModelException, as_text
 from tensorkiln.serve.python.worker.responses import (
     InferenceResponse,
     InferenceResponseSender,
+    ResponseIterator,
     checked_parameters,
 )
 from tensorkiln.serve.python.worker.tensors import Tensor, checked_tensors, named
@@ -74,9 +73,13 @@ class InferenceRequest:
         self.set_flags(flags)
 
     @classmethod
-    def received(cls, job: Job, block: Block, sender: InferenceResponseSender) -> InferenceRequest:
+    def received(
+        cls, job: Job, payload: Payload, sender: InferenceResponseSender
+    ) -> InferenceRequest:
         request = cls.__new__(cls)
-        request._inputs = [Tensor(name, array) for name, array in block.arrays(job.inputs).items()]
+        request._inputs = [
+            Tensor(name, array) for name, array in payload.arrays(job.inputs).items()
+        ]
         request._id, request._outputs, request._parameters = job.id, job.outputs, job.parameters
         request._sender = sender
         return request

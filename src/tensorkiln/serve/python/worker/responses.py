@@ -1,20 +1,15 @@
-"""A model's responses, and the senders that take them to the server."""
+"""Responses: the senders of a model's own, and the iterators over those of models that it calls."""
 
+import contextlib
 import json
 import threading
+from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from tensorkiln.serve.python.channel import Block, Parcel
-from tensorkiln.serve.python.messages import Job, Reply
-from tensorkiln.serve.python.worker.errors import (
-    TritonError,
-    TritonModelException,
-    as_failure,
-    as_text,
-    from_failure,
-)
-from tensorkiln.serve.python.worker.link import Link
+from tensorkiln.serve.python.channel import Call, Cancel, Job, Parcel, Payload, Reply
+from tensorkiln.serve.python.worker.errors import Code, TritonError, TritonModelException, as_text
+from tensorkiln.serve.python.worker.link import Link, current
 from tensorkiln.serve.python.worker.tensors import Tensor, checked_tensors, named
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
@@ -67,13 +62,6 @@ def checked_parameters(parameters: Any) -> dict[str, Any]:
     return checked
 
 
-def from_reply(reply: Reply, block: Block) -> InferenceResponse:
-    tensors = [Tensor(*pair) for pair in block.arrays(reply.outputs or []).items()]
-    return InferenceResponse(
-        tensors, reply.failure and from_failure(reply.failure), reply.parameters
-    )
-
-
 class InferenceResponseSender:
     """Answers one request, from any thread, for as long as the model keeps it."""
 
@@ -109,8 +97,8 @@ class InferenceResponseSender:
             raise TritonModelException(
                 f"A response must be an InferenceResponse, not {type(response).__name__}."
             )
-        if response._error is not None:
-            return Reply(self._number, None, as_failure(response._error), is_final)
+        if (error := response._error) is not None:
+            return Reply(self._number, None, (error.message(), error.code().name), is_final)
         arrays = {x._name: x._array for x in response._tensors if x._name in self._wanted}
         return Reply(self._number, parcel.add(arrays), None, is_final, response._parameters)
 
@@ -125,3 +113,94 @@ class InferenceResponseSender:
             message = "The model dropped the request without answering it."
             reply = Reply(self._number) if self.has_sent else self.failure(message)
             self._link.chores.put(partial(self._link.send, reply))
+
+
+class Inbox:
+    """Is filled by the link's thread. It is apart from the iterator, which can then be dropped."""
+
+    def __init__(self, link: Link) -> None:
+        self.responses: list[InferenceResponse] = []
+        self.is_complete = False
+        self._link, self._lock = link, threading.Lock()
+        self._waiters: list[Callable[[], object]] = []
+
+    def receive(self, reply: Reply, payload: Payload) -> None:
+        if reply.is_final:
+            self._link.forget(reply.number)
+        tensors = [Tensor(*pair) for pair in payload.arrays(reply.outputs or []).items()]
+        message, status = reply.failure or (None, "")
+        code = Code.__members__.get(status, Code.INVALID)
+        error = None if message is None else TritonError(message, code)
+        response = InferenceResponse(tensors, error, reply.parameters)
+        with self._lock:
+            self.responses.append(response)
+            self.is_complete = reply.is_final
+            waiters, self._waiters = self._waiters, []
+        for wake in waiters:
+            with contextlib.suppress(RuntimeError):  # its event loop has been closed
+                wake()
+
+    def _must_wait(self, position: int, wake: Callable[[], object]) -> bool:
+        with self._lock:
+            if must := position >= len(self.responses) and not self.is_complete:
+                self._waiters.append(wake)
+            return must
+
+    def has(self, position: int) -> bool:
+        """Wait for that response, or for the end."""
+        gate = threading.Lock()
+        gate.acquire()
+        if self._must_wait(position, gate.release):
+            gate.acquire()
+        return position < len(self.responses)
+
+    async def will_have(self, position: int) -> bool:
+        import asyncio
+
+        event, loop = asyncio.Event(), asyncio.get_running_loop()
+        if self._must_wait(position, partial(loop.call_soon_threadsafe, event.set)):
+            await event.wait()
+        return position < len(self.responses)
+
+
+class ResponseIterator:
+    """As in Triton, the last response may be empty, and a finished iterator can be read again."""
+
+    def __init__(self, call: Call, parcel: Parcel) -> None:
+        link = current()
+        inbox = Inbox(link)
+        number = call.job.number = link.expect(inbox.receive)
+        try:
+            link.send(call, parcel)
+        except BaseException:
+            link.forget(number)
+            raise
+        self._link, self._inbox, self._number, self._position = link, inbox, number, 0
+
+    def __iter__(self) -> Self:
+        if self._inbox.is_complete and self._position == len(self._inbox.responses):
+            self._position = 0
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if not self._inbox.has(self._position):
+            raise StopIteration
+        self._position += 1
+        return self._inbox.responses[self._position - 1]
+
+    async def __aiter__(self) -> AsyncIterator[InferenceResponse]:
+        while await self._inbox.will_have(self._position):
+            yield next(self)
+
+    async def begun(self, whole: bool) -> Any:
+        """Wait for the first response, and return it or the `whole` iterator."""
+        await self._inbox.will_have(0)
+        return self if whole else next(self)
+
+    def cancel(self) -> None:
+        self._link.send(Cancel(self._number))
+
+    def __del__(self) -> None:
+        """Triton lets a call run on when its responses are dropped, so models may rely on that."""
+        if hasattr(self, "_link"):
+            self._link.forget(self._number)

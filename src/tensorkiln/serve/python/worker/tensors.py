@@ -6,9 +6,9 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import dlpack
+from tensorkiln.serve.protocol import join_strings, split_strings
 from tensorkiln.serve.python.channel import STRING, type_number
 from tensorkiln.serve.python.worker.errors import TritonModelException, as_text
-from tensorkiln.serve.strings import join_strings, split_strings
 
 
 class Tensor:

@@ -1,6 +1,8 @@
 """What Triton's Python backend offers to a model.py."""
 
-from tensorkiln.serve.python.worker.config import (
+# ruff: noqa: F401
+
+from tensorkiln.serve.python.worker.config_utils import (
     TRITON_STRING_TO_NUMPY,
     ModelConfig,
     get_input_config_by_name,
@@ -11,7 +13,6 @@ from tensorkiln.serve.python.worker.config import (
     using_decoupled_model_transaction_policy,
 )
 from tensorkiln.serve.python.worker.errors import TritonError, TritonModelException
-from tensorkiln.serve.python.worker.metrics import MetricFamily
 from tensorkiln.serve.python.worker.requests import (
     TRITONSERVER_MEMORY_CPU,
     TRITONSERVER_MEMORY_GPU,
@@ -29,8 +30,9 @@ from tensorkiln.serve.python.worker.responses import (
     InferenceResponseSender,
     get_output_tensor_by_name,
 )
-from tensorkiln.serve.python.worker.server import (
+from tensorkiln.serve.python.worker.server_api import (
     Logger,
+    MetricFamily,
     get_model_dir,
     is_model_ready,
     load_model,
@@ -41,38 +43,3 @@ from tensorkiln.serve.python.worker.tensors import (
     deserialize_bytes_tensor,
     serialize_byte_tensor,
 )
-
-__all__ = [
-    "TRITONSERVER_MEMORY_CPU",
-    "TRITONSERVER_MEMORY_GPU",
-    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_END",
-    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_START",
-    "TRITONSERVER_REQUEST_RELEASE_ALL",
-    "TRITONSERVER_REQUEST_RELEASE_RESCHEDULE",
-    "TRITONSERVER_RESPONSE_COMPLETE_FINAL",
-    "TRITON_STRING_TO_NUMPY",
-    "InferenceRequest",
-    "InferenceResponse",
-    "InferenceResponseSender",
-    "Logger",
-    "MetricFamily",
-    "ModelConfig",
-    "PreferredMemory",
-    "Tensor",
-    "TritonError",
-    "TritonModelException",
-    "deserialize_bytes_tensor",
-    "get_input_config_by_name",
-    "get_input_tensor_by_name",
-    "get_model_dir",
-    "get_output_config_by_name",
-    "get_output_tensor_by_name",
-    "is_model_ready",
-    "load_model",
-    "numpy_to_triton_type",
-    "serialize_byte_tensor",
-    "triton_string_to_numpy",
-    "triton_to_numpy_type",
-    "unload_model",
-    "using_decoupled_model_transaction_policy",
-]

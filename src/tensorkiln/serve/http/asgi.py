@@ -1,0 +1,387 @@
+"""The ASGI application, and what each path does. A framework would cost more than all of it."""
+
+import asyncio
+import base64
+import re
+import zlib
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tensorkiln.serve import introspection
+from tensorkiln.serve.http import json_codec
+from tensorkiln.serve.http.json_codec import Reply, decode_json, json_reply
+from tensorkiln.serve.inference import flag, parse_version, refuse_decoupled
+from tensorkiln.serve.model_config import config_as_json
+from tensorkiln.serve.prometheus import exposition
+from tensorkiln.serve.protocol import Request, Response, ServeError, Status
+from tensorkiln.serve.served_model import Model, as_serve_error
+from tensorkiln.serve.server import Server
+
+_WATCH_DELAY = 0.05  # seconds. Watching for a hang-up costs a task, which quick answers are spared.
+_NEEDS_ASGI = frozenset({b"content-encoding", b"expect"})
+
+Message = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+Headers = Mapping[bytes, bytes]
+
+_WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+# More than this is sent in pieces, and compressed off the event loop, so that others get a turn.
+_PIECE = 1 << 18
+
+
+@dataclass(slots=True)
+class Call:
+    server: Server
+    headers: Headers
+    body: bytes
+    receive: Receive
+    name: str  # of the model or the region, if the path has one
+    version: int | None
+
+
+Handler = Callable[[Call], Awaitable[Reply]]
+
+
+class Route(NamedTuple):
+    method: str | None  # the one that it takes, unless it takes all
+    handler: Handler
+    name: str = ""
+    version: int | None = None
+
+
+async def infer(call: Call) -> Reply:
+    model = call.server.model(call.name, call.version)
+    decoded = decode_inference(call.server, model, call.headers, call.body)
+
+    def watch() -> None:
+        nonlocal watcher
+        watcher = asyncio.create_task(_cancel_on_hang_up(decoded.request, call.receive))
+
+    watcher: Any = asyncio.get_running_loop().call_later(_WATCH_DELAY, watch)
+    try:
+        return inference_reply(model, decoded, await model.ask(decoded.request))
+    finally:
+        watcher.cancel()
+
+
+async def _cancel_on_hang_up(request: Request, receive: Receive) -> None:
+    if (await receive())["type"] == "http.disconnect":
+        request.cancel()
+
+
+def decode_inference(
+    server: Server, model: Model, headers: Headers, body: bytes
+) -> json_codec.Decoded:
+    refuse_decoupled(model)
+    json_size = header_number(headers, json_codec.HEADER_LENGTH)
+    if json_size == 0:
+        return json_codec.decode_bare_request(body, model)
+    return json_codec.decode_request(body, json_size, server.regions, server.settings.max_nesting)
+
+
+def inference_reply(model: Model, decoded: json_codec.Decoded, response: Response) -> Reply:
+    try:
+        if response.error:
+            return error_reply(response.error)
+        return json_codec.encode_response(model, decoded, response)
+    except Exception as error:
+        return error_reply(error)
+
+
+def error_reply(cause: Exception) -> Reply:
+    error = as_serve_error(cause)
+    answer = json_reply({"error": str(error)}, error.status.http)
+    if error.status is Status.UNAUTHENTICATED:
+        answer.headers = [(b"www-authenticate", b"Bearer")]
+    return answer
+
+
+async def live(call: Call) -> Reply:
+    return Reply()
+
+
+async def ready(call: Call) -> Reply:
+    if not call.server.is_serving:
+        raise ServeError("The server isn't ready.")  # the protocol says no with a 4xx
+    return Reply()
+
+
+async def model_ready(call: Call) -> Reply:
+    if not call.server.model(call.name, call.version).backend.is_ready:
+        raise ServeError(f"'{call.name}' isn't ready.")
+    return Reply()
+
+
+def _reporting(report: Callable[[Call], object]) -> Handler:
+    """A handler that only replies with what `report` gives, as JSON."""
+
+    async def handler(call: Call) -> Reply:
+        return json_reply(report(call))
+
+    return handler
+
+
+class _Options(msgspec.Struct):
+    ready: bool = False
+    parameters: dict[str, bool | int | float | str] = {}
+
+
+class _Registration(msgspec.Struct):
+    key: str
+    byte_size: int
+    offset: int = 0
+
+
+def _options(call: Call) -> _Options:
+    return decode_json(call.body.strip() or b"{}", msgspec.json.Decoder(_Options))
+
+
+async def load(call: Call) -> Reply:
+    given = {key: str(value) for key, value in _options(call).parameters.items()}
+    try:
+        files = {k[5:]: base64.b64decode(x) for k, x in given.items() if k.startswith("file:")}
+    except ValueError as error:
+        raise ServeError(f"A file isn't valid base64: {error}.") from None
+    await call.server.load(call.name, given.get("config"), files)
+    return Reply()
+
+
+async def unload(call: Call) -> Reply:
+    await call.server.unload(call.name, flag(_options(call).parameters, "unload_dependents"))
+    return Reply()
+
+
+async def register_region(call: Call) -> Reply:
+    region = decode_json(call.body, msgspec.json.Decoder(_Registration))
+    call.server.regions.register(call.name, region.key, region.offset, region.byte_size)
+    return Reply()
+
+
+async def unregister_region(call: Call) -> Reply:
+    call.server.regions.unregister(call.name)
+    return Reply()
+
+
+async def register_cuda_region(call: Call) -> Reply:
+    raise ServeError(introspection.NO_CUDA_MEMORY)
+
+
+server_metadata = _reporting(lambda x: introspection.server_metadata(x.server))
+model_metadata = _reporting(lambda x: introspection.model_metadata(x.server, x.name, x.version))
+config = _reporting(lambda x: config_as_json(x.server.config(x.name, x.version)))
+statistics = _reporting(lambda x: introspection.statistics(x.server, x.name, x.version))
+index = _reporting(lambda x: introspection.index(x.server, _options(x).ready))
+region_status = _reporting(lambda x: x.server.regions.status(x.name))
+no_cuda_regions = _reporting(lambda _: [])  # perf_analyzer unregisters them, even if it has none
+
+_MODEL = "/v2/models/(?P<name>.+?)(/versions/(?P<version>[^/]+))?"
+_REGION = "/region/(?P<name>.+)"
+_ROUTES: list[tuple[str, str, Handler]] = [
+    ("POST", f"{_MODEL}/infer", infer),
+    ("GET", "/v2", server_metadata),
+    ("GET", "/v2/health/live", live),
+    ("GET", "/v2/health/ready", ready),
+    ("GET", "/v2/models/stats", statistics),
+    ("GET", f"{_MODEL}/stats", statistics),
+    ("GET", f"{_MODEL}/ready", model_ready),
+    ("GET", f"{_MODEL}/config", config),
+    ("GET", _MODEL.replace(".+?", "[^/]+"), model_metadata),
+    ("POST", "/v2/repository/index", index),
+    ("POST", "/v2/repository/models/(?P<name>.+)/load", load),
+    ("POST", "/v2/repository/models/(?P<name>.+)/unload", unload),
+    ("GET", f"/v2/systemsharedmemory({_REGION})?/status", region_status),
+    ("POST", f"/v2/systemsharedmemory{_REGION}/register", register_region),
+    ("POST", f"/v2/systemsharedmemory({_REGION})?/unregister", unregister_region),
+    ("GET", f"/v2/cudasharedmemory({_REGION})?/status", no_cuda_regions),
+    ("POST", f"/v2/cudasharedmemory{_REGION}/register", register_cuda_region),
+    ("POST", f"/v2/cudasharedmemory({_REGION})?/unregister", no_cuda_regions),
+]
+
+
+@lru_cache(1024)
+def find_route(path: str) -> Route:
+    for method, pattern, handler in _ROUTES:
+        if match := re.fullmatch(pattern, path.removesuffix("/")):
+            name, version = map(match.groupdict().get, ("name", "version"))
+            return Route(method, handler, name or "", parse_version(version))
+    raise ServeError(f"There is nothing at {path}.", Status.NOT_FOUND)
+
+
+def find_metrics_route(path: str) -> Route:
+    """The metrics port has one handler, so that every path there needs the token."""
+    return Route(None, _metrics, path)
+
+
+async def _metrics(call: Call) -> Reply:
+    if call.name.removesuffix("/") != "/metrics":
+        raise ServeError("This port only has /metrics.", Status.NOT_FOUND)
+    return Reply([exposition(call.server.metrics)], b"text/plain; version=0.0.4; charset=utf-8")
+
+
+class App:
+    """Under a host that sends no lifespan events, start and close the server yourself."""
+
+    def __init__(self, server: Server, router: Callable[[str], Route] = find_route) -> None:
+        self.server, self._router = server, router
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._lifespan(receive, send)
+        elif scope["type"] == "http":
+            headers = dict(scope["headers"])
+            try:
+                reply = await self._answer(scope, headers, receive)
+            except Exception as error:
+                reply = error_reply(error)
+            await send_reply(send, reply, headers.get(b"accept-encoding"))
+
+    def _authorized_route(self, path: str, headers: Headers) -> Route:
+        route = self._router(path)
+        if route.handler not in (live, ready):  # probes have no token
+            self.server.authorize(headers.get(b"authorization", b""))
+        return route
+
+    async def _answer(self, scope: Message, headers: Headers, receive: Receive) -> Reply:
+        path, given = scope["path"].removeprefix(scope.get("root_path", "")), scope["method"]
+        method, handler, name, version = self._authorized_route(path, headers)
+        if method and given != method and (given, method) != ("HEAD", "GET"):
+            refusal = json_reply({"error": f"{path} takes {method}, not {given}."}, 405)
+            refusal.headers = [(b"allow", method.encode())]
+            return refusal
+        body = await receive_body(receive, headers, self.server.settings.max_body)
+        return await handler(Call(self.server, headers, body, receive, name, version))
+
+    def fast_route(self, method: str, path: str, headers: Headers, max_size: int) -> Route | None:
+        """The route of an authorized inference that is small, and neither chunked nor compressed.
+
+        `start_inference` can answer those. All others, and so every refusal, go through ASGI.
+        """
+        if method != "POST" or not _NEEDS_ASGI.isdisjoint(headers):
+            return None
+        if (accepted := headers.get(b"accept-encoding")) and preferred_encoding(accepted):
+            return None
+        try:
+            size = header_number(headers, b"content-length")
+            route = self._authorized_route(path, headers)
+        except ServeError:
+            return None
+        is_small = size is not None and size <= min(max_size, self.server.settings.max_body)
+        return route if is_small and route.handler is infer else None
+
+    def start_inference(
+        self, route: Route, headers: Headers, body: bytes, send: Callable[[Reply], None]
+    ) -> Request | None:
+        """`send` is given the reply, perhaps before this returns."""
+        try:
+            model = self.server.model(route.name, route.version)
+            decoded = decode_inference(self.server, model, headers, body)
+        except Exception as error:
+            send(error_reply(error))
+            return None
+        model.submit(decoded.request, lambda got: send(inference_reply(model, decoded, got)))
+        return decoded.request
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            await self.server.start()
+        except Exception as error:
+            await send({"type": "lifespan.startup.failed", "message": str(error)})
+            return
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        await self.server.close()
+        await send({"type": "lifespan.shutdown.complete"})
+
+
+def header_number(headers: Headers, name: bytes) -> int | None:
+    if (text := headers.get(name)) is None:
+        return None
+    if not text.isdigit() or len(text) > 20:
+        raise ServeError(
+            f"{name.decode().title()} must be a number, not {text.decode('latin-1')!r}."
+        )
+    return int(text)
+
+
+async def receive_body(receive: Receive, headers: Headers, limit: int) -> bytes:
+    if (header_number(headers, b"content-length") or 0) > limit:
+        raise _too_large(limit)
+    pieces, size, has_more = [], 0, True
+    while has_more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ServeError("The client has gone.", Status.CANCELLED)
+        pieces.append(piece := message.get("body", b""))
+        if (size := size + len(piece)) > limit:
+            raise _too_large(limit)
+        has_more = message.get("more_body", False)
+    body = b"".join(pieces)
+    encoding = headers.get(b"content-encoding", b"identity").lower()
+    if encoding == b"identity" or not body:
+        return body
+    return await asyncio.to_thread(decompress, body, encoding, limit)
+
+
+def decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
+    name = encoding.decode("latin-1")
+    if encoding not in _WINDOW_BITS:
+        raise ServeError(f"The Content-Encoding is '{name}'. Expected gzip or deflate.")
+    stream = zlib.decompressobj(_WINDOW_BITS[encoding])
+    try:
+        data = stream.decompress(body, limit + 1)
+    except zlib.error as error:
+        raise ServeError(f"The body isn't valid {name}: {error}.") from None
+    if len(data) > limit:
+        raise _too_large(limit, " once decompressed")
+    if not stream.eof or stream.unused_data:
+        fault = "more data follows its end" if stream.eof else "it is cut short"
+        raise ServeError(f"The body isn't valid {name}: {fault}.")
+    return data
+
+
+def _too_large(limit: int, when: str = "") -> ServeError:
+    message = f"The body is larger than {limit} bytes{when}. The server's --max-body sets that."
+    return ServeError(message, Status.TOO_LARGE)
+
+
+async def send_reply(send: Send, reply: Reply, accepted: bytes | None) -> None:
+    """`accepted` is the request's Accept-Encoding."""
+    parts, size = reply.parts, sum(map(len, reply.parts))
+    headers = [(b"content-type", reply.content_type), *reply.headers]
+    # Triton's clients read an error without decompressing it.
+    if accepted and size and reply.status == 200 and (encoding := preferred_encoding(accepted)):
+        if size > _PIECE:
+            parts = [await asyncio.to_thread(_compress, parts, encoding)]
+        else:
+            parts = [_compress(parts, encoding)]
+        size = len(parts[0])
+        headers.append((b"content-encoding", encoding))
+    headers.append((b"content-length", b"%d" % size))
+    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+    if size > _PIECE:
+        for part in parts:
+            for start in range(0, len(part), _PIECE):
+                piece = bytes(part[start : start + _PIECE])
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        parts = ()
+    await send({"type": "http.response.body", "body": b"".join(parts)})
+
+
+def preferred_encoding(accepted: bytes) -> bytes | None:
+    """Of "deflate;q=0.5, gzip, br", gzip."""
+    offers = re.findall(rb"([\w*-]+)\s*(?:;\s*q=(\d(?:\.\d*)?))?", accepted.lower())
+    weights = {x: float(q or 1) for x, q in offers if x in _WINDOW_BITS or x == b"identity"}
+    best = max(weights, key=weights.__getitem__, default=None)
+    return best if best in _WINDOW_BITS and weights[best] else None
+
+
+def _compress(parts: Sequence[bytes | memoryview], encoding: bytes) -> bytes:
+    # Higher levels gain little on tensors, and take several times as long.
+    stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOW_BITS[encoding])
+    return b"".join([*map(stream.compress, parts), stream.flush()])

@@ -1,0 +1,109 @@
+"""The protocol's requests, responses, failures and strings. Workers import it, so it is light."""
+
+import struct
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import KilnError
+
+Parameters = Mapping[str, bool | int | float | str]
+
+_LENGTH = struct.Struct("<I")
+
+
+class Status(Enum):
+    """A kind of failure, as its HTTP status and its gRPC status."""
+
+    INVALID = 400, "INVALID_ARGUMENT"
+    UNAUTHENTICATED = 401, "UNAUTHENTICATED"
+    FORBIDDEN = 403, "PERMISSION_DENIED"
+    NOT_FOUND = 404, "NOT_FOUND"
+    ALREADY_EXISTS = 409, "ALREADY_EXISTS"
+    TOO_LARGE = 413, "RESOURCE_EXHAUSTED"
+    CANCELLED = 499, "CANCELLED"
+    INTERNAL = 500, "INTERNAL"
+    UNKNOWN = 500, "UNKNOWN"
+    UNSUPPORTED = 501, "UNIMPLEMENTED"
+    UNAVAILABLE = 503, "UNAVAILABLE"
+
+    def __init__(self, http: int, grpc: str) -> None:
+        self.http, self.grpc = http, grpc
+
+
+class ServeError(KilnError):
+    """A request failed. The client is told the message and the status."""
+
+    def __init__(self, message: str, status: Status = Status.INVALID) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """By the time a backend sees it, it has been checked against the model's config.
+
+    Arrays may be read-only, strided or unaligned. BYTES tensors are object arrays of `bytes`, and
+    BF16 ones have the dtype of `ml_dtypes`. `outputs` is never empty unless the model has none.
+    """
+
+    inputs: dict[str, Array]
+    outputs: Collection[str] = ()
+    parameters: Parameters = field(default_factory=dict)
+    id: str = ""
+    rows: int = 1  # the size of axis 0 if the model has a max_batch_size
+    timeout: float | None = None  # the most seconds that it may wait to start
+    # `time.monotonic_ns()` when the model began on it. The backend sets it, for the statistics.
+    started: int = 0
+    is_cancelled: bool = False
+    on_cancel: Callable[[], object] | None = None  # the backend may set it, in `submit`
+
+    def cancel(self) -> None:
+        """Nobody wants the answer any more. The backend must still send a final response."""
+        if not self.is_cancelled:
+            self.is_cancelled = True
+            if self.on_cancel:
+                self.on_cancel()
+
+
+@dataclass(slots=True)
+class Response:
+    """The arrays must stay valid for as long as anything refers to them.
+
+    `outputs` is None if there is an error, or if the response only marks the end of a stream.
+    The server drops outputs that weren't asked for.
+    """
+
+    outputs: dict[str, Array] | None = None
+    error: ServeError | None = None
+    is_final: bool = True
+    parameters: Parameters | None = None
+
+
+Respond = Callable[[Response], None]
+"""Takes each response to one request, in order. Exactly one is final. It never raises."""
+
+
+def join_strings(elements: Iterable[object]) -> bytes:
+    """A BYTES tensor as raw data: for each element, a 32-bit length and then its content.
+
+    As in Triton, an element that isn't bytes is written as its `str`.
+    """
+    strings = [x if isinstance(x, bytes) else str(x).encode() for x in elements]
+    return b"".join([part for x in strings for part in (_LENGTH.pack(len(x)), x)])
+
+
+def split_strings(name: str, raw: bytes | memoryview, limit: int | None = None) -> Array:
+    strings: list[bytes] = []
+    end = 0
+    while end < len(raw):
+        if len(strings) == limit:
+            raise ServeError(f"'{name}' has {len(raw) - end} bytes after its {limit} elements.")
+        start = end + _LENGTH.size
+        if start > len(raw) or (end := start + _LENGTH.unpack_from(raw, end)[0]) > len(raw):
+            raise ServeError(f"Element {len(strings)} of '{name}' runs past the end of its data.")
+        strings.append(bytes(raw[start:end]))
+    return np.array(strings, object)
