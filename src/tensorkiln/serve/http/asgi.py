@@ -57,12 +57,13 @@ class Route(NamedTuple):
 async def infer(call: Call) -> Reply:
     model = call.server.model(call.name, call.version)
     decoded = decode_inference(call.server, model, call.headers, call.body)
+    watcher: asyncio.TimerHandle | asyncio.Task[None]
 
     def watch() -> None:
         nonlocal watcher
         watcher = asyncio.create_task(_cancel_on_hang_up(decoded.request, call.receive))
 
-    watcher: Any = asyncio.get_running_loop().call_later(_WATCH_DELAY, watch)
+    watcher = asyncio.get_running_loop().call_later(_WATCH_DELAY, watch)
     try:
         return inference_reply(model, decoded, await model.ask(decoded.request))
     finally:
