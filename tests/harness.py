@@ -38,7 +38,7 @@ TOLERANCES = {float32: 1e-5, float64: 1e-13}
 def schedule_of(target):
     """This machine's instructions with another's tile sizes."""
     fields = ("vector_bytes", "vector_registers", "fused_multiply_add", "l1_bytes", "l2_bytes")
-    return replace(HOST, byte_factor="", **{name: getattr(target, name) for name in fields})
+    return replace(HOST, **{name: getattr(target, name) for name in (*fields, "extensions")})
 
 
 SCHEDULES = {

@@ -28,7 +28,7 @@ class Target:
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     wave: int = 0
-    byte_factor: str = ""  # the dtype, if any, that one instruction multiplies by fours of int8
+    extensions: tuple[str, ...] = ()  # what microkernels may ask for
 
     @property
     def kind(self) -> str:
@@ -56,9 +56,20 @@ X86_64 = "x86_64-unknown-linux-gnu"
 AARCH64 = "aarch64-unknown-linux-gnu"
 
 SSE = Target("cpu:x86-64-v2", X86_64, "x86-64-v2", "", 16, 16, fused_multiply_add=False)
-AVX2 = Target("cpu:x86-64-v3", X86_64, "x86-64-v3", "", 32, 16)
-AVX512 = Target("cpu:x86-64-v4", X86_64, "x86-64-v4", "", 64, 32, l2_bytes=1024 * KIB)
-NEON = Target("cpu:aarch64", AARCH64, "generic", "+neon", 16, 32, l1_bytes=64 * KIB)
+AVX2 = Target("cpu:x86-64-v3", X86_64, "x86-64-v3", "", 32, 16, extensions=("f16c",))
+AVX512 = Target(
+    "cpu:x86-64-v4",
+    X86_64,
+    "x86-64-v4",
+    "",
+    64,
+    32,
+    l2_bytes=1024 * KIB,
+    extensions=("f16c", "permute16"),
+)
+NEON = Target(
+    "cpu:aarch64", AARCH64, "generic", "+neon", 16, 32, l1_bytes=64 * KIB, extensions=("f16c",)
+)
 
 
 def gpu(name: str, triple: str, processor: str, wave: int) -> Target:

@@ -8,6 +8,7 @@ import pytest
 from harness import (
     HOST,
     SCHEDULES,
+    TARGET,
     assert_matches_at,
     assert_matches_interpreter,
     build,
@@ -17,6 +18,8 @@ from harness import (
 )
 
 from tensorkiln import ops
+from tensorkiln.backends.cpu import microkernels
+from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.compiler import fused_graph
 from tensorkiln.dtypes import float32, int8, int16, int32, uint8
 
@@ -33,7 +36,14 @@ def anchors(model, target=HOST):
     inputs = random_inputs(model.graph, **dict.fromkeys(map(str, model.graph.input_symbols), 5))
     expected, actual = (ops.interpret(graph, inputs)["y"] for graph in (model.graph, fused.graph))
     np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
-    return [group.anchor.op.name for group in fused.groups if group.anchor]
+    return [described(group.anchor, target) for group in fused.groups if group.anchor]
+
+
+def described(anchor, target):
+    """With its microkernel, if that isn't a plain multiply-add."""
+    is_tiled = anchor.op in (ops.MATMUL, ops.CONV)
+    name = Tiling.of(anchor, target).microkernel.name if is_tiled else "fma"
+    return anchor.op.name + ("" if name == "fma" else f" by {name}")
 
 
 def stored_as(model):
@@ -81,14 +91,15 @@ def test_paired_products_are_exact_at_the_extremes(target, depth):
         return ops.matmul(ops.cast(x, int32) - ops.cast(zero, int32), ops.constant(weights))
 
     model = build(function, target, x=(uint8, "n", depth), zero=(uint8,))
-    assert anchors(model, target) == ["paired_matmul"]
+    assert anchors(model, target) == ["matmul by pmaddwd"]
     for rows, zero in [(1, 0), (7, 255), (50, 3)]:
         x = np.where(random(rows, depth) > -1, 255, 0).astype(uint8)
         assert_matches_interpreter(model, x=x, zero=np.array(zero, uint8))
 
 
 @pytest.mark.parametrize(
-    ("channels", "groups", "op"), [(3, 1, "paired_conv"), (12, 2, "paired_conv"), (6, 2, "conv")]
+    ("channels", "groups", "op"),
+    [(3, 1, "conv by pmaddwd"), (12, 2, "conv by pmaddwd"), (6, 2, "conv")],
 )
 def test_paired_convolution_with_weights_wider_than_a_byte(channels, groups, op):
     weights = weight(20, channels // groups, 3, 3, dtype=int32) * 28
@@ -99,10 +110,11 @@ def test_paired_convolution_with_weights_wider_than_a_byte(channels, groups, op)
     assert_matches_at(model, h=[1, 10])
 
 
-BYTE_TARGETS = [replace(HOST, byte_factor=name) for name in ("uint8", "int8")]
+BYTE_DOTS = {"vnni": "vpdpbusd", "dotprod": "sdot"}
+BYTE_TARGETS = [replace(HOST, extensions=(name,)) for name in BYTE_DOTS]
 
 
-@pytest.mark.parametrize("target", BYTE_TARGETS, ids=lambda target: target.byte_factor)
+@pytest.mark.parametrize("target", BYTE_TARGETS, ids=BYTE_DOTS)
 @pytest.mark.parametrize("dtype", [uint8, int8], ids=str)
 class TestBytes:
     def extremes(self, dtype, *shape):
@@ -116,7 +128,7 @@ class TestBytes:
             return ops.matmul(ops.cast(x, int32) - ops.cast(zero, int32), weights)
 
         model = build(function, target, x=(dtype, "n", depth), zero=(dtype, "n", 1))
-        assert anchors(model, target) == ["quad_matmul"]
+        assert anchors(model, target) == [f"matmul by {BYTE_DOTS[target.extensions[0]]}"]
         for rows in (1, 7, 50):
             x, zero = self.extremes(dtype, rows, depth), self.extremes(dtype, rows, 1)
             assert_matches_interpreter(model, x=x, zero=zero)
@@ -129,7 +141,7 @@ class TestBytes:
             target,
             x=(dtype, 2, channels, "h", 9),
         )
-        assert anchors(model, target) == ["quad_conv"]
+        assert anchors(model, target) == [f"conv by {BYTE_DOTS[target.extensions[0]]}"]
         assert_matches_interpreter(model, x=self.extremes(dtype, 2, channels, 10, 9))
 
 
@@ -169,13 +181,83 @@ def test_one_weight_that_would_lose_a_bit_keeps_them_all_wide():
     assert not stored_as(build(lambda x: ops.matmul(x, ops.constant(weights)), x=(1, 300)))
 
 
+def in_blocks(element, block, zero_points, depth=1280, columns=75):
+    info = ml_dtypes.iinfo(dtype := np.dtype(element))
+    codes = np.random.default_rng(0).integers(info.min, info.max + 1, (depth, columns))
+    scales = random(depth // block, columns)
+    zeros = {
+        "none": None,
+        "middle": np.full(scales.shape, (info.max + 1) // 2, uint8),
+        "one": np.full(scales.shape, 1, uint8),
+        "each": (random(*scales.shape, dtype=uint8) % 4),
+        "floats": random(*scales.shape, seed=1),
+    }[zero_points]
+    weights = ops.decode_blocks(codes.astype(dtype), scales, zeros, axis=0, block=block)
+    spread = [np.repeat(x, block, 0) if x is not None else 0 for x in (zeros, scales)]
+    np.testing.assert_allclose(ops.known(weights), (codes - spread[0]) * spread[1], rtol=1e-6)
+    return weights
+
+
 @each_schedule
 def test_four_bit_weights_stay_in_blocks(target):
-    codes = ops.constant(np.clip(random(40, 32, 75, dtype=int8), -8, 7).astype(ml_dtypes.int4))
-    weights = ops.reshape(ops.cast(codes, float32) * weight(40, 1, 75), (1280, 75))
-    model = build(lambda x: ops.matmul(x, weights), target, x=("n", 1280))
-    assert anchors(model) == ["block_matmul"]
+    model = build(lambda x: ops.matmul(x, in_blocks("int4", 32, "none")), target, x=("n", 1280))
+    assert anchors(model) == ["matmul by blocks"]
     assert_matches_at(model, n=[0, 1, 2, 3, 4, 31])
+
+
+@pytest.mark.parametrize(
+    ("element", "block", "zero_points"),
+    [
+        *[("uint4", 16, "middle"), ("uint4", 128, "each"), ("uint4", 32, "one")],
+        *[("int4", 64, "floats"), ("uint2", 16, "middle"), ("int2", 32, "each")],
+        *[("uint8", 256, "middle"), ("int8", 16, "none"), ("uint8", 32, "each")],
+    ],
+)
+def test_every_kind_of_block(element, block, zero_points):
+    weights = in_blocks(element, block, zero_points)
+    other = SCHEDULES["avx512, tiny caches" if block % 32 else "avx2"]
+    for target in (TARGET, other) if element == "uint4" else (TARGET,):
+        model = build(lambda x: ops.matmul(x, weights), target, x=("n", 1280))
+        assert anchors(model) == ["matmul by blocks"]
+        assert_matches_at(model, n=[1, 9])
+
+
+@pytest.mark.parametrize("target", [TARGET, SCHEDULES["avx2"], SCHEDULES["avx512"]])
+def test_codes_that_stand_for_the_entries_of_a_table(target):
+    encoding = ops.Encoding("uint4", 0, 32, table=tuple(random(16).tolist()))
+    codes = np.random.default_rng(0).integers(0, 256, (64, 40), uint8)
+    weights = ops.decode_packed(codes, random(4, 40), None, encoding)
+    assert_matches_at(build(lambda x: ops.matmul(x, weights), target, x=("n", 128)), n=[1, 7])
+
+
+@pytest.mark.parametrize("scales", [(1, 1), (1, 70), (1100, 1)])
+def test_bytes_with_scales_along_either_axis(scales):
+    weights = ops.decode(random(1100, 70, dtype=int8), random(*scales))
+    model = build(lambda x: ops.matmul(x, weights), x=(2, "n", 1100))
+    assert anchors(model) == ["matmul by widening" if scales[0] == 1 else "matmul"]
+    assert_matches_at(model, n=[1, 7])
+
+
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs"), [(1, 300, 256), (2, 8, 64), (1100, 1, 1100)]
+)
+def test_a_convolution_with_a_scale_for_each_channel(groups, inputs, outputs):
+    weights = ops.decode(random(outputs, inputs, 1, 1, dtype=int8), random(outputs, 1, 1, 1))
+    model = build(lambda x: conv(x, weights, groups=groups), x=(1, groups * inputs, "h", 3))
+    assert_matches_at(model, h=[1, 4])
+
+
+def test_a_new_microkernel_is_one_record(monkeypatch):
+    """This one multiplies pairs of bytes, in tiles of four rows."""
+    pairs = next(each for each in microkernels.MICROKERNELS if each.name == "pmaddwd")
+    record = replace(pairs, name="new", weights=("uint8",), feature="imagined", tile_rows=4)
+    monkeypatch.setattr(microkernels, "MICROKERNELS", (record, *microkernels.MICROKERNELS))
+    weights, target = weight(50, 40, dtype=uint8), replace(HOST, extensions=("imagined",))
+    model = build(
+        lambda x: ops.matmul(*(ops.cast(y, int32) for y in (x, weights))), target, x=(int8, "n", 50)
+    )
+    assert anchors(model, target) == ["matmul by new"]
+    assert_matches_at(model, n=[1, 4, 23])
 
 
 @pytest.mark.parametrize("shape", [(1_000_000, 3), (3, 1_000_000)])

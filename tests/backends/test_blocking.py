@@ -15,11 +15,12 @@ import pytest
 from tensorkiln import dtypes, targets
 from tensorkiln.abi import MAX_POOL_THREADS
 from tensorkiln.backends.cpu import blocking
-from tensorkiln.backends.cpu.microkernels import TILE_ROWS, UNROLL, Tiling
-from tensorkiln.backends.cpu.operators import BLOCK
+from tensorkiln.backends.cpu.microkernels import TILE_ROWS, find_microkernel
 from tensorkiln.backends.cpu.partitions import Partition, count_tasks, rows_of_task
+from tensorkiln.backends.cpu.register_tiles import UNROLL, Tiling
 from tensorkiln.backends.cpu.simd import sweep
 from tensorkiln.loops import Builder, pointer_to
+from tensorkiln.ops import Encoding
 from tensorkiln.symbolic import Symbol, evaluate
 from tensorkiln.targets import KIB
 
@@ -28,13 +29,14 @@ CASES = 1500
 FAMILIES = (targets.SSE, targets.AVX2, targets.AVX512, targets.NEON)
 L1_KIB = (1, 32, 48, 64, 128)  # the first of each is as other tests shrink them
 L2_KIB = (4, 256, 512, 1024, 1280, 2048, 3072, 4096, 12288, 16384)
+BLOCK = 32
 KINDS = [
-    (dtypes.float32, dtypes.float32, "plain"),
-    (dtypes.float32, dtypes.int8, "plain"),
-    (dtypes.float64, dtypes.float64, "plain"),
-    (dtypes.int32, dtypes.int32, "pairs"),
-    (dtypes.int32, dtypes.int32, "quads"),
-    (dtypes.float32, dtypes.int32, "blocks"),
+    (dtypes.float32, dtypes.float32, Encoding("float32")),
+    (dtypes.float32, dtypes.float32, Encoding("int8")),
+    (dtypes.float64, dtypes.float64, Encoding("float64")),
+    (dtypes.int32, dtypes.int16, Encoding("int16")),
+    (dtypes.int32, dtypes.int16, Encoding("int8")),
+    (dtypes.float32, dtypes.float32, Encoding("int4", block=BLOCK)),
 ]
 
 
@@ -57,8 +59,9 @@ class Draw(random.Random):
 
     def tiling(self):
         caches = {"l1_bytes": self.choice(L1_KIB) * KIB, "l2_bytes": self.choice(L2_KIB) * KIB}
-        dtype, stored, packing = self.choice(KINDS)
-        return Tiling(dtype, replace(self.choice(FAMILIES), **caches), stored, packing)
+        dtype, left, encoding = self.choice(KINDS)
+        target = replace(self.choice(FAMILIES), **caches)
+        return Tiling(dtype, target, find_microkernel(target, left, encoding, dtype), encoding)
 
 
 def assert_covers(pieces, total, capacity=LARGEST, unit=1, may_be_empty=False):
@@ -100,7 +103,7 @@ def draw():
 def test_passes_over_a_long_sum(draw):
     for _ in range(4 * CASES):
         tiling = draw.tiling()
-        is_blocked = tiling.packing == "blocks"
+        is_blocked = tiling.microkernel.is_blocked
         taps = draw.size(1) if is_blocked else draw.choice([1, 1, 3, 9, 49, draw.size(1)])
         depth = BLOCK if is_blocked else draw.size()
         for longest in (tiling.pass_depth, max(taps * depth, 1)):
@@ -111,7 +114,7 @@ def test_passes_over_a_long_sum(draw):
 
 
 def test_every_sum_up_to_a_language_models_on_avx512():
-    longest = Tiling(dtypes.float32, targets.AVX512, dtypes.float32).pass_depth
+    longest = Tiling.plain(dtypes.float32, targets.AVX512).pass_depth
     for depth in range(1, 20_000):
         _, parts = blocking.sum_passes(let, 1, depth, longest)
         last = parts.piece(let, parts.count - 1)
@@ -120,7 +123,7 @@ def test_every_sum_up_to_a_language_models_on_avx512():
 
 def test_register_tiles(draw):
     for rows in [*range(100), *(draw.size() for _ in range(CASES))]:
-        assert_covers(blocking.RowTiles.of(let, rows), rows, TILE_ROWS)
+        assert_covers(blocking.RowTiles.of(let, rows, TILE_ROWS), rows, TILE_ROWS)
 
 
 def matmul_blocks(tiling, taps, **sizes):

@@ -35,7 +35,9 @@ def launch_guarded(launch, address, layouts, sizes, at_end):
 
     stored = (*launch.group.inputs, launch.group.root)
     buffers = [zeros([HEADER_BYTES], np.uint8)]
-    buffers += [zeros(layouts[x].stored_shape(x.shape), x.dtype) for x in stored]
+    buffers += [
+        zeros(layouts[x].stored_shape(x.shape), layouts[x].dtype or x.dtype) for x in stored
+    ]
     words = [buffer.ctypes.data for buffer in buffers] + [sizes[s] for s in launch.symbols]
     arguments = guarded(np.array(words, np.int64))
     scratch = zeros([launch.size(launch.kernel.scratch_bytes)], np.uint8)

@@ -79,7 +79,11 @@ def test_object_code_is_for_the_right_machine(target):
     ],
 )
 def test_bytes_are_multiplied_in_one_instruction(family, features, factor, instruction):
-    target = replace(family, features=features, byte_factor=factor)
+    target = replace(
+        family,
+        features=features,
+        extensions=({"uint8": "vnni", "int8": "dotprod"}.get(factor, ""),),
+    )
     weights = weight(8, 8, dtype=int32)
     graph = graph_of(lambda x: ops.matmul(ops.cast(x, int32), weights), x=(uint8, "n", 8))
     assert instruction in Executable(compile_graph(graph, target), 1).assembly()

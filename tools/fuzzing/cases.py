@@ -86,7 +86,9 @@ def _target(g: Operands) -> Target:
     target = g.pick([host, host, *TARGETS.values()])
     if why_not_runnable(target):
         fields = ("vector_bytes", "vector_registers", "fused_multiply_add", "l1_bytes", "l2_bytes")
-        target = replace(host, byte_factor="", **{name: getattr(target, name) for name in fields})
+        target = replace(
+            host, extensions=target.extensions, **{name: getattr(target, name) for name in fields}
+        )
     if g.one_in(2):
         l1, l2 = g.pick((4, 8, 16, 24, 48, 64, 128)), g.pick((16, 64, 256, 1280, 2048))
         target = replace(target, l1_bytes=l1 * KIB, l2_bytes=max(l1, l2) * KIB)

@@ -31,10 +31,12 @@ def suffix(type: ValueType) -> str:
     return element if type.lanes == 1 else f"v{type.lanes}{element}"
 
 
-def literal(number: float | tuple[int, ...], type: ValueType) -> str:
+def literal(number: float | tuple[float, ...], type: ValueType) -> str:
     element = element_name(type.dtype)
     if isinstance(number, tuple):
-        return f"<{', '.join(f'{element} {item}' for item in number)}>"
+        return (
+            f"<{', '.join(f'{element} {literal(item, ValueType(type.dtype))}' for item in number)}>"
+        )
     if dtypes.is_float(type.dtype):
         text = "0x" + struct.pack(">d", number).hex()  # exact, for float as well as double
     else:

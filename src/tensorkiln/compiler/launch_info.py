@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tensorkiln.backends.kernels.kernel_cache import Launch
-from tensorkiln.graph import Measured, Node
+from tensorkiln.graph import Measured, Node, origins_of
 from tensorkiln.runtime.image import LaunchInfo
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Shape, Symbol, symbols_of
@@ -11,9 +11,10 @@ from tensorkiln.symbolic import Shape, Symbol, symbols_of
 
 def describe(launch: Launch) -> LaunchInfo:
     group, kernel = launch.group, launch.kernel
+    leader = group.anchor or group.root
     return LaunchInfo(
         kernel=kernel.function.name,
-        origin=_origin(group.anchor or group.root),
+        origins=origins_of((leader, *group.nodes)) or (leader.op.name,),
         shape=_portable(group.root.shape),
         checks=tuple(_origin(group.nodes[position]) + more for position, more in kernel.checks),
     )

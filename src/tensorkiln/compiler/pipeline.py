@@ -7,7 +7,6 @@ from dataclasses import replace
 from tensorkiln import dtypes, graph, loops, ops, passes
 from tensorkiln.backends import backend_for
 from tensorkiln.backends.backend import Backend, Pass
-from tensorkiln.backends.cpu.algorithms import keep_four_bit_weights
 from tensorkiln.backends.driver.control_flow import write_driver
 from tensorkiln.backends.driver.driver import Driver
 from tensorkiln.backends.kernels.kernel_cache import KernelCache, Launch
@@ -15,7 +14,6 @@ from tensorkiln.backends.parallel_codegen import ParallelCodegen
 from tensorkiln.backends.scheduling.buffer_aliasing import write_in_place
 from tensorkiln.backends.scheduling.fusion import fuse
 from tensorkiln.backends.scheduling.layout_assignment import assign_layouts
-from tensorkiln.backends.scheduling.weight_narrowing import narrow_weights
 from tensorkiln.compiler import launch_info
 from tensorkiln.compiler.weight_packing import pack_weights
 from tensorkiln.graph import FusedGraph, Graph, Group, bodies_of
@@ -48,14 +46,13 @@ def fused_graph(
 ) -> FusedGraph:
     """The bodies of branches and loops go through the same stages, each on its own."""
     backend, outer = backend_for(target), program.free_symbols
-    early = [keep_four_bit_weights] * (target.kind == "cpu")
-    for run_pass in (*PORTABLE_PASSES[:2], *early, *PORTABLE_PASSES[2:], *backend.passes()):
+    for run_pass in (*PORTABLE_PASSES, *backend.passes()):
         program = run_pass(program)
         if verify:
             graph.verify(program, outer)
     laid_out = assign_layouts(program, backend.operand_layouts, in_place=bool(overwrites))
     laid_out = backend.after_layouts(laid_out, is_model=not (is_body or overwrites))
-    fused = narrow_weights(fuse(laid_out), target)
+    fused = fuse(laid_out)
     if verify:
         graph.verify(fused.graph, outer)
         graph.verify_fused(fused)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorkiln.backends.driver.memory_plan import MemoryPlan
-from tensorkiln.compiler.originals import Originals
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.array_blobs import ArrayWriter, Packed
@@ -20,7 +19,7 @@ from tensorkiln.symbolic import hint
 def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded | str]:
     """The weights, and the program as it is saved. It refers to them for whatever they hold."""
     memory = memoryview(system.allocate(plan.weight_bytes, "the weights"))[: plan.weight_bytes or 1]
-    packed, originals = [], Originals(program)
+    packed = []
     for node, layout, offset in plan.weights:
         value = node.attrs["value"]
         shape = tuple(map(hint, layout.stored_shape(node.shape)))
@@ -29,10 +28,6 @@ def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded 
         for part, stored in parts:
             _copy(part, stored)
         packed.append(Packed(value, parts))
-        for original in originals.candidates(value):
-            parts = list(_parts(original, layout, destination))
-            if all(_gives_back(part, stored) for part, stored in parts):
-                packed.append(Packed(original, parts))
     try:
         return memory, encode_graph(program, ArrayWriter(memory, packed, forget_source))
     except UnsupportedError as error:  # it can still be run
@@ -50,26 +45,22 @@ def _copy(source: Array, destination: Array) -> None:
             destination[piece] = source[piece]
 
 
-def _gives_back(source: Array, stored: Array) -> bool:
-    bits = f"u{source.itemsize}"
-    with np.errstate(all="ignore"):
-        return all(
-            np.array_equal(
-                stored[n].astype(source.dtype, copy=False).view(bits), source[n].view(bits)
-            )
-            for n in pieces_of(source)
-        )
-
-
 def _parts(value: Array, layout: Layout, packed: Array) -> Iterator[tuple[Array, Array]]:
     """Views of the value, each with the view of `packed` that it goes to."""
     ordered = value.transpose(layout.order)
     if layout.panels is None:
         yield ordered, packed
         return
-    axis, width = layout.order.index(layout.panels.axis), layout.panels.width
-    columns = np.moveaxis(ordered, axis, -1)
-    panels = np.moveaxis(packed, axis, -2)
+    axis, width, summed, interleave = layout.panels
+    axis, summed = layout.order.index(axis), layout.order.index(summed)
+    before, length, after = (
+        ordered.shape[:summed],
+        ordered.shape[summed],
+        ordered.shape[summed + 1 :],
+    )
+    together = ordered.reshape(*before, length // interleave, interleave, *after)
+    columns = np.moveaxis(np.moveaxis(together, summed + 1, -1), axis, -1)
+    panels = np.moveaxis(packed, (axis, -2), (-2, -1))
     whole, rest = divmod(columns.shape[-1], width)
     if whole:
         split = columns[..., : whole * width].reshape(*columns.shape[:-1], whole, width)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tensorkiln.errors import FormatError
 
-VERSION = 1
+VERSION = 2
 
 # Generated code reads its weights a cache line at a time.
 ALIGNMENT = 64

@@ -11,6 +11,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats import plain_data
 from tensorkiln.formats.array_blobs import ArrayWriter
 from tensorkiln.formats.document import decoding
+from tensorkiln.formats.migrations import migrated
 from tensorkiln.formats.soundness import check_soundness
 from tensorkiln.formats.vocabulary import ATTRIBUTES, FIELDS, OPERATORS, RECORDS
 from tensorkiln.graph import Graph, Measured, Node, topological, verify
@@ -52,7 +53,7 @@ class _Writer(plain_data.Writer):
             "op": node.op.name,
             "inputs": [self.numbers[operand] for operand in node.inputs],
             "attrs": [[name, self.write(value)] for name, value in node.attrs.items()],
-            "origin": self.write(node.origin),
+            "origin": self.write(node.origins),
         }
 
     def describe_atom(self, atom: Atom) -> dict[str, Any]:
@@ -88,5 +89,7 @@ class _Reader(plain_data.Reader):
             if key in ATTRIBUTES and not ATTRIBUTES[key](value):
                 raise ValueError(f"the {key} of a {name} node can't be {value!r}")
         node = OPERATORS[name](*(self.shared(n, Node) for n in fields["inputs"]), **attrs)
-        node.origin = str(self.read(fields["origin"]))
-        return Measured.define(node) if node.defines else node
+        origins = self.read(fields["origin"])  # in version 1, a single name
+        origins = origins if isinstance(origins, tuple) else (origins,)
+        node.origins = tuple(str(origin) for origin in origins if origin)
+        return Measured.define(node) if node.defines else migrated(node)

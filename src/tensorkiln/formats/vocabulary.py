@@ -12,12 +12,14 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.graph import Graph, Measured, Node, Op, Region
 from tensorkiln.graph.procedures import Block, Procedure, Step, Storage
+from tensorkiln.ops import Encoding
 from tensorkiln.signature import Interface, Port, Slot
 from tensorkiln.symbolic import Condition, Expr
 
 RECORDS: dict[type, tuple[str, ...]] = {
     Graph: ("inputs", "definitions", "outputs", "requirements", "metadata", "interface"),
     Region: ("parameters", "result"),
+    Encoding: ("element", "axis", "block", "zero", "table"),
     Procedure: (
         *("name", "parameters", "arrays", "body", "group", "wave"),
         *("local_ids", "group_ids", "group_counts"),
@@ -45,7 +47,7 @@ _OTHERS = (
     *(ops.GATHER, ops.SCATTER, ops.REDUCE, ops.SCAN, ops.ARGSORT, ops.SOFTMAX),
     *(ops.MATMUL, ops.CONV, ops.POOL, ops.ATTENTION),
     *(ops.MEASURE, ops.IF, ops.LOOP, ops.RESULT, ops.HOST_CALL, ops.REQUIRE, ops.ROWWISE),
-    *(ops.DETACH, ops.LAUNCH),
+    *(ops.DETACH, ops.LAUNCH, ops.DECODE),
 )
 OPERATORS: dict[str, Op] = {name: ops.SCALAR_OPS[name] for name in _SCALAR_NAMES.split()}
 OPERATORS |= {op.name: op for op in _OTHERS}
@@ -84,6 +86,8 @@ ATTRIBUTES: dict[str, Test] = {
     **dict.fromkeys(("name", "function"), _a(str)),
     **dict.fromkeys(("descending", "conditional"), _a(int)),
     "procedure": _a(Procedure),
+    "encoding": _a(Encoding),
+    "accumulator": _a(_NONE),  # only a back end sets it
     "dtype": _a(np.dtype),
     "signature": _many(_a(np.dtype)),
     "steps": _many(_a(int)),
@@ -110,6 +114,11 @@ FIELDS: dict[type, dict[str, Test]] = {
         "body": _a(Block),
         "group": _many(_is_count),
         "wave": _is_count,
+    },
+    Encoding: {
+        **dict.fromkeys(("axis", "block", "zero"), _is_count),
+        "element": _a(str),
+        "table": _many(_a(float)),
     },
     Storage: {"name": _a(str), "handle": _a(Node), "shape": _are_nodes, "line": _a(str)},
     Block: {"steps": _many(_a(Step)), "results": _are_nodes},

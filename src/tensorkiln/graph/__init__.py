@@ -11,6 +11,8 @@ from tensorkiln.graph.node import (
     attribute_key,
     map_dims,
     next_serial,
+    origins_of,
+    rebuild,
     symbols_in,
     topological,
 )
@@ -36,6 +38,8 @@ __all__ = [
     "format_graph",
     "map_dims",
     "next_serial",
+    "origins_of",
+    "rebuild",
     "requirements_of",
     "reshape_groups",
     "symbols_in",

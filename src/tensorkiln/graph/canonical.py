@@ -60,7 +60,7 @@ class _Rebuilder:
         for node in topological([root], known=self._new):
             attrs = self.rebuild(dict(sorted(node.attrs.items())))
             new = self._new[node] = node.op(*(self._new[x] for x in node.inputs), **attrs)
-            new.origin = node.origin
+            new.origins = node.origins
             if new.defines:
                 Measured.define(new)
         return self._new[root]

@@ -9,10 +9,16 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, product
 
 
 class Panels(NamedTuple):
-    """Cuts an axis into pieces of `width`. The position within a piece varies fastest of all."""
+    """Cuts an axis into pieces of `width`. The position within a piece varies fastest of all.
+
+    With an `interleave`, that many neighbours along the axis `summed` lie together even there, so
+    that they share a vector's lane. They must divide that axis.
+    """
 
     axis: int
     width: int
+    summed: int = 0
+    interleave: int = 1
 
 
 class Capacity(NamedTuple):
@@ -28,7 +34,7 @@ class Layout:
     """`order` lists the axes from the outermost in.
 
     A (K, N) matrix with order (1, 0) and panels of 16 on axis 1 is stored as [N/16][K][16].
-    Weights may be stored in a narrower `dtype` that holds them exactly.
+    Weights may be stored in another `dtype` that holds them exactly.
     """
 
     order: tuple[int, ...]
@@ -50,16 +56,21 @@ class Layout:
             shape = (*shape[:axis], maximum(shape[axis], length), *shape[axis + 1 :])
         if self.panels is None:
             return tuple(shape[axis] for axis in self.order)
-        cut, width = self.panels
-        return (*(ceil_div(shape[a], width) if a == cut else shape[a] for a in self.order), width)
+        cut, width, summed, interleave = self.panels
+        sizes = list(shape)
+        sizes[cut] = ceil_div(sizes[cut], width)
+        sizes[summed] //= interleave
+        return (*(sizes[axis] for axis in self.order), width, interleave)
 
     def offset(self, shape: Shape, index: Sequence[Dim]) -> Dim:
         """Where an element is, counted in elements."""
-        stored = [index[axis] for axis in self.order]
+        outer, inner = list(index), []
         if self.panels is not None:
-            cut, width = self.panels
-            stored[self.order.index(cut)] = index[cut] // width
-            stored.append(index[cut] % width)
+            cut, width, summed, interleave = self.panels
+            inner = [index[cut] % width, index[summed] % interleave]
+            outer[cut] //= width
+            outer[summed] //= interleave
+        stored = [*(outer[axis] for axis in self.order), *inner]
         return flatten(stored, self.stored_shape(shape))
 
     def agrees_with(self, other: "Layout", shape: Shape) -> bool:

@@ -81,9 +81,9 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Any], No
 
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
-    """Never changed once built, except that a front end may fill in `origin`.
+    """Never changed once built, except for adding to `origins`.
 
-    `origin` names the part of the user's model that the node came from, for messages.
+    `origins` is the set of the parts of the user's model that the node came from, oldest first.
     """
 
     op: Op
@@ -92,7 +92,7 @@ class Node:
     dtype: DType
     shape: Shape
     requires: tuple[Condition, ...] = ()
-    origin: str = ""
+    origins: tuple[str, ...] = ()
     serial: int = field(default_factory=next_serial)
 
     # `ops` says what the arithmetic operators mean, since the graph knows no operator by name.
@@ -106,6 +106,20 @@ class Node:
 
     def __neg__(self) -> Node:
         return Node.operators["neg"](self)
+
+    @property
+    def origin(self) -> str:
+        """The one that messages name."""
+        return self.origins[0] if self.origins else ""
+
+    @origin.setter
+    def origin(self, origin: str) -> None:
+        self.origins = (origin,) if origin else ()
+
+    def add_origins(self, others: Iterable[Node]) -> None:
+        """It now does the work of those too. A source does no work, so keeps its first origin."""
+        if self.inputs or not self.origins:
+            self.origins = origins_of((self, *others))
 
     @property
     def type(self) -> Type:
@@ -131,12 +145,12 @@ class Node:
         lows = [Condition(int(symbol.bounds[0]), "<=", symbol, reason) for symbol in self.defines]
         return lows + [Condition(symbol, "<=", LARGEST_MEASURED, reason) for symbol in self.defines]
 
-    def with_inputs(self, inputs: Sequence[Node]) -> Node:
-        """The same operation on other operands."""
-        if tuple(inputs) == self.inputs:
+    def with_inputs(self, inputs: Sequence[Node], **attrs: Any) -> Node:
+        """The same operation on other operands, and with any attributes that are given."""
+        if tuple(inputs) == self.inputs and not attrs:
             return self
-        node = self.op(*inputs, **self.attrs)
-        node.origin = self.origin
+        node = self.op(*inputs, **{**self.attrs, **attrs})
+        node.origins = self.origins
         return node
 
     def __repr__(self) -> str:
@@ -208,6 +222,30 @@ def topological(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node
             stack.append((node, True))
             stack.extend((operand, False) for operand in reversed(node.inputs))
     return order
+
+
+def origins_of(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
+
+
+def rebuild(
+    nodes: Iterable[Node],
+    make: Callable[[Node, list[Node]], Node] = Node.with_inputs,
+    new: dict[Node, Node] | None = None,
+) -> dict[Node, Node]:
+    """What each node becomes. `make` is given it and its new operands, unless `new` has it.
+
+    The nodes must come after their operands. Whatever is made for one inherits its origins.
+    `new` is filled in on the way, so `make` may look further back in it.
+    """
+    new = {} if new is None else new
+    seen = set(new.values())
+    for node in (node for node in nodes if node not in new):
+        new[node] = make(node, [new[operand] for operand in node.inputs])
+        for made in topological([new[node]], known=seen):
+            made.origins = made.origins or node.origins
+            seen.add(made)
+    return new
 
 
 def map_dims(value: Any, function: Callable[[Expr], Any]) -> Any:

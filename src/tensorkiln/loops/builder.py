@@ -190,10 +190,12 @@ class Builder:
             scope.block.append(scope.shared[key])
         return scope.shared[key]
 
-    def constant(self, number: float | tuple[int, ...], dtype: DType, lanes: int = 1) -> Value:
+    def constant(self, number: float | tuple[float, ...], dtype: DType, lanes: int = 1) -> Value:
         """One number in every lane, or a tuple with one for each. Integers wrap to fit."""
         if not isinstance(number, tuple):
             number = _fit(number, dtype)
+        elif dtype.kind == "f":
+            number = tuple(_fit(item, dtype) for item in number)
         key = (repr(number), dtype, lanes)
         shared = self._scopes[0].shared
         if key not in shared:

@@ -65,6 +65,7 @@ from tensorkiln.ops.elementwise import (
     tanh,
     where,
 )
+from tensorkiln.ops.encodings import DECODE, Encoding, decode, decode_blocks, decode_packed
 from tensorkiln.ops.folding import fold, known, uniform_value
 from tensorkiln.ops.fourier import Complex, fft, inverse_fft, inverse_real_fft
 from tensorkiln.ops.gather_scatter import GATHER, SCATTER, gather, scatter
@@ -125,6 +126,7 @@ __all__ = [
     "CONSTANT",
     "CONV",
     "COPY",
+    "DECODE",
     "DETACH",
     "DIMS",
     "GATHER",
@@ -152,6 +154,7 @@ __all__ = [
     "TRANSPOSE",
     "WHERE",
     "Complex",
+    "Encoding",
     "RanksDifferError",
     "Window",
     "absolute",
@@ -176,6 +179,9 @@ __all__ = [
     "conv_transpose",
     "cos",
     "crop",
+    "decode",
+    "decode_blocks",
+    "decode_packed",
     "detach",
     "determinant",
     "dims",

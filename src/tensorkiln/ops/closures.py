@@ -10,9 +10,11 @@ from tensorkiln.graph import (
     Graph,
     Node,
     definitions_behind,
+    rebuild,
     requirements_of,
     topological,
 )
+from tensorkiln.ops.encodings import DECODE
 from tensorkiln.ops.folding import uniform_value
 from tensorkiln.ops.sources import CONSTANT, DIMS, IOTA, graph_input
 from tensorkiln.signature import Port
@@ -30,7 +32,7 @@ class Trace:
     def __contains__(self, node: object) -> bool:
         """Whether a node must be handed in. Weights are not, so that they still get packed."""
         assert isinstance(node, Node)
-        is_free = node.op in (CONSTANT, DIMS, IOTA) or uniform_value(node) is not None
+        is_free = node.op in (CONSTANT, DECODE, DIMS, IOTA) or uniform_value(node) is not None
         return node.serial < self.start and not is_free
 
     @property
@@ -49,11 +51,11 @@ class Trace:
     def as_graph(self, inputs: Sequence[Node]) -> Graph:
         """`inputs` are the nodes that the body's inputs stand for, in order."""
         ports = tuple(Port(str(n), node.dtype, node.shape) for n, node in enumerate(inputs))
-        new = {x: graph_input(p.name, p.dtype, p.shape) for x, p in zip(inputs, ports, strict=True)}
-        for node in self.nodes:
-            if node not in new:
-                new[node] = node.op(*(new[operand] for operand in node.inputs), **node.attrs)
-                new[node].origin = node.origin
+        given = {
+            x: graph_input(p.name, p.dtype, p.shape) for x, p in zip(inputs, ports, strict=True)
+        }
+        # A node is made afresh even if it has no operands, since the body must have its own.
+        new = rebuild(self.nodes, lambda node, operands: node.op(*operands, **node.attrs), given)
         return Graph(
             ports,
             {str(n): new[result] for n, result in enumerate(self.results)},

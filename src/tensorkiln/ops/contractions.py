@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node, Op, Region, Type
 from tensorkiln.ops.composites import SOFTMAX
 from tensorkiln.ops.evaluation import evaluate_region
@@ -22,15 +22,25 @@ def _product_shape(a: Shape, b: Shape) -> tuple[Shape, list[Condition]]:
     return (*a[:-1], b[-1]), needs
 
 
-def _infer_matmul(a: Node, b: Node) -> Inferred:
-    check_same_dtype(a, b)
-    check_combiner("add", a.dtype)
+def accumulated(x: Node, weights: Node, accumulator: DType | None) -> DType:
+    """The dtype of a contraction's sums. With an `accumulator`, `x` may be of a narrower one."""
+    if accumulator is None:
+        check_same_dtype(x, weights)
+    else:
+        is_exact = np.can_cast(x.dtype, accumulator) and weights.dtype == accumulator
+        check(is_exact, f"{x.dtype} times {weights.dtype} can't be summed in {accumulator}")
+    check_combiner("add", weights.dtype)
+    return weights.dtype
+
+
+def _infer_matmul(a: Node, b: Node, *, accumulator: DType | None = None) -> Inferred:
+    dtype = accumulated(a, b, accumulator)
     shape, needs = _product_shape(a.shape, b.shape)
-    return Type(a.dtype, shape), needs
+    return Type(dtype, shape), needs
 
 
-def _evaluate_matmul(a: Array, b: Array) -> Array:
-    return np.asarray(widened(a) @ widened(b), a.dtype)
+def _evaluate_matmul(a: Array, b: Array, *, accumulator: DType | None = None) -> Array:
+    return np.asarray(widened(a.astype(b.dtype, copy=False)) @ widened(b), b.dtype)
 
 
 MATMUL = Op("matmul", "product", _infer_matmul, _evaluate_matmul)

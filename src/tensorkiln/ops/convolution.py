@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph import Node, Op, Type
+from tensorkiln.ops.contractions import accumulated
 from tensorkiln.ops.movement import PAD, Padding, reshape
 from tensorkiln.ops.reductions import UFUNCS, Combiner, check_combiner, identity_of, widened
-from tensorkiln.ops.type_rules import Inferred, check, check_same_dtype, require_sizes
+from tensorkiln.ops.type_rules import Inferred, check, require_sizes
 from tensorkiln.symbolic import Condition, Dim, Shape, require_at_most, require_equal
 
 Ints = tuple[int, ...]
@@ -90,17 +91,19 @@ def _tap_views(x: Array, window: Window, fill: float) -> Iterator[tuple[Ints, Ar
         yield tap, padded[(np.s_[:], np.s_[:], *picks)]
 
 
-def _infer_conv(x: Node, weights: Node, **attrs: Any) -> Inferred:
-    check_same_dtype(x, weights)
-    check_combiner("add", x.dtype)
+def _infer_conv(x: Node, weights: Node, accumulator: DType | None = None, **attrs: Any) -> Inferred:
+    dtype = accumulated(x, weights, accumulator)
     _fixed(weights.shape[:1])
     sizes, needs = _infer_window(x, Window(_fixed(weights.shape[3:]), **attrs))
     groups, outputs, inputs = weights.shape[:3]
     needs += require_equal(x.shape[1], groups * inputs, "input channels must match the weights")
-    return Type(x.dtype, (x.shape[0], groups * outputs, *sizes)), needs
+    return Type(dtype, (x.shape[0], groups * outputs, *sizes)), needs
 
 
-def _evaluate_conv(x: Array, weights: Array, **attrs: Any) -> Array:
+def _evaluate_conv(
+    x: Array, weights: Array, accumulator: DType | None = None, **attrs: Any
+) -> Array:
+    x = x.astype(weights.dtype, copy=False)
     groups, outputs, inputs = weights.shape[:3]
     by_tap = np.moveaxis(weights, (0, 1, 2), (-3, -2, -1))
     total: Any = 0

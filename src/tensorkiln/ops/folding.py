@@ -15,6 +15,7 @@ from tensorkiln.graph import Node, map_dims
 from tensorkiln.ops.contractions import ATTENTION, MATMUL
 from tensorkiln.ops.convolution import CONV, POOL
 from tensorkiln.ops.elementwise import CAST
+from tensorkiln.ops.encodings import DECODE, keep_encoded
 from tensorkiln.ops.evaluation import evaluate_node
 from tensorkiln.ops.gather_scatter import GATHER
 from tensorkiln.ops.movement import BROADCAST, CONCAT, PAD
@@ -41,6 +42,8 @@ def known(node: Node) -> Array | None:
     if node.op is CONSTANT:
         value: Array = node.attrs["value"]
         return value
+    if node.op is DECODE:
+        return evaluate_node(node, [x.attrs["value"] for x in node.inputs], {})
     if node.op is REQUIRE:
         return known(node.inputs[0])
     shape = tuple(size for size in node.shape if isinstance(size, int))
@@ -63,17 +66,21 @@ def uniform_value(node: Node) -> float | None:
 
 
 def fold(node: Node) -> Node:
-    """A constant or a tensor of sizes with the node's value, or else the node itself."""
+    """A constant, encoded weights or a tensor of sizes with the node's value, or else the node."""
     if (
         not node.inputs
         or node.op.kind == "control"
-        or node.op in (BROADCAST, MATMUL, CONV, ATTENTION, LAUNCH)
+        or node.op in (BROADCAST, DECODE, MATMUL, CONV, ATTENTION, LAUNCH)
     ):
         return node
-    operands = [value for x in node.inputs if (value := known(x)) is not None]
     symbolic_attrs: list[Expr] = []
     map_dims(node.attrs, symbolic_attrs.append)
-    if len(operands) < len(node.inputs) or symbolic_attrs:
+    if symbolic_attrs or not all(map(_may_be_known, node.inputs)):
+        return node
+    if encoded := keep_encoded(node):
+        return encoded
+    operands = [value for x in node.inputs if (value := known(x)) is not None]
+    if len(operands) < len(node.inputs):
         return node
     work = max(symbolic.hint(x.size) for x in (node, *node.inputs))
     if node.op is POOL:
@@ -87,6 +94,13 @@ def fold(node: Node) -> Node:
         return constant(evaluate_node(node, operands, {}))
     except InputError as error:
         raise ModelError(str(error)) from None
+
+
+def _may_be_known(node: Node) -> bool:
+    """Asked first, since `known` decodes weights."""
+    while node.op in (REQUIRE, BROADCAST):
+        node = node.inputs[0]
+    return node.op in (CONSTANT, DECODE, DIMS, IOTA)
 
 
 def _stored_elements(array: Array) -> int:

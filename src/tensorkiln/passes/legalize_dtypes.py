@@ -3,13 +3,11 @@
 Such tensors are only ever moved, compared for identity or cast, so kernels need not know of them.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
-from tensorkiln.graph import Graph, Node, Region, topological
+from tensorkiln.graph import Graph, Node, Region, rebuild
 from tensorkiln.passes.narrow_casts import decode, encode
 from tensorkiln.strings import StringTable
 
@@ -18,18 +16,7 @@ def legalize_narrow_dtypes(graph: Graph) -> Graph:
     inner = (x for node in graph.nodes for region in _regions(node).values() for x in region.nodes)
     if all(node.dtype in dtypes.NATIVE for node in (*graph.nodes, *inner)):
         return graph
-    return graph.with_nodes(_carry_all(graph.nodes))
-
-
-def _carry_all(nodes: Iterable[Node]) -> dict[Node, Node]:
-    new: dict[Node, Node] = {}
-    done: set[Node] = set()
-    for node in nodes:
-        new[node] = _carried(node, [new[operand] for operand in node.inputs])
-        for made in topological([new[node]], done):
-            made.origin = made.origin or node.origin
-            done.add(made)
-    return new
+    return graph.with_nodes(rebuild(graph.nodes, _carried))
 
 
 def _regions(node: Node) -> dict[str, Region]:
@@ -37,7 +24,7 @@ def _regions(node: Node) -> dict[str, Region]:
 
 
 def _carried_region(region: Region) -> Region:
-    new = _carry_all(dict.fromkeys((*region.parameters, *region.nodes)))
+    new = rebuild(dict.fromkeys((*region.parameters, *region.nodes)), _carried)
     return Region(tuple(new[parameter] for parameter in region.parameters), new[region.result])
 
 
@@ -46,12 +33,14 @@ def _carried(node: Node, operands: list[Node]) -> Node:
         source = node.inputs[0].dtype
         x = decode(operands[0], source) if source in dtypes.NARROW else operands[0]
         return encode(x, node.dtype) if node.dtype in dtypes.NARROW else ops.cast(x, node.dtype)
+    if node.op is ops.DECODE:  # its kernel widens the codes itself
+        return node
     if node.op is ops.BITCAST:
         return ops.bitcast(operands[0], dtypes.carrier(node.dtype))
     if node.op is ops.DIMS and node.dtype in dtypes.NARROW:
         return encode(ops.DIMS(**{**node.attrs, "dtype": dtypes.int64}), node.dtype)
     if regions := {name: _carried_region(region) for name, region in _regions(node).items()}:
-        return node.op(*operands, **{**node.attrs, **regions})
+        return node.with_inputs(operands, **regions)
     if node.dtype in dtypes.NATIVE:
         return node.with_inputs(operands)
     attrs = dict(node.attrs)

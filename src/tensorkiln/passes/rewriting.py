@@ -57,10 +57,10 @@ def rewrite(
     by_structure: dict[Hashable, Node] = {}
     keep_alive: list[Node] = []  # keys may hold the identity of a node's array
 
-    def settle(result: Node, origin: str) -> Node:
+    def settle(result: Node, old: Node) -> Node:
         """Visit the new nodes that a rule made."""
         for node in topological([result], known=final):
-            node.origin = node.origin or origin
+            node.origins = node.origins or old.origins
             final[node] = visit(node)
         return final[result]
 
@@ -70,11 +70,13 @@ def rewrite(
         if key not in by_structure:
             keep_alive.append(node)
             result = rules.first_result(node) if rules else None
-            by_structure[key] = node if result is None else settle(result, node.origin)
+            by_structure[key] = node if result is None else settle(result, node)
             final[by_structure[key]] = by_structure[key]
+        else:
+            by_structure[key].add_origins([node])
         return by_structure[key]
 
     for node in graph.nodes:
         substitute = replacements.get(node) if replacements else None
-        final[node] = visit(node) if substitute is None else settle(substitute, node.origin)
+        final[node] = visit(node) if substitute is None else settle(substitute, node)
     return graph.with_nodes(final)

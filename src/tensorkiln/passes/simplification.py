@@ -40,7 +40,7 @@ def _folding_rule(graph: Graph) -> Rule:
         folded = ops.fold(node)
         if folded is node:
             return Declined("an operand is not constant")
-        allowance -= cost
+        allowance -= 0 if folded.op is ops.DECODE else cost
         return folded
 
     return fold_constants
@@ -192,4 +192,4 @@ def absorb_padding(node: Node) -> Node | Declined:
         return Declined("the padding would change the result")
     pairs = zip(node.attrs["pads"], x.attrs["pads"][2:], strict=True)
     pads = tuple((a + c, b + d) for (a, b), (c, d) in pairs)
-    return node.op(x.inputs[0], *weights, **{**node.attrs, "pads": pads})
+    return node.with_inputs([x.inputs[0], *weights], pads=pads)

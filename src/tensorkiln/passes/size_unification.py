@@ -10,7 +10,7 @@ from functools import cache
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError
-from tensorkiln.graph import Graph, Node, map_dims
+from tensorkiln.graph import Graph, Node, map_dims, rebuild
 from tensorkiln.symbolic import (
     Atom,
     Call,
@@ -56,17 +56,15 @@ def _differences(graph: Graph) -> Iterator[Dim]:
 
 
 def _renamed(graph: Graph, known: Mapping[Atom, Dim]) -> Graph:
-    new: dict[Node, Node] = {}
     rename = cache(Substitution(known))
-    for node in graph.nodes:
-        operands, sizes = [new[operand] for operand in node.inputs], list[Expr]()
+
+    def renamed(node: Node, operands: list[Node]) -> Node:
+        sizes: list[Expr] = []
         map_dims(node.attrs, sizes.append)
-        if node.defines or all(rename(size) == size for size in sizes):
-            new[node] = node.with_inputs(operands)
-        else:
-            new[node] = node.op(*operands, **map_dims(node.attrs, rename))
-            new[node].origin = node.origin
-    return graph.with_nodes(new)
+        is_same = node.defines or all(rename(size) == size for size in sizes)
+        return node.with_inputs(operands, **({} if is_same else map_dims(node.attrs, rename)))
+
+    return graph.with_nodes(rebuild(graph.nodes, renamed))
 
 
 def _solve(zero: Dim, ages: Mapping[Symbol, float]) -> dict[Atom, Dim]:

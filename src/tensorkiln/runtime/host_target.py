@@ -30,12 +30,12 @@ def host_target() -> Target:
     else:
         family = targets.AVX2 if all(map(features.get, _V3)) else targets.SSE
     has_vnni = features.get("avx512vnni" if family is targets.AVX512 else "avxvnni")
-    byte_factor = "uint8" if has_vnni else ""
+    dots = ("vnni",) if has_vnni else ()
     if family is targets.NEON and cpuid.feature_words()[0] & _ARM_DOT_PRODUCT:
-        features["dotprod"], byte_factor = True, "int8"
+        features["dotprod"], dots = True, ("dotprod",)
     return replace(
         family,
-        byte_factor=byte_factor,
+        extensions=(*family.extensions, *dots),
         name="cpu",
         triple=triple,
         cpu=llvm.get_host_cpu_name(),

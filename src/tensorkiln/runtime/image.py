@@ -16,9 +16,13 @@ class LaunchInfo:
     """One launch of a kernel. `checks` names the node behind each of its index checks."""
 
     kernel: str
-    origin: str
+    origins: tuple[str, ...]  # of all its nodes, with its anchor's or its root's first
     shape: Shape
     checks: tuple[str, ...]
+
+    @property
+    def origin(self) -> str:
+        return self.origins[0]
 
 
 # What the driver may ask of the runtime. Each comes with a message of int64 words.

@@ -144,7 +144,7 @@ def splice(nodes: Iterable[Node], new: dict[Node, Node], renaming: Renaming) -> 
         if node not in new:
             attrs = _renamed_attributes(node.attrs, renaming) if renaming else node.attrs
             copy = new[node] = node.op(*(new[operand] for operand in node.inputs), **attrs)
-            copy.origin = node.origin
+            copy.origins = node.origins
             if copy.defines:
                 Measured.define(copy)
 

@@ -7,10 +7,12 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.cpu import operators
-from tensorkiln.backends.cpu.integer_dot import multiply_bytes, pair_small_integers
+from tensorkiln.backends.cpu.integer_dot import use_integer_dot
+from tensorkiln.backends.cpu.microkernels import find_microkernel
+from tensorkiln.backends.scheduling.weight_narrowing import MIN_NARROW_ELEMENTS
 from tensorkiln.graph import Graph, Node
 from tensorkiln.passes.rewriting import Declined, Rules, rewrite
-from tensorkiln.symbolic import product, prove_at_most, prove_below
+from tensorkiln.symbolic import hint, product, prove_at_most, prove_below
 from tensorkiln.targets import Target
 
 # Below this many channels, Winograd's transforms cost more than its fewer products save.
@@ -26,35 +28,49 @@ MAX_DECODING_NODES = 64  # a thin product repeats their code for each line that 
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules = Rules()
-    rules(ops.MATMUL, ops.CONV)(lambda node: multiply_bytes(node, target))
-    rules(ops.MATMUL, ops.CONV)(pair_small_integers)
-    rules(ops.MATMUL)(use_gemv)
     rules(ops.CONV)(lambda node: use_winograd(node, target))
-    rules(*operators.CONVS)(pad_short_rows)
+    rules(ops.MATMUL)(use_gemv)
+    rules(ops.MATMUL, ops.CONV)(lambda node: use_integer_dot(node, target))
+    rules(ops.MATMUL, ops.CONV)(scale_the_sums)
+    rules(ops.MATMUL, ops.CONV)(lambda node: widen_weights(node, target))
+    rules(ops.CONV)(pad_short_rows)
     return rewrite(graph, rules)
 
 
-def keep_four_bit_weights(graph: Graph) -> Graph:
-    """Comes before simplifying, which would fold them into float32."""
-    rules = Rules()
-    rules(ops.MATMUL)(multiply_by_blocks)
-    return rewrite(graph, rules) if any(x.dtype.name == "int4" for x in graph.nodes) else graph
-
-
-def multiply_by_blocks(node: Node) -> Node | Declined:
-    """The weights are `reshape(cast(codes) * scales)`, with a scale for each block of a column."""
+def scale_the_sums(node: Node) -> Node | Declined:
+    """A scale that is the same all along a sum can wait for the epilogue."""
     x, weights = node.inputs
-    if node.dtype != dtypes.float32 or weights.op is not ops.RESHAPE or weights.rank != 2:
-        return Declined("its weights are not a reshaped float32 matrix")
-    (scaled,) = weights.inputs
-    if scaled.op.name != "mul" or scaled.shape[1:] != (operators.BLOCK, weights.shape[1]):
-        return Declined("its weights are not scaled in blocks")
-    widened, spread = scaled.inputs
-    codes = ops.known(widened.inputs[0]) if widened.op is ops.CAST else None
-    scales = ops.known(spread)
-    if codes is None or codes.dtype.name != "int4" or scales is None or scales.strides[1]:
-        return Declined("they are not constant 4-bit codes, with one scale for each block")
-    return operators.BLOCK_MATMUL(x, ops.constant(operators.block_words(codes, scales[:, :1])))
+    if weights.op is not ops.DECODE or len(weights.inputs) == 1 or weights.attrs["encoding"].block:
+        return Declined("its weights have no scales, or one for each block")
+    codes, scales = weights.inputs[0], weights.inputs[1].attrs["value"]
+    summed = scales.shape[2:] if node.op is ops.CONV else scales.shape[-2:-1]
+    if product(summed) != 1:
+        return Declined("the scale changes along the sum")
+    if node.op is ops.CONV:
+        scales = np.broadcast_to(scales.reshape(scales.shape[:2]), codes.attrs["value"].shape[:2])
+        scales = scales.reshape(1, -1, *[1] * (node.rank - 2))
+    scales = scales.reshape(*[1] * (node.rank - scales.ndim), *scales.shape)
+    return node.with_inputs([x, weights.with_inputs([codes])]) * ops.constant(scales)
+
+
+def widen_weights(node: Node, target: Target) -> Node | Declined:
+    """Weights that no microkernel takes are decoded now. So are those that stay cached anyway."""
+    x, weights = node.inputs
+    if weights.op is not ops.DECODE or x.dtype != node.dtype:
+        return Declined("its weights are plain, or already have their microkernel")
+    encoding, wide = weights.attrs["encoding"], ops.Encoding(node.dtype.name)
+    if encoding.block:
+        suits = node.op is ops.MATMUL and (weights.rank, encoding.axis) == (2, 0)
+    else:
+        suits = len(weights.inputs) == 1 and hint(weights.size) >= MIN_NARROW_ELEMENTS
+        suits &= node.op is ops.MATMUL or not ops.is_channelwise(node)
+    if suits and find_microkernel(target, x.dtype, encoding, node.dtype):
+        return Declined("a microkernel widens them as it reads")
+    if len(weights.inputs) > 1:
+        return node.with_inputs([x, ops.constant(ops.known(weights))])
+    if encoding == wide:
+        return Declined("they are packed wide already")
+    return node.with_inputs([x, weights.with_inputs(weights.inputs, encoding=wide)])
 
 
 def use_winograd(node: Node, target: Target) -> Node | Declined:
@@ -62,9 +78,13 @@ def use_winograd(node: Node, target: Target) -> Node | Declined:
     window = ops.window_of(node)
     if node.dtype != dtypes.float32 or window != operators.winograd_window(window.pads):
         return Declined("it is not a plain 3x3 convolution in float32")
-    if weights.op is not ops.CONSTANT or weights.shape[0] != 1 or x.shape[1] != weights.shape[2]:
+    if (
+        weights.shape[0] != 1
+        or x.shape[1] != weights.shape[2]
+        or (values := ops.known(weights)) is None
+    ):
         return Declined("its weights are grouped, or not constant")
-    (taps,) = weights.attrs["value"]
+    (taps,) = values
     if min(taps.shape[:2]) < MIN_WINOGRAD_CHANNELS or not np.isfinite(taps).all():
         return Declined("it has few channels, or a weight that isn't finite")
     if any(prove_at_most(size, 2) for size in node.shape[2:]):
@@ -80,7 +100,7 @@ def use_winograd(node: Node, target: Target) -> Node | Declined:
 def use_gemv(node: Node) -> Node | Declined:
     x, weights = node.inputs
     rows = product(node.shape[weights.rank - 2 : -1])
-    if weights.op is ops.CONSTANT or not dtypes.is_float(node.dtype):
+    if weights.op in (ops.CONSTANT, ops.DECODE) or not dtypes.is_float(node.dtype):
         return Declined("its right operand is packed when compiling, or is of integers")
     if not isinstance(rows, int) or not 0 < rows <= MAX_GEMV_ROWS:
         return Declined("it may have enough rows to repay the packing")
@@ -95,7 +115,10 @@ def _is_decoded(weights: Node) -> bool:
     behind = [weights]
     for node in behind:
         is_cheap = node.op.kind in ("view", "elementwise") and node.op is not ops.TRANSPOSE
-        if not (is_cheap or node.op is ops.CONSTANT) or len(behind) > MAX_DECODING_NODES:
+        if (
+            not (is_cheap or node.op in (ops.CONSTANT, ops.DECODE))
+            or len(behind) > MAX_DECODING_NODES
+        ):
             return False
         behind += node.inputs
     return True
@@ -107,4 +130,4 @@ def pad_short_rows(node: Node) -> Node | Declined:
     if last == (0, 0) or ops.is_channelwise(node) or not prove_below(x.shape[1], FEW_CHANNELS):
         return Declined("its rows aren't padded, or its taps are long enough")
     padded = ops.pad(x, [(0, 0)] * (node.rank - 1) + [last])
-    return node.op(padded, weights, **{**node.attrs, "pads": (*others, (0, 0))})
+    return node.with_inputs([padded, weights], pads=(*others, (0, 0)))

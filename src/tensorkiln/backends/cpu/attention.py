@@ -12,7 +12,7 @@ from tensorkiln.abi import THREADS
 from tensorkiln.backends.cpu.block_multiply import Left, Right, Sums, multiply
 from tensorkiln.backends.cpu.blocking import BLOCK_QUERIES, attention_blocks, attention_tasks
 from tensorkiln.backends.cpu.context import CpuContext
-from tensorkiln.backends.cpu.microkernels import Tiling
+from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import Total, sweep, sweep_widths, transpose
 from tensorkiln.backends.kernels import math
 from tensorkiln.backends.kernels.index_maps import split
@@ -24,7 +24,7 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, minimum, product, round_up
 
 def attention(k: CpuContext) -> Schedule:
     b, node = k.b, k.anchor
-    tiling = Tiling(node.dtype, k.target, node.dtype)
+    tiling = Tiling.plain(node.dtype, k.target)
     queries, keys, values = node.inputs[:3]
     *batch, length, depth = queries.shape
     kv_length, width = values.shape[-2:]

@@ -26,7 +26,6 @@ from tensorkiln.backends.cpu.bounds_checks import BoundsChecker
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.depthwise_fusion import fuse_conv_depthwise
 from tensorkiln.backends.cpu.driver import CpuDriver
-from tensorkiln.backends.cpu.operators import CONVS, MATMULS
 from tensorkiln.backends.cpu.thread_pool import worker_function
 from tensorkiln.backends.driver.driver import Driver
 from tensorkiln.backends.kernels.context import nothing, template_name
@@ -35,18 +34,19 @@ from tensorkiln.backends.kernels.kernel_cache import Launch
 from tensorkiln.backends.parallel_codegen import ParallelCodegen
 from tensorkiln.backends.scheduling.kv_cache import alias_kv_cache
 from tensorkiln.backends.scheduling.layout_assignment import LaidOut
+from tensorkiln.backends.scheduling.weight_narrowing import narrow_weights
 from tensorkiln.graph import FusedGraph, Group, Layout, Node
 from tensorkiln.targets import Target, wants_bounds_checks
 
 TEMPLATES: dict[str, Callable[[CpuContext], Schedule]] = {
-    **{op.name: gemm.matmul for op in MATMULS},
-    **{op.name: gemm.conv for op in CONVS},
     "argsort": heapsort.argsort,
     "attention": attention.attention,
+    "conv": gemm.conv,
     "depthwise": sliding_window.depthwise,
     "elementwise": elementwise.elementwise,
     "launch": simt.launch,
     "conv_depthwise": conv_depthwise.conv_depthwise,
+    "matmul": gemm.matmul,
     "nothing": nothing,
     "pool": sliding_window.pool,
     "reduce": reduce.reduce,
@@ -63,7 +63,11 @@ class CpuBackend(Backend):
         self.host, self._checker = target, BoundsChecker() if wants_bounds_checks() else None
 
     def passes(self) -> Sequence[Pass]:
-        return [partial(choose_algorithms, target=self.target)]
+        halves = ("bfloat16", "float16") if "f16c" in self.target.extensions else ("bfloat16",)
+        return [
+            partial(choose_algorithms, target=self.target),
+            partial(narrow_weights, elements=("int8", *halves)),
+        ]
 
     def operand_layouts(self, anchor: Node) -> Sequence[Layout]:
         return layouts.operand_layouts(anchor, self.target)

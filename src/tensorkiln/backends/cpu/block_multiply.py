@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 from tensorkiln import dtypes
 from tensorkiln.backends.cpu.blocking import RowTiles, sum_passes
-from tensorkiln.backends.cpu.microkernels import TILE_ROWS, UNROLL, Tiling
+from tensorkiln.backends.cpu.register_tiles import UNROLL, Tiling
 from tensorkiln.loops import Builder, Function, Value, pointer_to
 from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum
 from tensorkiln.targets import CACHE_LINE
 
 # A lone tile is bound by memory. It fetches this many bytes ahead in the panels that it is reading.
 STREAMING_LEAD = 512
+BLOCKS_AHEAD = 4  # in the scales
 
 
 class Left(NamedTuple):
@@ -36,6 +37,17 @@ class Right(NamedTuple):
     first: Value
     panel_stride: Dim
     panels: Dim
+    # Of weights in blocks: their scales and any zero points, each as [panel][tap][width].
+    parameters: tuple[Value, ...] = ()
+    parameter_stride: Dim = 0
+
+    @property
+    def words(self) -> tuple[Value | Dim, ...]:
+        more = (*self.parameters, self.parameter_stride) if self.parameters else ()
+        return self.first, self.panel_stride, self.panels, *more
+
+    def parameters_from(self, b: Builder, panel: Dim, offset: Dim = 0) -> tuple[Value, ...]:
+        return tuple(b.offset(x, panel * self.parameter_stride + offset) for x in self.parameters)
 
 
 class Sums(NamedTuple):
@@ -45,32 +57,34 @@ class Sums(NamedTuple):
 
 def multiply(b: Builder, tiling: Tiling, left: Left, right: Right, sums: Sums) -> None:
     """Set `sums[row][column]`, for every column of the panels."""
-    b.call(_block_function(tiling), *left, *right, *sums)
+    b.call(_block_function(tiling), *left, *right.words, *sums)
 
 
 def _parameters(b: Builder, tiling: Tiling) -> tuple[Left, Right, Sums]:
     size = b.size_parameter
     table = b.parameter("table", pointer_to(dtypes.int64))
     left = Left(table, size("rows"), size("taps"), size("depth"))
-    first = b.parameter("right", pointer_to(dtypes.carrier(tiling.stored)))
+    first = b.parameter("right", pointer_to(tiling.word))
     right = Right(first, size("panel_stride"), size("panels"))
+    if parameters := tuple(b.parameter("blocks", pointer_to(x)) for x in tiling.parameters):
+        right = right._replace(parameters=parameters, parameter_stride=size("parameter_stride"))
     return left, right, Sums(b.parameter("sums", pointer_to(tiling.dtype)), size("row_stride"))
 
 
 @cache
 def _block_function(tiling: Tiling) -> Function:
     b = Builder(f"multiply_block_{tiling.name}")
-    (table, rows, taps, depth), (right, panel_stride, panels), sums = _parameters(b, tiling)
+    (table, rows, taps, depth), weights, sums = _parameters(b, tiling)
+    (right, panel_stride, panels, *_), tallest = weights, tiling.microkernel.tile_rows
+    lines = depth // tiling.steps_per_line
     mode = b.swap_float_mode("flush")  # some processors take a hundred cycles over a subnormal
 
-    tiles = RowTiles.of(b.let, rows)
+    tiles = RowTiles.of(b.let, rows, tallest)
     at_once = b.index(tiling.panels_at_once())
-    for few in reversed(range(1, TILE_ROWS)):
+    for few in reversed(range(1, tallest)):
         at_once = b.select(b.index(rows) <= few, tiling.panels_at_once(few), at_once)
     # If all the panels stay in L1, a tile goes through them in one call, which short sums notice.
-    are_small = (
-        b.index(panels * panel_stride * tiling.stored.itemsize) <= tiling.target.l1_bytes // 2
-    )
+    are_small = b.index(panels * panel_stride * tiling.word.itemsize) <= tiling.target.l1_bytes // 2
     group = b.let("group", b.select(are_small, panels, at_once))
 
     is_alone = b.index(tiles.count) <= 1  # a lone tile has nothing to reuse, so takes one pass
@@ -84,9 +98,9 @@ def _block_function(tiling: Tiling) -> Function:
             tap_passes.piece(b.let, tap_pass),
             parts.piece(b.let, part),
         )
-        done = b.let("done", tap * tiling.lines_per_tap(depth) + skipped)
-        steps = b.let("steps", count * tiling.lines_per_tap(length))
-        is_last_pass = b.index(done + steps) >= taps * tiling.lines_per_tap(depth)
+        done = b.let("done", tap * lines + skipped)
+        steps = b.let("steps", count * (length // tiling.steps_per_line))
+        is_last_pass = b.index(done + steps) >= taps * lines
         after_pass = b.select(is_last_pass, panels * panel_stride, (done + steps) * tiling.width)
         with b.range(ceil_div(panels, group), name="group") as number:
             panel = b.let("panel", number * group)
@@ -94,15 +108,20 @@ def _block_function(tiling: Tiling) -> Function:
             upcoming = b.select(
                 b.below(panel + group, panels), here + group * panel_stride, after_pass
             )
-            upcoming = b.select(is_alone, here + STREAMING_LEAD // tiling.stored.itemsize, upcoming)
+            upcoming = b.select(is_alone, here + STREAMING_LEAD // tiling.word.itemsize, upcoming)
             ahead = b.address(b.offset(right, b.let("upcoming", upcoming)))
+            some = weights._replace(
+                first=b.offset(right, here),
+                panels=minimum(group, panels - panel),
+                parameters=weights.parameters_from(b, panel, tap * tiling.width),
+            )
             with b.range(tiles.count, name="tile") as tile:
                 row, height = tiles.piece(b.let, tile)
                 corner = b.offset(sums.first, row * sums.row_stride + panel * tiling.width)
                 b.call(
                     _tile_address(b, tiling, b.index(height)),
                     *Left(b.offset(table, tap * rows + row), rows, count, length),
-                    *Right(b.offset(right, here), panel_stride, minimum(group, panels - panel)),
+                    *some.words,
                     *Sums(corner, sums.row_stride),
                     *(skipped, done, ahead + tile * pace * steps, pace),
                 )
@@ -111,8 +130,8 @@ def _block_function(tiling: Tiling) -> Function:
 
 
 def _tile_address(b: Builder, tiling: Tiling, rows: Value) -> Value:
-    address = b.address_of(_tile_function(tiling, TILE_ROWS))
-    for few in range(1, TILE_ROWS):
+    address = b.address_of(_tile_function(tiling, tallest := tiling.microkernel.tile_rows))
+    for few in range(1, tallest):
         address = b.select(rows.equals(few), b.address_of(_tile_function(tiling, few)), address)
     return address
 
@@ -128,8 +147,8 @@ def _tile_function(tiling: Tiling, rows: int) -> Function:
     left, right, sums = _parameters(b, tiling)
     skipped, done = b.size_parameter("skipped"), b.size_parameter("done")
     ahead, pace = b.pointer(b.parameter("ahead"), dtypes.uint8), b.size_parameter("pace")
-    is_scaled = tiling.packing == "blocks"
-    lines = tiling.lines_per_tap(left.depth)
+    is_scaled = tiling.microkernel.is_blocked
+    lines = tiling.encoding.block // tiling.steps_per_line if is_scaled else left.depth
 
     def emit(first_panel: Dim, panels: int, unroll: int) -> None:
         tile = _Tile(b, tiling, rows, right, sums, first_panel, panels)
@@ -139,23 +158,26 @@ def _tile_function(tiling: Tiling, rows: int) -> Function:
             addresses = (b.load(left.table, tap * left.rows + row) for row in range(rows))
             runs = [b.offset(b.pointer(address, tiling.dtype), skipped) for address in addresses]
             if is_scaled:
-                tile.set_aside()
-            count = lines - is_scaled
-            with b.range(count // unroll, name="k") as k:
+                tile.start_block(tap)
+            with b.range(lines // unroll, name="k") as k:
                 for i in range(unroll):
                     tile.add_line(runs, unroll * k + i, tap * lines + unroll * k + i)
                     b.keep_order()  # or LLVM loads the next line early, and spills sums for it
                 # Tall tiles share the fetching with others, but short ones are alone.
-                covered = unroll * tiling.line_bytes // (2 if rows > TILE_ROWS // 2 else 1)
+                covered = (
+                    unroll
+                    * tiling.line_bytes
+                    // (2 if 2 * rows > tiling.microkernel.tile_rows else 1)
+                )
                 for panel in range(panels):
-                    start = panel * right.panel_stride * tiling.stored.itemsize
+                    start = panel * right.panel_stride * tiling.word.itemsize
                     for skip in range(0, covered, CACHE_LINE):
                         b.prefetch(ahead, start + (tap * lines + unroll * k) * pace + skip)
-            if count % unroll != 0:
-                with b.range(count, start=count // unroll * unroll, name="k") as k:
+            if lines % unroll != 0:
+                with b.range(lines, start=lines // unroll * unroll, name="k") as k:
                     tile.add_line(runs, k, tap * lines + k)
             if is_scaled:
-                tile.scale_and_rejoin(tap * lines + count)
+                tile.scale_and_rejoin(tap)
         tile.save()
 
     wide = tiling.panels_at_once(rows)
@@ -185,6 +207,9 @@ class _Tile:
         lanes, width = tiling.lanes, tiling.width
         starts = (b.offset(right.first, (first + n) * right.panel_stride) for n in range(panels))
         self.columns = [(start, n) for start in starts for n in range(0, width, lanes)]
+        blocks = (right.parameters_from(b, first + n) for n in range(panels))
+        self.parameters = [(starts, n) for starts in blocks for n in range(0, width, lanes)]
+        self.zeros: list[Value] = []
         self.homes = [
             b.offset(sums.first, row * sums.row_stride + first * width) for row in range(rows)
         ]
@@ -200,6 +225,18 @@ class _Tile:
     def _stored(self, column: int, line: Dim) -> Value:
         panel, first = self.columns[column]
         return self.b.load(panel, self.b.lanes(line * self.tiling.width + first, self.tiling.lanes))
+
+    def _parameter(self, which: int, column: int, tap: Dim) -> Value:
+        b, tiling, (starts, first) = self.b, self.tiling, self.parameters[column]
+        position = tap * tiling.width + first
+        if first == 0:
+            b.prefetch(starts[which], position + BLOCKS_AHEAD * tiling.width)
+        return b.convert(b.load(starts[which], b.lanes(position, tiling.lanes)), tiling.dtype)
+
+    def _weights(self, column: int, line: Dim, step: int) -> Value:
+        tiling, packed = self.tiling, self._stored(column, line)
+        weights = tiling.microkernel.widen(packed, step, tiling.encoding, tiling.dtype)
+        return weights - self.zeros[column] if self.zeros else weights
 
     def restore(self) -> None:
         for cell, total in self.totals.items():
@@ -219,16 +256,20 @@ class _Tile:
                 if row not in lefts:
                     lefts[row] = b.load(runs[row], position * tiling.steps_per_line + step)
                 if column not in rights:
-                    rights[column] = tiling.widen(b, self._stored(column, line), step)
-                total.set(tiling.multiply_add(b, lefts[row], rights[column], total.get()))
+                    rights[column] = self._weights(column, line, step)
+                total.set(tiling.microkernel.multiply_add(lefts[row], rights[column], total.get()))
 
-    def set_aside(self) -> None:
+    def start_block(self, tap: Dim) -> None:
         """A block is summed on its own, so that its scale is applied once."""
         self.save()
         for total in self.totals.values():
             total.set(0)
+        if len(self.tiling.parameters) > 1:
+            self.zeros = [self._parameter(1, column, tap) for column in range(len(self.columns))]
 
-    def scale_and_rejoin(self, line: Dim) -> None:
-        for (row, column), total in self.totals.items():
-            scale = self.b.bitcast(self._stored(column, line), self.tiling.dtype)
-            total.set(self.b.fma(total.get(), scale, self.b.load(*self._home(row, column))))
+    def scale_and_rejoin(self, tap: Dim) -> None:
+        for column in range(len(self.columns)):
+            scale = self._parameter(0, column, tap)
+            for row in range(len(self.homes)):
+                total = self.totals[row, column]
+                total.set(self.b.fma(total.get(), scale, self.b.load(*self._home(row, column))))

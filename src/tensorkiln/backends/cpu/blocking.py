@@ -7,8 +7,9 @@ kernels, at every size and for every processor.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorkiln.backends.cpu.microkernels import TILE_ROWS, UNROLL, Tiling
+from tensorkiln.backends.cpu.microkernels import TILE_ROWS
 from tensorkiln.backends.cpu.partitions import Let, Partition, Piece, evened
+from tensorkiln.backends.cpu.register_tiles import UNROLL, Tiling
 from tensorkiln.symbolic import Dim, ceil_div, hint, maximum, minimum, round_up
 
 # A block's rows are read again for each block of columns, so that has many, and several tiles.
@@ -60,7 +61,7 @@ def matmul_blocks(
 def _max_block_rows(tiling: Tiling, taps: int, depth: int, columns: int) -> int:
     """A pass over the rows must fit in half of L2. Short sums should also still be in L1 after."""
     target, size = tiling.target, tiling.dtype.itemsize
-    distinct = depth * (taps if tiling.packing == "blocks" else min(taps, 3))  # windows overlap
+    distinct = depth * (taps if tiling.microkernel.is_blocked else min(taps, 3))  # windows overlap
     left_fits = target.l2_bytes // 2 // (size * max(min(distinct, tiling.pass_depth), 1))
     # The longer the sums, the less it costs to fetch them back from L2.
     sum_bytes = min(max(256 * depth * taps, target.l1_bytes // 2), 2 * target.l1_bytes)
@@ -104,8 +105,8 @@ class RowTiles:
     taller: Dim  # how many come first with a row more
 
     @staticmethod
-    def of(let: Let, rows: Dim) -> "RowTiles":
-        count = let("tiles", ceil_div(rows, TILE_ROWS))
+    def of(let: Let, rows: Dim, tallest: int) -> "RowTiles":
+        count = let("tiles", ceil_div(rows, tallest))
         divisor = maximum(count, 1)
         return RowTiles(count, let("short", rows // divisor), let("taller", rows % divisor))
 

@@ -10,7 +10,8 @@ from tensorkiln.backends.cpu.block_multiply import Sums
 from tensorkiln.backends.cpu.blocking import band_channels, band_rows
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.gemm import conv_product, multiply_block
-from tensorkiln.backends.cpu.microkernels import TILE_ROWS, Tiling
+from tensorkiln.backends.cpu.microkernels import TILE_ROWS
+from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import sweep
 from tensorkiln.backends.cpu.sliding_window import Source, slide, tile_pixels, weighted
 from tensorkiln.backends.cpu.window_padding import filled_run
@@ -33,7 +34,7 @@ def conv_depthwise(k: CpuContext) -> Schedule:
     (x, weights, taps, *extras), attrs = node.inputs, dict(node.attrs)
     first, between = ops.CONV(x, weights, **dict(attrs.pop("first"))), attrs.pop("between")
     window, p = ops.window_of(ops.CONV(first, taps, **attrs)), conv_product(k, first)
-    tiling = Tiling(node.dtype, k.target, k.stored(weights))
+    tiling = Tiling.of(first, k.target)
     (images, channels, height, width), (*_, rows, columns) = node.shape, first.shape
 
     chunks, stride, extent = band_channels(tiling, channels), window.strides[0], window.extents[0]

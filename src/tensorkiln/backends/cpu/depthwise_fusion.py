@@ -5,7 +5,7 @@ from dataclasses import replace
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.cpu.operators import CONV_DEPTHWISE
 from tensorkiln.backends.scheduling.layout_assignment import LaidOut
-from tensorkiln.graph import Graph, Node
+from tensorkiln.graph import Graph, Node, rebuild
 from tensorkiln.passes.elementwise_chains import Chain, as_region, chain_from
 from tensorkiln.symbolic import hint, product
 from tensorkiln.targets import Target
@@ -17,15 +17,18 @@ def fuse_conv_depthwise(laid_out: LaidOut, target: Target) -> LaidOut:
     if not links:
         return laid_out
     new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        if link := links.get(node):
-            extras = list(dict.fromkeys(link.extras))
-            operands = (new[x] for x in (*link.start.inputs, node.inputs[1], *extras))
-            first, between = tuple(link.start.attrs.items()), as_region(link, extras)
-            new[node] = CONV_DEPTHWISE(*operands, first=first, between=between, **node.attrs)
-            new[node].origin = node.origin
-        else:
-            new[node] = node.with_inputs([new[x] for x in node.inputs])
+
+    def fused(node: Node, operands: list[Node]) -> Node:
+        if (link := links.get(node)) is None:
+            return node.with_inputs(operands)
+        extras = list(dict.fromkeys(link.extras))
+        operands = [new[x] for x in (*link.start.inputs, node.inputs[1], *extras)]
+        first, between = tuple(link.start.attrs.items()), as_region(link, extras)
+        result = CONV_DEPTHWISE(*operands, first=first, between=between, **node.attrs)
+        result.add_origins([node, link.start, *link.links])
+        return result
+
+    rebuild(graph.nodes, fused, new)
     return replace(
         laid_out,
         graph=graph.with_nodes(new),

@@ -9,33 +9,28 @@ from dataclasses import dataclass
 
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import THREADS
-from tensorkiln.backends.cpu import operators
 from tensorkiln.backends.cpu.block_multiply import Left, Right, Sums, multiply
 from tensorkiln.backends.cpu.blocking import matmul_blocks
 from tensorkiln.backends.cpu.context import CpuContext
-from tensorkiln.backends.cpu.microkernels import Packing, Tiling
-from tensorkiln.backends.cpu.operators import BLOCK, BLOCK_MATMUL, BLOCK_WORDS
+from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import sweep
 from tensorkiln.backends.cpu.window_padding import filled_run, tap_address
 from tensorkiln.backends.kernels.index_maps import split
 from tensorkiln.backends.kernels.kernel import Schedule
-from tensorkiln.graph import Node, Op, unflatten
+from tensorkiln.graph import Node, unflatten
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, product
 
 # Roughly, in multiply-adds: bringing a weight in from afar, and finishing a sum.
 FETCH_COST, FINISH_COST = 3, 8
 
-PACKINGS: dict[Op, Packing] = {
-    **dict.fromkeys((operators.PAIRED_MATMUL, operators.PAIRED_CONV), "pairs"),
-    **dict.fromkeys((operators.QUAD_MATMUL, operators.QUAD_CONV), "quads"),
-    BLOCK_MATMUL: "blocks",
-}
-
 
 @dataclass(frozen=True)
 class Product:
-    """A batch of (rows, taps * depth) by (taps * depth, columns) products, and where they lie."""
+    """A batch of (rows, taps * depth) by (taps * depth, columns) products, and where they lie.
+
+    `depth` counts words of the left operand, each of which may hold several narrow elements.
+    """
 
     batch: Shape
     rows: Dim
@@ -43,7 +38,7 @@ class Product:
     taps: int
     depth: Dim
     left: Callable[[Shape, Dim, Dim], Value]  # the address of a batch's row's tap
-    right: Callable[[Shape], Value]  # a pointer to a batch's panels
+    right: Node  # its first axes are the batch's
     index: Callable[[Shape, Dim, Dim], Sequence[Dim]]  # the anchor's, for a batch, row and column
 
 
@@ -52,9 +47,9 @@ def matmul(k: CpuContext) -> Schedule:
     left, right = node.inputs
     batch = right.shape[:-2]
     row_shape = node.shape[len(batch) : -1]  # one right matrix serves all of these
-    taps, depth = 1, right.shape[-2]
-    if node.op is BLOCK_MATMUL:
-        taps, depth = hint(depth) // BLOCK_WORDS, BLOCK
+    taps, depth, tiling = 1, right.shape[-2], Tiling.of(node, k.target)
+    if block := tiling.encoding.block:
+        taps, depth = hint(depth) // block, block
 
     def index(item: Shape, row: Dim, column: Dim) -> Shape:
         return (*item, *unflatten(row, row_shape), column)
@@ -62,11 +57,8 @@ def matmul(k: CpuContext) -> Schedule:
     def row_address(item: Shape, row: Dim, tap: Dim) -> Value:
         return k.b.address(k.locate(left, index(item, row, tap * depth)))
 
-    def panels(item: Shape) -> Value:
-        return k.locate(right, (*item, 0, 0))
-
-    sizes = product(row_shape), node.shape[-1], taps, depth
-    return _multiply(k, Product(batch, *sizes, row_address, panels, index))
+    sizes = product(row_shape), node.shape[-1], taps, depth // tiling.terms_per_step
+    return _multiply(k, Product(batch, *sizes, row_address, right, index))
 
 
 def conv(k: CpuContext) -> Schedule:
@@ -77,6 +69,7 @@ def conv_product(k: CpuContext, node: Node) -> Product:
     x, weights = node.inputs
     window = ops.window_of(node)
     groups, outputs, inputs = weights.shape[:3]
+    inputs //= Tiling.of(node, k.target).terms_per_step
     pixels = (node.shape[0], *node.shape[2:])
     taps, depth = window.sizes, inputs
     if groups == 1 and window.pads[-1] == (0, 0) and window.dilations[-1] == 1:
@@ -93,16 +86,13 @@ def conv_product(k: CpuContext, node: Node) -> Product:
         source = window.source(position, unflatten(tap, taps))
         return tap_address(k, x, (image, group[0] * (x.shape[1] // groups), *source), padded, zeros)
 
-    def panels(group: Shape) -> Value:
-        return k.locate(weights, (group[0], *[0] * (weights.rank - 1)))
-
     sizes = product(pixels), outputs, hint(product(taps)), depth
-    return Product((groups,), *sizes, run_address, panels, index)
+    return Product((groups,), *sizes, run_address, weights, index)
 
 
 def _multiply(k: CpuContext, p: Product) -> Schedule:
     b, node = k.b, k.anchor
-    tiling = Tiling(node.dtype, k.target, k.stored(node.inputs[1]), PACKINGS.get(node.op, "plain"))
+    tiling = Tiling.of(node, k.target)
     blocks = matmul_blocks(tiling, product(p.batch), p.rows, p.columns, p.taps, p.depth, THREADS)
     grid = (*p.batch, blocks.rows.count, blocks.columns.count)
     *batch, row_block, column_block = split(b, k.task, grid)
@@ -125,7 +115,7 @@ def _multiply(k: CpuContext, p: Product) -> Schedule:
 
     columns, length = product(p.batch) * p.columns, p.taps * p.depth
     cost = columns * (p.rows + FETCH_COST) * (length + FINISH_COST) // tiling.lanes
-    flops = columns * p.rows * length * {"pairs": 4, "quads": 8}.get(tiling.packing, 2)
+    flops = columns * p.rows * length * 2 * tiling.terms_per_step
     return Schedule(product(grid), cost, flops)
 
 
@@ -143,7 +133,14 @@ def multiply_block(
     table = k.scratch(dtypes.int64, p.taps * most)
     with b.range(count, name="row") as row, b.range(p.taps, name="tap") as tap:
         b.store(table, tap * count + row, p.left(item, first + row, tap))
-    panel_stride = p.taps * tiling.lines_per_tap(p.depth) * tiling.width
-    first_panel = b.offset(p.right(item), start // tiling.width * panel_stride)
-    right = Right(first_panel, panel_stride, ceil_div(stop - start, tiling.width))
+    corner = (*item, *[0] * (p.right.rank - len(item)))
+    codes, *parameters = p.right.inputs if p.right.op is ops.DECODE else [p.right]
+    panel, panel_stride = (
+        start // tiling.width,
+        p.taps * (p.depth // tiling.steps_per_line) * tiling.width,
+    )
+    first_panel = b.offset(b.pointer(k.locate(codes, corner), tiling.word), panel * panel_stride)
+    stride = p.taps * tiling.width
+    blocks = tuple(b.offset(k.locate(x, corner), panel * stride) for x in parameters)
+    right = Right(first_panel, panel_stride, ceil_div(stop - start, tiling.width), blocks, stride)
     multiply(b, tiling, Left(table, count, p.taps, p.depth), right, sums)

@@ -1,104 +1,128 @@
-"""The shape of a register tile, and how its operands are multiplied."""
+"""The table of ways to multiply a register tile. A new instruction is one more record here.
 
+A record says which dtypes it takes, how its weights are packed, what the processor must have, and
+how to emit one step. Choosing it, laying its weights out and tiling around it all follow from that.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
-
-import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.backends.cpu.operators import BLOCK, BLOCK_WORDS, NIBBLES
+from tensorkiln.backends.kernels.decoding import level_of, widened
 from tensorkiln.dtypes import DType
-from tensorkiln.loops import Builder, Value
-from tensorkiln.symbolic import Dim
+from tensorkiln.loops import Value
+from tensorkiln.ops import Encoding
 from tensorkiln.targets import Target
 
 # Six rows of two vectors fill 12 of 16 registers. More rows would need more address registers than
 # x86-64 has, so machines with 32 vector registers take more panels instead.
 TILE_ROWS = 6
-MAX_TILE_PANELS = 4
-MAX_BYTES_A_STEP_FROM_L2 = 128
-UNROLL = 4
 
-CODES = (*range(8), *range(-8, 0))  # what each pattern of four bits stands for
+# Takes a vector of packed weights, a step within it, their encoding and the sums' dtype.
+Widen = Callable[[Value, int, Encoding, DType], Value]
+# Takes the left operand's word, a vector of widened weights and a vector of sums.
+MultiplyAdd = Callable[[Value, Value, Value], Value]
 
-Packing = Literal["plain", "pairs", "quads", "blocks"]
+
+def _convert(packed: Value, _: int, encoding: Encoding, dtype: DType) -> Value:
+    return widened(packed, encoding.element, dtype)
+
+
+def _unpack(packed: Value, step: int, encoding: Encoding, _: DType) -> Value:
+    return level_of(packed, step * encoding.bits, encoding)
+
+
+def _look_up(packed: Value, step: int, encoding: Encoding, dtype: DType) -> Value:
+    """A permute of 16 lanes takes a step less than converting, and serves any table."""
+    b = packed.builder
+    return b.look_up(b.constant(encoding.levels, dtype, packed.lanes), packed >> 4 * step)
+
+
+def _split_into(dtype: DType) -> Widen:
+    def split(packed: Value, _: int, encoding: Encoding, __: DType) -> Value:
+        return packed.builder.convert(packed.builder.bitcast(packed, encoding.stored), dtype)
+
+    return split
+
+
+def _fma(left: Value, right: Value, total: Value) -> Value:
+    return total.builder.fma(left, right, total)
+
+
+def _dot_pairs(left: Value, right: Value, total: Value) -> Value:
+    b = total.builder
+    return total + b.dot_pairs(b.bitcast(b.splat(left, total.lanes), dtypes.int16), right)
+
+
+def _dot_quads(dtype: DType) -> MultiplyAdd:
+    def dot(left: Value, right: Value, total: Value) -> Value:
+        b = total.builder
+        return b.dot_quads(total, b.bitcast(b.splat(left, total.lanes), dtype), right)
+
+    return dot
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """Sums have `dtype`. The right operand is `stored` in it, or in one that widens exactly.
+class Microkernel:
+    """Dtypes go by name. Each lane of packed weights holds `group` neighbours along the sum.
 
-    With the packing "pairs", each element of either operand holds two integers of half its width,
-    and with "quads", four bytes.
-    With "blocks", each tap of the right operand is a block of 4-bit codes followed by its scales.
+    If `left` is narrower than the accumulator, one step multiplies a whole group. Otherwise a step
+    takes one weight of it.
     """
 
-    dtype: DType
-    target: Target
-    stored: DType
-    packing: Packing = "plain"
+    name: str
+    left: str
+    weights: tuple[str, ...]
+    accumulator: str
+    widen: Widen = _convert
+    multiply_add: MultiplyAdd = _fma
+    group: int = 1
+    feature: str = ""  # one of `Target.extensions`
+    is_blocked: bool = False  # each block is summed on its own, and then scaled
+    takes_tables: bool = False
+    tile_rows: int = TILE_ROWS
 
-    @property
-    def name(self) -> str:
-        narrow = "" if self.stored == self.dtype else f"_by_{self.stored}"
-        return f"{self.dtype}{narrow}" + ("" if self.packing == "plain" else f"_{self.packing}")
+    def runs_on(self, target: Target) -> bool:
+        return not self.feature or self.feature in target.extensions
 
-    @property
-    def lanes(self) -> int:
-        return self.target.lanes(self.dtype)
 
-    @property
-    def width(self) -> int:
-        return self.target.panel_width(self.dtype)
+def _dot(
+    name: str, left: DType, weights: tuple[str, ...], step: MultiplyAdd, feature: str = ""
+) -> Microkernel:
+    split = _split_into(dtypes.int8 if left.itemsize == 1 else left)
+    return Microkernel(name, left.name, weights, "int32", split, step, 4 // left.itemsize, feature)
 
-    @property
-    def line_bytes(self) -> int:
-        """The size of one line of a panel."""
-        return self.width * self.stored.itemsize
 
-    @property
-    def steps_per_line(self) -> int:
-        return NIBBLES if self.packing == "blocks" else 1
+def _blocks(bits: int, widen: Widen = _unpack, feature: str = "") -> Microkernel:
+    elements, takes_tables = (f"int{bits}", f"uint{bits}"), widen is _look_up
+    kinds = "float32", elements, "float32"
+    return Microkernel("blocks", *kinds, widen, _fma, 32 // bits, feature, True, takes_tables)
 
-    def lines_per_tap(self, depth: Dim) -> Dim:
-        return BLOCK_WORDS if self.packing == "blocks" else depth
 
-    def panels_at_once(self, rows: int = TILE_ROWS) -> int:
-        """As many as let the sums fill three quarters of the registers, as a power of two."""
-        fitting = self.target.vector_registers * 3 // 4 // (rows * self.width // self.lanes)
-        return min(1 << fitting.bit_length() - 1, MAX_TILE_PANELS)
+# The first that suits is taken.
+MICROKERNELS = (
+    _dot("vpdpbusd", dtypes.uint8, ("int8",), _dot_quads(dtypes.uint8), feature="vnni"),
+    _dot("sdot", dtypes.int8, ("int8",), _dot_quads(dtypes.int8), feature="dotprod"),
+    _dot("pmaddwd", dtypes.int16, ("int8", "int16"), _dot_pairs),
+    _blocks(4, _look_up, feature="permute16"),
+    *map(_blocks, (2, 4, 8)),
+    Microkernel("widening", "float32", ("int8", "uint8", "int16", "bfloat16"), "float32"),
+    Microkernel("widening", "float32", ("float16",), "float32", feature="f16c"),
+    *(Microkernel("fma", x.name, (x.name,), x.name) for x in dtypes.NATIVE),
+)
 
-    @property
-    def pass_depth(self) -> int:
-        """How much of a long sum is done in one pass. A tile's panels then fill an eighth of L2.
 
-        If they are read too fast for L2, they fill two thirds of L1 instead.
-        """
-        step = self.panels_at_once() * self.width * self.dtype.itemsize
-        is_hungry = step > MAX_BYTES_A_STEP_FROM_L2
-        room = self.target.l1_bytes * 2 // 3 if is_hungry else self.target.l2_bytes // 8
-        return max(room // step, BLOCK if self.packing == "blocks" else 1)  # a block is never cut
-
-    def widen(self, b: Builder, stored: Value, step: int) -> Value:
-        """What a vector of the right operand holds for one of its line's steps."""
-        if self.packing == "blocks" and self.lanes == len(CODES):  # a step less than converting
-            table = b.convert(b.constant(CODES, dtypes.int32, self.lanes), self.dtype)
-            return b.look_up(table, stored >> 4 * step)
-        if self.packing == "blocks":
-            return b.convert(stored << 28 - 4 * step >> 28, self.dtype)
-        if self.packing == "pairs":
-            halves = dtypes.int16 if self.stored == dtypes.int32 else dtypes.int8
-            return b.convert(b.bitcast(stored, halves), dtypes.int16)
-        if self.packing == "quads":
-            return b.bitcast(stored, dtypes.int8)
-        if self.stored.name == "bfloat16":  # it is the upper half of a float32
-            return b.bitcast(b.convert(stored, dtypes.uint32) << 16, self.dtype)
-        return b.convert(b.bitcast(stored, self.stored), self.dtype)
-
-    def multiply_add(self, b: Builder, left: Value, right: Value, total: Value) -> Value:
-        if self.packing == "pairs":
-            return total + b.dot_pairs(b.bitcast(b.splat(left, self.lanes), dtypes.int16), right)
-        if self.packing == "quads":
-            factors = b.bitcast(b.splat(left, self.lanes), np.dtype(self.target.byte_factor))
-            return b.dot_quads(total, factors, right)
-        return b.fma(left, right, total)
+def find_microkernel(
+    target: Target, left: DType, encoding: Encoding, accumulator: DType
+) -> Microkernel | None:
+    for each in MICROKERNELS:
+        if (
+            (each.left, each.accumulator) == (left.name, accumulator.name)
+            and encoding.element in each.weights
+            and each.is_blocked == bool(encoding.block)
+            and encoding.block % each.group == 0
+            and (each.takes_tables or not encoding.table)
+            and each.runs_on(target)
+        ):
+            return each
+    return None

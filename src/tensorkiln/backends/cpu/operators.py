@@ -1,4 +1,4 @@
-"""Forms of matmul and convolution that suit processors. They never appear in a portable graph."""
+"""Other algorithms for matmul and convolution. They never appear in a portable graph."""
 
 from fractions import Fraction
 from functools import cache
@@ -6,50 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln import dtypes
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Op, Region, Type
 from tensorkiln.ops.contractions import MATMUL
 from tensorkiln.ops.convolution import CONV, Window
 from tensorkiln.ops.evaluation import evaluate_region
 from tensorkiln.ops.movement import PAD, Padding
 from tensorkiln.ops.type_rules import Inferred, check
-from tensorkiln.symbolic import Shape
-
-
-def in_words(values: Array, axis: int, word: DType = dtypes.int32) -> Array:
-    """As many neighbours along `axis` as fill each word."""
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(values, axis, -1)).view(word), -1, axis)
-
-
-def pair_up(weights: Array, axis: int) -> Array:
-    """Each two neighbours along `axis` in one int16 if they fit in it, or else in one int32."""
-    if np.array_equal(weights, narrow := weights.astype(np.int8)):
-        return in_words(narrow, axis, dtypes.int16)
-    return in_words(weights.astype(np.int16), axis)
-
-
-def _grouped(name: str, op: Op, axis: int, count: int) -> Op:
-    """`op` in int32, with `count` narrow weights along the summed axis in each word."""
-
-    def as_int32(node: Node, shape: Shape) -> Node:
-        return Node(node.op, (), {}, dtypes.int32, shape)
-
-    def infer(x: Node, words: Node, **attrs: Any) -> Inferred:
-        check(count * x.dtype.itemsize == 4, f"{count} of {x.dtype} don't fill a word")
-        shape = list(words.shape)
-        shape[axis] *= count
-        return op.infer(as_int32(x, x.shape), as_int32(words, tuple(shape)), **attrs)
-
-    def evaluate(x: Array, words: Array, **attrs: Any) -> Any:
-        weights = in_words(words, axis, np.dtype(f"i{words.itemsize // count}"))
-        return op.evaluate(x.astype(np.int32), weights.astype(np.int32), **attrs)
-
-    return Op(f"{name}_{op.name}", op.kind, infer, evaluate)
-
-
-PAIRED_MATMUL, PAIRED_CONV = _grouped("paired", MATMUL, -2, 2), _grouped("paired", CONV, 2, 2)
-QUAD_MATMUL, QUAD_CONV = _grouped("quad", MATMUL, -2, 4), _grouped("quad", CONV, 2, 4)
 
 
 def _infer_gemv(x: Node, y: Node, *, transposed: bool, fused: bool) -> Inferred:
@@ -63,37 +26,6 @@ def _evaluate_gemv(x: Array, y: Array, *, transposed: bool, fused: bool) -> Any:
 
 GEMV = Op("gemv", "product", _infer_gemv, _evaluate_gemv)
 """A matmul of few rows, whose right operand isn't packed. If `fused`, it isn't even stored."""
-
-
-BLOCK = 32  # weights along the summed axis that share a scale
-NIBBLES = 8  # in a word
-BLOCK_WORDS = BLOCK // NIBBLES + 1
-
-
-def block_words(codes: Array, scales: Array) -> Array:
-    """For each block of (BLOCK, columns) 4-bit codes, its words of nibbles and then its scales."""
-    blocks, _, columns = codes.shape
-    words = np.zeros((blocks, BLOCK_WORDS, columns), np.uint32)
-    for n in range(NIBBLES):
-        words[:, :-1] |= (codes[:, n::NIBBLES].view(np.uint8) & 15).astype(np.uint32) << 4 * n
-    words[:, -1:] = np.ascontiguousarray(scales).view(np.uint32)
-    return words.view(np.int32).reshape(blocks * BLOCK_WORDS, columns)
-
-
-def _infer_block_matmul(x: Node, words: Node) -> Inferred:
-    shape = (words.shape[0] // BLOCK_WORDS * BLOCK, words.shape[1])
-    return MATMUL.infer(x, Node(words.op, (), {}, dtypes.float32, shape))
-
-
-def _evaluate_block_matmul(x: Array, words: Array) -> Any:
-    blocks = words.reshape(-1, BLOCK_WORDS, 1, words.shape[1])
-    codes = blocks[:, :-1] << np.arange(28, -1, -4, dtype=np.int32)[:, None] >> 28
-    weights = codes * np.ascontiguousarray(blocks[:, -1:]).view(np.float32)
-    return MATMUL.evaluate(x, weights.reshape(-1, words.shape[1]))
-
-
-BLOCK_MATMUL = Op("block_matmul", "product", _infer_block_matmul, _evaluate_block_matmul)
-"""A matmul by 4-bit weights, as `block_words` holds them."""
 
 
 class Transforms(NamedTuple):
@@ -188,6 +120,3 @@ def _evaluate_fed(
 
 CONV_DEPTHWISE = Op("conv_depthwise", "window", _infer_fed, _evaluate_fed)
 """`depthwise(between(conv(x, weights), *extras), taps)`. `first` has the inner one's attributes."""
-
-MATMULS = (MATMUL, PAIRED_MATMUL, QUAD_MATMUL, BLOCK_MATMUL, GEMV)
-CONVS = (CONV, PAIRED_CONV, QUAD_CONV)

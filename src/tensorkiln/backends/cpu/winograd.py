@@ -11,8 +11,8 @@ from tensorkiln.abi import THREADS
 from tensorkiln.backends.cpu.block_multiply import Left, Right, Sums, multiply
 from tensorkiln.backends.cpu.blocking import winograd_blocks
 from tensorkiln.backends.cpu.context import CpuContext
-from tensorkiln.backends.cpu.microkernels import Tiling
 from tensorkiln.backends.cpu.operators import winograd_transforms, winograd_window
+from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import VectorStep, sweep
 from tensorkiln.backends.cpu.window_padding import filled_run, tap_address
 from tensorkiln.backends.kernels.index_maps import split
@@ -47,7 +47,7 @@ class _Block:
     def __init__(self, k: CpuContext) -> None:
         node = k.anchor
         self.k, self.b, self.tile = k, k.b, node.attrs["tile"]
-        self.tiling = tiling = Tiling(node.dtype, k.target, node.dtype)
+        self.tiling = tiling = Tiling.plain(node.dtype, k.target)
         self.transforms = winograd_transforms(self.tile)
         self.span = len(self.transforms.inputs)
         chunks, points, self.inputs, self.chunk = map(hint, node.inputs[1].shape)

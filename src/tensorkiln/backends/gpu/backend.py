@@ -13,6 +13,7 @@ from tensorkiln.backends.kernels.context import nothing, template_name
 from tensorkiln.backends.kernels.kernel import Kernel, Schedule
 from tensorkiln.backends.kernels.kernel_cache import Launch
 from tensorkiln.backends.parallel_codegen import ParallelCodegen
+from tensorkiln.backends.scheduling.weight_narrowing import narrow_weights
 from tensorkiln.graph import FusedGraph, Graph, Group, Layout, Node
 from tensorkiln.runtime import system
 from tensorkiln.targets import NEON, SSE, Target
@@ -40,7 +41,7 @@ class GpuBackend(Backend):
         self.host = NEON if system.architecture() == NEON.architecture else SSE
 
     def passes(self) -> Sequence[Pass]:
-        return []
+        return [narrow_weights]
 
     def operand_layouts(self, anchor: Node) -> Sequence[Layout]:
         if anchor.op is ops.MATMUL:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import WorkspaceHeader
+from tensorkiln.backends.kernels.decoding import level_of, widened
 from tensorkiln.backends.kernels.index_maps import Index, source_index
 from tensorkiln.backends.kernels.scalar_functions import SCALARS
 from tensorkiln.graph import Layout, Node, Region, flatten
@@ -78,6 +79,25 @@ class Elements:
         for number, other in enumerate(others, 1):
             result = self.b.select(position.equals(number), other, result)
         return self.b.convert(result, node.dtype)
+
+    def _decode(self, node: Node, index: Index) -> Value:
+        b, (codes, *parameters), encoding = self.b, node.inputs, node.attrs["encoding"]
+        if not encoding.block:
+            stored = self.buffers[codes].layout.dtype if codes in self.buffers else None
+            value = widened(self.at(codes, index), (stored or codes.dtype).name, node.dtype)
+            for scales in parameters:
+                sizes = zip(index, scales.shape, strict=True)
+                value *= self.at(scales, tuple(0 if size == 1 else i for i, size in sizes))
+            return value
+        axis, count = encoding.axis, encoding.codes_per_byte
+        byte = b.convert(
+            self.at(codes, ops.with_size(index, axis, index[axis] // count)), dtypes.int32
+        )
+        shift = b.convert(b.index(index[axis] % count * encoding.bits), dtypes.int32)
+        block = ops.with_size(index, axis, index[axis] // encoding.block)
+        scale, *zeros = (b.convert(self.at(x, block), node.dtype) for x in parameters)
+        value = level_of(byte, shift, encoding)
+        return (value - zeros[0] if zeros else value) * scale
 
     def _gather(self, node: Node, index: Index) -> Value:
         return self.at(node.inputs[0], self.picked(node, node.inputs[1:], index))
@@ -158,6 +178,7 @@ _READERS: dict[object, Callable[[Elements, Node, Index], Value]] = {
     ops.CONSTANT: Elements._constant,
     ops.IOTA: Elements._iota,
     ops.DIMS: Elements._dims,
+    ops.DECODE: Elements._decode,
     ops.GATHER: Elements._gather,
     ops.PAD: Elements._pad,
     ops.CONCAT: Elements._concat,

@@ -141,6 +141,8 @@ def _joins(node: Node, uses: set[_Use], depth: int) -> bool:
     """Whether the node is computed inside the groups that use it."""
     if not node.inputs:
         return node.op is not ops.INPUT and (node.op is not ops.CONSTANT or node.size == 1)
+    if node.op is ops.DECODE:
+        return True
     if node.op.kind == "view":
         return depth < 2 * DEEPEST_GROUP and len(uses) <= MAX_USES_OF_A_VIEW
     if len(uses) != 1 or depth >= DEEPEST_GROUP:

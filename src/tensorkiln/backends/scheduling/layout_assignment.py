@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from tensorkiln import ops
 from tensorkiln.abi import Append
 from tensorkiln.backends.scheduling.axis_orders import is_alias, order_before
-from tensorkiln.graph import Graph, Layout, Node, topological
+from tensorkiln.graph import Graph, Layout, Node, rebuild, topological
+from tensorkiln.graph.layout import Panels
 from tensorkiln.symbolic import Dim
 
 OperandLayouts = Callable[[Node], Sequence[Layout]]
@@ -34,12 +35,19 @@ class LaidOut:
 def assign_layouts(graph: Graph, wanted: OperandLayouts, *, in_place: bool = False) -> LaidOut:
     """`in_place` prepares scatters to write over inputs."""
     pins = _Pins()
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        operands = [new[x] for x in node.inputs]
+
+    def with_stored_operands(node: Node, operands: list[Node]) -> Node:
         if in_place and node.op is ops.SCATTER:
             operands = _settled_first(operands, node.attrs["axis"], pins)
-        new[node] = _with_stored_operands(node, operands, pins, wanted)
+        if node.op.kind in ("control", "update"):
+            return _with_row_major_operands(node, operands, pins)
+        for position, layout in enumerate(wanted(node) if node.op.is_anchor else ()):
+            is_encoded = position == 1 and operands[1].op is ops.DECODE
+            demand = pins.demand_codes if is_encoded else pins.demand
+            operands[position] = demand(operands[position], layout)
+        return node.with_inputs(operands)
+
+    new = rebuild(graph.nodes, with_stored_operands)
     addressed = frozenset(pins.layouts)
     outputs: dict[str, Node] = {}
     buffers: dict[str, Node] = {}
@@ -72,9 +80,16 @@ class _Pins:
             self._copies[node, layout] = copy
         return self._copies[node, layout]
 
+    def demand_codes(self, weights: Node, layout: Layout) -> Node:
+        """Encoded weights stay so in memory. Their scales lie as their codes do."""
+        (codes, *parameters), encoding = weights.inputs, weights.attrs["encoding"]
+        plain = replace(layout, panels=layout.panels and Panels(*layout.panels[:2]))
+        codes = self.demand(codes, replace(layout, dtype=encoding.stored))
+        return weights.op(codes, *(self.demand(x, plain) for x in parameters), **weights.attrs)
+
     def copy(self, node: Node, layout: Layout) -> Node:
         copy = ops.COPY(node)
-        copy.origin = node.origin
+        copy.origins = node.origins
         self.layouts[copy] = layout
         return copy
 
@@ -86,15 +101,6 @@ class _Pins:
             node, layout = node.inputs[0], Layout(order)
         wanted = Layout.row_major(node.rank) if node.op is ops.INPUT else layout
         return self.layouts.setdefault(node, wanted).agrees_with(layout, node.shape)
-
-
-def _with_stored_operands(
-    node: Node, operands: list[Node], pins: _Pins, wanted: OperandLayouts
-) -> Node:
-    if node.op.kind in ("control", "update"):
-        return _with_row_major_operands(node, operands, pins)
-    layouts = wanted(node) if node.op.is_anchor else ()
-    return node.with_inputs([*map(pins.demand, operands, layouts), *operands[len(layouts) :]])
 
 
 def _with_row_major_operands(node: Node, operands: list[Node], pins: _Pins) -> Node:

@@ -4,35 +4,49 @@ Many float32 files hold values that were trained in a 16-bit format, and a decod
 speed at which its weights can be read.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.formats.mapped_arrays import pieces_of
-from tensorkiln.graph import FusedGraph
-from tensorkiln.targets import Target
+from tensorkiln.graph import Graph, Node
+from tensorkiln.passes.rewriting import Declined, Rules, rewrite
+from tensorkiln.symbolic import hint
 
 # Smaller weights stay in the caches, and aren't worth another set of tile functions.
-MIN_ELEMENTS = 1 << 16
+MIN_NARROW_ELEMENTS = 1 << 16
 STRETCH = 1 << 14  # elements that are checked at a time, so that a misfit is found at once
 
 
-def narrow_weights(fused: FusedGraph, target: Target) -> FusedGraph:
-    # Every processor with fused multiply-add can also convert float16. These are names, because
-    # bfloat16's dtype takes long to import.
-    candidates = ["int8", "bfloat16", *["float16"] * target.fused_multiply_add]
-    layouts = dict(fused.layouts)
-    for anchor in (group.anchor for group in fused.groups):
-        if anchor and anchor.op in (ops.MATMUL, ops.CONV) and anchor.dtype == dtypes.float32:
-            weights = anchor.inputs[1]
-            if weights.op is ops.CONSTANT and layouts[weights].panels:
-                value = weights.attrs["value"]
-                fitting = (x for x in candidates if value.size >= MIN_ELEMENTS and _fits(value, x))
-                if name := next(fitting, None):
-                    layouts[weights] = replace(layouts[weights], dtype=dtypes.named(name))
-    return replace(fused, layouts=layouts)
+def narrow_weights(
+    graph: Graph, elements: Sequence[str] = ("int8", "bfloat16", "float16")
+) -> Graph:
+    """The first of `elements` that fits is taken. They are names, to spare importing bfloat16."""
+    rules = Rules()
+
+    @cache
+    def encoded(weights: Node) -> Node | None:
+        element = next((x for x in elements if _fits(weights.attrs["value"], x)), None)
+        if element is None:
+            return None
+        return ops.DECODE(weights, encoding=ops.Encoding(element), dtype=weights.dtype)
+
+    @rules(ops.MATMUL, ops.CONV)
+    def narrow(node: Node) -> Node | Declined:
+        x, weights = node.inputs
+        if weights.op is not ops.CONSTANT or weights.dtype != dtypes.float32:
+            return Declined("its weights are not a float32 constant")
+        if hint(weights.size) < MIN_NARROW_ELEMENTS or (
+            node.op is ops.CONV and ops.is_channelwise(node)
+        ):
+            return Declined("its weights are few")
+        narrow = encoded(weights)
+        return node.with_inputs([x, narrow]) if narrow else Declined("a weight would lose a bit")
+
+    return rewrite(graph, rules)
 
 
 def _fits(value: Array, dtype: str) -> bool:

@@ -42,7 +42,7 @@ def with_new_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> dict[Node
 
     def changed(node: Node) -> Node:
         bodies = {name: change(x) for name, x in node.attrs.items() if isinstance(x, Graph)}
-        return node.op(*node.inputs, **{**node.attrs, **bodies})
+        return node.with_inputs(node.inputs, **bodies)
 
     return {node: changed(node) for node in graph.nodes if bodies_of(node)}
 
@@ -83,10 +83,10 @@ def _table_of(node: Node) -> Weight | Declined:
 
 
 def _stored_floats(node: Node) -> Array | None:
-    """A constant's values, be they stored as float32 or as halves."""
-    if node.op is ops.CAST and node.inputs[0].dtype in dtypes.HALVES:
+    """A constant's values. Halves aren't widened, so that tied weights still share their memory."""
+    if node.op is ops.DECODE and node.inputs[0].dtype in dtypes.HALVES and len(node.inputs) == 1:
         node = node.inputs[0]
-    return node.attrs["value"] if node.op is ops.CONSTANT else None
+    return ops.known(node) if node.op in (ops.CONSTANT, ops.DECODE) else None
 
 
 def weight_bytes(graph: Graph) -> int:

@@ -1,11 +1,9 @@
-"""Spells each quantized product and look-up in primitives.
+"""Gives each product and look-up its encoded weights.
 
-Later passes recognise exactly these spellings, and give them kernels that read the narrow weights:
-
-    float16, bfloat16   matmul(x, cast(halves))
-    int8-weights        matmul(x, cast(codes)) * scales
-    int4-weights        matmul(x, reshape(cast(codes) * scales))
-    int8                cast(matmul(cast(counts, int32), cast(codes, int32))) * scales
+    float16, bfloat16   matmul(x, decode(halves))
+    int8-weights        matmul(x, decode(codes)) * scales
+    int4-weights        matmul(x, decode(codes, scales)), with a scale for each block
+    int8                cast(matmul(cast(counts, int32), decode(codes))) * scales
 
 A convolution is spelled like a matmul. A table's rows are gathered before they are widened.
 """
@@ -17,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorkiln import dtypes, ops
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import Array
 from tensorkiln.graph import Graph, Node
 from tensorkiln.passes.quantization.calibration import in_steps, safe_levels
 from tensorkiln.passes.quantization.candidates import Weight, find_weights, with_new_bodies
@@ -66,9 +64,7 @@ class _Quantizer:
                 return None
             return _look_up(node, halves) if node.op is ops.GATHER else _product(node, halves)
         if self._mode == "int4-weights" and self._suits_int4(weight):
-            codes, scales = self._once(weight, to_int4)
-            blocks = _widened(codes) * ops.constant(scales)
-            return node.with_inputs([node.inputs[0], ops.reshape(blocks, weight.values.shape)])
+            return node.with_inputs([node.inputs[0], self._once(weight, _in_int4_blocks)])
         codes, scales = self._int8(weight)
         if node.op is ops.GATHER:
             return _look_up(node, codes) * _look_up(node, scales)
@@ -93,18 +89,19 @@ class _Quantizer:
             limits = (safe_levels(codes, weights[node].axes) for node, (codes, _) in users.items())
             if steps := in_steps(x, self._peaks[x], limits):
                 for node, (codes, scales) in users.items():
-                    sums = node.with_inputs([steps.counts, _widened(codes, dtypes.int32)])
+                    sums = node.with_inputs([steps.counts, ops.decode(codes, dtype=dtypes.int32)])
                     factors = _by_channel(node, scales * np.float32(steps.size))
                     new[node] = ops.cast(sums, dtypes.float32) * factors
         return new
 
 
-def _widened(narrow: Array, dtype: DType = dtypes.float32) -> Node:
-    return ops.cast(ops.constant(narrow), dtype)
+def _in_int4_blocks(matrix: Array) -> Node:
+    codes, scales = to_int4(matrix)
+    return ops.decode_blocks(codes.reshape(matrix.shape), scales[:, 0], axis=0, block=BLOCK)
 
 
 def _product(node: Node, narrow: Array) -> Node:
-    return node.with_inputs([node.inputs[0], _widened(narrow)])
+    return node.with_inputs([node.inputs[0], ops.decode(narrow)])
 
 
 def _look_up(node: Node, columns: Array) -> Node:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from tensorkiln import dtypes, ops
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.casts import converted
 from tensorkiln.frontend.onnx.operators.common import along, as_scalar, like, repeat
@@ -11,6 +13,7 @@ from tensorkiln.frontend.onnx.operators.conv_pool import AutoPad, add_bias, conv
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.frontend.onnx.operators.widening import narrowed
 from tensorkiln.graph import Node
+from tensorkiln.ops.encodings import BLOCK_ELEMENTS, MIN_ENCODED_ELEMENTS
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import ceil_div
 
@@ -66,6 +69,9 @@ def centered(x: Node, zero_point: Node | None) -> Node:
     """The form in which the operands of an integer product are recognised."""
     check(_is_whole(x.dtype), f"quantized values can't be {x.dtype}")
     wide = ops.cast(x, dtypes.int32)
+    zeros = constant_of(zero_point) if zero_point else None
+    if zeros is not None and zeros.size == 1 and not zeros.astype(dtypes.int32).any():
+        return wide  # so that weights stay encoded
     return wide if zero_point is None else wide - like(x, ops.cast(zero_point, dtypes.int32))
 
 
@@ -137,6 +143,49 @@ def real_values(x: Node, scale: Node, zero_point: Node | None) -> Node:
     return steps * like(x, scale)
 
 
+def constant_of(x: Node, dtype: DType | None = None) -> Array | None:
+    """An operand's value, if it is a constant."""
+    value = ops.known(x) if x.op in (ops.CONSTANT, ops.DECODE) else None
+    return value if value is None or dtype is None else value.astype(dtype, copy=False)
+
+
+def _as_encoded(
+    x: Node, scale: Node, zero_point: Node | None, axis: int, block: int
+) -> Node | None:
+    """Constant weights keep their codes. Anything unusual is left to the general formula."""
+    codes, scales = constant_of(x), constant_of(scale, dtypes.float32)
+    zeros = constant_of(zero_point) if zero_point else np.zeros((), dtypes.int8)
+    if codes is None or scales is None or zeros is None or codes.size < MIN_ENCODED_ELEMENTS:
+        return None
+    if codes.dtype.name not in BLOCK_ELEMENTS or _native(scale).dtype != dtypes.float32:
+        return None
+    if zero_point and zero_point.dtype != x.dtype:
+        return None
+    zeros = zeros.astype(dtypes.uint8 if codes.dtype == dtypes.uint8 else dtypes.int8)
+    axis = 0 if scales.size == 1 else ops.normalize_axis(axis, x.rank)
+    if block > 0 and scales.size > 1:
+        blocks = ops.with_size(codes.shape, axis, codes.shape[axis] // block)
+        if (
+            codes.shape[axis] % block
+            or block % 4
+            or scales.shape != blocks
+            or zeros.shape not in ((), blocks)
+        ):
+            return None
+        return ops.decode_blocks(
+            codes, scales, np.broadcast_to(zeros, scales.shape), axis=axis, block=block
+        )
+    if not {scales.size, zeros.size} <= {1, codes.shape[axis]} or zeros.size > scales.size:
+        return None
+    scales, zeros = (
+        y.reshape([-1 if a == axis else 1 for a in range(x.rank)]) for y in (scales, zeros)
+    )
+    if zeros.any() or dtypes.bit_width(codes.dtype) < 8:
+        codes = codes.astype(dtypes.int16) - zeros
+        codes = codes.astype(dtypes.int8) if codes.min() >= -128 and codes.max() <= 127 else codes
+    return ops.decode(codes, scales)
+
+
 @converts("DequantizeLinear")
 @converts("com.microsoft.DequantizeLinear")
 def dequantize(
@@ -149,7 +198,8 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Node:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    y = _apply(real_values, x, scale, zero_point, axis, block_size)
+    y = _as_encoded(x, scale, zero_point, axis, block_size)
+    y = y or _apply(real_values, x, scale, zero_point, axis, block_size)
     return ops.cast(narrowed(y, dtype), dtype)
 
 

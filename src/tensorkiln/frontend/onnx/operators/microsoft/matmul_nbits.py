@@ -4,11 +4,12 @@ from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.common import along, check_rank
+from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
 from tensorkiln.frontend.onnx.operators.quantization import dequantize, real_values, unpacked
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.frontend.onnx.operators.widening import narrowed
-from tensorkiln.graph import Node
+from tensorkiln.graph import Node, rebuild, topological
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import ceil_div
 
@@ -43,8 +44,10 @@ def matmul_n_bits(
     """`accuracy_level` is the least precision for `a`, which keeps all that it has."""
     check(block_size > 0 and block_size % 8 == 0, f"the block size can't be {block_size}")
     blocks = ceil_div(K, block_size)
-    rows = unpacked(ops.reshape(b, (N, blocks * block_size * bits // 8)), bits)
-    rows, scales = ops.narrow(rows, 1, 0, K), ops.reshape(scales, (N, blocks))
+    b, scales = (
+        ops.reshape(b, (N, blocks * block_size * bits // 8)),
+        ops.reshape(scales, (N, blocks)),
+    )
     if zero_points is None:
         zero_points = ops.broadcast_to(_midpoint(bits), scales.shape)
     elif zero_points.dtype == dtypes.uint8:
@@ -52,11 +55,32 @@ def matmul_n_bits(
         zero_points = ops.narrow(unpacked(packed, bits), 1, 0, blocks)
     zero_points = ops.reshape(zero_points, scales.shape)
     if block_of_row is None:
+        encoding = ops.Encoding(f"uint{bits}", 1, block_size)
+        if weights := _encoded(b, scales, zero_points, encoding):
+            a = shaped(a, (*a.shape[:-1], K), "its first input")
+            a = ops.pad(a, [(0, 0)] * (a.rank - 1) + [(0, blocks * block_size - K)])
+            return biased(ops.matmul(a, ops.swap_last(weights)), bias)
+    rows = ops.narrow(unpacked(b, bits), 1, 0, K)
+    if block_of_row is None:
         weights = dequantize(rows, scales, zero_points, block_size=block_size)
     else:
         index = [ops.narrow(block_of_row, 0, 0, K)]
         weights = real_values(rows, ops.gather(scales, index, 1), ops.gather(zero_points, index, 1))
     return biased(ops.matmul(a, ops.swap_last(weights)), bias)
+
+
+def _encoded(codes: Node, scales: Node, zeros: Node | None, encoding: ops.Encoding) -> Node | None:
+    """None unless all of them are constants."""
+    if (codes.dtype, scales.dtype) != (dtypes.uint8, dtypes.float32):
+        return None
+    given = [codes, scales, *([zeros] if zeros else [])]
+    folded = rebuild(
+        topological(given), lambda node, operands: ops.fold(node.with_inputs(operands))
+    )
+    arrays = [array for x in given if (array := ops.known(folded[x])) is not None]
+    if len(arrays) < len(given):
+        return None
+    return ops.decode_packed(arrays[0], arrays[1], arrays[2] if zeros else None, encoding)
 
 
 @converts("com.microsoft.MatMulBnb4")
@@ -75,12 +99,18 @@ def matmul_bnb4(
     """Blocks run on from row to row, and the high half of a byte comes first."""
     check(block_size > 0 and block_size % 2 == 0, f"the block size can't be {block_size}")
     blocks, stored = ceil_div(N * K, block_size), ceil_div(N * K, 2)
+    if transB and K % block_size == 0:
+        rows, levels = ops.reshape(b, (N, K // 2)), _NF4 if quant_type else _FP4
+        swapped = ops.bit_or(ops.shift_left(rows, 4), ops.shift_right(rows, 4))
+        encoding = ops.Encoding("uint4", 1, block_size, table=levels)
+        if weights := _encoded(swapped, ops.reshape(scales, (N, K // block_size)), None, encoding):
+            return ops.matmul(a, ops.swap_last(weights))
     packed = ops.reshape(b, (stored, 1))
     if spare := blocks * block_size // 2 - stored:
         packed = ops.pad(packed, [(0, spare), (0, 0)])
     codes = ops.reshape(ops.flip(unpacked(packed, 4), 1), (blocks, block_size))
-    levels = ops.gather(ops.constant(_NF4 if quant_type else _FP4, scales.dtype), [codes])
-    flat = ops.reshape(levels * ops.reshape(scales, (blocks, 1)), [codes.size])
+    picked = ops.gather(ops.constant(_NF4 if quant_type else _FP4, scales.dtype), [codes])
+    flat = ops.reshape(picked * ops.reshape(scales, (blocks, 1)), [codes.size])
     weights = ops.reshape(ops.narrow(flat, 0, 0, N * K), (N, K))
     return ops.matmul(a, ops.swap_last(weights) if transB else weights)
 

@@ -1,0 +1,102 @@
+"""The shape of a register tile, for a microkernel on a target."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.backends.cpu.microkernels import Microkernel, find_microkernel
+from tensorkiln.dtypes import DType
+from tensorkiln.graph import Node
+from tensorkiln.ops import Encoding
+from tensorkiln.targets import Target
+
+MAX_TILE_PANELS = 4
+MAX_BYTES_A_STEP_FROM_L2 = 128
+UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Sums have `dtype`. `parameters` are the dtypes of each block's scale and any zero point."""
+
+    dtype: DType
+    target: Target
+    microkernel: Microkernel
+    encoding: Encoding
+    parameters: tuple[DType, ...] = ()
+
+    @staticmethod
+    def plain(dtype: DType, target: Target) -> "Tiling":
+        return Tiling._of(dtype, target, dtype, Encoding(dtype.name))
+
+    @staticmethod
+    def of(contraction: Node, target: Target) -> "Tiling":
+        x, weights = contraction.inputs[:2]
+        if weights.op is not ops.DECODE:
+            return Tiling.plain(contraction.dtype, target)
+        parameters = (each.dtype for each in weights.inputs[1:])
+        return Tiling._of(
+            contraction.dtype, target, x.dtype, weights.attrs["encoding"], *parameters
+        )
+
+    @staticmethod
+    def _of(
+        dtype: DType, target: Target, left: DType, encoding: Encoding, *parameters: DType
+    ) -> "Tiling":
+        microkernel = find_microkernel(target, left, encoding, dtype)
+        assert microkernel, "the back end's passes leave only weights that one can take"
+        return Tiling(dtype, target, microkernel, encoding, parameters)
+
+    @property
+    def name(self) -> str:
+        details = zlib.crc32(repr((self.encoding, self.parameters)).encode())
+        suffix = f"_{details:08x}" if self.microkernel.is_blocked else ""
+        return f"{self.microkernel.name}_{self.dtype}_by_{self.encoding.element}{suffix}"
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes(self.dtype)
+
+    @property
+    def width(self) -> int:
+        return self.target.panel_width(self.dtype)
+
+    @property
+    def word(self) -> DType:
+        """What one lane of packed weights is loaded as."""
+        if self.microkernel.group == 1:
+            return dtypes.carrier(self.encoding.stored)
+        return np.dtype(f"int{self.microkernel.group * self.encoding.bits}")
+
+    @property
+    def line_bytes(self) -> int:
+        """The size of one line of a panel."""
+        return self.width * self.word.itemsize
+
+    @property
+    def terms_per_step(self) -> int:
+        """How many elements of the left operand one word of it holds."""
+        return self.dtype.itemsize // np.dtype(self.microkernel.left).itemsize
+
+    @property
+    def steps_per_line(self) -> int:
+        return self.microkernel.group // self.terms_per_step
+
+    def panels_at_once(self, rows: int = 0) -> int:
+        """As many as let the sums fill three quarters of the registers, as a power of two."""
+        vectors = (rows or self.microkernel.tile_rows) * self.width // self.lanes
+        fitting = self.target.vector_registers * 3 // 4 // vectors
+        return min(1 << fitting.bit_length() - 1, MAX_TILE_PANELS)
+
+    @property
+    def pass_depth(self) -> int:
+        """How much of a long sum is done in one pass. A tile's panels then fill an eighth of L2.
+
+        If they are read too fast for L2, they fill two thirds of L1 instead.
+        """
+        step = self.panels_at_once() * self.width * self.dtype.itemsize
+        is_hungry = step > MAX_BYTES_A_STEP_FROM_L2
+        room = self.target.l1_bytes * 2 // 3 if is_hungry else self.target.l2_bytes // 8
+        return max(room // step, self.encoding.block, 1)  # a block is never cut
