@@ -50,6 +50,9 @@ def _unmet(condition: Condition, sizes: dict[Atom, int], set_by: dict[Atom, str]
     )
 
 
+class UnmetSizeError(InputError):
+    """A run broke a requirement on sizes that came from data, or one inside a branch or a loop."""
+
+
 def unmet_at_run_time(reason: str, relation: str, left: int, right: int) -> InputError:
-    """For a requirement on sizes that came from data, or inside a branch or a loop."""
-    return InputError(f"The inputs don't suit {reason}.\n  Expected {left} {relation} {right}.")
+    return UnmetSizeError(f"The inputs don't suit {reason}.\n  Expected {left} {relation} {right}.")

@@ -236,3 +236,41 @@ def test_an_empty_input_need_not_fit_what_it_is_joined_to():
 def test_any_computed_zero_in_a_shape_copies_the_size():
     text = "(float[a, b] x, float[c, d] z) => (float[] y) { s = Shape(z)  y = Reshape(x, s) }"
     assert_runs_like_onnxruntime(text, (random(2, 3), random(0, 3)), (random(2, 3), random(3, 2)))
+
+
+@pytest.mark.parametrize("names", ["c, d", "a, d"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        """If(go) <then_branch = t () => (float[] p) { p = Concat<axis = 0>(x, z) },
+            else_branch = e () => (float[] q) { q = Identity(z) }>""",
+        """Loop(two, go, x) <body = b (int64 i, bool c, float[] s) => (bool more, float[] t) {
+            more = Identity(c)  t = Concat<axis = 0>(s, z) }>""",
+    ],
+)
+def test_an_empty_input_need_not_fit_inside_a_subgraph(call, names):
+    text = f"(float[a, b] x, float[{names}] z, bool go) => (float[] y) {{ y = {call} }}"
+    session = assert_runs_like_onnxruntime(text, (random(0, 0), random(2, 3), True), two=2)
+    with pytest.raises(kiln.InputError, match="same sizes off axis 0"):
+        session.run(None, {"x": random(1, 5), "z": random(2, 3), "go": np.array(True)})
+
+
+def test_a_computed_zero_copies_a_size_that_came_from_data():
+    text = """(float[a, b] x, bool[a] keep, float[c] z) => (float[] y) {
+        kept = Compress<axis = 0>(x, keep)  n = Shape(z)  s = Concat<axis = 0>(n, rest)
+        y = Reshape(kept, s) }"""
+    assert_runs_like_onnxruntime(text, (random(3, 4), [True, False, True], random(0)), rest=[-1])
+
+
+def test_a_squeeze_in_a_loop_may_drop_a_free_axis():
+    text = """(float[a, b] x, int64 n) => (float[] y) { y = Loop(n, go) <body =
+        b (int64 i, bool c) => (bool more, float[] s) { more = Identity(c)  s = Squeeze(x) }> }"""
+    assert_runs_like_onnxruntime(text, (random(2, 1), 2), (random(2, 3), 2), go=True)
+
+
+def test_bad_data_compiles_nothing_more_when_no_size_is_free():
+    text = "(float[6] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }"
+    session = assert_runs_like_onnxruntime(text, (random(6), [2, 3]))
+    with pytest.raises(kiln.InputError, match="must keep the size"):
+        session.run(None, {"x": random(6), "s": np.array([2, 4])})
+    assert len(session._variants._compiled) == 1

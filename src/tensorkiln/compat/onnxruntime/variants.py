@@ -8,13 +8,13 @@ out to be 0 gets the meaning that Reshape and Concat give it.
 import threading
 from collections import OrderedDict
 from collections.abc import Container, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorkiln import api
 from tensorkiln.api.compilation import compile_on
+from tensorkiln.binding import UnmetSizeError
 from tensorkiln.compat.onnxruntime.description import NodeArg
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import import_model
@@ -37,14 +37,16 @@ class _Variant(NamedTuple):
     ports: Sequence[Port]
     requirements: Sequence[Condition]
 
-    def refuses_sizes(self, feeds: Feeds) -> bool:
-        """Whether the inputs' shapes alone break something that the operators require."""
+    def may_blame_free_sizes(self, error: InputError, feeds: Feeds) -> bool:
+        """Whether a run broke something that the operators require of sizes, and some are free."""
         sizes: dict[Atom, int] = {
             declared: size
             for port in self.ports
             for declared, size in zip(port.shape, _shape_of(feeds.get(port.name)), strict=False)
             if isinstance(declared, Symbol)
         }
+        if isinstance(error, UnmetSizeError):
+            return bool(sizes)
         return any(x.symbols <= sizes.keys() and not x.holds(sizes) for x in self.requirements)
 
 
@@ -82,25 +84,33 @@ class Variants:
         return self._usual.executable if self._usual else None
 
     def run(self, feeds: Feeds, out: Feeds | None) -> Outputs:
+        """Each retry assumes less: first that names tie sizes, and then that no size is special."""
         variant = None
         try:
             variant = self._usual or self._variant_for(feeds, share_dim_names=True)
             return variant.executable.run(feeds, out=out)
-        except InputError:
-            if not (other := self._fallback(variant, feeds)):
-                raise
-        return other.executable.run(feeds, out=out)
+        except InputError as error:
+            if not self._gives_a_name_two_sizes(feeds):
+                return self._run_pinned(variant, error, feeds, out)
+        variant = self._variant_for(feeds, share_dim_names=False)
+        try:
+            return variant.executable.run(feeds, out=out)
+        except InputError as error:
+            return self._run_pinned(variant, error, feeds, out)
 
-    def _fallback(self, failed: _Variant | None, feeds: Feeds) -> _Variant | None:
-        """A variant that may take the inputs which the first one didn't."""
-        is_untied = self._gives_a_name_two_sizes(feeds)
-        variant = self._variant_for(feeds, share_dim_names=False) if is_untied else failed
-        if variant and variant.refuses_sizes(feeds):
-            # With every size a number, inputs that are really wrong fail before any compiling.
-            every_axis = {(x.name, n) for x in variant.ports for n in range(len(x.shape))}
-            with suppress(InputError, ModelError, UnsupportedError):
-                return self._variant(self._shapes_for(feeds, every_axis), share_dim_names=False)
-        return variant if is_untied else None
+    def _run_pinned(
+        self, failed: _Variant | None, error: InputError, feeds: Feeds, out: Feeds | None
+    ) -> Outputs:
+        """Run with every size a number if that may avoid the error, and otherwise raise it."""
+        if not failed or not failed.may_blame_free_sizes(error, feeds):
+            raise error
+        every_axis = {(x.name, n) for x in failed.ports for n in range(len(x.shape))}
+        try:
+            variant = self._variant(self._shapes_for(feeds, every_axis), share_dim_names=False)
+        except (InputError, ModelError, UnsupportedError):
+            # Shapes that are really wrong fail in the importer, before any compiling.
+            raise error from None
+        return variant.executable.run(feeds, out=out)
 
     def _gives_a_name_two_sizes(self, feeds: Feeds) -> bool:
         sizes: dict[Size, int] = {}
