@@ -3,15 +3,19 @@ import pytest
 from harness import (
     HOST,
     SCHEDULES,
+    TARGET,
+    assert_close,
     assert_matches_at,
     assert_matches_interpreter,
     build,
     random,
     random_inputs,
+    weight,
 )
 
 from tensorkiln import ops
-from tensorkiln.dtypes import bool_, float64
+from tensorkiln.dtypes import bool_, float32, float64, int64
+from tensorkiln.ops.nn import attention as nn
 
 HEADS = {"q": ("n", 2, "length", 8), "k": ("n", 2, "memory", 8), "v": ("n", 2, "memory", 8)}
 
@@ -128,3 +132,78 @@ def test_large_scores_do_not_overflow():
     inputs = {name: np.rint(random(2, 9, 8, seed=n) * 100) for n, name in enumerate("qkv")}
     model = build_attention(attend, **dict.fromkeys(inputs, (2, 9, 8)))
     assert_matches_interpreter(model, **inputs)
+
+
+RANGES = {
+    "causal": {"causal": True},
+    "a window behind": {"causal": True, "window": (37, -1)},
+    "a window both ways": {"window": (3, 70)},
+    "lengths alone": {},
+}
+
+
+def attend_in_range(q, k, v, starts, lengths, *, limits, **options):
+    k, v = (nn.share_heads(x, q.shape[1]) for x in (k, v))
+    return nn.attend(q, k, v, nn.Visibility(starts=starts, lengths=lengths, **limits), **options)
+
+
+def ragged(function, target=TARGET, threads=2):
+    shapes = {"q": (3, 4, "length", 8), "k": (3, 2, "memory", 8), "v": (3, 2, "memory", 5)}
+    return build(function, target, threads, **shapes, starts=(int64, 3, 1), lengths=(int64, 3, 1))
+
+
+def ragged_inputs(model, length, memory):
+    """The last sequence has no keys, and starts before them."""
+    inputs = random_inputs(model.graph, length=length, memory=memory)
+    inputs["starts"] = np.array([[memory - length], [2], [-4]])
+    inputs["lengths"] = np.array([[memory + 9], [memory // 2], [0]])
+    return inputs
+
+
+@pytest.mark.parametrize("name", RANGES)
+def test_each_query_sees_its_own_range_of_keys(name):
+    def function(**operands):
+        attended = attend_in_range(**operands, limits=RANGES[name])
+        return attended.result, ops.matmul(attended.weights, nn.share_heads(operands["v"], 4))
+
+    model = ragged(function)
+    for length, memory in [(1, 1), (1, 200), (7, 0), (0, 5), (70, 70), (131, 259)]:
+        inputs = ragged_inputs(model, length, memory)
+        assert_matches_interpreter(model, **inputs)
+        fused, spelled_out = model.run(**inputs)
+        assert_close(fused, spelled_out)
+        assert not fused[2].any()
+
+
+def test_sinks_biases_and_dropout_with_a_window():
+    def function(**operands):
+        shape = (*operands["q"].shape[:3], operands["k"].shape[2])
+        ramp = ops.sin(ops.cast(ops.positions(shape, 3) + ops.positions(shape, 2), float32))
+        options = {"sinks": weight(4), "biases": [ramp], "softcap": 3.0}
+        dropout = (lambda share, draw: ops.where(ops.less(draw, 0), 0, share + 0.1), ramp)
+        limits = RANGES["a window behind"]
+        both = (
+            attend_in_range(**operands, limits=limits, **options, dropout=x)
+            for x in (None, dropout)
+        )
+        return [attended.result for attended in both]
+
+    model = ragged(function)
+    for sizes in [(1, 90), (75, 100)]:
+        assert_matches_interpreter(model, **ragged_inputs(model, *sizes))
+
+
+def test_unused_rows_of_a_cache_are_never_read_and_threads_change_no_bit():
+    def function(**operands):
+        return attend_in_range(**operands, limits=RANGES["a window behind"]).result
+
+    one, many = ragged(function, threads=1), ragged(function, threads=7)
+    inputs = ragged_inputs(one, 150, 300)
+    expected = one.run(**inputs)["y"]
+    inputs["k"][1, :, 150:] = inputs["v"][1, :, 150:] = inputs["v"][2] = np.nan
+    np.testing.assert_array_equal(many.run(**inputs)["y"], expected)
+
+
+def test_attention_over_as_many_keys_as_a_language_model_has():
+    model = build(attend, SCHEDULES["avx512"], q=(2, 16, 64), k=(2, "n", 64), v=(2, "n", 64))
+    assert_matches_at(model, n=[8192])

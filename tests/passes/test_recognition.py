@@ -138,3 +138,81 @@ def test_a_mask_may_itself_be_a_product():
 
     operators = operators_after(passes.recognize_attention, relative, **HEADS, positions=(4, 5))
     assert operators == ["matmul", "attention"]
+
+
+def attention_in(function, length="n", past="past"):
+    def model(q, cache):
+        keys = ops.concat([cache, q], 1)
+        return ops.matmul(function(ops.matmul(q, ops.swap_last(keys)), cache.shape[1]), keys)
+
+    graph = graph_of(model, q=(2, length, 4), cache=(2, past, 4))
+    found = passes.recognize_attention(passes.recognize_softmax(passes.simplify(graph)))
+    inputs = random_inputs(graph, n=6, past=3)
+    assert_close(ops.interpret(found, inputs)["y"], ops.interpret(graph, inputs)["y"])
+    [node] = (x for x in found.nodes if x.op is ops.ATTENTION)
+    return node
+
+
+def shifted(scores):
+    return scores - ops.reduce(scores, "maximum", [-1])
+
+
+def total(powers):
+    return ops.reduce(powers, "add", [-1])
+
+
+@pytest.mark.parametrize(
+    "softmax",
+    [
+        lambda x: (e := ops.exp(shifted(x))) * (1 / total(e)),
+        lambda x: (1 / total(e := ops.exp(shifted(x)))) * e,
+        lambda x: ops.exp((s := shifted(x)) - ops.log(total(ops.exp(s)))),
+    ],
+)
+def test_a_softmax_is_known_by_its_meaning(softmax):
+    assert attention_in(lambda scores, _: softmax(scores)).attrs["weight"].is_identity
+
+
+def distance(scores, past):
+    """How far each key lies behind each query."""
+    return ops.positions(scores.shape, 1) + ops.dims(past) - ops.positions(scores.shape, 2)
+
+
+def hidden_unless(is_seen):
+    return ops.where(is_seen, ops.constant(np.float32(0)), -np.inf)
+
+
+MASKS = {
+    "select": (lambda x, d: ops.where(ops.less(d, 0), -np.inf, x), (-1, -1)),
+    "additive": (lambda x, d: x * 0.5 + hidden_unless(ops.less_equal(0, d)), (-1, -1)),
+    "window": (
+        lambda x, d: ops.where(
+            ops.bit_and(ops.less(d, 4), ops.bit_not(ops.less(d, 0))), x, -np.inf
+        ),
+        (3, -1),
+    ),
+    "finite": (lambda x, d: ops.where(ops.less(d, 0), -9.0, x), None),
+    "blind at first": (lambda x, d: ops.where(ops.less(d, 5), -np.inf, x), None),
+    "strided": (lambda x, d: ops.where(ops.less(d + d, 0), -np.inf, x), None),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_that_is_proved_causal_becomes_the_operators_own(name):
+    mask, window = MASKS[name]
+    node = attention_in(lambda x, past: ops.softmax(mask(x, distance(x, past)), -1))
+    assert (node.attrs.get("causal", False), node.attrs.get("window")) == (bool(window), window)
+    assert len(node.attrs["score"].parameters) == (1 if window else 2)
+
+
+def test_a_folded_triangle_is_causal_too():
+    triangle = ops.constant(np.where(np.tri(6, 9, 3), 0, -np.inf).astype(np.float32))
+    assert attention_in(lambda x, _: ops.softmax(x + triangle, -1), 6, 3).attrs["causal"]
+
+
+def test_one_head_of_one_sequence_is_attention_too():
+    def model(x):
+        return ops.matmul(ops.softmax(ops.matmul(x, ops.swap_last(x)), -1), x)
+
+    found = passes.recognize_attention(passes.simplify(graph_of(model, x=(1, 1, "n", 4))))
+    assert ops.ATTENTION in [node.op for node in found.nodes]

@@ -4,6 +4,7 @@ A name in capitals is a primitive, which is strict about its operands. The funct
 build nodes as NumPy would: they broadcast, and take negative axes and plain numbers.
 """
 
+from tensorkiln.ops.attention import ATTENTION
 from tensorkiln.ops.composites import (
     SOFTMAX,
     arg_extreme,
@@ -18,7 +19,7 @@ from tensorkiln.ops.composites import (
     softmax,
     standardize,
 )
-from tensorkiln.ops.contractions import ATTENTION, MATMUL, matmul
+from tensorkiln.ops.contractions import MATMUL, matmul
 from tensorkiln.ops.control import IF, LOOP, RESULT, RanksDifferError, branch, loop
 from tensorkiln.ops.convolution import CONV, POOL, Window, conv, is_channelwise, pool, window_of
 from tensorkiln.ops.determinants import determinant

@@ -1,19 +1,16 @@
-"""Matrix products, and attention: two products with a softmax between them."""
+"""Matrix products, and the dtype in which they and convolutions sum."""
 
 import numpy as np
 
-from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.graph import Node, Op, Region, Type
-from tensorkiln.ops.composites import SOFTMAX
-from tensorkiln.ops.evaluation import evaluate_region
+from tensorkiln.graph import Node, Op, Type
 from tensorkiln.ops.movement import broadcast_shapes, broadcast_to, squeeze, unsqueeze
 from tensorkiln.ops.reductions import check_combiner, widened
 from tensorkiln.ops.type_rules import Inferred, check, check_same_dtype, require_same_shape
 from tensorkiln.symbolic import Condition, Shape, format_shape, require_equal
 
 
-def _product_shape(a: Shape, b: Shape) -> tuple[Shape, list[Condition]]:
+def product_shape(a: Shape, b: Shape) -> tuple[Shape, list[Condition]]:
     shapes = f"{format_shape(a)} and {format_shape(b)}"
     check(len(a) >= 2 and len(b) in (2, len(a)), f"can't multiply {shapes}")
     needs = require_equal(a[-1], b[-2], f"the inner sizes of {shapes} must match")
@@ -35,7 +32,7 @@ def accumulated(x: Node, weights: Node, accumulator: DType | None) -> DType:
 
 def _infer_matmul(a: Node, b: Node, *, accumulator: DType | None = None) -> Inferred:
     dtype = accumulated(a, b, accumulator)
-    shape, needs = _product_shape(a.shape, b.shape)
+    shape, needs = product_shape(a.shape, b.shape)
     return Type(dtype, shape), needs
 
 
@@ -60,34 +57,3 @@ def matmul(a: Node, b: Node) -> Node:
     else:
         b = broadcast_to(b, batch + b.shape[-2:])
     return MATMUL(broadcast_to(a, batch + a.shape[-2:]), b)
-
-
-def _infer_attention(
-    queries: Node, keys: Node, values: Node, *extras: Node, score: Region, weight: Region
-) -> Inferred:
-    check_same_dtype(queries, keys, values, score.result, weight.result)
-    check(dtypes.is_float(queries.dtype), f"attention is not defined for {queries.dtype}")
-    for region in (score, weight):
-        expected = [node.dtype for node in (queries, *extras)]
-        check([p.dtype for p in region.parameters] == expected, "a region doesn't fit its operands")
-    scores, needs = _product_shape(queries.shape, keys.shape)
-    shape, more = _product_shape(scores, values.shape)
-    for extra in extras:
-        needs += require_same_shape(scores, extra.shape, "a mask must have the scores' shape")
-    return Type(queries.dtype, shape), needs + more
-
-
-def _evaluate_attention(
-    queries: Array, keys: Array, values: Array, *extras: Array, score: Region, weight: Region
-) -> Array:
-    scores = evaluate_region(score, _evaluate_matmul(queries, keys), *extras)
-    weights = evaluate_region(weight, SOFTMAX.evaluate(scores, axis=-1), *extras)
-    return _evaluate_matmul(weights, values)
-
-
-ATTENTION = Op("attention", "product", _infer_attention, _evaluate_attention)
-"""`weight(softmax(score(queries @ keys, *extras)), *extras) @ values`.
-
-`score` and `weight` are scalar functions. They hold whatever scaling, masking or capping the model
-does, with `extras` as its masks and biases. The keys come transposed, as the product takes them.
-"""

@@ -12,7 +12,8 @@ from tensorkiln import dtypes, symbolic
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.graph import Node, map_dims
-from tensorkiln.ops.contractions import ATTENTION, MATMUL
+from tensorkiln.ops.attention import ATTENTION
+from tensorkiln.ops.contractions import MATMUL
 from tensorkiln.ops.convolution import CONV, POOL
 from tensorkiln.ops.elementwise import CAST
 from tensorkiln.ops.encodings import DECODE, keep_encoded

@@ -1,13 +1,17 @@
 """Recognises attention by its meaning: a product, a softmax of its rows, and another product.
 
 Whatever happens to each score on the way, be it scaling, masking, capping or clearing NaNs, is kept
-as a scalar function. No exporter's spelling has to be known.
+as a scalar function. No exporter's spelling has to be known. A last mask that can be proved to
+be causal becomes the operator's own, so that kernels skip what it hides.
 """
 
 from tensorkiln import dtypes, ops
-from tensorkiln.graph import Graph, Node, Region
-from tensorkiln.passes.elementwise_chains import as_region, chain_from
+from tensorkiln.graph import Graph, Node, Region, rebuild
+from tensorkiln.ops.nn.attention import Visibility
+from tensorkiln.passes.causal_masks import recover_visibility
+from tensorkiln.passes.elementwise_chains import Chain, as_region, chain_from
 from tensorkiln.passes.rewriting import Declined, log, rewrite
+from tensorkiln.symbolic import product
 
 LARGEST_DIVISOR = 2.0**12  # so that its reciprocal is a normal number in any float dtype
 
@@ -38,34 +42,50 @@ def _attention_ending_in(
         return Declined("the softmax is not of a product")
     first = before.start
     queries, keys = first.inputs
-    if keys.rank != queries.rank or values.rank != weights.rank:
+    is_alone = product(first.shape[:-2]) == 1
+    if not is_alone and (keys.rank != queries.rank or values.rank != weights.rank):
         return Declined("one matrix serves the whole batch, which a plain matmul does better")
     inside = {first, *before.links, softmax, *after.links}
     if inside & outputs or any(user not in inside for x in inside - {weights} for user in users[x]):
         return Declined("the scores are needed elsewhere too")
     if users[weights] != [last] or values in inside:
         return Declined("the weights are needed elsewhere too")
-    extras = list(dict.fromkeys(before.extras + after.extras))
-    if inside.intersection(extras):
+    if inside.intersection(before.extras + after.extras):
         return Declined("the scores are used again after the softmax")
+    before, visibility = _without_causal_mask(before)
+    extras = list(dict.fromkeys(before.extras + after.extras))
     attention = ops.ATTENTION(
         queries,
-        keys,
+        ops.reshape(keys, first.shape[:-2] + keys.shape[-2:]),
         ops.reshape(values, first.shape[:-2] + values.shape[-2:]),
         *(ops.reshape(extra, first.shape) for extra in extras),
+        *(visibility.operands(first.shape) if visibility else ()),
         score=_without_divisions(as_region(before, extras)),
         weight=as_region(after, extras),
+        **({"causal": visibility.causal, "window": visibility.window} if visibility else {}),
     )
+    attention.add_origins([last, first, *before.links, softmax, *after.links])
     return ops.reshape(attention, last.shape)
+
+
+def _without_causal_mask(chain: Chain) -> tuple[Chain, Visibility | None]:
+    links = list(chain.links)
+    while links and links[-1].op is ops.RESHAPE:
+        links.pop()
+    scores = [x for x in links[-1].inputs if x is chain.start or x in links] if links else []
+    if len(scores) == 1 and (visibility := recover_visibility(links[-1], scores[0])):
+        return Chain(chain.start, links[:-1], scores[0]), visibility
+    return chain, None
 
 
 def _without_divisions(region: Region) -> Region:
     """Dividing takes as long as the rest of the softmax. A reciprocal costs a score half an ulp."""
-    new: dict[Node, Node] = {}
-    for node in region.nodes:
-        new[node] = node.with_inputs([new[x] for x in node.inputs])
-        if node.op.name == "div" and dtypes.is_float(node.dtype):
-            divisor = ops.uniform_value(node.inputs[1])
-            if divisor is not None and 1 / LARGEST_DIVISOR < abs(divisor) < LARGEST_DIVISOR:
-                new[node] = new[node.inputs[0]] * (1 / float(divisor))
-    return Region(region.parameters, new[region.result])
+
+    def multiplied(node: Node, operands: list[Node]) -> Node:
+        is_division = node.op.name == "div" and dtypes.is_float(node.dtype)
+        divisor = ops.uniform_value(node.inputs[1]) if is_division else None
+        if divisor is not None and 1 / LARGEST_DIVISOR < abs(divisor) < LARGEST_DIVISOR:
+            return operands[0] * (1 / float(divisor))
+        return node.with_inputs(operands)
+
+    return Region(region.parameters, rebuild(region.nodes, multiplied)[region.result])

@@ -5,6 +5,7 @@ and in the same way for every `i`. A matmul carries the rows of its left operand
 the axes that it keeps. An operator that isn't known here carries nothing, which is always safe.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from tensorkiln import dtypes, ops
@@ -40,11 +41,9 @@ def carried_axes(
     if op is ops.MATMUL:
         return [_same(axes[:-1]), _right_factor(node.inputs[1], node)]
     if op is ops.ATTENTION:
-        _, keys, values, *extras = node.inputs
-        left = _same(axes[:-1])
-        return [left, _same(range(keys.rank - 2)), _right_factor(values, node)] + [left] * len(
-            extras
-        )
+        (_, keys, values, *others), left = node.inputs, _same(axes[:-1])
+        rest = (left if x.rank == node.rank else _same(axes[:-2]) for x in others)
+        return [left, _same(range(keys.rank - 2)), _right_factor(values, node), *rest]
     if op in (ops.CONV, ops.POOL):
         return [_same([0]), {}] if op is ops.CONV else [_same([0, 1])]
     if op in (ops.GATHER, ops.SCATTER):
@@ -86,17 +85,24 @@ def formula(
     if node.size == 1 and (value := ops.known(node)) is not None:
         number: Dim = value.item()
         return number
-    if node.op in (ops.BROADCAST, ops.RESHAPE):
-        [axes] = carried_axes(node, shape_of, lambda _: None)
-        sizes = shape_of(node.inputs[0])
-        if axes is not None and all(size == 1 or n in axes for n, size in enumerate(sizes)):
-            inner = tuple(index[axes[n]] if n in axes else 0 for n in range(len(sizes)))
-            return formula(node.inputs[0], inner, shape_of, depth - 1)
-    if node.op.name in ("add", "mul"):
+    if (inner := operand_index(node, index, shape_of)) is not None:
+        return formula(node.inputs[0], inner, shape_of, depth - 1)
+    if combine := {"add": operator.add, "sub": operator.sub, "mul": operator.mul}.get(node.op.name):
         a, b = (formula(x, index, shape_of, depth - 1) for x in node.inputs)
         if a is not None and b is not None:
-            return a + b if node.op.name == "add" else a * b
+            result: Dim = combine(a, b)
+            return result
     return None
+
+
+def operand_index(view: Node, index: Shape, shape_of: Callable[[Node], Shape]) -> Shape | None:
+    """The element that a view shows, if it only adds and stretches axes of size 1."""
+    if view.op not in (ops.BROADCAST, ops.RESHAPE):
+        return None
+    [axes], sizes = carried_axes(view, shape_of, lambda _: None), shape_of(view.inputs[0])
+    if axes is None or not all(size == 1 or n in axes for n, size in enumerate(sizes)):
+        return None
+    return tuple(index[axes[n]] if n in axes else 0 for n in range(len(sizes)))
 
 
 def _indexing(

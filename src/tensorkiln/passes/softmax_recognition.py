@@ -25,10 +25,23 @@ def _reduction_of(spread: Node, x: Node, combine: str) -> tuple[int, ...] | None
     return None
 
 
-@recognizes(SCALAR_OPS["div"])
+def _as_quotient(node: Node) -> tuple[Node, Node] | None:
+    """The dividend and the divisor of `a / b`, or of `a * (1 / b)` either way round."""
+    if node.op.name == "div":
+        return node.inputs[0], node.inputs[1]
+    for dividend, factor in (node.inputs, node.inputs[::-1]):
+        reciprocal = factor.inputs[0] if factor.op is ops.BROADCAST else factor
+        if reciprocal.op.name == "div" and ops.uniform_value(reciprocal.inputs[0]) == 1:
+            return dividend, reciprocal.inputs[1]
+    return None
+
+
+@recognizes(SCALAR_OPS["div"], SCALAR_OPS["mul"])
 def spelled_out_softmax(node: Node) -> Node | Declined:
     """`exp(x - max(x)) / sum(...)`. Without the maximum it overflows, which softmax doesn't."""
-    powers, total = node.inputs
+    if (quotient := _as_quotient(node)) is None:
+        return Declined("it is no quotient")
+    powers, total = quotient
     axes = _reduction_of(total, powers, "add")
     if not (axes and len(axes) == 1 and dtypes.is_float(node.dtype) and powers.op.name == "exp"):
         return Declined("it doesn't divide powers by their sum along one axis")
@@ -39,6 +52,19 @@ def spelled_out_softmax(node: Node) -> Node | Declined:
     if _reduction_of(peak, x, "maximum") != axes:
         return Declined("what is subtracted is not the maximum along that axis")
     return ops.softmax(x, axes[0])
+
+
+@recognizes(SCALAR_OPS["exp"])
+def exponential_of_log_softmax(node: Node) -> Node | Declined:
+    """`exp(shifted - log(sum(exp(shifted))))` divides the powers by their sum too."""
+    (logarithms,) = node.inputs
+    if logarithms.op.name == "sub":
+        shifted, spread = logarithms.inputs
+        log = spread.inputs[0] if spread.op is ops.BROADCAST else spread
+        total = log.inputs[0] if log.op.name == "log" else log
+        if total is not log and total.op is ops.REDUCE and total.inputs[0].inputs == (shifted,):
+            return spelled_out_softmax(total.inputs[0] / total)
+    return Declined("it is not of a log-softmax")
 
 
 @recognizes(ops.SOFTMAX)

@@ -7,7 +7,6 @@ method of the prediction, and takes the target.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -17,6 +16,7 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window, activations, pooling
+from tensorkiln.ops.nn.attention import Visibility, as_bias, attend, share_heads
 from tensorkiln.ops.type_rules import check, require_same_shape
 from tensorkiln.symbolic import Shape, maximum, product
 from tensorkiln.tensor.core import Core
@@ -102,34 +102,6 @@ def _batch_variance(x: Node) -> Node:
     check(count != 1, "training needs more than one value for each channel")
     squares = ops.reduce(offset * offset, "add", _off_channels(x))
     return squares / ops.dims(maximum(count - 1, 1), x.dtype)
-
-
-def _shared(x: Node, queries: Node) -> Node:
-    """Each head of keys or values, once for each query head of its group."""
-    check(min(x.rank, queries.rank) >= 3 and x.shape[-3] != 0, "grouped attention needs heads")
-    *batch, own, length, size = x.shape
-    copies = (*batch, own, queries.shape[-3] // own, length, size)
-    repeated = ops.broadcast_to(ops.unsqueeze(x, [-3]), copies)
-    return ops.reshape(repeated, (*batch, queries.shape[-3], length, size))
-
-
-def _weights(scores: Node, mask: Node | None, is_causal: bool) -> Node:
-    """A query that a mask leaves with no key to see gets zeros, as do its gradients."""
-    if is_causal:
-        is_seen = ops.less_equal(ops.positions(scores.shape, -1), ops.positions(scores.shape, -2))
-        if mask is None:
-            return ops.softmax(ops.where(is_seen, scores, -math.inf), -1)
-    if mask is None:
-        return ops.softmax(scores, -1)
-    if mask.dtype == dtypes.bool_:
-        mask = ops.where(mask, ops.constant(0, scores.dtype), -math.inf)
-    check(dtypes.is_float(mask.dtype), f"a mask must be bool or float, not {mask.dtype}")
-    bias = ops.cast(mask, scores.dtype)
-    bias = ops.where(is_seen, bias, -math.inf) if is_causal else bias
-    bias = ops.broadcast_to(bias, (*bias.shape[:-1], scores.shape[-1]))
-    is_blind = ops.equal(ops.reduce(bias, "maximum", [-1]), -math.inf)
-    bias = ops.broadcast_to(ops.where(is_blind, 0, bias), scores.shape)
-    return ops.where(is_blind, 0, ops.softmax(scores + bias, -1))
 
 
 Padding = Sizes | Sequence[tuple[int, int]] | Literal["same", "valid"]
@@ -505,10 +477,23 @@ class Layers(Creation, Movement):
             raise ValueError("queries, keys and values must each be (..., length, features)")
 
         def build(q: Node, k: Node, v: Node, mask: Node | None, draws: Node | None) -> Node:
-            k, v = (_shared(k, q), _shared(v, q)) if enable_gqa else (k, v)
-            factor = 1 / ops.sqrt(ops.dims(q.shape[-1], q.dtype)) if scale is None else scale
-            weights = _weights(ops.matmul(q, ops.swap_last(k)) * factor, mask, is_causal)
-            return ops.matmul(weights if draws is None else dropped(weights, draws, dropout_p), v)
+            if enable_gqa:
+                check(q.rank >= 3, "grouped attention needs heads")
+                k, v = share_heads(k, q.shape[-3]), share_heads(v, q.shape[-3])
+            if mask and mask.dtype != dtypes.bool_:
+                check(
+                    dtypes.is_float(mask.dtype), f"a mask must be bool or float, not {mask.dtype}"
+                )
+            return attend(
+                q,
+                k,
+                v,
+                Visibility(causal=is_causal),
+                scale=scale,
+                biases=[as_bias(mask, q.dtype)] if mask else [],
+                clears_blind_queries=True,
+                dropout=(functools.partial(dropped, p=dropout_p), draws) if draws else None,
+            ).result
 
         draws = self.rand(*self.shape[:-1], key.shape[-2]) if dropout_p else None
         return self._layer(build, key, value, raw=[attn_mask, draws])

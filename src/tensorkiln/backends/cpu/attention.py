@@ -4,7 +4,7 @@ A task takes some queries of one head. It packs that head's keys and values thro
 so transposes, repeated heads and rotations cost no kernel of their own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tensorkiln import dtypes
@@ -13,13 +13,16 @@ from tensorkiln.backends.cpu.block_multiply import Left, Right, Sums, multiply
 from tensorkiln.backends.cpu.blocking import BLOCK_QUERIES, attention_blocks, attention_tasks
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.register_tiles import Tiling
-from tensorkiln.backends.cpu.simd import Total, sweep, sweep_widths, transpose
+from tensorkiln.backends.cpu.simd import Total, VectorStep, sweep, sweep_widths, transpose
 from tensorkiln.backends.kernels import math
 from tensorkiln.backends.kernels.index_maps import split
 from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.backends.kernels.key_ranges import operands_of, visible_keys
 from tensorkiln.graph import Node
 from tensorkiln.loops import Value
-from tensorkiln.symbolic import Dim, Shape, ceil_div, minimum, product, round_up
+from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, round_up
+
+Span = tuple[Dim, Dim]  # a start and a stop
 
 
 def attention(k: CpuContext) -> Schedule:
@@ -39,24 +42,29 @@ def attention(k: CpuContext) -> Schedule:
     def head(member: Dim) -> Shape:
         return (*position[:-1], *(last * sharing + member for last in position[-1:]))
 
-    key_panels = _pack_keys(k, tiling, keys, head(0))
-    value_panels = _pack_values(k, tiling, values, head(0))
+    def query_of(row: Dim) -> Shape:
+        member, number = split(b, first + row, (sharing, length))
+        return (*head(member), number)
+
+    packed_keys = _keys_seen_by(k, tiling, count, query_of)
+    key_panels = _pack_keys(k, tiling, keys, head(0), packed_keys)
+    value_panels = _pack_values(k, tiling, values, head(0), packed_keys)
     table = k.scratch(dtypes.int64, BLOCK_QUERIES)
     blocks = attention_blocks(b.let, count)
     with b.range(blocks.count, name="block") as block:
         start, height = blocks.piece(b.let, block)
 
         def query(row: Dim) -> Shape:
-            member, number = split(b, first + start + row, (sharing, length))
-            return (*head(member), number)
+            return query_of(start + row)
 
-        def times(left: Sums, inner: Dim, right: Right) -> Sums:
-            stride = right.panels * tiling.width
-            sums = Sums(k.scratch(node.dtype, minimum(rows, BLOCK_QUERIES) * stride), stride)
+        def new_sums(columns: Right) -> Sums:
+            stride = columns.panels * tiling.width
+            return Sums(k.scratch(node.dtype, minimum(rows, BLOCK_QUERIES) * stride), stride)
+
+        def times(left: Sums, inner: Dim, right: Right, sums: Sums) -> None:
             with b.range(height, name="row") as row:
                 b.store(table, row, b.address(b.offset(left.first, row * left.row_stride)))
             multiply(b, tiling, Left(table, height, 1, inner), right, sums)
-            return sums
 
         loaded = Sums(k.scratch(node.dtype, BLOCK_QUERIES * depth), depth)
         with b.range(height, name="row") as row:
@@ -65,9 +73,17 @@ def attention(k: CpuContext) -> Schedule:
                 element = k.load(queries, (*index, step.position))
                 b.store(loaded.first, row * depth + step.position, element)
 
-        scores = times(loaded, depth, key_panels)
-        scales = _softmax(k, scores, height, query)
-        results = times(scores, kv_length, value_panels)
+        low, high = seen = _keys_seen_by(k, tiling, height, query)
+        scores, results = new_sums(key_panels), new_sums(value_panels)
+        seen_scores = Sums(b.offset(scores.first, low), scores.row_stride)
+        seen_keys = key_panels._replace(
+            first=b.offset(key_panels.first, low // tiling.width * key_panels.panel_stride),
+            panels=ceil_div(high - low, tiling.width),
+        )
+        times(loaded, depth, seen_keys, seen_scores)
+        scales = _softmax(k, scores, height, query, seen)
+        seen_values = value_panels._replace(first=b.offset(value_panels.first, low * tiling.width))
+        times(seen_scores, high - low, seen_values, results)
 
         with b.range(height, name="row") as row:
             index, scale = query(row), scales(row)
@@ -79,6 +95,21 @@ def attention(k: CpuContext) -> Schedule:
     packed = product(heads) * kv_length * (depth + width)
     flops = 2 * rows * packed
     return Schedule(product(heads) * chunks.count, cost=flops // tiling.lanes + packed, flops=flops)
+
+
+def _keys_seen_by(k: CpuContext, tiling: Tiling, rows: Dim, query: Callable[[Dim], Shape]) -> Span:
+    """A range that holds the keys of all those queries, and starts a panel."""
+    b, kv_length = k.b, k.anchor.inputs[1].shape[-1]
+    if operands_of(k).starts is None:
+        return 0, kv_length
+    low, high = b.variable(b.index(kv_length)), b.variable(b.index(0))
+    with b.range(rows, name="row") as row:
+        *head, number = query(row)
+        first, stop = visible_keys(k, tuple(head), number)
+        low.set(b.apply("min", low.get(), first))
+        high.set(b.apply("max", high.get(), stop))
+    panel = b.let("panel", b.apply("min", low.get(), high.get()) / tiling.width)
+    return panel * tiling.width, b.let("stop", high.get(), limit=kv_length + 1)
 
 
 def _heads_sharing(k: CpuContext, batch: Sequence[Dim]) -> int:
@@ -100,15 +131,15 @@ def _heads_sharing(k: CpuContext, batch: Sequence[Dim]) -> int:
     return 1
 
 
-def _pack_keys(k: CpuContext, tiling: Tiling, keys: Node, head: Shape) -> Right:
+def _pack_keys(k: CpuContext, tiling: Tiling, keys: Node, head: Shape, span: Span) -> Right:
     """Keys nearly always lie one after another, so squares of them are transposed in registers."""
     b, lanes, width = k.b, tiling.lanes, tiling.width
     depth, kv_length = keys.shape[-2:]
     stride = round_up(depth, lanes) * width
     panels = k.scratch(tiling.dtype, ceil_div(kv_length, width) * stride)
-    with b.range(round_up(kv_length, width), step=lanes, name="key") as first:
+    with b.range(round_up(span[1], width), start=span[0], step=lanes, name="key") as first:
         picks = [
-            b.let("key", minimum(first + n, kv_length - 1), limit=kv_length) for n in range(lanes)
+            b.let("key", minimum(first + n, span[1] - 1), limit=kv_length) for n in range(lanes)
         ]
         corner = b.offset(panels, first // width * stride + first % width)
         with b.range(depth, step=lanes, name="feature") as feature:
@@ -120,12 +151,12 @@ def _pack_keys(k: CpuContext, tiling: Tiling, keys: Node, head: Shape) -> Right:
     return Right(panels, stride, ceil_div(kv_length, width))
 
 
-def _pack_values(k: CpuContext, tiling: Tiling, values: Node, head: Shape) -> Right:
+def _pack_values(k: CpuContext, tiling: Tiling, values: Node, head: Shape, span: Span) -> Right:
     b, width = k.b, tiling.width
     kv_length, columns = values.shape[-2:]
     stride = kv_length * width
     panels = k.scratch(tiling.dtype, ceil_div(columns, width) * stride)
-    with b.range(kv_length, name="value") as value:
+    with b.range(span[1], start=span[0], name="value") as value:
         for step in sweep(b, columns, tiling.lanes):
             place = step.position // width * stride + value * width + step.position % width
             b.store(panels, place, k.load(values, (*head, value, step.position)))
@@ -133,47 +164,62 @@ def _pack_values(k: CpuContext, tiling: Tiling, values: Node, head: Shape) -> Ri
 
 
 def _softmax(
-    k: CpuContext, scores: Sums, height: Dim, query: Callable[[Dim], Shape]
+    k: CpuContext, scores: Sums, height: Dim, query: Callable[[Dim], Shape], seen: Span
 ) -> Callable[[Dim], Value | None]:
     """Turn rows of products into rows of weights, in place. Gives what is left to scale each by.
 
-    Each pass goes through all the rows, since within one it would wait for the pass before.
+    Each pass goes through all the rows, since within one it would wait for the pass before. A row's
+    steps depend only on its own keys, and so its bits do.
     """
     b, node, lanes = k.b, k.anchor, k.target.lanes(k.anchor.dtype)
-    kv_length, extras, weight = node.inputs[1].shape[-1], node.inputs[3:], node.attrs["weight"]
+    *_, extras, starts, _, sinks = operands_of(k)
     widths, notes = sweep_widths(lanes, unroll=2), k.scratch(node.dtype, BLOCK_QUERIES)
+    lowest = b.constant(dtypes.lowest(node.dtype), node.dtype)
 
-    with b.range(height, name="row") as row:
-        line, index = b.offset(scores.first, row * scores.row_stride), query(row)
+    def each_row() -> Iterator[tuple[Dim, Value, Shape, Span]]:
+        with b.range(height, name="row") as row:
+            line, index = b.offset(scores.first, row * scores.row_stride), query(row)
+            yield row, line, index, visible_keys(k, index[:-1], index[-1])
+
+    def steps(span: Span) -> Iterator[VectorStep]:
+        return sweep(b, span[1], lanes, part=(span[0] // (2 * lanes) * 2 * lanes, span[1]))
+
+    for row, line, index, span in each_row():
         # A NaN that the maximum drops still reaches every weight, through the sum.
-        lowest = b.constant(dtypes.lowest(node.dtype), node.dtype)
         peak = Total(partial(b.apply, "max"), lowest, widths)
-        for step in sweep(b, kv_length, lanes):
+        for step in steps(span):
             raw = b.load(line, step.position)
             score = k.elements().apply(node.attrs["score"], raw, extras, (*index, step.position))
+            if span[0] != 0:
+                score = b.select(b.below(step.position, span[0]), lowest, score)
             b.store(line, step.position, score)
             peak.add(step, score)
-        b.store(notes, row, peak.result())
+        highest = peak.result()
+        b.store(
+            notes, row, b.apply("max", highest, k.load(sinks, index[:-1])) if sinks else highest
+        )
 
-    with b.range(height, name="row") as row:
-        line, highest = b.offset(scores.first, row * scores.row_stride), b.load(notes, row)
-        total = Total(Value.__add__, b.constant(0, node.dtype), widths)
-        for step in sweep(b, kv_length, lanes):
+    for row, line, index, span in each_row():
+        total, highest = Total(Value.__add__, b.constant(0, node.dtype), widths), b.load(notes, row)
+        for step in steps(span):
             power = math.exp_of_negative(b.load(line, step.position) - highest)
             b.store(line, step.position, power)
             total.add(step, power)
-        b.store(notes, row, b.select(b.below(0, kv_length), 1 / total.result(), 0))
+        sink = [math.exp_of_negative(k.load(sinks, index[:-1]) - highest)] if sinks else []
+        b.store(notes, row, b.select(b.below(0, span[1]), 1 / sum(sink, total.result()), 0))
 
-    if weight.is_identity:
-        return partial(b.load, notes)
-    with b.range(height, name="row") as row:
-        line, index = b.offset(scores.first, row * scores.row_stride), query(row)
+    weight = node.attrs["weight"]
+    for row, line, index, span in () if weight.is_identity else each_row():
         scale = b.load(notes, row)
-        for step in sweep(b, kv_length, lanes):
-            raw = b.load(line, step.position) * scale
-            b.store(
-                line,
-                step.position,
-                k.elements().apply(weight, raw, extras, (*index, step.position)),
-            )
-    return lambda _: None
+        for step in steps(span):
+            share = b.load(line, step.position) * scale
+            result = k.elements().apply(weight, share, extras, (*index, step.position))
+            b.store(line, step.position, result)
+
+    for _, line, _, span in each_row() if starts else ():  # other rows' keys count for nothing
+        for first, stop in (
+            ((seen[0], span[0]), (span[1], seen[1])) if span[0] != 0 else [(span[1], seen[1])]
+        ):
+            for step in sweep(b, b.let("hidden", maximum(stop - first, 0)), lanes):
+                b.store(line, first + step.position, 0)
+    return partial(b.load, notes) if weight.is_identity else lambda _: None

@@ -22,6 +22,7 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, minimum, product
 TILE_PIXELS = (7, 8, 6, 5, 4)
 # A wider window than this is looped over, not unrolled.
 MAX_TAPS_UNROLLED = 9
+TAPS_PER_ELEMENT = 16  # that take as long as an element of simple work, by which tasks are sized
 
 Accumulate = Callable[[Value, Value], Value]  # takes a running total and an element
 ForTap = Callable[[Dim, Shape], Accumulate]  # takes a channel and a tap
@@ -62,10 +63,11 @@ def _over_tensor(k: CpuContext, identity: float, for_tap: ForTap) -> Schedule:
     window, pixels = ops.window_of(node), tile_pixels(width)
     source = Source(window, x.shape, lambda image, at: k.b.address(k.locate(x, (image, 0, *at))))
     filler = filled_run(k, channels, identity) if any(window.padded_axes) else None
-    grid, tile_size = (images, *heights, ceil_div(width, pixels)), pixels * channels * 2
+    grid, taps = (images, *heights, ceil_div(width, pixels)), hint(product(window.sizes))
+    tile_size = pixels * channels * max(taps // TAPS_PER_ELEMENT, 2)
     with rows_of_task(k.b, k.task, grid, tile_size) as place:
         slide(k, source, place, (0, channels), filler, identity, for_tap)
-    steps = node.size * hint(product(window.sizes))
+    steps = node.size * taps
     cost = 2 * steps // k.target.lanes(node.dtype)
     return Schedule(count_tasks(grid, tile_size), cost, flops=2 * steps)
 

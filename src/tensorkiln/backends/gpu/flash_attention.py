@@ -16,9 +16,11 @@ from tensorkiln.backends.gpu.tile_sizes import Corner, TileChoice, clamped
 from tensorkiln.backends.kernels import math
 from tensorkiln.backends.kernels.context import Context
 from tensorkiln.backends.kernels.kernel import Schedule
-from tensorkiln.graph import Region
+from tensorkiln.backends.kernels.key_ranges import operands_of, visible_keys
+from tensorkiln.graph import Node, Region
 from tensorkiln.loops import Value
-from tensorkiln.symbolic import Dim, minimum, product
+from tensorkiln.ops.attention import FARTHEST, reach_of
+from tensorkiln.symbolic import Dim, maximum, minimum, product
 
 ROW_TEAMS = Teams(SIDE)  # the threads that hold one row of a tile
 
@@ -43,6 +45,32 @@ class _Queries:
         self.peaks = [k.b.variable(self.lowest) for _ in range(tile.cells)]
         self.totals = [k.b.variable(k.b.constant(0, self.node.dtype)) for _ in range(tile.cells)]
         self.results = tile.new_sums(self.node.dtype)
+        *_, self.extras, starts, lengths, sinks = operands_of(k)
+        queries = (corner.row(tile.row(cell)) for cell in range(tile.cells))
+        self.spans = [visible_keys(k, corner.item, query) for query in queries]
+        self.first, self.stop = (
+            self._keys_of_tile(starts, lengths) if starts and lengths else (0, self.kv_length)
+        )
+        if sinks:  # the first thread of each row's team counts it
+            for peak, total in zip(self.peaks, self.totals, strict=True):
+                peak.set(sink := k.load(sinks, corner.item))
+                total.set(
+                    k.b.select(k.b.below(tile.thread % SIDE, 1), self._powers([sink], sink)[0], 0)
+                )
+
+    def _keys_of_tile(self, starts: Node, lengths: Node) -> tuple[Dim, Dim]:
+        """A range that holds all its queries' keys. Its blocks start where any other tile's do."""
+        k, b, (back, ahead) = self.k, self.b, reach_of(**self.node.attrs)
+        start = b.apply(
+            "min", b.apply("max", k.load(starts, self.corner.item), -FARTHEST), FARTHEST
+        )
+        top = b.let("top", start + self.corner.top, low=-FARTHEST)
+        stop = minimum(
+            b.let("length", b.apply("max", k.load(lengths, self.corner.item), 0)), self.kv_length
+        )
+        stop = minimum(stop, maximum(top + self.tile.size + ahead, 0)) if ahead >= 0 else stop
+        first = maximum(top - back, 0) // self.tile.size * self.tile.size if back >= 0 else 0
+        return first, b.let("stop", stop, limit=self.kv_length + 1)
 
     def attend(self) -> None:
         weight: Region = self.node.attrs["weight"]
@@ -60,10 +88,9 @@ class _Queries:
                     result.set(result.get() * shrinkage)
                 self._post(cell, powers)
             self._add_values(first)
-        with self.b.when(self.b.below(0, self.kv_length)):
-            for results, scale in zip(self.results, self._scales(), strict=True):
-                for result in results:
-                    result.set(result.get() * scale)
+        for results, scale in zip(self.results, self._scales(), strict=True):
+            for result in results:
+                result.set(result.get() * scale)
 
     def _in_two_passes(self, weight: Region) -> None:
         with self._each_block() as (_, scores):
@@ -73,7 +100,7 @@ class _Queries:
         with self._each_block() as (first, scores):
             for cell, row in enumerate(scores):
                 shares = [x * scales[cell] for x in self._powers(row, self.peaks[cell].get())]
-                self._post(cell, self._applied(weight, shares, cell, first))
+                self._post(cell, self._applied(weight, shares, cell, first, hidden=0))
             self._add_values(first)
 
     @contextmanager
@@ -81,7 +108,7 @@ class _Queries:
         """Loop over blocks of keys. Gives the first key, and this thread's scores by row."""
         k, b, tile, head = self.k, self.b, self.tile, self.corner.item
         queries, keys = self.node.inputs[:2]
-        with b.range(self.kv_length, step=tile.size, name="key") as first:
+        with b.range(self.stop, start=self.first, step=tile.size, name="key") as first:
             products = tile.new_sums(self.node.dtype)
             tile.multiply(
                 Operand(lambda i, n: k.load(queries, (*head, self.corner.row(i), n)), True),
@@ -89,29 +116,29 @@ class _Queries:
                 queries.shape[-1],
                 products,
             )
-            exist = [b.below(first + tile.column(n), self.kv_length) for n in range(tile.cells)]
-            scores = []
-            for cell, vectors in enumerate(products):
-                raw = tile.scalars([vector.get() for vector in vectors])
-                row = self._applied(self.node.attrs["score"], raw, cell, first)
-                scores.append(
-                    [b.select(*pair, self.lowest) for pair in zip(exist, row, strict=True)]
-                )
-            yield first, scores
+            rows = (tile.scalars([vector.get() for vector in vectors]) for vectors in products)
+            score = self.node.attrs["score"]
+            yield (
+                first,
+                [self._applied(score, x, n, first, self.lowest) for n, x in enumerate(rows)],
+            )
 
     def _key(self, number: Dim) -> Dim:
         return clamped(self.k, number, self.kv_length)
 
-    def _applied(self, region: Region, row: list[Value], cell: int, first: Dim) -> list[Value]:
-        query, extras = (
-            (*self.corner.item, self.corner.row(self.tile.row(cell))),
-            self.node.inputs[3:],
-        )
-        keys = (self._key(first + self.tile.column(n)) for n in range(len(row)))
-        return [
-            self.k.elements().apply(region, value, extras, (*query, key))
-            for value, key in zip(row, keys, strict=True)
-        ]
+    def _applied(
+        self, region: Region, row: list[Value], cell: int, first: Dim, hidden: Value | int
+    ) -> list[Value]:
+        """A key that the query doesn't see gives `hidden`."""
+        b, query, (low, high) = self.b, self.corner.row(self.tile.row(cell)), self.spans[cell]
+        results = []
+        for n, value in enumerate(row):
+            key = first + self.tile.column(n)
+            index = (*self.corner.item, query, self._key(key))
+            is_seen = b.below(key, high) if low == 0 else b.below(key, high) & ~b.below(key, low)
+            result = self.k.elements().apply(region, value, self.extras, index)
+            results.append(b.select(is_seen, result, hidden))
+        return results
 
     def _powers(self, scores: list[Value], peak: Value) -> list[Value]:
         """A row may have been masked so far, and must then not take -inf from -inf."""
@@ -134,7 +161,9 @@ class _Queries:
 
     def _scales(self) -> list[Value]:
         thread, wave = self.tile.thread, self.k.target.wave
-        return [1 / ROW_TEAMS.total(x.get(), Value.__add__, thread, wave) for x in self.totals]
+        totals = (ROW_TEAMS.total(x.get(), Value.__add__, thread, wave) for x in self.totals)
+        pairs = zip(totals, self.spans, strict=True)
+        return [self.b.select(self.b.below(0, stop), 1 / total, 0) for total, (_, stop) in pairs]
 
     def _post(self, cell: int, weights: list[Value]) -> None:
         for n, weight in enumerate(weights):
@@ -150,6 +179,6 @@ class _Queries:
             Operand(
                 lambda j, n: k.load(values, (*corner.item, first + n, corner.column(j))), False
             ),
-            b.let("count", minimum(self.kv_length - first, self.tile.size)),
+            b.let("count", minimum(self.stop - first, self.tile.size)),
             self.results,
         )

@@ -72,6 +72,9 @@ class ConstantFolder:
             result = folded[made] = self._fold(node, steps)
             if result not in self._sources:
                 result.origin = node.origin
+                self._sources |= dict.fromkeys(
+                    result.inputs if result.op is ops.DECODE else (), frozenset()
+                )
                 self._sources[result] = self._sources_of(result)
             # A node that had to stay still has this one as its operand.
             made.origin = node.origin

@@ -1,10 +1,9 @@
 """The gradients of matmul and attention, which are matmuls again."""
 
-from collections.abc import Sequence
-
 from tensorkiln import ops
-from tensorkiln.graph import Node, Region
+from tensorkiln.graph import Node
 from tensorkiln.ops.gradients.reverse import differentiates, gradients
+from tensorkiln.ops.nn.attention import weights_of
 from tensorkiln.symbolic import product
 
 
@@ -24,18 +23,7 @@ def matmul(node: Node, g: Node, position: int) -> Node:
 @differentiates(ops.ATTENTION)
 def attention(node: Node, g: Node, position: int) -> Node:
     """The scores are computed again. Simplifying merges what the operands' gradients share."""
-    queries, keys, values, *extras = operands = [ops.detach(x) for x in node.inputs]
-    scores = _apply(node.attrs["score"], [ops.MATMUL(queries, keys), *extras])
-    weights = _apply(node.attrs["weight"], [ops.softmax(scores, -1), *extras])
-    (result,) = gradients([ops.MATMUL(weights, values)], [g], [operands[position]])
+    operands = [ops.detach(x) for x in node.inputs]
+    spelled_out = ops.MATMUL(weights_of(node, operands), operands[2])
+    (result,) = gradients([spelled_out], [g], [operands[position]])
     return result or ops.full(operands[position].shape, 0, g.dtype)
-
-
-def _apply(region: Region, arguments: Sequence[Node]) -> Node:
-    """A scalar function, spelled out for tensors of one shape."""
-    new = dict(zip(region.parameters, arguments, strict=True))
-    for node in region.nodes:
-        if node not in new:
-            result = node.op(*(new[operand] for operand in node.inputs), **node.attrs)
-            new[node] = ops.broadcast_to(result, arguments[0].shape)
-    return new[region.result]

@@ -1,18 +1,19 @@
-"""Attention and rotary embeddings, spelled in primitives. A pass makes attention one kernel."""
+"""Attention and rotary embeddings."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from tensorkiln import dtypes, ops
-from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import code_of
-from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank, like, repeat
+from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank, like
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
+from tensorkiln.ops.nn.attention import Attended, Visibility, as_bias, attend, share_heads
 from tensorkiln.ops.type_rules import check
-from tensorkiln.symbolic import Dim, Shape
+from tensorkiln.symbolic import Dim
 
 
 def split_heads(x: Node, heads: int) -> Node:
@@ -28,15 +29,11 @@ def merge_heads(x: Node) -> Node:
     return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, length, heads * size))
 
 
-def share_heads(x: Node, heads: Dim) -> Node:
-    """Repeat each head of keys or values for its group of query heads."""
-    check(x.shape[1] != 0, "there must be a head of keys and values")
-    return ops.reshape(repeat(x, 1, heads // x.shape[1]), ops.with_size(x.shape, 1, heads))
-
-
-def scaled_products(queries: Node, keys: Node, scale: float | None) -> Node:
-    usual = 1 / ops.sqrt(ops.dims(queries.shape[3], queries.dtype))
-    return ops.matmul(queries, ops.swap_last(keys)) * (usual if scale is None else scale)
+def attend_by_heads(
+    queries: Node, keys: Node, values: Node, *others: Any, **options: Any
+) -> Attended:
+    keys, values = (share_heads(x, queries.shape[1]) for x in (keys, values))
+    return attend(queries, keys, values, *others, **options)
 
 
 @converts("Attention")
@@ -64,65 +61,37 @@ def attention(
     is_merged, dtype = queries.rank == 3, queries.dtype
     queries = split_heads(queries, q_num_heads)
     keys, values = split_heads(keys, kv_num_heads), split_heads(values, kv_num_heads)
-    _, heads, length, _ = queries.shape
-
-    first_position = ops.dims(0)  # of the queries, among the keys
+    starts: Node | Dim = 0
     if key_counts is not None:
-        key_counts = along(key_counts, 0, 4)
-        first_position = key_counts - ops.dims(length)
+        key_counts = along(key_counts, 0, 2)
+        starts = key_counts - ops.dims(queries.shape[2])
     if past_keys is not None and past_values is not None:
-        first_position = ops.dims(split_heads(past_keys, 0).shape[2])
+        starts = split_heads(past_keys, 0).shape[2]
         keys, values = ops.concat([past_keys, keys], 2), ops.concat([past_values, values], 2)
-
-    scaled = scaled_products(queries, share_heads(keys, heads), scale)
-    capped = softcap * ops.tanh(scaled / softcap) if softcap > 0 else scaled
-    reach = (left_window_size, 0 if is_causal else right_window_size)
-    bias = _bias(
-        scaled.shape, dtype, mask, visible(scaled.shape, first_position, reach, key_counts)
-    )
-    scores = capped if bias is None else capped + like(capped, bias)
 
     # The precision that is asked for is a minimum.
     precision = dtypes.float64 if softmax_precision == code_of(dtypes.float64) else dtype
-    weights = ops.cast(ops.softmax(ops.cast(scores, precision), -1), dtype)
-    if bias is not None and (mask or key_counts or left_window_size >= 0):
-        sees_nothing = ops.equal(ops.reduce(bias, "maximum", [-1]), -math.inf)
-        weights = ops.where(sees_nothing, 0, weights)
-
-    y = ops.matmul(ops.cast(weights, values.dtype), share_heads(values, heads))
-    stage = (scaled, capped, scores, weights)[qk_matmul_output_mode]
-    return merge_heads(y) if is_merged else y, keys, values, stage
-
-
-def visible(
-    shape: Shape, first_position: Node, reach: tuple[int, int], key_counts: Node | None
-) -> list[Node]:
-    """What a key's position must satisfy. `reach` is how far back and ahead a query sees."""
-    key, query = ops.positions(shape, 3), ops.positions(shape, 2) + first_position
-    back, ahead = reach
-    conditions = [] if key_counts is None else [ops.less(key, key_counts)]
-    if back >= 0:
-        conditions.append(ops.less_equal(query - key, back))
-    if ahead >= 0:
-        conditions.append(ops.less_equal(key - query, ahead))
-    return conditions
-
-
-def _bias(shape: Shape, dtype: DType, mask: Node | None, conditions: list[Node]) -> Node | None:
-    """What is added to the scores: -inf wherever a key is hidden."""
-    bias = None
+    precision = np.result_type(precision, values.dtype)
+    biases = []
     if mask is not None:
         check_rank(mask, at_least=1)
         # A mask that stops short hides the keys after it.
-        missing = [(0, 0)] * (mask.rank - 1) + [(0, shape[3] - mask.shape[-1])]
-        if mask.dtype == dtypes.bool_:
-            conditions = [*conditions, ops.pad(mask, missing, False)]
-        else:
-            bias = ops.pad(ops.cast(mask, dtype), missing, -math.inf)
-    if not conditions:
-        return bias
-    is_seen = functools.reduce(ops.bit_and, conditions)
-    return ops.where(is_seen, bias or ops.constant(0, dtype), -math.inf)
+        missing = [(0, 0)] * (mask.rank - 1) + [(0, keys.shape[2] - mask.shape[-1])]
+        biases.append(ops.pad(as_bias(mask, precision), missing, -math.inf))
+    attended = attend_by_heads(
+        ops.cast(queries, precision),
+        ops.cast(keys, precision),
+        ops.cast(values, precision),
+        Visibility(bool(is_causal), (left_window_size, right_window_size), starts, key_counts),
+        scale=scale,
+        softcap=softcap,
+        biases=biases,
+        clears_blind_queries=True,
+    )
+    y = ops.cast(attended.result, values.dtype)
+    stages = attended.scaled, attended.capped, attended.scores, attended.weights
+    stage = ops.cast(stages[qk_matmul_output_mode], dtype)
+    return merge_heads(y) if is_merged else y, keys, values, stage
 
 
 @converts("RotaryEmbedding")

@@ -6,13 +6,14 @@ from typing import Literal
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators.activations import swish
-from tensorkiln.frontend.onnx.operators.attention import merge_heads, share_heads, split_heads
+from tensorkiln.frontend.onnx.operators.attention import merge_heads, split_heads
 from tensorkiln.frontend.onnx.operators.common import check_float, like
 from tensorkiln.frontend.onnx.operators.conv_pool import add_bias
 from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.frontend.onnx.operators.widening import narrowed, widened
 from tensorkiln.graph import Node
+from tensorkiln.ops.nn.attention import share_heads
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Symbol, maximum, minimum, product
 

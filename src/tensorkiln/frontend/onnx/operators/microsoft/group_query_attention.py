@@ -1,28 +1,25 @@
 """Attention and rotary embeddings as they are in exported language models."""
 
-import functools
-import math
 from collections.abc import Sequence
 from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.operators.attention import (
+    attend_by_heads,
     merge_heads,
     rotary_embedding,
     rotated,
-    scaled_products,
-    share_heads,
     split_heads,
-    visible,
 )
 from tensorkiln.frontend.onnx.operators.common import along, as_scalar
 from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.microsoft import kv_cache
-from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
 from tensorkiln.frontend.onnx.operators.microsoft.multi_head_attention import features
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
+from tensorkiln.ops.attention import UNLIMITED
+from tensorkiln.ops.nn.attention import Visibility
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, maximum, minimum, require_at_most, require_equal
 
@@ -76,10 +73,6 @@ def _normalized(heads: Node, weights: Node | None, epsilon: float) -> Node:
     if weights is None:
         return heads
     return ops.divide_by_rms(heads, [3], epsilon) * shaped(weights, heads.shape[3:], "a norm")
-
-
-def _one_more(x: Node, axis: int) -> Node:
-    return ops.pad(x, [(0, int(each == axis)) for each in range(x.rank)])
 
 
 @converts("com.microsoft.GroupQueryAttention")
@@ -210,19 +203,20 @@ def group_query_attention(
     bias = bias and ops.narrow(bias, -1, 0, visited)
     if sinks is None and smooth_softmax == 1:
         sinks = ops.constant([0], queries.dtype)
-    if sinks is not None:
-        # A sink is the score of one more key, whose value is zero.
-        keys, values, bias = _one_more(keys, 2), _one_more(values, 2), bias and _one_more(bias, 3)
-
-    scores = scaled_products(queries, share_heads(keys, num_heads), scale or None)
-    scores = biased(softcap * ops.tanh(scores / softcap) if softcap > 0 else scores, bias)
-    reach = (local_window_size - 1, 0 if causal else -1)
-    is_seen = functools.reduce(ops.bit_and, visible(scores.shape, starts, reach, counts))
-    hidden = ops.constant(-math.inf, scores.dtype)
-    if sinks is not None:
-        is_key = ops.less(ops.positions(scores.shape, 3), ops.dims(visited))
-        hidden = ops.where(is_key, hidden, along(sinks, 1, 4))
-    weights = ops.softmax(ops.where(is_seen, scores, hidden), -1)
-    y = merge_heads(ops.matmul(weights, share_heads(values, num_heads)))
-    stage = weights if qk_output == 2 else ops.where(is_seen, scores, 0)
-    return y, present_keys, present_values, ops.narrow(stage, 3, 0, visited)
+    starts, counts = (ops.reshape(x, (batch, 1)) for x in (starts, counts))
+    visibility = Visibility(
+        bool(causal), (max(local_window_size - 1, UNLIMITED), UNLIMITED), starts, counts
+    )
+    attended = attend_by_heads(
+        queries,
+        keys,
+        values,
+        visibility,
+        scale=scale or None,
+        softcap=softcap,
+        biases=[bias] if bias else [],
+        sinks=sinks and along(sinks, 1, 2),
+    )
+    stage = ops.where(visibility.mask(attended.scores.shape), attended.scores, 0)
+    stage = attended.weights if qk_output == 2 else stage
+    return merge_heads(attended.result), present_keys, present_values, stage

@@ -1,6 +1,5 @@
 """Attention as it is in optimized encoders and in older decoders."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,15 +7,14 @@ from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators.attention import (
     merge_heads,
-    scaled_products,
     split_heads,
-    visible,
 )
-from tensorkiln.frontend.onnx.operators.common import along, as_scalar, check_rank, like
+from tensorkiln.frontend.onnx.operators.common import along, as_scalar, check_rank
 from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
 from tensorkiln.frontend.onnx.operators.microsoft.quantized import matmul_to_float
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
+from tensorkiln.ops.nn.attention import Attended, Visibility, as_bias, attend
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Shape
 
@@ -51,32 +49,28 @@ def _is_kept(mask: Node, shape: Shape) -> Node:
     return ops.less(0, ops.unsqueeze(mask, [1, 2] if mask.rank == 2 else [1]))
 
 
-def _scores(
+def _attended(
     queries: Node,
     keys: Node,
+    values: Node,
     mask: Node | None,
     bias: Node | None,
     *,
     causal_from: Dim | None,
     penalty: float,
     scale: float,
-) -> Node:
-    scores = biased(scaled_products(queries, keys, scale or None), bias)
+) -> Attended:
+    shape, dtype = (*queries.shape[:3], keys.shape[2]), queries.dtype
+    biases, visibility = [bias] if bias else [], Visibility()
     if mask is not None:
-        zero = ops.constant(0, scores.dtype)
-        scores = biased(scores, ops.where(_is_kept(mask, scores.shape), zero, penalty))
-    if causal_from is None:
-        return scores
-    length, total = scores.shape[2:]
-    [is_seen] = visible(scores.shape, ops.dims(causal_from), (-1, 0), None)
-    if total != causal_from + length:  # even then, the last query sees every key
-        is_last = ops.equal(ops.positions(scores.shape, 2), ops.dims(length - 1))
-        is_seen = ops.bit_or(is_seen, is_last)
-    return ops.where(like(scores, is_seen), scores, -math.inf)
-
-
-def _weighted(scores: Node, values: Node) -> Node:
-    return merge_heads(ops.matmul(ops.softmax(scores, -1), values))
+        biases.append(ops.where(_is_kept(mask, shape), ops.constant(0, dtype), penalty))
+    if causal_from is not None:
+        visibility = Visibility(causal=True, starts=causal_from)
+        if shape[3] != causal_from + shape[2]:  # even then, the last query sees every key
+            is_last = ops.equal(ops.positions(shape, 2), ops.dims(shape[2] - 1))
+            biases.append(as_bias(ops.bit_or(visibility.mask(shape), is_last), dtype))
+            visibility = Visibility()
+    return attend(queries, keys, values, visibility, scale=scale or None, biases=biases)
 
 
 def _self_attention(
@@ -97,13 +91,13 @@ def _self_attention(
         keys, values = ops.concat([past_keys, keys], 2), ops.concat([past_values, values], 2)
         seen = past.shape[3]
     causal_from = seen if is_causal else None
-    scores = _scores(
-        queries, keys, mask, bias, causal_from=causal_from, penalty=penalty, scale=scale
+    attended = _attended(
+        queries, keys, values, mask, bias, causal_from=causal_from, penalty=penalty, scale=scale
     )
     if keys.shape != values.shape:
-        return [_weighted(scores, values)]
+        return [merge_heads(attended.result)]
     present = ops.concat([ops.unsqueeze(keys, [0]), ops.unsqueeze(values, [0])], 0)
-    return _weighted(scores, values), present
+    return merge_heads(attended.result), present
 
 
 @converts("com.microsoft.Attention")
@@ -222,13 +216,14 @@ def multi_head_attention(
         if past_length is not None:
             spares = (ops.narrow(x, 2, used, room - used) for x in (past_keys, past_values))
             present = [ops.concat(pair, 2) for pair in zip(present, spares, strict=True)]
-    scores = _scores(
+    attended = _attended(
         queries,
         keys,
+        values,
         mask,
         score_bias,
         causal_from=seen if unidirectional else None,
         penalty=mask_filter_value,
         scale=scale,
     )
-    return _weighted(scores, values), *present, scores
+    return merge_heads(attended.result), *present, attended.scores

@@ -1,0 +1,1 @@
+"""The layers of neural networks, spelled in the primitives once for every front end."""
