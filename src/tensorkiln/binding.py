@@ -47,7 +47,7 @@ def _unmet(condition: Condition, sizes: dict[Atom, int], set_by: dict[Atom, str]
     return InputError(
         f"The inputs' sizes don't suit {condition.reason}.\n"
         f"  Expected {condition}, but these are {left} and {right}: {given}."
-    )
+    ).about_index(condition.is_index)
 
 
 class UnmetSizeError(InputError):

@@ -1,5 +1,7 @@
 """The errors that tensorkiln raises on purpose."""
 
+from typing import Self
+
 
 class KilnError(Exception):
     """The base of every tensorkiln error."""
@@ -15,6 +17,12 @@ class UnsupportedError(KilnError):
 
 class InputError(KilnError, ValueError):
     """A run was given something that the model can't take."""
+
+    is_index = False  # whether an index or a slice out of bounds was the cause
+
+    def about_index(self, is_index: bool = True) -> Self:
+        self.is_index = is_index
+        return self
 
 
 class FormatError(KilnError):

@@ -174,9 +174,12 @@ def classes_within(annotation):
 
 def test_every_field_of_a_graph_is_saved():
     from tensorkiln.graph import Node
+    from tensorkiln.symbolic import Condition
 
+    restated = {Condition: {"is_index"}}  # from the nodes, by `Graph.with_own_requirements`
     for kind, saved in vocabulary.RECORDS.items():
-        assert set(saved) == {field.name for field in dataclasses.fields(kind) if field.init}
+        fields = {field.name for field in dataclasses.fields(kind) if field.init}
+        assert set(saved) == fields - restated.get(kind, set())
         for annotation in typing.get_type_hints(kind).values():
             assert classes_within(annotation) <= {*vocabulary.RECORDS, Node}
     saved, inferred = {"op", "inputs", "attrs", "origin"}, {"dtype", "shape", "requires", "serial"}

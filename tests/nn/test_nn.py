@@ -1,5 +1,7 @@
 """Modules, optimizers and weight files."""
 
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -167,3 +169,18 @@ def test_bad_settings_are_named():
         nn.SGD([Tensor([1])])
     with pytest.raises(ValueError, match="3 groups"):
         nn.Conv2d(4, 6, 1, groups=3)
+
+
+@pytest.mark.parametrize(
+    ("module", "owner", "method"),
+    [
+        ("layers.activations", "Activations", "relu"),
+        ("layers.norms", "Norms", "layernorm"),
+        ("movement", "Movement", "flatten"),
+        ("reductions", "Reductions", "mean"),
+        ("arithmetic", "Arithmetic", "float"),
+    ],
+)
+def test_a_method_that_the_first_release_pickled_as_a_layer_still_loads(module, owner, method):
+    pickled = f"cbuiltins\ngetattr\n(ctensorkiln.tensor.{module}\n{owner}\nV{method}\ntR."
+    assert pickle.loads(pickled.encode()) is getattr(Tensor, method)

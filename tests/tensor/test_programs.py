@@ -99,3 +99,30 @@ def test_a_program_cant_write_what_it_captures():
     state = Tensor([0.0])
     with pytest.raises(RuntimeError, match="as an input"):
         kiln.trace(lambda x: state.assign(x), {"x": state})
+
+
+def test_only_an_index_or_a_slice_makes_a_failed_call_an_index_error():
+    third = kiln.trace(lambda x: x[2] + 1, {"x": X[0]}, shapes={"x": ("n",)})
+    for program in third, kiln.load_buffer(kiln.save_buffer(third)):
+        with pytest.raises(IndexError):
+            program(Tensor([1.0, 2.0]))
+
+    name = "a slice must lie"
+    add = kiln.trace(lambda x, y: x + y, {name: X[0], "y": X[0]}, shapes={name: ("n",)})
+    with pytest.raises(kiln.InputError, match=name) as caught:
+        add(Tensor([1.0, 2.0]), Tensor(X[0]))
+    assert not isinstance(caught.value, IndexError)
+
+
+@pytest.mark.parametrize("name", ["(length)", "(offset 1)"])
+def test_a_variable_varies_whatever_its_name(name):
+    traces = []
+
+    @kiln.jit
+    def total(x, count):
+        traces.append(count)
+        return x[:count].sum()
+
+    count = Variable(name, 1, 3)
+    assert [total(Tensor([1, 2, 4]), count.bind(n)).item() for n in (2, 3)] == [3, 7]
+    assert len(traces) == 1

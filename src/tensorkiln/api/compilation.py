@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from tensorkiln.api.model_cache import CachedModel
     from tensorkiln.runtime.image import Image
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 
 
 def parse_onnx(
-    model: Source,
+    model: ModelSource,
     *,
     dims: Mapping[str, int] | None = None,
     shapes: Shapes | None = None,
@@ -50,7 +50,7 @@ def parse_onnx(
 
 
 def compile(
-    model: Program | Source,
+    model: Program | ModelSource,
     *,
     target: str = "cpu",
     threads: int | None = None,
@@ -75,14 +75,14 @@ def compile(
     if target != "cpu":
         from tensorkiln.compiler import find_target
 
-        find_target(target)  # a slip should cost no download
+        find_target(target)  # a mistyped target should cost no download
     source = _on_disk(model)
     cached = CachedModel.of(source, target, dims, shapes, outputs)
     read = partial(parse_onnx, source, dims=dims, shapes=shapes, outputs=outputs)
     return find_or_compile(cached, read, target, threads)
 
 
-def compile_on(gpu: str | None, model: Program | Source, **options: Any) -> Executable:
+def compile_on(gpu: str | None, model: Program | ModelSource, **options: Any) -> Executable:
     """Compile for the GPU with that name, and run there. Without one, this is `compile`."""
     if gpu is None:
         return compile(model, **options)
@@ -107,13 +107,13 @@ def find_or_compile(
     return executable
 
 
-def _on_disk(model: Source) -> Source:
+def _on_disk(model: ModelSource) -> ModelSource:
     from tensorkiln.api.hub import local_path
 
     return local_path(model) if isinstance(model, str) else model
 
 
-def _refuse_saved(source: Source) -> None:
+def _refuse_saved(source: ModelSource) -> None:
     """A saved file may hold code, and only `load` is known to run that."""
     from tensorkiln.formats.files import is_saved_file
 
@@ -145,7 +145,7 @@ def _without_collections() -> Iterator[None]:
 
 
 def _resume_collections() -> None:
-    """A forked child doesn't have the threads that would do so."""
+    """A forked child lacks the threads that paused the collector, so it resumes it itself."""
     if _pausing:
         _pausing.clear()
         gc.enable()

@@ -81,16 +81,11 @@ class Executable:
         return codegen.assembly(self.llvm_ir(), self._image.target)
 
     def _program(self) -> Program:
-        """What it was compiled from. Each call unpacks the weights again."""
+        """The program that this was compiled from. Each call unpacks the weights again."""
         from tensorkiln.formats.graphs import decode_graph
         from tensorkiln.formats.images import portable_part
 
         return Program(decode_graph(portable_part(self._image), "the executable"))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        from tensorkiln.api.saving import save_buffer, unpickle
-
-        return unpickle, (save_buffer(self), self._threads)
 
     def __repr__(self) -> str:
         return f"<tensorkiln.Executable for {self.target} {summarize(self.inputs, self.outputs)}>"

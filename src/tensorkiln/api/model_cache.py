@@ -30,7 +30,7 @@ MAX_BYTES_WRITTEN_AT_ONCE = 8 << 20
 POLL_SECONDS = 0.02
 IDLE_POLLS, MAX_POLLS = 25, 3000
 
-_writers: dict[Path, _Writer] = {}
+_writers: dict[Path, _WriterThread] = {}
 os.register_at_fork(after_in_child=_writers.clear)
 
 _python_operators = 0  # how many nodes have been given their meaning by a user's function
@@ -82,7 +82,7 @@ class CachedModel:
         return None
 
     def keep(self, image: Image, owner: object) -> None:
-        """It is written by the time that `owner` is dropped, so its memory goes back then."""
+        """The entry is written by the time that `owner` is dropped, which then frees the image."""
         if isinstance(image.program, str) or self._python_operators != _python_operators:
             return
         size = sum(map(len, (*image.program.blobs, *image.code, image.zipped_llvm)))
@@ -93,7 +93,7 @@ class CachedModel:
             self.write(image)
         else:
             with contextlib.suppress(RuntimeError):  # no more threads can be started
-                (writer := _Writer(self, image)).start()
+                (writer := _WriterThread(self, image)).start()
                 _writers[self._entry.path] = writer
                 weakref.finalize(owner, writer.finish)
 
@@ -112,7 +112,7 @@ class CachedModel:
             self._entry.write(document._replace(content=content))
 
 
-class _Writer(threading.Thread):
+class _WriterThread(threading.Thread):
     """Not a daemon, so a process that ends sooner still writes its entry, without the delay."""
 
     def __init__(self, model: CachedModel, image: Image) -> None:

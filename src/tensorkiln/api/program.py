@@ -67,11 +67,6 @@ class Program:
     def __hash__(self) -> int:
         return hash(tuple(self._graph.outputs))
 
-    def __reduce__(self) -> tuple[object, ...]:
-        from tensorkiln.api.saving import load_buffer, save_buffer
-
-        return load_buffer, (save_buffer(self),)
-
     def __str__(self) -> str:
         from tensorkiln.graph import format_graph
 

@@ -1,7 +1,5 @@
 """A progress bar that appears only when there is a wait, and someone to see it."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable, Iterator

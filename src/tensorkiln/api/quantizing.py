@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from tensorkiln.api.compilation import Source, compile, parse_onnx
+from tensorkiln.api.compilation import ModelSource, compile, parse_onnx
 from tensorkiln.api.deviation import Deviation, OutputError
 from tensorkiln.api.program import Program
 from tensorkiln.errors import InputError
@@ -36,7 +36,7 @@ class QuantizationReport:
 
 
 def quantize(
-    program: Program | Source, mode: Mode, *, calibration: Iterable[Batch] | None = None
+    program: Program | ModelSource, mode: Mode, *, calibration: Iterable[Batch] | None = None
 ) -> Program:
     """A new program whose large weights take fewer bits. Its inputs and outputs are the same.
 
@@ -59,7 +59,7 @@ def quantize(
 
 
 def quantization_report(
-    original: Program | Source, quantized: Program, batches: Iterable[Batch]
+    original: Program | ModelSource, quantized: Program, batches: Iterable[Batch]
 ) -> QuantizationReport:
     """Run both programs on this machine, on each dict of inputs, and compare their results."""
     from tensorkiln.passes.quantization import weight_bytes
@@ -81,7 +81,7 @@ def quantization_report(
     return QuantizationReport(errors, before, after, count)
 
 
-def _as_program(model: Program | Source) -> Program:
+def _as_program(model: Program | ModelSource) -> Program:
     return model if isinstance(model, Program) else parse_onnx(model)
 
 

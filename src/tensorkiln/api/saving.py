@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import os
 import warnings
 from pathlib import Path
@@ -57,7 +58,7 @@ def load(
         from tensorkiln.api.hub import local_path
 
         path, recompile = local_path(path), True
-    return _thing(files.read_file(Path(path)), f"'{path}'", threads, recompile)
+    return _decode(files.read_file(Path(path)), f"'{path}'", threads, recompile)
 
 
 def load_buffer(
@@ -66,11 +67,11 @@ def load_buffer(
     """As `load`, from the bytes of a file."""
     from tensorkiln.formats import files
 
-    return _thing(files.read_buffer(buffer, _BUFFER), _BUFFER, thread_count(threads), recompile)
+    return _decode(files.read_buffer(buffer, _BUFFER), _BUFFER, thread_count(threads), recompile)
 
 
 def load_array(path: str | os.PathLike[str]) -> Array:
-    """Its axes keep the order in memory that they had."""
+    """A saved array, whose axes keep the order in memory that they had."""
     from tensorkiln.formats import files
 
     return _array_in(files.read_file(Path(path)), f"'{path}'").copy("K")
@@ -85,6 +86,11 @@ def load_program(path: Path) -> Program:
 
 def unpickle(buffer: bytes, threads: int) -> Any:
     return load_buffer(buffer, threads=threads)
+
+
+# A pickle holds a saved file. Loading that may compile, so the classes can't do it themselves.
+copyreg.pickle(Program, lambda program: (load_buffer, (save_buffer(program),)))
+copyreg.pickle(Executable, lambda compiled: (unpickle, (save_buffer(compiled), compiled.threads)))
 
 
 def _document(thing: Saveable) -> Document:
@@ -102,7 +108,7 @@ def _document(thing: Saveable) -> Document:
     raise TypeError(f"expected a Program, an Executable or an array, not {type(thing).__name__}")
 
 
-def _thing(document: Document, name: str, threads: int, recompile: bool) -> Saveable:
+def _decode(document: Document, name: str, threads: int, recompile: bool) -> Saveable:
     from tensorkiln.formats import images
     from tensorkiln.formats.document import decoding
 

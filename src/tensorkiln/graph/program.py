@@ -40,8 +40,10 @@ class Graph:
         return graph.with_own_requirements()
 
     def with_own_requirements(self) -> "Graph":
-        merged = dict.fromkeys(self.requirements + requirements_of(self.nodes))
-        return replace(self, requirements=tuple(merged))
+        own = requirements_of(self.nodes)
+        slices = {need for need in own if need.is_index}  # a saved file doesn't say which they are
+        kept = (replace(x, is_index=True) if x in slices else x for x in self.requirements)
+        return replace(self, requirements=tuple(dict.fromkeys((*kept, *own))))
 
     def with_nodes(self, new: Mapping[Node, Node]) -> "Graph":
         """The graph that results when each node has been replaced."""

@@ -141,7 +141,7 @@ class CompiledKernel:
 
 
 def _layout(procedure: Procedure, names: Sequence[str]) -> tuple[Argument, ...]:
-    """As a C struct's: each is aligned to its own size."""
+    """The arguments' offsets. As in a C struct, each is aligned to its own size."""
     storage = procedure.storage
     arrays = [storage[x] for x in procedure.parameters if x in storage]
     sizes = [f"{x.name}.shape[{axis}]" for x in arrays for axis in range(len(x.shape))]

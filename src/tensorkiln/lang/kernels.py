@@ -1,6 +1,5 @@
 """The decorators for kernels and for the functions that they call, and a kernel's launch."""
 
-import inspect
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial, update_wrapper
@@ -47,10 +46,8 @@ class Kernel:
     """
 
     def __init__(self, function: Any) -> None:
-        self._source, self._signature = FunctionSource(function), inspect.signature(function)
-        for parameter in self._signature.parameters.values():
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                raise TypeError(f"A kernel must name each of its parameters, unlike {parameter}.")
+        self._source = FunctionSource(function)
+        self._source.refuse_variadics("A kernel must name each of its parameters")
         self._procedures: dict[Hashable, Procedure] = {}
         self._compiled: dict[Hashable, CompiledKernel] = {}
         update_wrapper(self, function)
@@ -73,18 +70,16 @@ class Kernel:
         return self._code(types, group_sizes(group), target_named(target))
 
     def __repr__(self) -> str:
-        return f"<tensorkiln.lang.Kernel {self._source.name}{self._signature}>"
+        return f"<tensorkiln.lang.Kernel {self._source.name}{self._source.signature}>"
 
     def _usage(self) -> TypeError:
         return TypeError(f"Launch a kernel as {self._source.name}[groups, threads_in_each](...).")
 
     def _bind(self, arguments: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            bound = self._signature.bind(*arguments, **keywords)
+            return self._source.bind(arguments, keywords)
         except TypeError as error:
-            raise TypeError(f"{self._source.name}{self._signature}: {error}") from None
-        bound.apply_defaults()
-        return dict(bound.arguments)
+            raise TypeError(f"{self._source.name}{self._source.signature}: {error}") from None
 
     def _procedure(self, types: Mapping[str, ArgumentType], group: Triple, wave: int) -> Procedure:
         if (key := (*types.values(), group, wave)) not in self._procedures:
@@ -154,7 +149,7 @@ def as_argument(name: str, value: Any) -> Any:
 
 
 def find_place(name: str | None, arguments: Mapping[str, Any]) -> tuple[Target, Device]:
-    """The name is a target's or a device's. Without one, the arrays decide."""
+    """Where a launch runs. The name is a target's or a device's, or else the arrays decide."""
     resident = common_device(arguments.items())
     name = name or (resident.properties.name if resident else "cpu")
     kind, _, number = name.partition(":")
@@ -182,8 +177,8 @@ def find_place(name: str | None, arguments: Mapping[str, Any]) -> tuple[Target, 
 def launch(
     compiled: CompiledKernel, device: Device, grid: Sequence[int], arguments: Mapping[str, Any]
 ) -> None:
-    """`arguments` are those that aren't compiled in."""
-    if any(count > most for count, most in zip(grid, MAX_GROUPS, strict=True)):
+    """Run a kernel and wait for it. `arguments` are those that aren't compiled in."""
+    if any(count > limit for count, limit in zip(grid, MAX_GROUPS, strict=True)):
         raise InputError(f"A grid can't be {grid}. The most groups along each axis: {MAX_GROUPS}.")
     written = set(itertools.compress(arguments, compiled._written))
     arrays = {name: x for name, x in arguments.items() if not isinstance(x, Known)}

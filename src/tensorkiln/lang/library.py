@@ -14,58 +14,7 @@ from tensorkiln.graph import Node
 from tensorkiln.lang import containers, scalars
 from tensorkiln.lang.containers import unpacked
 from tensorkiln.lang.scalars import Scalar, apply, arithmetic, as_node, folding, kind_of
-
-
-def _as_in_onnx(op_type: str) -> Callable[[Node], Node]:
-    def function(x: Node) -> Node:
-        from tensorkiln.frontend.onnx.operators import find_converter  # slow to import
-
-        converter = find_converter(op_type, 1)
-        assert converter
-        result: Node = converter([x], {})[0]
-        return result
-
-    return function
-
-
-def _has_minus(x: Node) -> Node:
-    return ops.less(ops.bitcast(x, np.dtype(f"int{8 * x.dtype.itemsize}")), 0)
-
-
-def _copysign(x: Node, sign: Node) -> Node:
-    return ops.where(_has_minus(sign), -ops.absolute(x), ops.absolute(x))
-
-
-def _atan2(y: Node, x: Node) -> Node:
-    """Two zeros, or two infinities, have no quotient."""
-    up, across = ops.absolute(y), ops.absolute(x)
-    slope = ops.where(ops.equal(up, across), ops.cast(ops.less(0, up), y.dtype), up / across)
-    angle = ops.atan(slope)
-    return _copysign(ops.where(_has_minus(x), math.pi - angle, angle), y)
-
-
-def _hypot(x: Node, y: Node) -> Node:
-    """Scaled, so that no square overflows."""
-    x, y = ops.absolute(x), ops.absolute(y)
-    large = ops.maximum(x, y)
-    ratio = ops.where(ops.equal(large, 0), 0, ops.minimum(x, y) / large)
-    is_infinite = ops.bit_or(_is_infinite(x), _is_infinite(y))
-    return ops.where(is_infinite, math.inf, large * ops.sqrt(1 + ratio * ratio))
-
-
-def _logarithm(x: Node, base: int) -> Node:
-    """Exact for a power of the base, since users round it down."""
-    rough = ops.log(x) / math.log(base)
-    whole = ops.rint(rough)
-    return ops.where(ops.equal(ops.power(base, whole), x), whole, rough)
-
-
-def _truncate(x: Node) -> Node:
-    return ops.where(ops.less(x, 0), ops.ceil(x), ops.floor(x))
-
-
-def _is_infinite(x: Node) -> Node:
-    return ops.equal(ops.absolute(x), math.inf)
+from tensorkiln.ops import math_functions
 
 
 def _to_integer(rounding: Callable[[Node], Node]) -> Callable[[object], Scalar]:
@@ -80,7 +29,7 @@ def _round(x: object, digits: object = None) -> Any:
     if digits is None:
         return _to_integer(ops.rint)(x)
     scale = scalars.power(10.0, digits)
-    return apply(lambda x, scale: ops.rint(x * scale) / scale, x, scale, least=float64)
+    return apply(lambda x, scale: ops.rint(x * scale) / scale, x, scale, min_dtype=float64)
 
 
 def _extreme(*values: object, largest: bool) -> Any:
@@ -90,28 +39,24 @@ def _extreme(*values: object, largest: bool) -> Any:
 # These take floats. Each is a function of `math`, or of NumPy, or of both.
 _REAL: dict[str, Callable[..., Node]] = {
     **{x: getattr(ops, x) for x in ("sqrt", "exp", "expm1", "log1p", "sin", "cos", "tanh", "erf")},
-    **{x: _as_in_onnx(x.title()) for x in ("tan", "sinh", "cosh")},
-    **{
-        prefix + x: _as_in_onnx(f"A{x}")
-        for x in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-        for prefix in ("a", "arc")
-    },
+    **math_functions.TRIGONOMETRIC,
+    **{prefix + x: f for x, f in math_functions.INVERSES.items() for prefix in ("a", "arc")},
     "log": lambda x, base=None: ops.log(x) if base is None else ops.log(x) / ops.log(base),
-    "log2": partial(_logarithm, base=2),
-    "log10": partial(_logarithm, base=10),
+    "log2": partial(math_functions.logarithm, base=2),
+    "log10": partial(math_functions.logarithm, base=10),
     "exp2": lambda x: ops.power(2, x),
     "pow": ops.power,
     "fabs": ops.absolute,
     "fmod": ops.rem,
-    "atan2": _atan2,
-    "arctan2": _atan2,
-    "hypot": _hypot,
-    "copysign": _copysign,
+    "atan2": math_functions.atan2,
+    "arctan2": math_functions.atan2,
+    "hypot": math_functions.hypot,
+    "copysign": math_functions.copysign,
     "degrees": lambda x: x * (180 / math.pi),
     "radians": lambda x: x * (math.pi / 180),
     "isnan": ops.is_nan,
-    "isinf": _is_infinite,
-    "isfinite": lambda x: ops.less(ops.absolute(x), math.inf),
+    "isinf": math_functions.is_inf,
+    "isfinite": math_functions.is_finite,
     "rint": ops.rint,
 }
 
@@ -131,12 +76,12 @@ _OF_NUMBERS: dict[Any, Callable[..., Any]] = {
     divmod: lambda a, b: (scalars.floor_divide(a, b), scalars.modulo(a, b)),
     math.floor: _to_integer(ops.floor),
     math.ceil: _to_integer(ops.ceil),
-    math.trunc: _to_integer(_truncate),
+    math.trunc: _to_integer(math_functions.truncate),
     np.floor: arithmetic(ops.floor, float64),
     np.ceil: arithmetic(ops.ceil, float64),
-    np.trunc: arithmetic(_truncate, float64),
+    np.trunc: arithmetic(math_functions.truncate, float64),
     np.abs: arithmetic(ops.absolute),
-    np.sign: arithmetic(_as_in_onnx("Sign")),
+    np.sign: arithmetic(math_functions.sign),
     np.power: scalars.power,
     np.maximum: arithmetic(ops.maximum, bool_),
     np.minimum: arithmetic(ops.minimum, bool_),

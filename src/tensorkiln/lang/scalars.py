@@ -17,6 +17,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType, bool_, float64, int64, uint64
 from tensorkiln.graph import Node
 from tensorkiln.lang.source import Refusal
+from tensorkiln.ops import math_functions
 
 Known = int | float | np.integer | np.floating | np.bool_
 
@@ -25,7 +26,7 @@ MAX_FACTORS = 4  # a higher power would gather more rounding error than `ops.pow
 
 @dataclass(frozen=True, eq=False)
 class Scalar:
-    """A weak one is a Python `int` or `float`, and yields to the dtype of the other operand."""
+    """A run-time number. A weak one, like Python's, yields to the other operand's dtype."""
 
     node: Node
     is_weak: bool = False
@@ -105,17 +106,17 @@ def known_count(value: object, what: str) -> int:
 
 
 def apply(
-    function: Callable[..., Node], *values: object, least: DType = bool_, exact: bool = False
+    function: Callable[..., Node], *values: object, min_dtype: DType = bool_, exact: bool = False
 ) -> Scalar:
-    """Operands meet in one dtype. It becomes `least` if it is of a lower kind than that."""
+    """The function, in the operands' joint dtype, or in `min_dtype` if that is a higher kind."""
     dtype, is_weak = promote(*values, exact=exact)
-    if "biuf".index(dtype.kind) < "biuf".index(least.kind):
-        dtype = least
+    if "biuf".index(dtype.kind) < "biuf".index(min_dtype.kind):
+        dtype = min_dtype
     return Scalar(function(*(as_node(value, dtype) for value in values)), is_weak)
 
 
 def folding(meaning: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """Where Python would raise an error, the result is what a run would give."""
+    """Folds constants with `meaning`. Where that raises, the result is what a run would give."""
 
     def fold(*values: object) -> Any:
         if all(isinstance(value, Known) for value in values):
@@ -155,14 +156,8 @@ def _shift_for(divisor: Node) -> int | None:
 
 
 def _floor_divide(a: Node, b: Node) -> Node:
-    if (shift := _shift_for(b)) is not None:
-        return ops.shift_right(a, shift)
-    rest = ops.rem(a, b)
-    signs_differ = ops.bit_xor(ops.less(rest, 0), ops.less(b, 0))
-    overshoot = ops.cast(ops.bit_and(ops.bit_not(ops.equal(rest, 0)), signs_differ), a.dtype)
-    if dtypes.is_float(a.dtype):
-        return ops.where(ops.equal(b, 0), a / b, ops.rint((a - rest) / b) - overshoot)
-    return a / b - overshoot
+    shift = _shift_for(b)
+    return math_functions.floor_divide(a, b) if shift is None else ops.shift_right(a, shift)
 
 
 def _modulo(a: Node, b: Node) -> Node:
@@ -172,9 +167,11 @@ def _modulo(a: Node, b: Node) -> Node:
 
 def _power(base: object, exponent: object) -> Scalar:
     if isinstance(exponent, Known) and exponent in range(1, MAX_FACTORS + 1):
-        return apply(lambda x, _: reduce(ops.mul, [x] * int(exponent)), base, exponent, least=int64)
+        return apply(
+            lambda x, _: reduce(ops.mul, [x] * int(exponent)), base, exponent, min_dtype=int64
+        )
     is_fraction = isinstance(exponent, Known) and exponent < 0
-    return apply(ops.power, base, exponent, least=float64 if is_fraction else int64)
+    return apply(ops.power, base, exponent, min_dtype=float64 if is_fraction else int64)
 
 
 def _comparison(meaning: Callable[..., Any], function: Callable[..., Node]) -> Callable[..., Any]:
@@ -194,8 +191,8 @@ def _comparison(meaning: Callable[..., Any], function: Callable[..., Node]) -> C
     return compare
 
 
-def arithmetic(function: Callable[..., Node], least: DType = int64) -> Callable[..., Scalar]:
-    return lambda *values: apply(function, *values, least=least)
+def arithmetic(function: Callable[..., Node], min_dtype: DType = int64) -> Callable[..., Scalar]:
+    return lambda *values: apply(function, *values, min_dtype=min_dtype)
 
 
 add = folding(operator.add, arithmetic(ops.add))
@@ -239,5 +236,5 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 
 
 def extreme(values: Sequence[object], *, largest: bool) -> Any:
-    """As in Python, the first stays unless another compares beyond it."""
+    """`max` or `min`. As in Python, the first value stays unless another compares beyond it."""
     return reduce(lambda a, b: choose(less(a, b) if largest else less(b, a), b, a), values)

@@ -2,8 +2,9 @@
 
 import ast
 import builtins
+import inspect
 import linecache
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -16,7 +17,7 @@ class Refusal(Exception):
 
 
 class FunctionSource:
-    """The file is read at once, in case it changes before the first launch."""
+    """A function's text. It is read at once, in case the file changes before the first launch."""
 
     def __init__(self, function: FunctionType) -> None:
         if not isinstance(function, FunctionType):
@@ -40,6 +41,21 @@ class FunctionSource:
             return [ast.copy_location(ast.Return(tree.body), tree.body)]
         return tree.body
 
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def refuse_variadics(self, rule: str) -> None:
+        for parameter in self.signature.parameters.values():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise TypeError(f"{rule}, unlike {parameter}.")
+
+    def bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Each parameter's value in a call."""
+        bound = self.signature.bind(*arguments, **keywords)
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
     def captured(self, name: str) -> object:
         """What a name means that the function hasn't assigned."""
         code = self.function.__code__
@@ -57,7 +73,7 @@ class FunctionSource:
         raise Refusal(f"'{name}' is not defined")
 
     def quote(self, node: ast.stmt | ast.expr) -> str:
-        """As in a traceback."""
+        """The node's line with carets under it, as in a traceback."""
         line = self._lines[node.lineno - 1].rstrip()
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         before, marked = (line.encode()[:n].decode().lstrip() for n in (node.col_offset, end))
@@ -77,7 +93,7 @@ def assigned_name(path: Sequence[Any]) -> str:
 
 @lru_cache(maxsize=16)
 def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
-    """Outer ones come first."""
+    """The functions and lambdas of a file, outer ones first."""
     try:
         tree = ast.parse(text)
     except SyntaxError:
@@ -91,7 +107,7 @@ def _is_source_of(tree: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
         return (tree.name, first) == (code.co_name, code.co_firstlineno)
     if (code.co_name, code.co_firstlineno) != ("<lambda>", tree.lineno):
         return False
-    # A line may have several. Instructions that come from no text have empty spans.
+    # A line may have several lambdas. Instructions that come from no text have empty spans.
     spans = [(line, start) for line, _, start, end in code.co_positions() if line and end]
     first_place, last_place = (tree.lineno, tree.col_offset), (tree.end_lineno, tree.end_col_offset)
     return all(first_place <= span <= last_place for span in spans)

@@ -1,7 +1,7 @@
 """Collects a kernel's steps, and joins the values of variables where paths meet."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +12,12 @@ from tensorkiln.graph import Node
 from tensorkiln.graph.procedures import Block, Step, Storage
 from tensorkiln.lang.scalars import Known, Scalar, as_node, describe, is_number, kind_of, promote
 from tensorkiln.lang.source import Refusal
+from tensorkiln.tensor import modes
 
 Names = dict[str, Any]
 
 UNSET: Any = object()
-MAX_PASSES = 32  # over a loop. Each but the last widens a variable, so few are ever needed
+MAX_PASSES = 32  # translations of a loop. Each but the last widens a variable, so few are needed
 
 _current: ContextVar["SsaBuilder"] = ContextVar("builder")
 
@@ -29,7 +30,7 @@ class Conflict:
 
 
 class SsaBuilder:
-    """Without a `group`, it writes a scalar function, which knows nothing of threads."""
+    """Without a `group`, the result is a scalar function, which knows nothing of threads."""
 
     def __init__(self, group: tuple[int, int, int] | None = None, wave: int = 0) -> None:
         self.group, self.wave = group, wave
@@ -42,13 +43,8 @@ class SsaBuilder:
         self.line = ""
         self.work = 0  # how many statements have been translated
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+    def active(self) -> AbstractContextManager[None]:
+        return modes.setting(_current, self)
 
     def emit(self, action: str, *operands: Node, gives: DType | None = None) -> Any:
         results = () if gives is None else (ops.parameter(gives),)

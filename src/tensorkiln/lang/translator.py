@@ -120,10 +120,10 @@ class Translator:
     def inline(self, source: FunctionSource, arguments: Sequence[Any], keywords: Names) -> Any:
         if self._depth >= MAX_NESTED_CALLS:
             raise Refusal(f"{source.name} can't be recursive, unless constants end that soon")
-        bound = inspect.signature(source.function).bind(*arguments, **keywords)
-        bound.apply_defaults()
         try:
-            result = translate(source, self.builder, dict(bound.arguments), self._depth + 1)
+            result = translate(
+                source, self.builder, source.bind(arguments, keywords), self._depth + 1
+            )
         except UnsupportedError as error:
             call = self.source.quote(self.builder.places[-1])
             raise UnsupportedError(
@@ -239,7 +239,7 @@ class Translator:
         del self.names[counter]
 
     def _unroll(self, node: ast.For, items: Items, trip: Callable[[object], None]) -> bool:
-        """Gives up, and leaves no trace, as soon as the code looks to become too long."""
+        """False, with nothing written, as soon as the unrolled code looks to become too long."""
         builder = self.builder
         names, length, work = dict(self.names), len(builder.steps), builder.work
         for number in range(items.count):

@@ -3,7 +3,6 @@
 Without loops it becomes elementwise nodes like any other. With them it becomes a kernel.
 """
 
-import inspect
 from collections.abc import Callable, Hashable, Mapping
 from functools import update_wrapper
 from typing import Any
@@ -35,7 +34,7 @@ from tensorkiln.symbolic import Expr, Symbol, ceil_div, product
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.variables import Variable
 
-GROUP = 128
+GROUP_THREADS = 128
 
 
 class Formula:
@@ -104,7 +103,9 @@ class Formula:
             for x, kind in zip(operands, self._kinds.values(), strict=True)
         ]
         blanks = [ops.full((size,), 0, x.dtype) for x in self._results]
-        results = ops.launch(self._procedure, (ceil_div(size, GROUP), 1, 1), [*flat, *blanks])
+        results = ops.launch(
+            self._procedure, (ceil_div(size, GROUP_THREADS), 1, 1), [*flat, *blanks]
+        )
         return [ops.reshape(x, shape) for x in results]
 
     def _as_kernel(self) -> Procedure:
@@ -132,26 +133,22 @@ class Formula:
 
             builder.branch(scalars.less(position, arrays[0].size), compute, dict)
 
-        return specialize(self._source.name, types | outputs, (GROUP, 1, 1), WAVE, write)
+        return specialize(self._source.name, types | outputs, (GROUP_THREADS, 1, 1), WAVE, write)
 
 
 class Vectorized:
     """A function of scalars that applies to each element. Its arguments broadcast."""
 
     def __init__(self, function: Any) -> None:
-        self._inlined, self._signature = FunctionSource(function), inspect.signature(function)
-        for parameter in self._signature.parameters.values():
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                raise TypeError(f"vectorize needs a name for each parameter, unlike {parameter}.")
+        self._inlined = FunctionSource(function)
+        self._inlined.refuse_variadics("vectorize needs a name for each parameter")
         self._formulas: dict[Hashable, Formula] = {}
         self._executables: dict[Hashable, api.Executable] = {}
         update_wrapper(self, function)
 
     def __call__(self, *arguments: Any, target: str | None = None, **keywords: Any) -> Any:
         """Tensors give a Tensor. Arrays give an array, made on the `target` or where they are."""
-        bound = self._signature.bind(*arguments, **keywords)
-        bound.apply_defaults()
-        given = dict(bound.arguments)
+        given = self._inlined.bind(arguments, keywords)
         is_lazy = any(isinstance(x, Core | custom_ops.Operand) for x in given.values())
         if is_lazy and target is not None:
             raise InputError("Inside a graph, a vectorized function runs on that graph's target.")
@@ -173,7 +170,7 @@ class Vectorized:
         return tuple(results) if formula.gives_tuple else results[0]
 
     def __repr__(self) -> str:
-        return f"<tensorkiln.lang.Vectorized {self._inlined.name}{self._signature}>"
+        return f"<tensorkiln.lang.Vectorized {self._inlined.name}{self._inlined.signature}>"
 
     def _formula(self, types: Mapping[str, ScalarType | Constant]) -> Formula:
         if (key := tuple(types.values())) not in self._formulas:

@@ -9,15 +9,16 @@ from tensorkiln.ops.composites import (
     SOFTMAX,
     arg_extreme,
     clip,
-    divide_by_rms,
     full,
     gelu,
     is_nan,
+    log_sum_exp,
     mean,
     positions,
     sigmoid,
     softmax,
-    standardize,
+    take_along_axis,
+    triangular,
 )
 from tensorkiln.ops.contractions import MATMUL, matmul
 from tensorkiln.ops.control import IF, LOOP, RESULT, RanksDifferError, branch, loop
@@ -88,13 +89,16 @@ from tensorkiln.ops.movement import (
     narrow,
     pad,
     pad_or_crop,
+    repeat,
     reshape,
     squeeze,
     swap_last,
+    tile,
     transpose,
     unsqueeze,
     with_size,
 )
+from tensorkiln.ops.nn.norms import divide_by_rms, standardize
 from tensorkiln.ops.randomness import random_classes, random_key, random_normal, random_uniform
 from tensorkiln.ops.reductions import REDUCE, SCAN, identity_of, reduce, scan
 from tensorkiln.ops.requirements import REQUIRE, ROWWISE, requiring, rowwise
@@ -216,6 +220,7 @@ __all__ = [
     "less_equal",
     "log",
     "log1p",
+    "log_sum_exp",
     "loop",
     "matmul",
     "maximum",
@@ -240,6 +245,7 @@ __all__ = [
     "random_uniform",
     "reduce",
     "rem",
+    "repeat",
     "requiring",
     "reshape",
     "rint",
@@ -256,9 +262,12 @@ __all__ = [
     "standardize",
     "sub",
     "swap_last",
+    "take_along_axis",
     "tanh",
+    "tile",
     "trace",
     "transpose",
+    "triangular",
     "uniform_value",
     "unsqueeze",
     "where",

@@ -16,6 +16,10 @@ def elu(x: Node, alpha: float) -> Node:
     return ew.where(ew.less_equal(x, 0), alpha * ew.expm1(x), x)
 
 
+def selu(x: Node, alpha: float = SELU_ALPHA, gamma: float = SELU_GAMMA) -> Node:
+    return gamma * elu(x, alpha)
+
+
 def celu(x: Node, alpha: float) -> Node:
     return ew.where(ew.less(x, 0), alpha * ew.expm1(x / alpha), x)
 
@@ -28,9 +32,21 @@ def swish(x: Node, alpha: float = 1) -> Node:
     return x * sigmoid(x if alpha == 1 else alpha * x)
 
 
+def hard_swish(x: Node) -> Node:
+    return x * hard_sigmoid(x, 1 / 6, 0.5)
+
+
+def softsign(x: Node) -> Node:
+    return x / (1 + ew.absolute(x))
+
+
 def softplus(x: Node) -> Node:
     """`log(1 + exp(x))`, in a form that doesn't overflow."""
     return ew.maximum(x, 0) + ew.log1p(ew.exp(-ew.absolute(x)))
+
+
+def mish(x: Node) -> Node:
+    return x * ew.tanh(softplus(x))
 
 
 def log_softmax(x: Node, axis: int) -> Node:

@@ -10,6 +10,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Op
 from tensorkiln.ops import elementwise as ew
+from tensorkiln.ops.gather_scatter import gather
 from tensorkiln.ops.movement import broadcast_to, reshape, with_size
 from tensorkiln.ops.reductions import reduce, widened
 from tensorkiln.ops.sources import constant, dims, iota
@@ -52,21 +53,6 @@ def mean(x: Node, axes: Sequence[int], *, keepdims: bool = True) -> Node:
     return total / ew.cast(dims(count), x.dtype)
 
 
-def standardize(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node, Node]:
-    """The heart of every norm: `(x - mean) / deviation`, the mean, and `1 / deviation`.
-
-    The variance is taken about the mean, so values far from zero lose no digits.
-    """
-    center = mean(x, axes)
-    offset = x - center
-    scale = 1 / ew.sqrt(mean(offset * offset, axes) + epsilon)
-    return offset * scale, center, scale
-
-
-def divide_by_rms(x: Node, axes: Sequence[int], epsilon: float) -> Node:
-    return x * (1 / ew.sqrt(mean(x * x, axes) + epsilon))
-
-
 def arg_extreme(
     x: Node, combine: Literal["maximum", "minimum"], axis: int, *, last: bool = False
 ) -> Node:
@@ -75,6 +61,24 @@ def arg_extreme(
     nowhere = -1 if last else dtypes.highest(dtypes.int64)
     candidates = ew.where(found, positions(x.shape, axis), nowhere)
     return reduce(candidates, "maximum" if last else "minimum", [axis])
+
+
+def take_along_axis(x: Node, indices: Node, axis: int) -> Node:
+    """At each position of `indices`, the element that it names along `axis`."""
+    return gather(x, [indices if n == axis else positions(indices.shape, n) for n in range(x.rank)])
+
+
+def triangular(x: Node, diagonal: ew.Operand, *, upper: bool) -> Node:
+    """Each matrix, with zeros on the other side of that diagonal."""
+    distance = positions(x.shape, -1) - positions(x.shape, -2)
+    kept = ew.less_equal(diagonal, distance) if upper else ew.less_equal(distance, diagonal)
+    return ew.where(kept, x, 0)
+
+
+def log_sum_exp(x: Node, axes: Sequence[int], peak: Node) -> Node:
+    """Shifting by the peak avoids overflow. An infinite peak would only make NaNs, so it isn't."""
+    shift = ew.where(ew.less(ew.absolute(peak), math.inf), peak, 0)
+    return ew.log(reduce(ew.exp(x - shift), "add", axes)) + shift
 
 
 def _infer_softmax(x: Node, *, axis: int) -> Inferred:

@@ -96,7 +96,8 @@ def _infer_slice(x: Node, *, starts: Shape, steps: tuple[int, ...], shape: Shape
         check(step != 0, "a slice's step can't be 0")
         last = start + (count - 1) * step
         low, high = (start, last) if step > 0 else (last, start)
-        needs += require_at_most(0, low, reason) + require_at_most(high + 1, size, reason)
+        needs += require_at_most(0, low, reason, is_index=True)
+        needs += require_at_most(high + 1, size, reason, is_index=True)
     return Type(x.dtype, shape), needs
 
 
@@ -196,3 +197,19 @@ def concat(pieces: Sequence[Node], axis: int) -> Node:
 
 COPY = Op("copy", "elementwise", lambda x: (x.type, ()), lambda x: x)
 """The same values in a buffer of their own. The layout pass adds these."""
+
+
+def repeat(x: Node, axis: int, copies: Dim) -> Node:
+    """Each element along `axis`, `copies` times in a row."""
+    if copies == 1:
+        return x
+    column = unsqueeze(x, [axis + 1])
+    repeated = broadcast_to(column, with_size(column.shape, axis + 1, copies))
+    return reshape(repeated, with_size(x.shape, axis, x.shape[axis] * copies))
+
+
+def tile(x: Node, counts: Sequence[Dim]) -> Node:
+    """All of `x`, so many times along each axis."""
+    pairs = list(zip(counts, x.shape, strict=True))
+    spaced = unsqueeze(x, range(0, 2 * x.rank, 2))
+    return reshape(broadcast_to(spaced, [n for pair in pairs for n in pair]), map(product, pairs))

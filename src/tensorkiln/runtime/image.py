@@ -34,6 +34,7 @@ class Unmet:
 
     reason: str
     relation: str
+    is_index: bool = False
 
 
 @dataclass(frozen=True)

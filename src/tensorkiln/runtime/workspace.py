@@ -94,7 +94,7 @@ class Host:
         return InputError(
             f"Index {index} is out of range in {place}.\n"
             f"  The axis has {size} elements, so indices go from {lowest} to {size - 1}."
-        )
+        ).about_index()
 
     def failed_check(self, launch: int, abort: Abort, number: int, size: int) -> KilnError:
         step = self._image.steps[launch]
@@ -144,8 +144,8 @@ class Host:
 
     def _fulfil(self, number: int, words: Iterator[int]) -> None:
         match self._image.requests[number]:
-            case Unmet(reason, relation):
-                raise unmet_at_run_time(reason, relation, *islice(words, 2))
+            case Unmet(reason, relation, is_index):
+                raise unmet_at_run_time(reason, relation, *islice(words, 2)).about_index(is_index)
             case TooLarge(origin, rank):
                 raise OutOfMemoryError(f"{origin} would have shape {tuple(islice(words, rank))}")
             case Delivery(output):

@@ -1,13 +1,13 @@
 """Runs GPU kernels on a processor, by rewriting them as ordinary functions of the loop IR.
 
 `checked` looks for every fault that it can, and `native` is for speed. Both are reached through
-the `Device` interface. With `simulating` from `compiler/`:
+the `Device` interface. With `backends.gpu.simulation`:
 
-    binary = codegen.object_code(simulating.simulated_module(kernels, target), target)  # on sim
+    binary = codegen.object_code(simulation.simulated_module(kernels, target), target)  # on sim
     device = open_device("sim")
 
-    binary = codegen.object_code(simulating.native_module(kernels, target), target)  # on the CPU
-    device = simulating.host_device()
+    binary = codegen.object_code(simulation.native_module(kernels, target), target)  # on the CPU
+    device = simulation.host_device()
 
     module = device.load(binary, [kernel.name])
     device.launch(module.kernels[0], grid, kernel.group, arguments)

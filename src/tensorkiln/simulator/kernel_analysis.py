@@ -1,4 +1,4 @@
-"""What can be told of a kernel before it runs: its exits, each access's array, and its bounds."""
+"""What can be told of a kernel before it runs: its exits, bounds, and what threads diverge in."""
 
 import operator
 from collections import defaultdict
@@ -12,7 +12,7 @@ from tensorkiln.loops import Block, For, Function, If, Repeat, Statement, Value
 
 
 def statements(block: Block) -> Iterator[Statement]:
-    """Those of a block, and of the blocks in it."""
+    """The statements of a block, and of the blocks in it."""
     for statement in block:
         yield statement
         if not isinstance(statement, Value):
@@ -26,7 +26,7 @@ def contains(block: Block, *ops: str) -> bool:
 
 
 def escapes(block: Block) -> bool:
-    """Whether a thread may leave it before its end."""
+    """Whether a thread may leave the block before its end."""
     for statement in block:
         match statement:
             case Value(op="break" | "return" | "park"):
@@ -52,7 +52,7 @@ def operands_of(statement: Statement) -> tuple[Value, ...]:
 
 
 def breaks(block: Block, is_nested: bool = False) -> Iterator[tuple[Value, bool]]:
-    """Each that leaves the block, and whether it is inside a `for`."""
+    """Each `break` that leaves the block, and whether it is inside a `for`."""
     for statement in block:
         match statement:
             case For():
@@ -95,7 +95,7 @@ def root_of(pointer: Value) -> Value:
 
 
 def size_of(access: Value) -> int:
-    """In bytes."""
+    """The bytes that an access moves."""
     data = access.operands[0] if access.op == "store" else access
     return pointer_of(access).dtype.itemsize * data.lanes
 
@@ -169,7 +169,7 @@ def without_proven(kernel: Function, arrays: dict[Value, list[Array]]) -> dict[V
 
 
 def _value_ranges(kernel: Function) -> dict[Value, ValueRange]:
-    """A pointer's is that of its index."""
+    """The lowest and highest value of each integer. A pointer has those of its index."""
     assert kernel.group
     ranges: dict[Value, ValueRange] = {}
 
@@ -205,3 +205,79 @@ def _combined(op: str, a: ValueRange | None, b: ValueRange | None) -> ValueRange
         corners = [function(x, y) for x, y in product(a, b)]
         return min(corners), max(corners)
     return None
+
+
+def _is_atomic(value: Value) -> bool:
+    return value.op in ATOMICS
+
+
+def _is_per_thread(value: Value) -> bool:
+    is_x = value.op == "local_id" and value.detail == 0
+    return is_x or value.op in ("local", "exchange", *ATOMICS)
+
+
+class Divergence:
+    """What depends on the sources, through data or through control, and so varies by thread.
+
+    By default, the threads in question are neighbours along axis 0.
+    """
+
+    def __init__(
+        self, kernel: Function, is_source: Callable[[Value], bool] = _is_per_thread
+    ) -> None:
+        self._kernel = kernel
+        self.varying = set(filter(is_source, kernel.instructions()))
+        self.parting: set[Value] = set()  # each `break` that some threads may take before others
+        self._depths: dict[Value, int] = {}
+        known = -1
+        while known < (known := len(self.varying) + len(self.parting)):
+            self._visit(kernel.body, 0, [])
+
+    def suits_vectors(self, arrays: dict[Value, list[Array]]) -> bool:
+        """The kernel's values must be scalars, and its pointers plain places in arrays.
+
+        Nor may it wait for a lock, which another thread of the same vector might hold.
+        """
+        return (
+            all(map(_is_plain, self._kernel.instructions()))
+            and not Divergence(self._kernel, _is_atomic).parting
+            and all(
+                array.start is root_of(pointer_of(access)) and array.size not in self.varying
+                for access, (array, *_) in arrays.items()
+            )
+        )
+
+    def parts(self, loop: Repeat) -> bool:
+        """Whether threads may leave the loop at different times, as is assumed inside a `for`."""
+        return any(x in self.parting or is_nested for x, is_nested in breaks(loop.body))
+
+    def _visit(self, block: Block, depth: int, loops: list[int]) -> None:
+        """`depth` counts the varying control flow around the block.
+
+        A variable varies if it is set deeper than it was made, since only some threads set it.
+        """
+        for statement in block:
+            match statement:
+                case For():
+                    self._visit(statement.body, depth + (statement.count in self.varying), loops)
+                case If():
+                    for side in statement.body, statement.otherwise:
+                        self._visit(side, depth + (statement.condition in self.varying), loops)
+                case Repeat():
+                    inside = depth + self.parts(statement)
+                    self._visit(statement.body, inside, [*loops, inside])
+                case Value(op="break") if depth > loops[-1]:
+                    self.parting.add(statement)
+                case Value(op="variable"):
+                    self._depths[statement] = depth
+                case Value(op="set", operands=(variable, new)):
+                    if new in self.varying or depth > self._depths[variable]:
+                        self.varying.add(variable)
+                case Value() if not self.varying.isdisjoint(statement.operands):
+                    self.varying.add(statement)
+
+
+def _is_plain(value: Value) -> bool:
+    if value.type.space:
+        return value.op in ("offset", "shared", "local")
+    return value.op != "address" and all(x.lanes == 1 for x in (value, *value.operands))

@@ -22,13 +22,13 @@ from tensorkiln.loops import Block, Builder, For, Function, If, Repeat, Statemen
 from tensorkiln.loops.ir import INDEX, PURE
 from tensorkiln.simulator.kernel_analysis import (
     ACCESSES,
+    Divergence,
     breaks,
     contains,
     escapes,
     operands_of,
     statements,
 )
-from tensorkiln.simulator.uniformity import Divergence
 
 RUNNING, RETURNED = 0, -1  # other marks are positive
 SYNC_OPS = ("barrier", "exchange")
@@ -42,12 +42,12 @@ class Region:
     break_mark: int  # for a thread that leaves a lifted `repeat`
 
     def mark_for(self, exit: Value) -> int:
-        """Given a `break`, a `return` or a `park`."""
+        """The mark of a thread that takes a `break`, a `return` or a `park`."""
         return {"break": self.break_mark, "return": RETURNED}.get(exit.op, exit.detail)
 
 
 def _private_variables(block: Block) -> set[Value]:
-    """Those that are used inside control flow that won't be lifted."""
+    """The variables that are used inside control flow that won't be lifted."""
     found: set[Value] = set()
     for statement in (x for x in block if not isinstance(x, Value)):
         if contains([statement], *SYNC_OPS):
@@ -69,8 +69,8 @@ class RegionPlan:
 
     def __init__(self, kernel: Function) -> None:
         self._b = Builder("plan")
-        self.uniform = set(kernel.parameters)  # the same in the whole group
-        self.derived = set(kernel.parameters)  # from numbers of threads too, so never stored
+        self.uniform = set(kernel.parameters)  # values that are the same in the whole group
+        self.derived = set(kernel.parameters)  # or follow from thread ids, so are never stored
         self.regions: list[Region] = []
         self._uses = Counter(x for each in statements(kernel.body) for x in operands_of(each))
         private = _private_variables(kernel.body)
@@ -97,7 +97,7 @@ class RegionPlan:
                 self.uniform.add(value)
 
     def _cut(self, block: Block, mark: int, break_mark: int) -> Block:
-        """Marks up to `mark` are in use."""
+        """The group's steps for a block. Marks up to `mark` are in use."""
         steps: Block = []
         bodies: list[Block] = [[]]
         homes: dict[Statement, int] = {}  # the first body that can use each value

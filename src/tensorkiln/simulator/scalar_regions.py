@@ -159,7 +159,7 @@ class ScalarRegion:
         return start, limit
 
     def guard(self, access: Value, pointer: Value) -> Value:
-        """The pointer to use."""
+        """Checks an access, and gives the pointer for it to use."""
         b, address = self.b, self.b.address(pointer)
         start, limit = self.bounds(access, address)
         with b.when(instrumentation.outside(b, address - start, size_of(access), limit)):

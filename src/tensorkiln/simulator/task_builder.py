@@ -96,7 +96,7 @@ class TaskBuilder(Builder):
 
     @contextmanager
     def each_thread(self, step: int = 1) -> Iterator[list[Dim]]:
-        """Gives its place along each axis."""
+        """Loops over the group's threads, and gives each one's id along each axis."""
         width, height, depth = self.shape
         with (
             self.range(depth, name="z") as z,

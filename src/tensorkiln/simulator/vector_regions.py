@@ -15,6 +15,7 @@ from tensorkiln.simulator.instrumentation import outside
 from tensorkiln.simulator.kernel_analysis import (
     ACCESSES,
     ATOMICS,
+    Divergence,
     contains,
     escapes,
     pointer_of,
@@ -23,7 +24,6 @@ from tensorkiln.simulator.kernel_analysis import (
 )
 from tensorkiln.simulator.regions import ENDLESS, RUNNING, Region
 from tensorkiln.simulator.task_builder import TaskBuilder, array_bytes, unknown_sources
-from tensorkiln.simulator.uniformity import Divergence
 from tensorkiln.symbolic import Dim
 
 
@@ -54,8 +54,8 @@ def _ramp(op: str, operands: list[Lanewise]) -> Ramp | None:
 class _Inside(NamedTuple):
     """The region, or a `repeat` in it."""
 
-    lanes: Variable  # those that haven't left
-    parts: bool  # or else they all `break` together
+    lanes: Variable  # the lanes that haven't left it
+    parts: bool  # whether lanes may `break` at different times
 
 
 class VectorRegion:
@@ -89,7 +89,7 @@ class VectorRegion:
         return self.values[value]
 
     def scalar(self, value: Value) -> Value | None:
-        """Unless it varies."""
+        """The value as a scalar, or None if it varies among the lanes."""
         x = self.value(value)
         return x if isinstance(x, Value) and x.lanes == 1 else None
 
@@ -159,7 +159,7 @@ class VectorRegion:
         return result.get()
 
     def _local_arrays(self, array: Value) -> Value:
-        """Those of a vector's threads are interleaved, so that one index finds a vector."""
+        """The local arrays of a vector's threads, interleaved so that one index finds a vector."""
         (x, y, z), (width, height, depth) = self.ids, self.b.shape
         size, vectors = array_bytes(array) * self.count, math.ceil(width / self.count)
         if len(self.b.plan.regions) == 1:

@@ -10,11 +10,10 @@ from tensorkiln.abi import POISON, Grid, KernelInfo
 from tensorkiln.loops import Block, For, Function, If, Repeat, Value
 from tensorkiln.simulator import instrumentation
 from tensorkiln.simulator.instrumentation import BLOCK, GroupHeader
-from tensorkiln.simulator.kernel_analysis import size_of, without_proven
+from tensorkiln.simulator.kernel_analysis import Divergence, size_of, without_proven
 from tensorkiln.simulator.regions import RETURNED, RUNNING, Region
 from tensorkiln.simulator.scalar_regions import CheckedRegion, ScalarRegion
 from tensorkiln.simulator.task_builder import TaskBuilder, array_bytes, round_up
-from tensorkiln.simulator.uniformity import Divergence
 from tensorkiln.simulator.vector_regions import VectorRegion
 from tensorkiln.symbolic import Dim, minimum
 from tensorkiln.targets import Target
@@ -29,7 +28,7 @@ class Task(NamedTuple):
 
 
 def checked(kernel: Function, wave: int) -> Task:
-    """It finds accesses that are out of bounds or misaligned, races, and divergence."""
+    """A task that finds accesses that are out of bounds or misaligned, races, and divergence."""
     return _CheckedGroups(kernel, wave).write()
 
 
@@ -39,7 +38,7 @@ def native(
     wave: int = NATIVE_WAVE,
     prepare: Callable[[TaskBuilder], None] = lambda _: None,
 ) -> Task:
-    """It finds accesses that are out of bounds, and divergence. `prepare` writes its start."""
+    """A fast task, which only checks bounds and divergence. `prepare` writes its start."""
     groups = _NativeGroups(kernel, wave, target.lanes(dtypes.float32))
     prepare(groups.b)
     return groups.write()

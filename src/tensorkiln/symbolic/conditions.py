@@ -17,6 +17,7 @@ class Condition:
     relation: Literal["==", "<=", "broadcasts to"]
     right: Dim
     reason: str = field(compare=False)
+    is_index: bool = field(default=False, compare=False)  # it keeps a slice within bounds
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -41,12 +42,12 @@ def require_equal(a: Dim, b: Dim, reason: str) -> list[Condition]:
     return [Condition(a, "==", b, reason)]
 
 
-def require_at_most(a: Dim, b: Dim, reason: str) -> list[Condition]:
+def require_at_most(a: Dim, b: Dim, reason: str, *, is_index: bool = False) -> list[Condition]:
     if prove_at_most(a, b):
         return []
     if prove_below(b, a):
         raise ModelError(f"{reason}, but {a} is more than {b}")
-    return [Condition(a, "<=", b, reason)]
+    return [Condition(a, "<=", b, reason, is_index)]
 
 
 def require_broadcastable(size: Dim, target: Dim, reason: str) -> list[Condition]:

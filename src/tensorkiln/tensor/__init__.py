@@ -5,7 +5,7 @@ An operation makes a value from others by a *recipe*, and a write gives the stor
 Realizing joins the recipes into a graph, and overwrites old values that nothing reads any more.
 """
 
-from tensorkiln.tensor.jit_replay import jit
+from tensorkiln.tensor.jitted import jit
 from tensorkiln.tensor.modes import no_grad, strict_writes
 from tensorkiln.tensor.tensor import Tensor
 from tensorkiln.tensor.tracer import trace

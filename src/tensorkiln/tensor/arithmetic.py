@@ -1,7 +1,5 @@
 """Operations on each element, and matrix products."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from itertools import combinations
@@ -13,8 +11,9 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
+from tensorkiln.ops import math_functions
 from tensorkiln.symbolic import format_shape
-from tensorkiln.tensor import formulas, promotion, sizes
+from tensorkiln.tensor import promotion, sizes
 from tensorkiln.tensor.core import DEVICES, SCALARS, Core, scalar_value
 from tensorkiln.tensor.errors import DTypeError
 from tensorkiln.tensor.lazy_values import LazyValue, apply
@@ -23,6 +22,41 @@ from tensorkiln.tensor.recipes import Pattern
 T = TypeVar("T", bound="Arithmetic")
 Function = Callable[..., Node]
 Rule = Callable[[DType], DType]  # from the operands' joint dtype to the one to compute in
+
+
+POWERS: dict[float, Callable[[Node], Node]] = {
+    0.5: ops.sqrt,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+}
+
+
+def _add(a: Node, b: Node) -> Node:
+    return ops.bit_or(a, b) if a.dtype == dtypes.bool_ else a + b
+
+
+def _multiply(a: Node, b: Node) -> Node:
+    return ops.bit_and(a, b) if a.dtype == dtypes.bool_ else a * b
+
+
+def _sign(x: Node) -> Node:
+    """Unlike `math_functions.sign`, it passes no gradient at 0, and gives 0 for -0."""
+    signs = ops.cast(ops.less(0, x), x.dtype) - ops.cast(ops.less(x, 0), x.dtype)
+    return ops.where(ops.is_nan(x), x, signs)
+
+
+def _at_least(x: Node, low: Node) -> Node:
+    return ops.where(ops.less(x, low), low, x)
+
+
+def _at_most(x: Node, high: Node) -> Node:
+    return ops.where(ops.less(high, x), high, x)
+
+
+def _matmul(a: Node, b: Node) -> Node:
+    if a.dtype != dtypes.bool_:
+        return ops.matmul(a, b)
+    return ops.cast(ops.matmul(ops.cast(a, dtypes.int32), ops.cast(b, dtypes.int32)), a.dtype)
 
 
 def _same(dtype: DType) -> DType:
@@ -113,11 +147,11 @@ class Arithmetic(Core):
 
         return cls._of(apply(combined, *values, pattern=Pattern((function, dtype))))
 
-    __add__, __radd__ = _binary(formulas.add)
+    __add__, __radd__ = _binary(_add)
     __sub__, __rsub__ = _binary(ops.sub, _numeric)
-    __mul__, __rmul__ = _binary(formulas.multiply)
+    __mul__, __rmul__ = _binary(_multiply)
     __truediv__, __rtruediv__ = _binary(ops.div, promotion.floating)
-    __floordiv__, __rfloordiv__ = _binary(formulas.floor_divide, _numeric)
+    __floordiv__, __rfloordiv__ = _binary(math_functions.floor_divide, _numeric)
     __mod__, __rmod__ = _binary(ops.mod, _numeric)
     __and__, __rand__ = _binary(ops.bit_and, _bits)
     __or__, __ror__ = _binary(ops.bit_or, _bits)
@@ -146,16 +180,15 @@ class Arithmetic(Core):
     log10 = _unary(lambda x: ops.log(x) / math.log(10))
     sqrt, rsqrt = _unary(ops.sqrt), _unary(lambda x: 1 / ops.sqrt(x))
     square, reciprocal = _unary(lambda x: x * x, _numeric), _unary(lambda x: 1 / x)
-    sin, cos, tan = _unary(ops.sin), _unary(ops.cos), _unary(lambda x: ops.sin(x) / ops.cos(x))
+    sin, cos, tan = _unary(ops.sin), _unary(ops.cos), _unary(math_functions.tan)
     atan, tanh, erf = _unary(ops.atan), _unary(ops.tanh), _unary(ops.erf)
     floor, ceil, round = _rounding(ops.floor), _rounding(ops.ceil), _rounding(ops.rint)
-    trunc, sign = _rounding(formulas.truncate), _unary(formulas.sign, _numeric)
+    trunc, sign = _rounding(math_functions.truncate), _unary(_sign, _numeric)
     isnan = _unary(ops.is_nan)
-    isinf = _unary(lambda x: ops.equal(ops.absolute(x), math.inf))
-    isfinite = _unary(lambda x: ops.less(ops.absolute(x), math.inf))
+    isinf, isfinite = _unary(math_functions.is_inf), _unary(math_functions.is_finite)
 
     def __pow__(self, exponent: Any) -> Self:
-        if type(exponent) in (int, float) and (shortcut := formulas.POWERS.get(exponent)):
+        if type(exponent) in (int, float) and (shortcut := POWERS.get(exponent)):
             dtype = promotion.result_type([self.dtype], [promotion.default_for(exponent)])
             return self._apply(promotion.in_dtype(shortcut, dtype), self)
         if type(exponent) is int and exponent < 0 and not dtypes.is_float(self.dtype):
@@ -171,7 +204,7 @@ class Arithmetic(Core):
     @classmethod
     def _product(cls, *operands: Any) -> Self:
         dtype, values = joint_values(operands)
-        return cls._of(apply(promotion.in_dtype(formulas.matmul, dtype), *values))
+        return cls._of(apply(promotion.in_dtype(_matmul, dtype), *values))
 
     add, sub, mul, div, mod, pow = __add__, __sub__, __mul__, __truediv__, __mod__, __pow__
     eq, ne, lt, le, gt, ge = __eq__, __ne__, __lt__, __le__, __gt__, __ge__
@@ -195,8 +228,8 @@ class Arithmetic(Core):
         """At the limits themselves the gradient passes whole, as in PyTorch."""
         if min is None and max is None:
             raise InputError("clamp needs a min or a max")
-        low = self if min is None else self._combine(formulas.at_least, _same, self, min)
-        return low if max is None else self._combine(formulas.at_most, _same, low, max)
+        low = self if min is None else self._combine(_at_least, _same, self, min)
+        return low if max is None else self._combine(_at_most, _same, low, max)
 
     clip = clamp
 

@@ -56,7 +56,7 @@ def _check_history(result: LazyValue, values: Sequence[LazyValue]) -> None:
             " from a tensor that it wrote, or if its sizes depend on data.\n  RecipeCall backward()"
             " inside the function, call the function without jit, or detach() what it gave."
         )
-    if not result.history and result.legacy is not History.UNTIL_BACKWARD:
+    if not result.history and result.passed_history is not History.UNTIL_BACKWARD:
         raise UsageError(
             "this tensor has no history to pass gradients back through. History ends when a value"
             " is realized or read, and isn't kept inside no_grad.\n  To keep it until backward(),"

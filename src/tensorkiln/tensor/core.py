@@ -1,4 +1,4 @@
-"""What every part of `Tensor` builds on: its place, its contents, and how to apply operations."""
+"""The base of `Tensor`: its place, contents and device, and how an operation is applied."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class Core:
 
     @classmethod
     def _apply(cls, function: Callable[..., Node], *tensors: Core) -> Self:
-        """The tensor that a function of nodes gives. It is called at once, on placeholders."""
+        """The tensor that a function of nodes gives. The function runs at once, on placeholders."""
         return cls._of(apply(function, *[x._read() for x in tensors]))
 
     @classmethod
@@ -118,7 +118,7 @@ class Core:
         return self._place.type.shape
 
     def _axis(self, axis: int, extra: int = 0) -> int:
-        """Counted from the front. `extra` is for axes that are about to be added."""
+        """The axis, counted from the front. `extra` is for axes that are about to be added."""
         rank, axis = self.ndim + extra, sizes.whole(axis)
         if not -max(rank, 1) <= axis < max(rank, 1):
             raise BadIndexError(f"axis {axis} is out of bounds for {rank} dimensions")
@@ -180,7 +180,7 @@ class Core:
     def requires_grad(self) -> bool | None:
         """True keeps the history of results until `backward`, and False opts out of `grad`."""
         place = self._place
-        inherits = place.storage.value.legacy is History.UNTIL_BACKWARD
+        inherits = place.storage.value.passed_history is History.UNTIL_BACKWARD
         for view in place.lineage:
             inherits = bool(view.requires_grad) or (inherits and not view.is_detached)
         return True if place.requires_grad is None and inherits else place.requires_grad
@@ -253,7 +253,7 @@ class Core:
         return int(self.shape[0])
 
     def __repr__(self) -> str:
-        """It computes nothing, so printing never ends a history."""
+        """Nothing is computed, so printing never ends a history."""
         return f"<Tensor {self.dtype} {format_shape(self.shape)}>"
 
     @classmethod

@@ -1,7 +1,5 @@
 """Constructors. Each random draw has a key, so when it is computed makes no difference."""
 
-from __future__ import annotations
-
 import math
 import secrets
 from collections.abc import Callable, Sequence
@@ -232,7 +230,7 @@ class Creation(Core):
         """Positions along the last axis, drawn in proportion to the weights there."""
 
         def draw(weights: Node, key: Node) -> Node:
-            """In a race with exponential times, each wins in proportion to its rate."""
+            """In a race with exponential times, a position wins in proportion to its rate."""
             *rows, length = weights.shape
             rates = ops.cast(weights, dtypes.float64)
             if replacement:

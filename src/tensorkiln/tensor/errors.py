@@ -17,6 +17,4 @@ class UsageError(KilnError, RuntimeError):
 
 def from_run(error: InputError) -> InputError:
     """The error of a failed run, which is an `IndexError` too if an index was the cause."""
-    message = str(error)
-    is_index = message.startswith("Index ") or "a slice must lie" in message
-    return BadIndexError(message) if is_index else error
+    return BadIndexError(str(error)) if error.is_index else error

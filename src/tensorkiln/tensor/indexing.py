@@ -27,7 +27,7 @@ class Range(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """`pickers` index the view's axes from `axis` on. `is_element` says that numbers did all."""
+    """`pickers` index the view's axes from `axis` on. `is_element`: integers index every axis."""
 
     view: Place
     pickers: Sequence[LazyValue] = ()
@@ -208,7 +208,7 @@ def check_mask(shape: Shape, covered: Shape) -> None:
 
 
 def nonzero(mask: Place) -> list[LazyValue]:
-    """Outside a trace they are computed at once, because a tensor's shape is always known."""
+    """The coordinates. Outside a trace they are computed at once, to know their shape."""
 
     def coordinates(x: Node) -> list[Node]:
         return ops.nonzero(x if x.rank else ops.reshape(x, [1]))

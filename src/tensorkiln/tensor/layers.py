@@ -6,9 +6,9 @@ method of the prediction, and takes the target.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -16,7 +16,9 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window, activations, pooling
+from tensorkiln.ops.nn import losses, norms
 from tensorkiln.ops.nn.attention import Visibility, as_bias, attend, share_heads
+from tensorkiln.ops.nn.losses import Reduction
 from tensorkiln.ops.type_rules import check, require_same_shape
 from tensorkiln.symbolic import Shape, maximum, product
 from tensorkiln.tensor.core import Core
@@ -31,10 +33,6 @@ def as_tuple(sizes: Sizes, count: int = 1) -> tuple[int, ...]:
     return tuple(map(int, sizes)) if isinstance(sizes, Sequence) else (int(sizes),) * count
 
 
-def per_channel(values: Node, x: Node, axis: int = 1) -> Node:
-    return ops.reshape(values, ops.with_size((1,) * x.rank, axis, x.shape[axis]))
-
-
 def _clamped(x: Node, low: float, high: float | None = None) -> Node:
     """At a limit there is no gradient. The result alone tells where, so `x` needn't be kept."""
     y = ops.maximum(x, low) if high is None else ops.clip(x, low, high)
@@ -43,7 +41,7 @@ def _clamped(x: Node, low: float, high: float | None = None) -> Node:
 
 
 def log_softmax(x: Node, axis: int) -> Node:
-    """Its gradient comes from the result, and doesn't go through the search for the peak."""
+    """The gradient comes from the result, and doesn't go through the search for the peak."""
     y = activations.log_softmax(x, axis)
     return ops.detach(y, x - ops.reduce(ops.detach(ops.exp(y)) * x, "add", [axis]))
 
@@ -54,54 +52,12 @@ def dropped(x: Node, draws: Node, p: float) -> Node:
     return ops.where(ops.less(draws, p), 0, x * (1 / (1 - p) if p < 1 else 0))
 
 
-def _affine(x: Node, weight: Node | None, bias: Node | None) -> Node:
-    x = x if weight is None else x * ops.broadcast_to(weight, x.shape)
-    return x if bias is None else x + ops.broadcast_to(bias, x.shape)
-
-
-def _affine_by_channel(x: Node, weight: Node | None, bias: Node | None, axis: int = 1) -> Node:
-    return _affine(x, weight and per_channel(weight, x, axis), bias and per_channel(bias, x, axis))
-
-
 def _ending_in(x: Node, shape: Sizes) -> tuple[Node, range]:
     """`x`, and its last axes, which must have this shape."""
     sizes = as_tuple(shape)
     axes = range(max(x.rank - len(sizes), 0), x.rank)
     reason = f"the input's shape must end in {sizes}"
     return ops.requiring(x, require_same_shape(x.shape[axes.start :], sizes, reason)), axes
-
-
-def _off_channels(x: Node) -> tuple[int, ...]:
-    check(x.rank >= 2, f"expected (batch, channels, ...), not {x.type}")
-    return (0, *range(2, x.rank))
-
-
-def _over_batch(x: Node, weight: Node | None, bias: Node | None, eps: float) -> Node:
-    """`x` gets the gradient `gain * (g - mean(g) - normal * mean(g * normal))`.
-
-    The stand-in says so with the very sums that the bias and the weight need, so they are shared.
-    """
-    axes = _off_channels(x)
-    normal, _, gain = ops.standardize(ops.detach(x), axes, eps)
-    y = _affine_by_channel(normal, weight, bias)
-    scaled = x * (gain if weight is None else gain * per_channel(ops.detach(weight), x))
-    share = -1 / ops.dims(product(x.shape[axis] for axis in axes), x.dtype)
-    along_ones, along_normal = (
-        ops.reduce(z, "add", axes) * share for z in (scaled, scaled * normal)
-    )
-    return ops.detach(y, y + scaled + along_ones + normal * along_normal)
-
-
-def _batch_mean(x: Node) -> Node:
-    return ops.mean(x, _off_channels(x))
-
-
-def _batch_variance(x: Node) -> Node:
-    """The estimate that is kept for later is the unbiased one."""
-    offset, count = x - _batch_mean(x), product(x.shape[axis] for axis in _off_channels(x))
-    check(count != 1, "training needs more than one value for each channel")
-    squares = ops.reduce(offset * offset, "add", _off_channels(x))
-    return squares / ops.dims(maximum(count - 1, 1), x.dtype)
 
 
 Padding = Sizes | Sequence[tuple[int, int]] | Literal["same", "valid"]
@@ -138,16 +94,22 @@ def _batched(x: Node, weight: Node, bias: Node | None, convolve: Callable[[Node]
     is_alone = x.rank == weight.rank - 1
     check(is_alone or x.rank == weight.rank, f"can't convolve {x.type} with {weight.type}")
     y = convolve(ops.unsqueeze(x, [0]) if is_alone else x)
-    y = y if bias is None else y + per_channel(bias, y)
+    y = norms.affine_by_channel(y, None, bias)
     return ops.squeeze(y, [0]) if is_alone else y
 
 
-def _pooled(x: Node, window: Window, pool: Callable[[Node], Node]) -> Node:
+def _pool_window(rank: int, size: Sizes, stride: Sizes | None, *spacing: Any) -> Window:
+    kernel = as_tuple(size, rank)
+    return _window(kernel, kernel if stride is None else stride, *spacing)
+
+
+def _pooled(x: Node, window: Window, ceil_mode: bool, pool: Callable[[Node, Window], Node]) -> Node:
     """Any axes may come before the spatial ones."""
     outer = x.rank - len(window.sizes)
     check(outer >= 0, f"{x.type} doesn't have {len(window.sizes)} axes to pool")
     leading = x.shape[:outer]
-    y = pool(ops.reshape(x, (product(leading[:-1]), product(leading[-1:]), *x.shape[outer:])))
+    images = ops.reshape(x, (product(leading[:-1]), product(leading[-1:]), *x.shape[outer:]))
+    y = pool(images, pooling.rounded_up(images, window) if ceil_mode else window)
     return ops.reshape(y, leading + y.shape[2:])
 
 
@@ -164,14 +126,8 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         """The stride is the kernel's size unless it is given. Padding takes no part."""
 
         def build(x: Node) -> Node:
-            kernel = as_tuple(kernel_size, rank)
-            window = _window(kernel, kernel if stride is None else stride, dilation, padding)
-
-            def pool(images: Node) -> Node:
-                reach = pooling.rounded_up(images, window) if ceil_mode else window
-                return ops.pool(images, "maximum", **vars(reach))
-
-            return _pooled(x, window, pool)
+            window = _pool_window(rank, kernel_size, stride, dilation, padding)
+            return _pooled(x, window, ceil_mode, lambda y, w: ops.pool(y, "maximum", **vars(w)))
 
         return self._layer(build) if dtypes.is_float(self.dtype) else self._apply(build, self)
 
@@ -192,91 +148,17 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
         """The stride is the kernel's size unless it is given."""
 
         def build(x: Node) -> Node:
-            kernel = as_tuple(kernel_size, rank)
-            window = _window(kernel, kernel if stride is None else stride, dilation, padding)
-            counted = window.pads if count_include_pad else ((0, 0),) * len(kernel)
-
-            def pool(images: Node) -> Node:
-                reach = pooling.rounded_up(images, window) if ceil_mode else window
-                return pooling.average(images, reach, counted)
-
-            return _pooled(x, window, pool)
+            window = _pool_window(rank, kernel_size, stride, dilation, padding)
+            counted = window.pads if count_include_pad else ((0, 0),) * len(window.sizes)
+            return _pooled(x, window, ceil_mode, lambda y, w: pooling.average(y, w, counted))
 
         return self._layer(build)
 
     return avg_pool
 
 
-Reduction = Literal["mean", "sum", "none"]
-
-MIN_LOG = -100  # keeps the loss of a prediction that is certain and wrong finite, as in PyTorch
-
-
-def _reduced(losses: Node, reduction: Reduction, shares: Node | None = None) -> Node:
-    """A mean divides by the sum of the `shares`, if there are any."""
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    if reduction == "none":
-        return losses
-    total = ops.reduce(losses, "add", range(losses.rank), keepdims=False)
-    if reduction == "sum":
-        return total
-    return total / (
-        ops.dims(losses.size, total.dtype) if shares is None else _reduced(shares, "sum")
-    )
-
-
-def _shaped(target: Node, like: Node) -> Node:
-    """Broadcasting a column of predictions against a row of targets would be a silent mistake."""
-    reason = f"the target, {target.type}, must have the shape of {like.type}"
-    needs = require_same_shape(target.shape, like.shape, reason)
-    return ops.reshape(ops.requiring(target, needs), like.shape)
-
-
-def _likelihood_loss(
-    logs: Node,
-    weight: Node | None,
-    target: Node,
-    *,
-    axis: int,
-    ignored: int,
-    smoothing: float,
-    reduction: Reduction,
-) -> Node:
-    """`logs` are log-probabilities along `axis`. The target holds classes, or probabilities."""
-    check(0 <= smoothing <= 1, f"label_smoothing must be from 0 to 1, not {smoothing}")
-    axis = ops.normalize_axis(axis, logs.rank)
-    weighted = logs if weight is None else logs * per_channel(weight, logs, axis)
-    any_class = -ops.mean(weighted, [axis], keepdims=False)
-
-    def smoothed(losses: Node) -> Node:
-        return (1 - smoothing) * losses + smoothing * any_class if smoothing else losses
-
-    if dtypes.is_float(target.dtype):
-        chances = _shaped(ops.cast(target, logs.dtype), logs)
-        losses = -ops.reduce(weighted * chances, "add", [axis], keepdims=False)
-        return _reduced(smoothed(losses), reduction)
-
-    target = _shaped(ops.cast(target, dtypes.int64), any_class)
-    is_ignored = ops.equal(target, ignored)
-    # A negative class is a mistake, and must not count from the end.
-    classes = ops.where(ops.less(target, 0), target - ops.dims(logs.shape[axis]), target)
-    classes = ops.where(is_ignored, 0, classes)
-    index = [ops.positions(classes.shape, each) for each in range(classes.rank)]
-    picked = ops.gather(weighted, [*index[:axis], classes, *index[axis:]])
-    shares = ops.constant(1, logs.dtype) if weight is None else ops.gather(weight, [classes])
-    losses = ops.where(is_ignored, 0, smoothed(-picked))
-    return _reduced(losses, reduction, ops.where(is_ignored, 0, shares))
-
-
-def _floored_log(x: Node) -> Node:
-    is_zero = ops.equal(x, 0)
-    return ops.where(is_zero, MIN_LOG, ops.maximum(ops.log(ops.where(is_zero, 1, x)), MIN_LOG))
-
-
-def _huber(error: Node, delta: float) -> Node:
-    size = ops.absolute(error)
-    return ops.where(ops.less(size, delta), 0.5 * error * error, delta * (size - 0.5 * delta))
+def _nll(axis: int, ignored: int, smoothing: float, reduction: Reduction) -> Callable[..., Node]:
+    return partial(losses.negative_log_likelihood, axis, ignored, smoothing, reduction)
 
 
 class Layers(Creation, Movement):
@@ -324,8 +206,7 @@ class Layers(Creation, Movement):
         return self._layer(lambda x: activations.celu(x, alpha))
 
     def selu(self) -> Self:
-        alpha, gamma = activations.SELU_ALPHA, activations.SELU_GAMMA
-        return self._layer(lambda x: gamma * activations.elu(x, alpha))
+        return self._layer(activations.selu)
 
     def gelu(self, approximate: Literal["none", "tanh"] = "none") -> Self:
         if approximate not in ("none", "tanh"):
@@ -350,16 +231,16 @@ class Layers(Creation, Movement):
     swish = silu
 
     def hardswish(self) -> Self:
-        return self._layer(lambda x: x * activations.hard_sigmoid(x, 1 / 6, 0.5))
+        return self._layer(activations.hard_swish)
 
     def softplus(self, beta: float = 1.0) -> Self:
         return self._layer(lambda x: activations.softplus(beta * x) / beta)
 
     def softsign(self) -> Self:
-        return self._layer(lambda x: x / (1 + ops.absolute(x)))
+        return self._layer(activations.softsign)
 
     def mish(self) -> Self:
-        return self._layer(lambda x: x * ops.tanh(activations.softplus(x)))
+        return self._layer(activations.mish)
 
     def softmax(self, axis: int = -1, *, dim: int | None = None) -> Self:
         return self._layer(lambda x: ops.softmax(x, axis if dim is None else dim))
@@ -375,7 +256,7 @@ class Layers(Creation, Movement):
 
     def layernorm(self, axis: Sizes = -1, eps: float = 1e-5) -> Self:
         """Mean 0 and variance 1 along the axes."""
-        return self._layer(lambda x: ops.standardize(x, as_tuple(axis), eps)[0])
+        return self._layer(lambda x: norms.standardize(x, as_tuple(axis), eps)[0])
 
     def layer_norm(
         self,
@@ -385,7 +266,8 @@ class Layers(Creation, Movement):
         eps: float = 1e-5,
     ) -> Self:
         def build(x: Node, weight: Node | None, bias: Node | None) -> Node:
-            return _affine(ops.standardize(*_ending_in(x, normalized_shape), eps)[0], weight, bias)
+            normal, _, _ = norms.standardize(*_ending_in(x, normalized_shape), eps)
+            return norms.affine(normal, weight, bias)
 
         return self._layer(build, weight, bias)
 
@@ -393,7 +275,7 @@ class Layers(Creation, Movement):
         self, normalized_shape: Sizes, weight: Self | None = None, eps: float = 1e-6
     ) -> Self:
         def build(x: Node, weight: Node | None) -> Node:
-            return _affine(ops.divide_by_rms(*_ending_in(x, normalized_shape), eps), weight, None)
+            return norms.affine(norms.divide_by_rms(*_ending_in(x, normalized_shape), eps), weight)
 
         return self._layer(build, weight)
 
@@ -405,10 +287,8 @@ class Layers(Creation, Movement):
         eps: float = 1e-5,
     ) -> Self:
         def build(x: Node, weight: Node | None, bias: Node | None) -> Node:
-            check(x.rank >= 2 and num_groups > 0, f"{x.type} can't have {num_groups} groups")
-            size = x.shape[1] // num_groups * product(x.shape[2:])
-            normal = ops.standardize(ops.reshape(x, (x.shape[0], num_groups, size)), [2], eps)[0]
-            return _affine_by_channel(ops.reshape(normal, x.shape), weight, bias)
+            normal = norms.standardize_groups(x, num_groups, eps)
+            return norms.affine_by_channel(ops.reshape(normal, x.shape), weight, bias)
 
         return self._layer(build, weight, bias)
 
@@ -419,8 +299,8 @@ class Layers(Creation, Movement):
 
         def build(x: Node, weight: Node | None, bias: Node | None, *statistics: Node) -> Node:
             along = ops.normalize_axis(axis, x.rank)
-            center, scale = (per_channel(each, x, along) for each in statistics)
-            return _affine_by_channel((x - center) * scale, weight, bias, along)
+            center, scale = (norms.per_channel(each, x, along) for each in statistics)
+            return norms.affine_by_channel((x - center) * scale, weight, bias, along)
 
         return self._layer(build, weight, bias, mean, invstd)
 
@@ -441,16 +321,17 @@ class Layers(Creation, Movement):
             invstd = running_var._layer(lambda variance: 1 / ops.sqrt(variance + eps))
             return self.batchnorm(weight, bias, running_mean, invstd)
 
-        def moved(statistic: Callable[[Node], Node], running: Node, x: Node) -> Node:
-            current = ops.reshape(statistic(ops.cast(x, running.dtype)), running.shape)
-            return (1 - momentum) * running + momentum * current
+        def track(running: Self | None, statistic: Callable[[Node], Node]) -> None:
+            def moving_average(old: Node, x: Node) -> Node:
+                current = ops.reshape(statistic(ops.cast(x, old.dtype)), old.shape)
+                return (1 - momentum) * old + momentum * current
 
-        result = self._layer(functools.partial(_over_batch, eps=eps), weight, bias)
-        batch = self.detach()
-        for running, statistic in ((running_mean, _batch_mean), (running_var, _batch_variance)):
             if running is not None:
-                update = running._layer(functools.partial(moved, statistic), raw=[batch])
-                running.assign(update.detach())
+                running.assign(running._layer(moving_average, raw=[self.detach()]).detach())
+
+        result = self._layer(partial(norms.training_batch_norm, epsilon=eps), weight, bias)
+        track(running_mean, norms.batch_mean)
+        track(running_var, norms.unbiased_batch_variance)
         return result
 
     def linear(self, weight: Self, bias: Self | None = None) -> Self:
@@ -492,7 +373,7 @@ class Layers(Creation, Movement):
                 scale=scale,
                 biases=[as_bias(mask, q.dtype)] if mask else [],
                 clears_blind_queries=True,
-                dropout=(functools.partial(dropped, p=dropout_p), draws) if draws else None,
+                dropout=(partial(dropped, p=dropout_p), draws) if draws else None,
             ).result
 
         draws = self.rand(*self.shape[:-1], key.shape[-2]) if dropout_p else None
@@ -512,7 +393,6 @@ class Layers(Creation, Movement):
 
         def build(x: Node, weight: Node, bias: Node | None) -> Node:
             window = _window(weight.shape[2:], stride, dilation, padding)
-
             steps = {"strides": window.strides, "dilations": window.dilations}
             pads = tuple((maximum(a, 0), maximum(b, 0)) for a, b in window.pads)
 
@@ -566,7 +446,9 @@ class Layers(Creation, Movement):
         """Of logits (batch, classes, ...), against class numbers or probabilities."""
         axis = min(len(self.shape) - 1, 1)
         logs = self._layer(lambda x: log_softmax(x, axis))
-        return logs._likelihood(target, weight, axis, ignore_index, label_smoothing, reduction)
+        return logs._layer(
+            _nll(axis, ignore_index, label_smoothing, reduction), weight, raw=[target]
+        )
 
     def sparse_categorical_crossentropy(
         self,
@@ -577,7 +459,7 @@ class Layers(Creation, Movement):
     ) -> Self:
         """Cross entropy with the classes on the last axis."""
         logs = self._layer(lambda x: log_softmax(x, -1))
-        return logs._likelihood(target, None, -1, ignore_index, label_smoothing, reduction)
+        return logs._layer(_nll(-1, ignore_index, label_smoothing, reduction), None, raw=[target])
 
     def nll_loss(
         self,
@@ -589,7 +471,7 @@ class Layers(Creation, Movement):
     ) -> Self:
         """Of log-probabilities (batch, classes, ...), against class numbers."""
         axis = min(len(self.shape) - 1, 1)
-        return self._likelihood(target, weight, axis, ignore_index, 0, reduction)
+        return self._layer(_nll(axis, ignore_index, 0, reduction), weight, raw=[target])
 
     def mse_loss(self, target: Self, reduction: Reduction = "mean") -> Self:
         return self._pairwise(lambda x, y: (x - y) * (x - y), target, reduction)
@@ -598,27 +480,25 @@ class Layers(Creation, Movement):
         return self._pairwise(lambda x, y: ops.absolute(x - y), target, reduction)
 
     def huber_loss(self, target: Self, reduction: Reduction = "mean", delta: float = 1.0) -> Self:
-        return self._pairwise(lambda x, y: _huber(x - y, delta), target, reduction)
+        return self._pairwise(lambda x, y: losses.huber(x - y, delta), target, reduction)
 
     def smooth_l1_loss(self, target: Self, reduction: Reduction = "mean", beta: float = 1) -> Self:
         if beta == 0:
             return self.l1_loss(target, reduction)
-        return self._pairwise(lambda x, y: _huber(x - y, beta) / beta, target, reduction)
+        return self._pairwise(lambda x, y: losses.huber(x - y, beta) / beta, target, reduction)
 
     def binary_cross_entropy(self, target: Self, reduction: Reduction = "mean") -> Self:
         """Of probabilities."""
-        return self._pairwise(
-            lambda x, y: -(y * _floored_log(x) + (1 - y) * _floored_log(1 - x)), target, reduction
-        )
+        return self._pairwise(losses.binary_cross_entropy, target, reduction)
 
     def binary_cross_entropy_with_logits(
         self, target: Self, reduction: Reduction = "mean", pos_weight: Self | None = None
     ) -> Self:
         def build(x: Node, y: Node, weight: Node | None) -> Node:
-            y = _shaped(y, x)
+            y = losses.shaped_like(y, x)
             positive = y if weight is None else y * ops.broadcast_to(weight, x.shape)
-            losses = positive * activations.softplus(-x) + (1 - y) * activations.softplus(x)
-            return _reduced(losses, reduction)
+            each = positive * activations.softplus(-x) + (1 - y) * activations.softplus(x)
+            return losses.reduced(each, reduction)
 
         return self._layer(build, target, pos_weight)
 
@@ -628,20 +508,6 @@ class Layers(Creation, Movement):
     def _pairwise(
         self, loss: Callable[[Node, Node], Node], target: Self, reduction: Reduction
     ) -> Self:
-        return self._layer(lambda x, y: _reduced(loss(x, _shaped(y, x)), reduction), target)
-
-    def _likelihood(
-        self,
-        target: Self,
-        weight: Self | None,
-        axis: int,
-        ignored: int,
-        smoothing: float,
-        reduction: Reduction,
-    ) -> Self:
-        def build(*nodes: Node) -> Node:
-            return _likelihood_loss(
-                *nodes, axis=axis, ignored=ignored, smoothing=smoothing, reduction=reduction
-            )
-
-        return self._layer(build, weight, raw=[target])
+        return self._layer(
+            lambda x, y: losses.reduced(loss(x, losses.shaped_like(y, x)), reduction), target
+        )

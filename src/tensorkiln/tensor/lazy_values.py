@@ -1,7 +1,7 @@
 """A value is one version of a tensor's contents. It never changes, so laziness can't be seen.
 
 It is either *pending*, with a call that would compute it, or has its data. One that has data keeps
-its call only as history, for gradients. History without a call is some that a replay has lost.
+its call only as history, for gradients. History without a call was lost in a replay.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class RecipeCall(NamedTuple):
 
 
 class LazyValue:
-    """`place` is where it is, or was, to be seen. A write also knows the value that it `replaces`.
+    """`place` is the tensor that has or had it. A write also knows the value that it `replaces`.
 
     One that `is_free`, like a view or a range, costs less to work out again than to store.
     One that `may_fail` depends on indices that haven't been checked.
@@ -75,7 +75,7 @@ class LazyValue:
 
     @staticmethod
     def of(data: Array) -> LazyValue:
-        """It takes the array over."""
+        """A value that owns the array, without a copy."""
         return LazyValue(Type(data.dtype, data.shape), data)
 
     @property
@@ -88,12 +88,12 @@ class LazyValue:
 
     @property
     def is_current(self) -> bool:
-        """Whether it is what a live storage holds."""
+        """Whether a live storage holds this value."""
         return (owner := self.owner) is not None and owner.storage.value is self
 
     @property
-    def legacy(self) -> History:
-        """The history that a result gets from it."""
+    def passed_history(self) -> History:
+        """The history that a result inherits from this value."""
         owner = self.owner
         if owner is None or owner.requires_grad is False or not dtypes.is_float(self.type.dtype):
             return self.history
@@ -123,20 +123,20 @@ class LazyValue:
 
 
 def apply_many(function: Callable[..., Sequence[Node]], *operands: LazyValue) -> list[LazyValue]:
-    """The values that a function of nodes gives. It is called at once, and nothing is computed."""
+    """The values that a function of nodes gives. The function runs at once, on placeholders."""
     return follow_recipe(write_recipe(function, [x.type for x in operands]), operands)
 
 
 def follow_recipe(written: BoundRecipe, operands: Sequence[LazyValue]) -> list[LazyValue]:
     call = RecipeCall(written.recipe, tuple([operands[n] for n in written.used]), written.sizes)
-    legacies = [x.legacy for x in call.operands] if modes.recording.get() else []
+    histories = [x.passed_history for x in call.operands] if modes.recording.get() else []
     gpu = joint([x.gpu for x in operands])
     results = [LazyValue(type, gpu=gpu) for type in written.types]
     for position, result in enumerate(results):
         result.link(call, position)
         result.may_fail = any(x.may_fail for x in call.operands)
-        if legacies and dtypes.is_float(result.type.dtype):
-            result.history = max(legacies)
+        if histories and dtypes.is_float(result.type.dtype):
+            result.history = max(histories)
     if written.defines_sizes and (trace := modes.tracing.get()):
         trace.measures += results
     return results
@@ -176,7 +176,7 @@ def detached(value: LazyValue) -> LazyValue:
 
 
 def behind(roots: Iterable[LazyValue], goes_on: Callable[[LazyValue], object]) -> list[LazyValue]:
-    """The roots and what they come from, oldest first. Only values that go on are looked behind."""
+    """The roots and what they come from, oldest first. The walk stops where `goes_on` is false."""
     seen = dict.fromkeys(roots)
     stack = list(seen)
     while stack:

@@ -1,7 +1,5 @@
 """Indexing, assignment and views, and the operations that rearrange elements into a copy."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,7 +9,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Node, map_dims
 from tensorkiln.symbolic import format_shape, product
-from tensorkiln.tensor import formulas, indexing, modes, promotion, sizes, views, writes
+from tensorkiln.tensor import indexing, modes, promotion, sizes, views, writes
 from tensorkiln.tensor.arithmetic import joint_values
 from tensorkiln.tensor.core import SCALARS, Core, scalar_value
 from tensorkiln.tensor.creation import as_shape
@@ -70,7 +68,7 @@ def _masked(data: Node, mask: Node, number: Node) -> Node:
 
 
 def _coincide(a: Place, b: Place) -> bool:
-    """Whether they show the same elements in the same order."""
+    """Whether two places show the same elements in the same order."""
 
     def described(place: Place) -> list[Any]:
         if modes.tracing.get():
@@ -82,7 +80,7 @@ def _coincide(a: Place, b: Place) -> bool:
 
 class Movement(Core):
     _source: Place | None = None  # where an element was copied from
-    _is_number = False  # it takes a target's dtype, so that `t[0] /= 2` works on integers
+    _is_number = False  # a number takes its target's dtype, so `t[0] /= 2` works on integers
 
     def __getitem__(self, key: Any) -> Self:
         """As in NumPy: a view, unless arrays pick the elements or numbers pick just one."""
@@ -304,14 +302,8 @@ class Movement(Core):
         """Tiled so many times along each axis."""
         counts = as_shape(repeats)
         shape = (1,) * (len(counts) - self.ndim) + self._shape
-        pairs = list(zip((1,) * (len(shape) - len(counts)) + counts, shape, strict=True))
-
-        def tile(x: Node) -> Node:
-            spaced = ops.reshape(x, [n for size in shape for n in (1, size)])
-            tiled = ops.broadcast_to(spaced, [n for pair in pairs for n in pair])
-            return ops.reshape(tiled, map(product, pairs))
-
-        return self._apply(tile, self)
+        counts = (1,) * (len(shape) - len(counts)) + counts
+        return self._apply(lambda x: ops.tile(ops.reshape(x, shape), counts), self)
 
     def pad(self, padding: Sequence[Any], value: float = 0) -> Self:
         """A pair or None for each axis, or PyTorch's flat list, which starts at the last axis.
@@ -327,7 +319,7 @@ class Movement(Core):
     def gather(self, dim: int, index: Core) -> Self:
         """PyTorch's: along `dim`, the element that `index` has at each position."""
         axis = self._axis_along(dim, index)
-        result = self._apply(lambda x, indices: formulas.take_along(x, indices, axis), self, index)
+        result = self._apply(partial(ops.take_along_axis, axis=axis), self, index)
         result._read().may_fail = True
         return result
 
@@ -369,17 +361,10 @@ class Movement(Core):
         return stacked
 
     def tril(self, diagonal: Any = 0) -> Self:
-        return self._triangle(diagonal, 1)
+        return self._apply(partial(ops.triangular, upper=False), self, Core(diagonal, dtypes.int64))
 
     def triu(self, diagonal: Any = 0) -> Self:
-        return self._triangle(diagonal, -1)
-
-    def _triangle(self, diagonal: Any, side: int) -> Self:
-        def keep(x: Node, limit: Node) -> Node:
-            distance = ops.positions(x.shape, -1) - ops.positions(x.shape, -2) - limit
-            return ops.where(ops.less_equal(side * distance, 0), x, 0)
-
-        return self._apply(keep, self, Core(diagonal, dtypes.int64))
+        return self._apply(partial(ops.triangular, upper=True), self, Core(diagonal, dtypes.int64))
 
 
 def _positions(x: Node, axis: int) -> Node:

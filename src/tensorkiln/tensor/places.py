@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Place:
-    """Each tensor has its own. A view keeps its parent's place alive, but not that tensor."""
+    """Where one tensor's elements are. A view keeps its parent place alive, but not its tensor."""
 
     type: Type
     strides: Shape
@@ -76,7 +76,7 @@ class Place:
         return View(self, steps, type, strides, detach)
 
     def read(self) -> LazyValue:
-        """Its contents now. Each live tensor on the way gets a value, so it can get a gradient."""
+        """The contents now. Each live tensor on the way gets a value, so it can get a gradient."""
         storage = self.storage
         value = root = storage.current()
         steps: list[ViewOp] = []
@@ -114,7 +114,7 @@ class Place:
 def _type_after(step: ViewOp, type: Type) -> Type:
     """Indexing and reshaping have already checked whatever involves no variable."""
     if step.op in (ops.SLICE, ops.RESHAPE):
-        starts = [start for start in step.attrs.get("starts", ()) if not sizes.is_offset(start)]
+        starts = [x for x in step.attrs.get("starts", ()) if not isinstance(x, sizes.Offset)]
         if all(isinstance(n, int) for n in (*type.shape, *step.attrs["shape"], *starts)):
             return Type(type.dtype, step.attrs["shape"])
     try:
@@ -144,7 +144,7 @@ class View(Place):
         return self._storage
 
     def as_storage(self) -> Storage | None:
-        """An equal storage, if it is only a reshape of one that nothing else can see."""
+        """An equal storage, if this view only reshapes one that nothing else can see."""
         base, lineage = self._storage, self.lineage
         is_plain = all(op is ops.RESHAPE for op, _ in self.path) and all(
             isinstance(size, int) for size in self.type.shape
@@ -163,7 +163,7 @@ class View(Place):
 
 
 class Storage(Place):
-    """A write gives it a new value, and whatever was computed from the old one keeps that."""
+    """A base tensor's place. A write gives it a new value, and earlier readers keep the old one."""
 
     views: WeakSet[View] | None = None
     is_shared = False  # with another library, through DLPack
@@ -173,7 +173,7 @@ class Storage(Place):
         self.type, self.value = value.type, value
         self.strides = views.dense_strides(value.type.shape, value.type.dtype.itemsize)
         value.place = ref(self)
-        # The value that an operation gave it. A constructor's doesn't count.
+        # The value that an operation, and not a constructor, gave this storage.
         self.result = ref(value) if is_result else None
         self.trace = modes.tracing.get()
         if self.trace:
@@ -204,7 +204,7 @@ class Storage(Place):
             self.value = value
 
     def own_memory(self) -> Array:
-        """Its data, which is first copied if anything still has to read it."""
+        """The data, to overwrite. It is first copied if anything still has to read it."""
         value = self.value
         if value.data is None:
             realize([value])

@@ -69,7 +69,11 @@ def _computed(program: Program, tensors: Sequence[Core]) -> list[LazyValue]:
         except InputError as error:
             raise from_run(error) from None
     operands = [x._read() for x in tensors]
-    if graph.definitions or not modes.recording.get() or not any(x.legacy for x in operands):
+    if (
+        graph.definitions
+        or not modes.recording.get()
+        or not any(x.passed_history for x in operands)
+    ):
         return [LazyValue.of(array) for array in arrays]
     recipes, types = _recipes.setdefault(graph, {}), tuple(x.type for x in operands)
     if len(recipes) >= MAX_SHAPES_KEPT:

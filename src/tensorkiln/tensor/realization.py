@@ -1,4 +1,4 @@
-"""Computes pending values: in pieces that recur, and in place where no one can tell."""
+"""Computes pending values: in pieces that recur, and in place where nothing reads the old data."""
 
 from collections import OrderedDict, deque
 from collections.abc import Container, Hashable, Iterable, Sequence
@@ -86,7 +86,7 @@ def _run_pieces(
 def _worth_storing(
     piece: list[LazyValue], targets: Container[LazyValue], remembered: Container[int]
 ) -> list[LazyValue]:
-    """Whatever can be asked for later, as it would have been stored had it run eagerly."""
+    """The values that can be asked for later, and that an eager run would have stored."""
     inside = set(piece)
     replaced = {value.replaces() for value in piece if value.replaces}
     return [
@@ -172,14 +172,14 @@ def _run(outputs: Sequence[LazyValue], remembered: Container[int]) -> None:
 
 
 def _is_shared(value: LazyValue) -> bool:
-    """Such a storage's readers have each taken a copy."""
+    """Whether DLPack shares its memory. If so, each reader has taken a copy already."""
     return (owner := value.owner) is not None and owner.storage.is_shared
 
 
 def _is_spent(
     old: LazyValue, released: Container[LazyValue], passing: Container[LazyValue]
 ) -> bool:
-    """Whether nothing needs its data once a run has computed these, and stored the released."""
+    """Whether nothing needs `old` once a run has computed `passing` and stored `released`."""
     seen, stack = {old}, [old]
     while stack:
         for reader in stack.pop().readers or ():

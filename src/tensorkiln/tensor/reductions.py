@@ -1,8 +1,5 @@
 """Operations along axes. `axis` may also be called `dim`, and `keepdim` also `keepdims`."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
@@ -10,10 +7,9 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
-from tensorkiln.ops.gradients import detach
 from tensorkiln.ops.reductions import Combiner
-from tensorkiln.symbolic import require_at_most
-from tensorkiln.tensor import formulas, modes, promotion, sizes
+from tensorkiln.symbolic import product, require_at_most
+from tensorkiln.tensor import modes, promotion, sizes
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.variables import as_size
 
@@ -34,6 +30,11 @@ def _total_dtype(dtype: DType, given: Any) -> DType:
     if given is not None:
         return promotion.as_dtype(given)
     return dtype if dtypes.is_float(dtype) else dtypes.int64
+
+
+def _deviation(variance: Node) -> Node:
+    """Equal elements get a gradient of 0, as in PyTorch, where a plain root would give NaN."""
+    return ops.sqrt(ops.where(ops.equal(variance, 0), 0, variance))
 
 
 class Reductions(Core):
@@ -99,7 +100,10 @@ class Reductions(Core):
         """The sum of squares is divided by the count less `correction`, as in PyTorch."""
 
         def reducer(x: Node, axes: Sequence[int], keep: bool) -> Node:
-            return formulas.variance(x, axes, correction, keep)
+            offset = x - ops.mean(x, axes)
+            count = ops.cast(ops.dims(product(x.shape[n] for n in axes)), x.dtype)
+            total = ops.reduce(offset * offset, "add", axes, keepdims=keep)
+            return total / ops.maximum(count - correction, 0)
 
         return self._reduce(reducer, promotion.floating(self.dtype), axis, keepdim, **names)
 
@@ -107,13 +111,11 @@ class Reductions(Core):
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1, **names: Any
     ) -> Self:
         variance = self.var(axis, keepdim, correction, **names)
-        return self._apply(promotion.in_dtype(formulas.deviation, variance.dtype), variance)
+        return self._apply(promotion.in_dtype(_deviation, variance.dtype), variance)
 
     def logsumexp(self, axis: Axes = None, keepdim: bool = False, **names: Any) -> Self:
         def reducer(x: Node, axes: Sequence[int], keep: bool) -> Node:
-            peak = detach(ops.reduce(x, "maximum", axes))
-            peak = ops.where(ops.less(ops.absolute(peak), math.inf), peak, 0)
-            result = peak + ops.log(ops.reduce(ops.exp(x - peak), "add", axes))
+            result = ops.log_sum_exp(x, axes, ops.detach(ops.reduce(x, "maximum", axes)))
             return result if keep else ops.squeeze(result, axes)
 
         return self._reduce(reducer, promotion.floating(self.dtype), axis, keepdim, **names)
@@ -185,7 +187,7 @@ class Reductions(Core):
             row = x if x.rank else ops.reshape(x, [1])
             keys = ops.cast(row, dtypes.widened(x.dtype))
             indices = ops.argsort(keys, axis, count=count, descending=descending)
-            results = [formulas.take_along(row, indices, axis), indices]
+            results = [ops.take_along_axis(row, indices, axis), indices]
             return results if x.rank else [ops.reshape(each, []) for each in results]
 
         return Sorted(*self._apply_many(order, self))

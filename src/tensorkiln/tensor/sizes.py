@@ -1,12 +1,10 @@
 """Sizes and offsets that Python knows, but that compiled code is only told when it runs."""
 
-from __future__ import annotations
-
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import cache
-from typing import TypeGuard
+from typing import Self
 
 from tensorkiln.errors import InputError
 from tensorkiln.graph import next_serial
@@ -23,7 +21,7 @@ from tensorkiln.symbolic import (
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.errors import BadIndexError
 
-# Code for a fixed length is faster, so a length only becomes an input once it has had this many.
+# Code for a fixed length is faster, so a length becomes an input only after this many values.
 MAX_FIXED_LENGTHS = 4
 MAX_SITES = 4096
 MAX_LENGTH = 1 << 48
@@ -37,19 +35,25 @@ class KnownSize(Symbol):
     label: str
     value: int
 
-    @staticmethod
-    def of(name: str, low: int, high: int, value: int, label: str = "") -> KnownSize:
-        symbol = KnownSize(f"{name}={value}", low, high)
-        assert isinstance(symbol, KnownSize)
+    @classmethod
+    def of(cls, name: str, low: int, high: int, value: int, label: str = "") -> Self:
+        symbol = cls(f"{name}={value}", low, high)
         symbol.label, symbol.value = label, value
         return symbol
 
 
-def offset(value: int, low: int, high: int) -> Dim:
+class Offset(KnownSize):
     """Where a slice starts. One kernel then serves `t[0]`, `t[1]` and so on."""
+
+
+class Length(KnownSize):
+    """The length of a slice or of a list of indices, once it has been seen to keep changing."""
+
+
+def offset(value: int, low: int, high: int) -> Dim:
     if low >= high or modes.tracing.get():
         return value
-    return KnownSize.of(f"(offset {next_serial()})", low, high, value)
+    return Offset.of(f"(offset {next_serial()})", low, high, value)
 
 
 _lengths: dict[Hashable, set[int]] = defaultdict(set)
@@ -64,22 +68,18 @@ def length(value: int, site: Hashable) -> Dim:
     seen = _lengths[site]
     if len(seen) < MAX_FIXED_LENGTHS:
         seen.add(value)
-    return value if value in seen else KnownSize.of("(length)", 2, MAX_LENGTH, value)
-
-
-def is_offset(size: Dim) -> TypeGuard[KnownSize]:
-    return isinstance(size, KnownSize) and size.name.startswith("(offset")
+    return value if value in seen else Length.of("(length)", 2, MAX_LENGTH, value)
 
 
 def with_fixed_lengths(size: Dim) -> Dim:
-    """The user never asked for these to vary, so a traced function sees them as numbers."""
-    lengths = [symbol for symbol in symbols_of(size) if symbol.name.startswith("(length)")]
+    """The user never asked for a `Length` to vary, so a traced function sees it as a number."""
+    lengths = [symbol for symbol in symbols_of(size) if isinstance(symbol, Length)]
     return substitute(size, {symbol: actual(symbol) for symbol in lengths}) if lengths else size
 
 
 @cache
 def numbered(number: int, low: float, high: float) -> Symbol:
-    """What a key calls its known size of that number."""
+    """The symbol that stands for the nth known size in a cache key."""
     return Symbol(f"size{number}", low, high)
 
 
@@ -119,7 +119,7 @@ def check(conditions: Iterable[Condition]) -> None:
     for condition in conditions:
         values = _values(condition.symbols)
         if values is not None and not condition.holds(values):
-            kind = BadIndexError if "slice" in condition.reason else InputError
+            kind = BadIndexError if condition.is_index else InputError
             raise kind(f"{condition.reason}, but {condition} doesn't hold")
 
 

@@ -68,7 +68,7 @@ class Tensor(Layers, Arithmetic, Reductions):
         With `retain_graph`, history from flagged tensors lasts until the next `backward`.
         """
         seed, result = self._seed(gradient), self._read()
-        is_flagged = result.legacy is History.UNTIL_BACKWARD
+        is_flagged = result.passed_history is History.UNTIL_BACKWARD
         found = gradients_of(result, seed, keep_history=retain_graph)
 
         trace = modes.tracing.get()

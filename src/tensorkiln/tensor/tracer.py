@@ -34,14 +34,13 @@ from tensorkiln.tensor.variables import Variable, public
 class Trace:
     """Tensors from outside are left as they are. What becomes of them is noted here instead."""
 
-    def __init__(self, wrap: Callable[[Place], Core]) -> None:
-        self.wrap = wrap
-        self.inputs: dict[Storage, LazyValue] = {}  # the placeholder that each one began with
-        self.contents: dict[Storage, LazyValue] = {}  # of the captured ones
+    def __init__(self) -> None:
+        self.inputs: dict[Storage, LazyValue] = {}  # each storage's first placeholder
+        self.contents: dict[Storage, LazyValue] = {}  # each captured storage's latest value
         self.locals: WeakSet[Storage] = WeakSet()
-        self.stand_ins: dict[Place, Place] = {}  # for the arguments
+        self.stand_ins: dict[Place, Place] = {}  # the placeholders for the arguments' places
         self.flagged: list[Core] = []  # keeps the flagged bases of arguments live
-        self.aliases: set[Storage] = set()  # the arguments that it also captured
+        self.aliases: set[Storage] = set()  # arguments that the function also captured
         self.variables: dict[tuple[str, tuple[float, float]], KnownSize] = {}
         self.requirements: list[Condition] = []
         self.measures: list[
@@ -51,8 +50,8 @@ class Trace:
         self.seeded: Callable[[], Array] | None = None
         self.grads: dict[Place, Core | None] = {}
         self.earlier_grads: dict[Place, Storage] = {}
-        self.had_grad: dict[Place, bool] = {}  # wherever the function looked
-        self.spare_grads: set[Place] = set()  # only `backward` has touched these
+        self.had_grad: dict[Place, bool] = {}  # for each `grad` that the function read
+        self.spare_grads: set[Place] = set()  # gradients that only `backward` has touched
 
     def placeholder(self, type: Type, gpu: Gpu = None) -> Storage:
         storage = Storage(LazyValue(type, gpu=gpu), is_result=False)
@@ -131,7 +130,7 @@ class Trace:
 
     def _earlier_grad(self, place: Place) -> Core:
         self.earlier_grads[place] = self.placeholder(place.type, place.gpu)
-        return self.wrap(self.earlier_grads[place]).requires_grad_(False)
+        return Tensor._at(self.earlier_grads[place]).requires_grad_(False)
 
     def written(self) -> dict[Storage, LazyValue]:
         """The last value of each storage from outside that the function wrote."""
@@ -141,7 +140,7 @@ class Trace:
     def values_behind(
         self, outputs: Iterable[LazyValue]
     ) -> tuple[list[LazyValue], list[LazyValue]]:
-        """Those to compute, and those that were made with their data."""
+        """The pending values that the outputs need, and the constants."""
         values = behind([*self.measures, *outputs], is_pending)
         return list(filter(is_pending, values)), [x for x in values if x.data is not None]
 
@@ -186,7 +185,7 @@ def trace(
         raise InputError(f"shapes has {name!r}, but the inputs are {', '.join(inputs)}")
     with modes.setting(modes.tracing, None):
         types = {name: _type(name, x, (shapes or {}).get(name)) for name, x in inputs.items()}
-    record = Trace(Tensor._at)
+    record = Trace()
     with modes.setting(modes.tracing, record):
         storages = {name: record.placeholder(type) for name, type in types.items()}
         arguments = {name: _argument(record, inputs[name], x) for name, x in storages.items()}

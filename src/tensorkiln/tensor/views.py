@@ -38,10 +38,8 @@ def pattern_of(steps: Iterable[ViewOp]) -> Pattern:
     offsets = []
     for op, attrs in steps:
         if op is ops.SLICE:
-            offsets += [start for start in attrs["starts"] if sizes.is_offset(start)]
-            starts = [
-                start.bounds if sizes.is_offset(start) else start for start in attrs["starts"]
-            ]
+            offsets += [x for x in attrs["starts"] if isinstance(x, sizes.Offset)]
+            starts = [x.bounds if isinstance(x, sizes.Offset) else x for x in attrs["starts"]]
             key.append((op, *starts, attrs["steps"], attrs["shape"]))
         else:
             key.append((op, *attrs.values()))

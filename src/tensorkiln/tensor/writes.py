@@ -40,7 +40,9 @@ def write(
     )
     # Only a tensor's latest version gets a gradient, so the old one has just its history to give.
     kept = old.history if old in new.operands else History.NONE
-    new.history = max(kept, updates.legacy) if dtypes.is_float(new.type.dtype) else History.NONE
+    new.history = (
+        max(kept, updates.passed_history) if dtypes.is_float(new.type.dtype) else History.NONE
+    )
     new.replaces, new.may_fail = ref(old), may_fail or old.may_fail
     if old.data is not None:
         storage.result = None
@@ -105,7 +107,7 @@ def fitted(updates: Node, shape: Shape) -> Node:
 
 
 def _undo(step: ViewOp, shape: Shape) -> ViewOp:
-    """For a step that loses no element. A slice like that only flips axes."""
+    """The inverse of a step that loses no element. A slice like that only flips axes."""
     if step.op is ops.TRANSPOSE:
         return views.transpose(map(step.attrs["order"].index, range(len(shape))))
     return views.reshape(shape) if step.op is ops.RESHAPE else step
@@ -165,7 +167,10 @@ def _whole_axes(stages: Sequence[Node], path: Sequence[ViewOp]) -> list[int | No
 def check_write(
     target: Place, assigned: Place | None, key: Iterable[object] = (), through: Place | None = None
 ) -> None:
-    """The assigned value doesn't count, nor does an index that is gone after the statement."""
+    """Under `strict_writes`, refuse a write that another tensor would force to copy its target.
+
+    The assigned value doesn't count, nor does an index that is gone after the statement.
+    """
     if not modes.strict.get():
         return
     storage = target.storage
@@ -186,7 +191,7 @@ def check_write(
 
 
 def _is_unrealized(value: LazyValue) -> bool:
-    """One that was only computed on the way to another still holds on to its operands."""
+    """A value that was only computed on the way to another still holds on to its operands."""
     return value.data is None or (value.history is History.UNTIL_REALIZED and not value.is_free)
 
 

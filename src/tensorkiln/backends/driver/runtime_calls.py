@@ -50,7 +50,8 @@ class RuntimeCalls:
         if condition.relation == "broadcasts to":
             holds |= left.equals(1)
         with self.b.when(~(holds if unless is None else holds | unless)):
-            self._give_up(Unmet(condition.reason, condition.relation), (left, right))
+            unmet = Unmet(condition.reason, condition.relation, condition.is_index)
+            self._give_up(unmet, (left, right))
 
     def require_countable(self, shape: Shape, origin: str) -> None:
         """The product is taken in floating point, which can't wrap around."""

@@ -42,7 +42,7 @@ def elu(x: Node, *, alpha: float = 1.0) -> Node:
 def selu(
     x: Node, *, alpha: float = activations.SELU_ALPHA, gamma: float = activations.SELU_GAMMA
 ) -> Node:
-    return gamma * elu(x, alpha=alpha)
+    return activations.selu(x, alpha, gamma)
 
 
 @converts("Celu")
@@ -73,7 +73,8 @@ def swish(x: Node, *, alpha: float = 1.0) -> Node:
 
 @converts("HardSwish")
 def hard_swish(x: Node) -> Node:
-    return x * hard_sigmoid(x, alpha=1 / 6)
+    check_float(x)
+    return activations.hard_swish(x)
 
 
 @converts("Softplus")
@@ -84,12 +85,12 @@ def softplus(x: Node) -> Node:
 @converts("Softsign")
 def softsign(x: Node) -> Node:
     check_float(x)
-    return x / (1 + ops.absolute(x))
+    return activations.softsign(x)
 
 
 @converts("Mish")
 def mish(x: Node) -> Node:
-    return x * ops.tanh(softplus(x))
+    return activations.mish(x)
 
 
 @converts("Shrink")

@@ -9,10 +9,10 @@ from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
+from tensorkiln.ops import math_functions
 
 _UNARY: dict[str, Callable[[Node], Node]] = {
     "Abs": ops.absolute,
-    "Atan": ops.atan,
     "BitwiseNot": ops.bit_not,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
@@ -29,8 +29,10 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
     "Round": ops.rint,
     "Sin": ops.sin,
     "Sqrt": ops.sqrt,
-    "Tan": lambda x: ops.sin(x) / ops.cos(x),
     "Tanh": ops.tanh,
+    "Sign": math_functions.sign,
+    **{name.title(): function for name, function in math_functions.TRIGONOMETRIC.items()},
+    **{f"A{name}": function for name, function in math_functions.INVERSES.items()},
 }
 
 BINARY: dict[str, Callable[[Node, Node], Node]] = {
@@ -103,18 +105,11 @@ def bit_shift(x: Node, amount: Node, *, direction: Literal["LEFT", "RIGHT"]) -> 
     return ops.shift_left(x, amount) if direction == "LEFT" else ops.shift_right(x, amount)
 
 
-@converts("Sign")
-def sign(x: Node) -> Node:
-    """Zero and NaN stay as they are."""
-    positive = ops.where(ops.less(0, x), 1, x)
-    return positive if x.dtype.kind == "u" else ops.where(ops.less(x, 0), -1, positive)
-
-
 @converts("IsInf")
 def is_inf(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
     check_float(x)
     if detect_negative and detect_positive:
-        return ops.equal(ops.absolute(x), math.inf)
+        return math_functions.is_inf(x)
     if detect_negative or detect_positive:
         return ops.equal(x, math.inf if detect_positive else -math.inf)
     return ops.full(x.shape, False, dtypes.bool_)
@@ -135,65 +130,3 @@ def clip_by_attributes(x: Node, *, min: float = -math.inf, max: float = math.inf
 def clip(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
     x = x if low is None else ops.maximum(x, as_scalar(low))
     return x if high is None else ops.minimum(x, as_scalar(high))
-
-
-# The formulas below are arranged so that no digits cancel near 0 or 1, and so that nothing
-# overflows before the result does.
-
-_ONE_IS_LOST = 2.0**28  # beyond this, x*x + 1 rounds to x*x, even in float64
-
-
-def _with_sign_of(x: Node, magnitude: Node) -> Node:
-    return ops.where(ops.less(x, 0), -magnitude, magnitude)
-
-
-@converts("Asin")
-def asin(x: Node) -> Node:
-    return ops.atan(x / ops.sqrt((1 - x) * (1 + x)))
-
-
-@converts("Acos")
-def acos(x: Node) -> Node:
-    return 2 * ops.atan(ops.sqrt((1 - x) / (1 + x)))
-
-
-def _half_exp(x: Node) -> Node:
-    root = ops.exp(0.5 * x)
-    return (0.5 * root) * root
-
-
-@converts("Sinh")
-def sinh(x: Node) -> Node:
-    size = ops.absolute(x)
-    growth = ops.expm1(size)
-    moderate = 0.5 * (growth + growth / (growth + 1))
-    return _with_sign_of(x, ops.where(ops.less(growth, _ONE_IS_LOST), moderate, _half_exp(size)))
-
-
-@converts("Cosh")
-def cosh(x: Node) -> Node:
-    half = _half_exp(ops.absolute(x))
-    return half + 0.25 / half
-
-
-def _log_of_twice_if_huge(x: Node, otherwise: Node) -> Node:
-    return ops.where(ops.less(_ONE_IS_LOST, x), ops.log(x) + math.log(2), otherwise)
-
-
-@converts("Asinh")
-def asinh(x: Node) -> Node:
-    size, square = ops.absolute(x), x * x
-    moderate = ops.log1p(size + square / (1 + ops.sqrt(1 + square)))
-    return _with_sign_of(x, _log_of_twice_if_huge(size, moderate))
-
-
-@converts("Acosh")
-def acosh(x: Node) -> Node:
-    excess = x - 1
-    return _log_of_twice_if_huge(x, ops.log1p(excess + ops.sqrt(excess) * ops.sqrt(x + 1)))
-
-
-@converts("Atanh")
-def atanh(x: Node) -> Node:
-    size = ops.absolute(x)
-    return _with_sign_of(x, 0.5 * ops.log1p(2 * size / (1 - size)))

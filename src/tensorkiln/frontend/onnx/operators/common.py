@@ -6,7 +6,6 @@ from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.registry import Ints
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
-from tensorkiln.symbolic import Dim
 
 
 def check_float(x: Node) -> None:
@@ -39,12 +38,3 @@ def as_float(x: Node) -> Node:
 
 def as_scalar(x: Node) -> Node:
     return ops.reshape(x, ())
-
-
-def repeat(x: Node, axis: int, copies: Dim) -> Node:
-    """Each element along `axis`, `copies` times in a row."""
-    if copies == 1:
-        return x
-    column = ops.unsqueeze(x, [axis + 1])
-    repeated = ops.broadcast_to(column, ops.with_size(column.shape, axis + 1, copies))
-    return ops.reshape(repeated, ops.with_size(x.shape, axis, x.shape[axis] * copies))

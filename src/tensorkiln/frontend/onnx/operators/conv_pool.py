@@ -6,10 +6,11 @@ from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank
+from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window, pooling
+from tensorkiln.ops.nn.norms import affine_by_channel
 from tensorkiln.ops.reductions import Combiner
 from tensorkiln.ops.type_rules import check, require_same_shape
 from tensorkiln.symbolic import (
@@ -91,7 +92,7 @@ def extents_of(weights: Node, window: Window) -> Shape:
 
 
 def add_bias(y: Node, bias: Node | None) -> Node:
-    return y if bias is None else y + along(ops.reshape(bias, [y.shape[1]]), 1, y.rank)
+    return affine_by_channel(y, None, bias)
 
 
 @converts("Conv")

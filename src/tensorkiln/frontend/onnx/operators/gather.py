@@ -16,10 +16,7 @@ def gather(data: Node, indices: Node, *, axis: int = 0) -> Node:
 @converts("GatherElements")
 def gather_elements(data: Node, indices: Node, *, axis: int = 0) -> Node:
     check(data.rank == indices.rank, "the data and the indices must have one rank")
-    axis = ops.normalize_axis(axis, data.rank)
-    coordinates = [ops.positions(indices.shape, other) for other in range(data.rank)]
-    coordinates[axis] = indices
-    return ops.gather(data, coordinates)
+    return ops.take_along_axis(data, indices, ops.normalize_axis(axis, data.rank))
 
 
 @converts("GatherND")
@@ -54,10 +51,7 @@ def one_hot(indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node
 @converts("Trilu")
 def triangle(x: Node, k: Node | None = None, *, upper: int = 1) -> Node:
     check_rank(x, at_least=2)
-    diagonal = ops.positions(x.shape, -1) - ops.positions(x.shape, -2)
-    edge = 0 if k is None else as_scalar(k)
-    kept = ops.less_equal(edge, diagonal) if upper else ops.less_equal(diagonal, edge)
-    return ops.where(kept, x, 0)
+    return ops.triangular(x, 0 if k is None else as_scalar(k), upper=bool(upper))
 
 
 @converts("ReverseSequence")

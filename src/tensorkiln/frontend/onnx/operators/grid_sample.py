@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators.common import as_float, check_float, check_rank
-from tensorkiln.frontend.onnx.operators.interpolation import cubic, triangle
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
+from tensorkiln.ops.nn.resize import cubic, triangle
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim
 

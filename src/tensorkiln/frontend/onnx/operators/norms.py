@@ -6,15 +6,12 @@ from typing import Literal
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
-from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank, like
+from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
+from tensorkiln.ops.nn import norms
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import product
-
-
-def _per_channel(x: Node, values: Node) -> Node:
-    return along(ops.reshape(values, [x.shape[1]]), 1, x.rank)
 
 
 def _stash_dtype(stash_type: int) -> DType:
@@ -81,11 +78,11 @@ def _batch_norm(
     shape, (mean, variance) = x.shape, operands[2:]
     x = ops.unsqueeze(x, [1]) if x.rank == 1 else x  # a vector has one channel
     gain, shift, center, spread = (
-        _per_channel(x, each) if spatial else ops.reshape(each, x.shape[1:])
+        norms.per_channel(each, x) if spatial else ops.reshape(each, x.shape[1:])
         for each in (ops.cast(values, x.dtype) for values in operands)
     )
     if not trains:
-        # With constant statistics both terms fold, and then merge into a convolution's weights.
+        # With constant statistics both terms fold, which leaves one multiply-add.
         factor = gain / ops.sqrt(spread + epsilon)
         return [ops.reshape(x * factor + (shift - center * factor), shape)]
 
@@ -95,8 +92,8 @@ def _batch_norm(
     def updated(running: Node, current: Node) -> Node:
         return running * momentum + typed_like(running, current) * (1 - momentum)
 
-    axes = (0, *range(2, x.rank)) if spatial else (0,)
-    normal, center, reciprocal = ops.standardize(x, axes, epsilon)
+    axes = norms.batch_axes(x) if spatial else (0,)
+    normal, center, reciprocal = norms.standardize(x, axes, epsilon)
     spread = ops.mean((x - center) * (x - center), axes)
     return (
         ops.reshape(normal * gain + shift, shape),
@@ -110,33 +107,25 @@ def _batch_norm(
 @converts("InstanceNormalization")
 def instance_norm(x: Node, scale: Node, bias: Node, *, epsilon: float = 1e-5) -> Node:
     check_rank(x, at_least=3)
-    normal, _, _ = ops.standardize(x, range(2, x.rank), epsilon)
-    return normal * _per_channel(x, scale) + _per_channel(x, bias)
-
-
-def _standardize_groups(x: Node, groups: int, epsilon: float) -> Node:
-    """The result is (batch, groups, everything else)."""
-    check_rank(x, at_least=2)
-    check(groups > 0, f"there can't be {groups} groups")
-    grouped = ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])))
-    return ops.standardize(grouped, [2], epsilon)[0]
+    normal, _, _ = norms.standardize(x, range(2, x.rank), epsilon)
+    return norms.affine_by_channel(normal, scale, bias)
 
 
 @converts("GroupNormalization")
 def group_norm_scaling_groups(
     x: Node, scale: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5
 ) -> Node:
-    normal = _standardize_groups(x, num_groups, epsilon)
-    return ops.reshape(normal * _per_channel(normal, scale) + _per_channel(normal, bias), x.shape)
+    normal = norms.standardize_groups(x, num_groups, epsilon)
+    return ops.reshape(norms.affine_by_channel(normal, scale, bias), x.shape)
 
 
 @converts("GroupNormalization", since=21)
 def group_norm(
     x: Node, scale: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
-    normal = _standardize_groups(_stashed(x, stash_type), num_groups, epsilon)
+    normal = norms.standardize_groups(_stashed(x, stash_type), num_groups, epsilon)
     normal = ops.cast(ops.reshape(normal, x.shape), x.dtype)
-    return normal * _per_channel(x, scale) + _per_channel(x, bias)
+    return norms.affine_by_channel(normal, scale, bias)
 
 
 @converts("LayerNormalization")
@@ -150,9 +139,8 @@ def layer_norm(
     stash_type: int = 1,
 ) -> Sequence[Node]:
     axes = range(ops.normalize_axis(axis, x.rank), x.rank)
-    normal, *statistics = ops.standardize(_stashed(x, stash_type), axes, epsilon)
-    y = ops.cast(normal, x.dtype) * like(x, scale)
-    y = y if bias is None else y + like(x, bias)
+    normal, *statistics = norms.standardize(_stashed(x, stash_type), axes, epsilon)
+    y = norms.affine(ops.cast(normal, x.dtype), scale, bias)
     return y, *(ops.cast(each, _stash_dtype(stash_type)) for each in statistics)
 
 
@@ -161,8 +149,8 @@ def rms_norm(
     x: Node, scale: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
     axes = range(ops.normalize_axis(axis, x.rank), x.rank)
-    normal = ops.divide_by_rms(_stashed(x, stash_type), axes, epsilon)
-    return ops.cast(normal, scale.dtype) * like(x, scale)
+    normal = norms.divide_by_rms(_stashed(x, stash_type), axes, epsilon)
+    return norms.affine(ops.cast(normal, scale.dtype), scale)
 
 
 @converts("MeanVarianceNormalization")

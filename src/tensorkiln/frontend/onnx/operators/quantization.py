@@ -8,7 +8,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.casts import converted
-from tensorkiln.frontend.onnx.operators.common import along, as_scalar, like, repeat
+from tensorkiln.frontend.onnx.operators.common import along, as_scalar, like
 from tensorkiln.frontend.onnx.operators.conv_pool import AutoPad, add_bias, conv
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.frontend.onnx.operators.widening import narrowed
@@ -45,7 +45,7 @@ def _apply(
         return formula(values, arrange(ops.broadcast_to(scale, blocks)), zero)
 
     if not isinstance(size, int):
-        return using(x, lambda each: ops.narrow(repeat(each, axis, block_size), axis, 0, size))
+        return using(x, lambda each: ops.narrow(ops.repeat(each, axis, block_size), axis, 0, size))
 
     def run_of_blocks(first: int, count: int, length: int) -> Node:
         piece = ops.narrow(x, axis, first * block_size, count * length)

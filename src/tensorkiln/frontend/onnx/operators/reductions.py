@@ -1,6 +1,5 @@
 """Reductions, the positions of extremes, and running totals."""
 
-import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -20,10 +19,7 @@ def _sum(x: Node, axes: Ints) -> Node:
 
 
 def _log_sum_exp(x: Node, axes: Ints) -> Node:
-    """Shifting by the peak avoids overflow. An infinite peak would only make NaNs, so it isn't."""
-    peak = ops.reduce(x, "maximum", axes)
-    shift = ops.where(ops.less(ops.absolute(peak), math.inf), peak, 0)
-    return ops.log(_sum(ops.exp(x - shift), axes)) + shift
+    return ops.log_sum_exp(x, axes, ops.reduce(x, "maximum", axes))
 
 
 def _in_floats(reduction: Reduction) -> Reduction:

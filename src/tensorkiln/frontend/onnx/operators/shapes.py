@@ -1,6 +1,5 @@
 """Operators that rearrange and join tensors."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -186,10 +185,7 @@ def tile(x: Node, repeats: Node) -> Node:
     repeats = repeats if isinstance(repeats.size, int) else ops.reshape(repeats, [x.rank])
     counts = static.sizes(repeats, "Tile's repeats", low=0)
     check(len(counts) == x.rank, f"{len(counts)} repeats were given for {x.rank} axes")
-    pairs = list(zip(counts, x.shape, strict=True))
-    spaced = ops.unsqueeze(x, range(0, 2 * x.rank, 2))
-    copies = ops.broadcast_to(spaced, itertools.chain.from_iterable(pairs))
-    return ops.reshape(copies, map(product, pairs))
+    return ops.tile(x, counts)
 
 
 @converts("Concat")

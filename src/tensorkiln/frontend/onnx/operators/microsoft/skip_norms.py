@@ -6,11 +6,12 @@ from typing import Literal
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators import activations, norms
-from tensorkiln.frontend.onnx.operators.common import check_float, check_rank, like
+from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
 from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.frontend.onnx.operators.widening import narrowed, widened
 from tensorkiln.graph import Node
+from tensorkiln.ops.nn.norms import affine, inverse_rms
 from tensorkiln.ops.type_rules import check
 
 
@@ -20,8 +21,8 @@ def simplified_layer_norm(
 ) -> tuple[Node, Node]:
     check_float(x)
     axes = range(ops.normalize_axis(axis, x.rank), x.rank)
-    factor = 1 / ops.sqrt(ops.mean(x * x, axes) + epsilon)
-    y = ops.cast(x * factor, scale.dtype) * like(x, scale)
+    factor = inverse_rms(x, axes, epsilon)
+    y = affine(ops.cast(x * factor, scale.dtype), scale)
     return y, ops.cast(factor, dtype_of(stash_type or 1))
 
 

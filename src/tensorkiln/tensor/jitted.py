@@ -1,4 +1,8 @@
-"""`jit`: trace a function once for each signature, and from then on replay it."""
+"""`jit`: trace a function once for each signature, and from then on replay it.
+
+`Arguments` takes a call apart, into its signature and its tensors. A `Replay` is a finished trace:
+one compiled graph, and how to connect it with the tensors of a call.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +19,14 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.graph import Measured, Node, Type, symbols_in
+from tensorkiln.graph import Measured, Node, Type, map_dims, symbols_in
 from tensorkiln.runtime.gpu.arguments import layouts
-from tensorkiln.symbolic import Atom, Dim
+from tensorkiln.runtime.outputs import Outputs
+from tensorkiln.symbolic import Atom, Dim, substitute, symbols_of
 from tensorkiln.tensor import modes, sizes
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.creation import KEYS
 from tensorkiln.tensor.errors import UsageError
-from tensorkiln.tensor.jit_signature import Arguments, map_leaves
 from tensorkiln.tensor.lazy_values import (
     History,
     LazyValue,
@@ -33,7 +37,7 @@ from tensorkiln.tensor.lazy_values import (
 )
 from tensorkiln.tensor.lowering import Compiled, expand
 from tensorkiln.tensor.placement import placed
-from tensorkiln.tensor.places import Place, Storage
+from tensorkiln.tensor.places import Place, Storage, View
 from tensorkiln.tensor.realization import realize
 from tensorkiln.tensor.recipes import (
     BoundRecipe,
@@ -76,7 +80,7 @@ class Jitted(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if modes.tracing.get():
             return self._function(*args, **kwargs)
-        arguments = Arguments((args, dict(sorted(kwargs.items()))), Tensor)
+        arguments = Arguments((args, dict(sorted(kwargs.items()))))
         signature = arguments.signature, modes.recording.get()
         replays = self._replays.pop(signature, [])
         self._replays[signature] = replays
@@ -90,7 +94,7 @@ class Jitted(Generic[P, R]):
         return result
 
     def _traced(self, arguments: Arguments) -> Replay:
-        trace = Trace(Tensor._at)
+        trace = Trace()
         with modes.setting(modes.tracing, trace):
             args, kwargs = arguments.stand_ins(trace)
             replay = Replay(trace, arguments, self._function(*args, **kwargs))
@@ -101,7 +105,7 @@ class Jitted(Generic[P, R]):
 
 class Replay:
     def __init__(self, trace: Trace, arguments: Arguments, returned: Any) -> None:
-        self._wrap, self._formals = trace.wrap, list(arguments.known)
+        self._formals = list(arguments.known)
         numbers = {trace.stand_ins[place]: n for place, n in arguments.places.items()}
 
         def outside(place: Place) -> Outside:
@@ -160,7 +164,7 @@ class Replay:
         )
 
     def suits(self, arguments: Arguments) -> bool:
-        """Whether all is as it was in the trace, of what a signature doesn't show."""
+        """Whether the aliases, devices and gradients, which no signature shows, are as traced."""
         places = list(arguments.places)
         return (
             all(places[n] is storage for n, storage in self._aliases.items())
@@ -212,7 +216,7 @@ class Replay:
             if isinstance(thing, Result) and thing not in tensors:
                 place = thing.rebuilt(places, storages, renaming)
                 tensor = place.tensor() if place.tensor else None
-                tensors[thing] = self._wrap(place) if tensor is None else tensor
+                tensors[thing] = Tensor._at(place) if tensor is None else tensor
             return tensors[thing] if isinstance(thing, Result) else thing
 
         for owner, grad in self._grads:
@@ -253,7 +257,7 @@ def _is_flagged(place: Place) -> bool:
 def _history(
     trace: Trace, results: Sequence[LazyValue], outside: Callable[[Place], Outside]
 ) -> tuple[ReplayHistory | None, list[tuple[Any, bool]]]:
-    """Also where a replay finds each operand: in a place, or else among its random keys.
+    """The results' history, and where a replay finds each operand: in a place or a random key.
 
     Results that come from a written tensor get none, or else a cache could never be overwritten.
     """
@@ -297,7 +301,7 @@ class Result:
     storage: int
     path: Sequence[ViewOp]
     requires_grad: bool | None
-    original: Outside | None = None  # if it is one that came in
+    original: Outside | None = None  # if the tensor was an argument or was captured
 
     def rebuilt(self, places: list[Place], storages: list[Storage], renaming: Renaming) -> Place:
         if self.original is not None:
@@ -350,7 +354,10 @@ def actual_type(type: Type, array: Array, renaming: Renaming) -> Type:
 
 
 class ReplayHistory:
-    """`sources` are the trace's values that a replay has counterparts for."""
+    """Lets gradients pass back through a replay, as if it had been one operation.
+
+    `sources` are the trace's values that a replay has counterparts for.
+    """
 
     def __init__(
         self, results: Sequence[LazyValue], is_source: Callable[[LazyValue], bool]
@@ -400,8 +407,140 @@ class LostHistory:
         ]
 
     def positions(self, inputs: Iterable[LazyValue]) -> list[int]:
-        """Of the outputs to mark in a replay with these inputs."""
+        """The positions of the outputs to mark, in a replay with these inputs."""
         if not self._outputs:
             return []
         lasting = sum(1 << n for n, x in enumerate(inputs) if x.history is History.UNTIL_BACKWARD)
         return [n for n, is_flagged, reach in self._outputs if is_flagged or reach & lasting]
+
+
+def map_leaves(thing: Any, function: Callable[[Any], Any]) -> Any:
+    """The same lists, tuples and dicts, with the function applied to all else that is in them."""
+    if isinstance(thing, dict):
+        return {name: map_leaves(item, function) for name, item in thing.items()}
+    if isinstance(thing, list | tuple | Outputs):
+        return _refilled(thing, [map_leaves(item, function) for item in thing])
+    return function(thing)
+
+
+def _refilled(sequence: Any, items: list[Any]) -> Any:
+    if isinstance(sequence, Outputs):
+        return Outputs(items, sequence._positions)
+    return getattr(type(sequence), "_make", type(sequence))(items)
+
+
+class _Identity:
+    """Stands in a key for something that can't be hashed."""
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.thing is self.thing
+
+
+class Arguments:
+    """Calls with equal signatures have places and known sizes that correspond, in order."""
+
+    def __init__(self, given: Any) -> None:
+        self.places: dict[Place, int] = {}
+        self.known: dict[KnownSize, Dim] = {}
+        self._parts: list[Any] = []
+        self._copies: list[tuple[Array, Core, LazyValue]] = []
+        self.given = self._visit(given)
+        self.signature = tuple(self._parts)
+
+    def update_arrays(self) -> None:
+        """An array is passed as a copy, so what the call wrote there has to be copied back."""
+        for array, tensor, original in self._copies:
+            if tensor._read() is not original:
+                array[...] = tensor.numpy()
+
+    def _visit(self, thing: Any) -> Any:
+        if isinstance(thing, Core):
+            # So that `arange(6).reshape(2, 3)` has the signature of any other such tensor.
+            if isinstance(thing._place, View) and (storage := thing._place.as_storage()):
+                thing._settle(storage)
+            self._parts.append((Place, self._number(thing._place)))
+        elif isinstance(thing, Variable):
+            self._parts.append((Variable, self._anonymous(as_size(thing))))
+        elif isinstance(thing, dict):
+            self._parts.append((dict, *thing))
+            return {name: self._visit(item) for name, item in thing.items()}
+        elif isinstance(thing, list | tuple | Outputs):
+            names = thing.keys() if isinstance(thing, Outputs) else ()
+            self._parts.append((type(thing), len(thing), *names))
+            return _refilled(thing, [*map(self._visit, thing)])
+        elif isinstance(thing, np.ndarray):
+            tensor = Tensor(thing)
+            self._copies.append((thing, tensor, tensor._read()))
+            return self._visit(tensor)
+        elif isinstance(thing, float):
+            self._parts.append((type(thing), thing.hex()))
+        else:
+            self._parts.append((type(thing), thing) if _is_hashable(thing) else _Identity(thing))
+        return thing
+
+    def _number(self, last: Place) -> int:
+        for place in (last.storage, *last.lineage):
+            if place not in self.places:
+                self.places[place] = len(self.places)
+                if place.parent:
+                    steps = [(op, *self._plain(attrs).values()) for op, attrs in place.steps]
+                    self._parts += self.places[place.parent], place.is_detached, *steps
+                else:
+                    place.storage.current()  # which fails for a tensor that was left by a trace
+                    self._parts += place.gpu, place.type.dtype, self._plain(place.type.shape)
+                    self._parts += place.is_read_only, place.storage.is_shared and place.strides
+                self._parts.append(place.requires_grad)
+        return self.places[last]
+
+    def _plain(self, thing: Any) -> Any:
+        return map_dims(thing, self._anonymous)
+
+    def _anonymous(self, size: Dim) -> Hashable:
+        """Variables match by name and bounds."""
+        size = sizes.with_fixed_lengths(size)
+        symbols = [x for x in sorted(symbols_of(size), key=str) if isinstance(x, KnownSize)]
+        for symbol in symbols:
+            if symbol not in self.known:
+                self.known[symbol] = sizes.numbered(len(self.known), *symbol.bounds)
+                self._parts.append((symbol.label, symbol.bounds))
+        return self.known[size] if size in self.known else substitute(size, self.known)  # type: ignore
+
+    def stand_ins(self, trace: Trace) -> Any:
+        """The arguments for a trace. They are views of each other as the real ones are."""
+        trace.variables = {(symbol.label, symbol.bounds): symbol for symbol in self.known}
+        tensors: dict[Place, Core] = {}
+        for place in self.places:
+            new: Place
+            if place.parent:
+                steps = [ViewOp(op, map_dims(x, sizes.with_fixed_lengths)) for op, x in place.steps]
+                new = trace.stand_ins[place.parent].view(*steps, detach=place.is_detached)
+            else:
+                shape = map_dims(place.type.shape, sizes.with_fixed_lengths)
+                new = trace.placeholder(Type(place.type.dtype, shape), place.gpu)
+                new.is_read_only = place.is_read_only
+                new.strides = map_dims(place.strides, sizes.with_fixed_lengths)
+            new.requires_grad, trace.stand_ins[place] = place.requires_grad, new
+            if place.requires_grad:
+                tensors[place] = Tensor._at(new)
+        trace.flagged = list(tensors.values())
+
+        def stand_in(thing: Any) -> Any:
+            if isinstance(thing, Core) and thing._place not in tensors:
+                tensors[thing._place] = Tensor._at(trace.stand_ins[thing._place])
+            return tensors[thing._place] if isinstance(thing, Core) else thing
+
+        return map_leaves(self.given, stand_in)
+
+
+def _is_hashable(thing: object) -> bool:
+    try:
+        hash(thing)
+    except TypeError:
+        return False
+    return True
