@@ -17,26 +17,35 @@ RUN, WORKER = "run", "worker"  # the exported functions
 
 
 @dataclass(frozen=True)
-class Append:
-    """An output that is an input with more added along an axis.
+class Alias:
+    """An output that may be given the memory of an input.
 
-    If it `is_native`, generated code can take the two as views of one buffer.
+    The two have one shape, or else differ along an `axis` and are views of one buffer. Generated
+    code updates that memory in place if the alias `is_native`. Otherwise the runtime copies.
     """
 
     input: str
     output: str
-    axis: int
-    is_native: bool
+    axis: int | None = None
+    is_native: bool = True
+    is_required: bool = False  # the output goes there in every run, without being asked
+    is_late: bool = False  # its length along the axis comes from data
 
     @property
-    def room(self) -> Symbol:
-        """The length of that buffer along the axis, or 0 in a run that has none."""
-        return Symbol(f"\0room for {self.output}")
+    def capacity(self) -> Symbol:
+        """The buffer's length along the axis, or along the first. It is 0 if none is shared."""
+        return Symbol(f"\0capacity of {self.output}")
+
+    @property
+    def length(self) -> Symbol:
+        """That of the caller's view of the output."""
+        return Symbol(f"\0length of {self.output}")
 
 
-def symbols_in_frame(inputs: Iterable[Port], appends: Iterable[Append]) -> list[Symbol]:
+def symbols_in_frame(inputs: Iterable[Port], aliases: Iterable[Alias]) -> list[Symbol]:
     sizes = (size for port in inputs for size in port.shape if isinstance(size, Symbol))
-    return [THREADS, *dict.fromkeys(sizes), *(append.room for append in appends)]
+    shared = (symbol for alias in aliases for symbol in (alias.capacity, alias.length))
+    return [THREADS, *dict.fromkeys(sizes), *shared]
 
 
 class Frame(IntEnum):

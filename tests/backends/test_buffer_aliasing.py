@@ -80,3 +80,45 @@ def test_random_updates_give_what_copies_would(seed):
     assert outputs["y0"] is inputs["a"] and outputs["y1"] is inputs["b"]
     for name, array in expected.items():
         assert_close(outputs[name], array, name)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_updates_of_a_loops_state_and_of_buffers_that_a_run_shares(seed):
+    def update(a, b, i):
+        choose, values = np.random.default_rng(seed).choice, [a, b]
+        for _ in range(choose(5)):
+            values.append(choose(STEPS)(choose(values), choose(values), i))
+        return [choose(values), values[-1]]
+
+    def repeated(a, b, i):
+        state = ops.loop(lambda _, state: update(*state, i), [a, b], limit=2)
+        return dict(zip("abcd", (*update(a, b, i), *state), strict=True))
+
+    graph = graph_of(
+        repeated if seed % 2 else lambda **x: dict(zip("ab", update(**x), strict=True)), **INPUTS
+    )
+    inputs = random_inputs(graph) | {"i": np.array([2, 0, 2])}
+    expected = {name: y.copy() for name, y in ops.interpret(graph, inputs).items()}
+    outputs = executable_of(graph, {}).run(inputs, out={name: inputs[name] for name in "ab"})
+    for name, array in expected.items():
+        assert_close(outputs[name], array, name)
+
+
+def test_a_loop_copies_no_state_that_it_passes_on_or_scatters_into():
+    def looping(a, b, i):
+        def body(_, state):
+            return [state[0], ops.scatter(state[1], [i], rows(state[0], i), combine="add")]
+
+        return ops.loop(body, [a, b], limit=3)
+
+    [body] = fused_graph(graph_of(looping, **INPUTS), HOST, verify=True).bodies.values()
+    assert [group.root.op.name for group in body.groups] == ["scatter"]
+
+
+def test_a_sum_is_written_over_its_residual():
+    def residual(a, b, i):
+        x = ops.matmul(a, b)
+        return ops.matmul(ops.matmul(ops.matmul(x, b), b) + x, b)
+
+    fused = fused_graph(graph_of(residual, **INPUTS), HOST, verify=True)
+    assert [(x.op.name, y.op.name) for x, y in fused.aliases.items()] == [("add", "matmul")]

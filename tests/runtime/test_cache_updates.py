@@ -1,6 +1,7 @@
-"""An output that only appends to an input may share its buffer."""
+"""An output that updates an input, or appends to one, may share its buffer."""
 
 import numpy as np
+import onnx.parser
 import pytest
 from harness import assert_close, build, guarded, random
 
@@ -65,3 +66,103 @@ def test_any_other_overlap_is_refused_before_anything_is_written(model):
         with pytest.raises(kiln.InputError, match="overlaps"):
             model.executable.run(inputs, out={"present": out})
     np.testing.assert_array_equal(buffer, before)
+
+
+def parsed(text):
+    opsets = '<ir_version: 10, opset_import: ["": 24, "com.microsoft": 1]> g '
+    return onnx.parser.parse_model(opsets + text)
+
+
+def private_copy_of(path, shape):
+    """A file, and a mapping whose pages follow it until they are written."""
+    file = np.lib.format.open_memmap(path, "w+", np.float32, shape)
+    return file, np.asarray(np.load(path, mmap_mode="c"))
+
+
+GQA = """
+    ({0}[b, n, 64] qkv, {0}[b, 1, past, 16] k, {0}[b, 1, past, 16] v, int32[b] last, int32 total)
+    => ({0}[b, n, 32] y, {0}[b, 1, all, 16] k2, {0}[b, 1, all, 16] v2) {{
+      y, k2, v2 = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+        qkv, "", "", k, v, last, total)
+    }}
+"""
+
+
+@pytest.mark.parametrize("is_one_buffer", [False, True], ids=["growing views", "one buffer"])
+@pytest.mark.parametrize(
+    ("element", "target"), [("float", "cpu"), ("float16", "cpu"), ("float", "sim")]
+)
+def test_group_query_attention_decodes_in_its_callers_buffers(element, target, is_one_buffer):
+    executable = kiln.compile(parsed(GQA.format(element)), target=target)
+    dtype = executable.inputs[0].dtype
+    buffers = {name: np.full((2, 1, 12, 16), np.nan, dtype) for name in "kv"}
+    apart, length = {name: np.zeros((2, 1, 0, 16), dtype) for name in "kv"}, 0
+    for added in (5, 1, 1):
+        old, length = length, length + added
+        feeds = {"qkv": random(2, added, 64, seed=old).astype(dtype)}
+        feeds |= {"last": np.int32([length - 1] * 2), "total": np.array(length, np.int32)}
+        expected = executable.run(feeds | apart)
+        apart = {"k": expected["k2"], "v": expected["v2"]}
+        past = {x: y if is_one_buffer else y[:, :, :old] for x, y in buffers.items()}
+        out = {f"{x}2": y if is_one_buffer else y[:, :, :length] for x, y in buffers.items()}
+        np.testing.assert_array_equal(executable.run(feeds | past, out=out)["y"], expected["y"])
+        for name in "kv":
+            np.testing.assert_array_equal(buffers[name][:, :, :length], apart[name])
+
+
+@pytest.mark.parametrize("lengths", [(1000, 1001), (1024, 1024)])
+def test_group_query_attention_writes_only_its_new_rows(tmp_path, lengths):
+    file, cache = private_copy_of(tmp_path / "cache.npy", (2, 2, 1, 1024, 16))
+    feeds = {"qkv": np.ones((2, 1, 64), np.float32), "last": np.int32([1000, 990])}
+    feeds |= {"total": np.array(1001, np.int32)}
+    feeds |= {"k": cache[0, :, :, : lengths[0]], "v": cache[1, :, :, : lengths[0]]}
+    executable = kiln.compile(parsed(GQA.format("float")))
+    with pytest.raises(kiln.InputError, match=r"the length of out\['k2'\]"):
+        executable.run(feeds, out={"k2": cache[0, :, :, :999]})
+    executable.run(
+        feeds, out={"k2": cache[0, :, :, : lengths[1]], "v2": cache[1, :, :, : lengths[1]]}
+    )
+    file[...] = 5
+    assert (cache[..., 100:900, :] == 5).all()
+    assert (cache[:, 0, 0, 1000] == 1).all() and (cache[:, 1, 0, 990] == 1).all()
+
+
+TENSOR_SCATTER = """
+    (float[b, rows, 16] cache, float[b, n, 16] new, int64[b] at) => (float[] next, float[] old) {
+      next = TensorScatter(cache, new, at)
+      old = ReduceSum<keepdims=0>(cache)
+    }
+"""
+
+
+def test_tensor_scatter_updates_in_place_after_the_caches_other_readers(tmp_path):
+    file, cache = private_copy_of(tmp_path / "cache.npy", (2, 1024, 16))
+    executable = kiln.compile(parsed(TENSOR_SCATTER))
+    feeds = {"cache": cache, "new": np.ones((2, 3, 16), np.float32)}
+    with pytest.raises(kiln.InputError, match="out of range"):
+        executable.run(feeds | {"at": np.array([0, 1023])}, out={"next": cache})
+    assert not cache.any()
+    outputs = executable.run(feeds | {"at": np.array([0, 1000])}, out={"next": cache})
+    assert (outputs["old"], cache.sum()) == (0, 96)
+    file[...] = 5
+    assert (cache[:, 100:900] == 5).all()
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "with gaps"])
+def test_a_traced_functions_written_arguments_are_updated_where_they_lie(target, step):
+    def update(cache, count, square):
+        cache[1] = cache[0] + count
+        count += 1
+        square[:] = square.T * 2
+        return cache.sum()
+
+    arrays = {"cache": random(4, 3), "count": random(3), "square": random(5, 5)}
+    executable = kiln.compile(
+        kiln.trace(update, {x: kiln.Tensor(y) for x, y in arrays.items()}), target=target
+    )
+    expected = executable.run(arrays)
+    spaced = {x: np.repeat(y, step, -1)[..., ::step] for x, y in arrays.items()}
+    outputs = executable.run(spaced, out=spaced)
+    for name, array in expected.items():
+        np.testing.assert_array_equal(spaced.get(name, outputs[name]), array)

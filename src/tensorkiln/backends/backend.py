@@ -28,6 +28,7 @@ class Backend(ABC):
     """Serves one compile. Its methods are in the order in which they are called."""
 
     host: Target  # what runs the driver
+    has_capacities: bool  # whether its templates skip what a layout's capacity says is filled
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -40,7 +41,7 @@ class Backend(ABC):
     def operand_layouts(self, anchor: Node) -> Sequence[Layout]:
         """How an anchor's first few operands must lie in memory. The others may be fused."""
 
-    def after_layouts(self, laid_out: LaidOut, is_model: bool) -> LaidOut:
+    def after_layouts(self, laid_out: LaidOut) -> LaidOut:
         """The rewrites that need to know the layouts."""
         return laid_out
 

@@ -11,12 +11,12 @@ from tensorkiln.backends.driver.control_flow import write_driver
 from tensorkiln.backends.driver.driver import Driver
 from tensorkiln.backends.kernels.kernel_cache import KernelCache, Launch
 from tensorkiln.backends.parallel_codegen import ParallelCodegen
-from tensorkiln.backends.scheduling.buffer_aliasing import write_in_place
+from tensorkiln.backends.scheduling.buffer_aliasing import WantedAliases, alias_buffers
 from tensorkiln.backends.scheduling.fusion import fuse
 from tensorkiln.backends.scheduling.layout_assignment import assign_layouts
 from tensorkiln.compiler import launch_info
 from tensorkiln.compiler.weight_packing import pack_weights
-from tensorkiln.graph import FusedGraph, Graph, Group, bodies_of
+from tensorkiln.graph import FusedGraph, Graph, Group, Node, bodies_of
 from tensorkiln.runtime.image import Image
 from tensorkiln.targets import Target, wants_bounds_checks
 
@@ -37,32 +37,44 @@ PORTABLE_PASSES: list[Pass] = [
 
 
 def fused_graph(
-    program: Graph,
-    target: Target,
-    *,
-    verify: bool = False,
-    is_body: bool = False,
-    overwrites: Mapping[str, str] = {},
+    program: Graph, target: Target, *, verify: bool = False, overwrites: Mapping[str, str] = {}
 ) -> FusedGraph:
+    return _fused(program, backend_for(target), WantedAliases(overwrites, model=program), verify)
+
+
+def _fused(program: Graph, backend: Backend, wanted: WantedAliases, verify: bool) -> FusedGraph:
     """The bodies of branches and loops go through the same stages, each on its own."""
-    backend, outer = backend_for(target), program.free_symbols
-    for run_pass in (*PORTABLE_PASSES, *backend.passes()):
-        program = run_pass(program)
+    outer = program.free_symbols
+
+    def verified(result: Graph) -> Graph:
         if verify:
-            graph.verify(program, outer)
-    laid_out = assign_layouts(program, backend.operand_layouts, in_place=bool(overwrites))
-    laid_out = backend.after_layouts(laid_out, is_model=not (is_body or overwrites))
+            graph.verify(result, outer)
+        return result
+
+    for run_pass in (*PORTABLE_PASSES, *backend.passes()):
+        program = verified(run_pass(program))
+    laid_out = assign_layouts(program, backend.operand_layouts, is_model=bool(wanted.model))
+    verified(laid_out.graph)
+    laid_out = backend.after_layouts(laid_out)
+    verified(laid_out.graph)
     fused = fuse(laid_out)
     if verify:
-        graph.verify(fused.graph, outer)
         graph.verify_fused(fused)
-    fused = write_in_place(fused, overwrites)
-    bodies = (body for group in fused.groups for body in bodies_of(group.root))
-    return replace(
-        fused,
-        graph=fused.graph.with_own_requirements(),
-        bodies={body: fused_graph(body, target, verify=verify, is_body=True) for body in bodies},
-    )
+    fused = alias_buffers(fused, wanted, laid_out.addressed, backend.has_capacities)
+    if verify:
+        graph.verify_fused(fused)
+    bodies = {
+        body: _fused(body, backend, WantedAliases(carried=_carried_by(group.root, body)), verify)
+        for group in fused.groups
+        for body in bodies_of(group.root)
+    }
+    return replace(fused, graph=fused.graph.with_own_requirements(), bodies=bodies)
+
+
+def _carried_by(node: Node, body: Graph) -> dict[str, str]:
+    """For each output of a loop's body that is part of its state, the input that it replaces."""
+    ports = body.inputs[: node.attrs.get("carried", 0)]
+    return {name: port.name for name, port in zip(body.outputs, ports, strict=False)}
 
 
 def _lower(
@@ -135,10 +147,9 @@ def compile_graph(
         growable_count=driver.plan.growable_count,
         steps=tuple(map(launch_info.describe, launches.values())),
         requests=tuple(driver.services.requests),
-        appends=fused.appends,
+        aliases=fused.output_aliases,
         interface=program.interface,
         row_mixing=row_mixing,
-        overwrites=tuple(overwrites.items()),
         device_code=for_device,
         is_checked=wants_bounds_checks(),
     )

@@ -14,7 +14,7 @@ import msgspec
 import xxhash
 
 from tensorkiln import signature
-from tensorkiln.abi import Append
+from tensorkiln.abi import Alias
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats import plain_data
 from tensorkiln.formats.array_blobs import WEIGHTS
@@ -27,7 +27,7 @@ from tensorkiln.symbolic import Atom, Call, Condition
 from tensorkiln.targets import Target, wants_bounds_checks
 
 _CLASSES: tuple[Any, ...] = (
-    *(Append, Target, Condition, signature.Port, signature.Slot, signature.Interface),
+    *(Alias, Target, Condition, signature.Port, signature.Slot, signature.Interface),
     *(images.LaunchInfo, images.Unmet, images.TooLarge, images.Delivery, images.HostCall),
     images.DeviceCode,
 )

@@ -47,7 +47,7 @@ _OTHERS = (
     *(ops.GATHER, ops.SCATTER, ops.REDUCE, ops.SCAN, ops.ARGSORT, ops.SOFTMAX),
     *(ops.MATMUL, ops.CONV, ops.POOL, ops.ATTENTION),
     *(ops.MEASURE, ops.IF, ops.LOOP, ops.RESULT, ops.HOST_CALL, ops.REQUIRE, ops.ROWWISE),
-    *(ops.DETACH, ops.LAUNCH, ops.DECODE),
+    *(ops.DETACH, ops.LAUNCH, ops.DECODE, ops.MAY_ALIAS),
 )
 OPERATORS: dict[str, Op] = {name: ops.SCALAR_OPS[name] for name in _SCALAR_NAMES.split()}
 OPERATORS |= {op.name: op for op in _OTHERS}

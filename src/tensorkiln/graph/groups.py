@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tensorkiln.abi import Append
+from tensorkiln.abi import Alias
 from tensorkiln.graph.layout import Layout
 from tensorkiln.graph.node import Node
 from tensorkiln.graph.program import Graph
@@ -45,13 +45,14 @@ class FusedGraph:
 
     `outputs` names the root whose buffer is each output, perhaps under another shape. A node that
     `aliases` another has no memory of its own, and if it has no group either, the same bytes.
+    `output_aliases` are those that each run may choose, or that its caller must be told of.
     """
 
     graph: Graph
     groups: tuple[Group, ...]
     layouts: Mapping[Node, Layout]
     outputs: Mapping[str, Node]
-    appends: tuple[Append, ...] = ()
+    output_aliases: tuple[Alias, ...] = ()
     bodies: Mapping[Graph, "FusedGraph"] = field(default_factory=dict)
     aliases: Mapping[Node, Node] = field(default_factory=dict)
 

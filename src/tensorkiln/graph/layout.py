@@ -40,7 +40,7 @@ class Layout:
     order: tuple[int, ...]
     panels: Panels | None = None
     dtype: DType | None = None
-    room: Capacity | None = None
+    capacity: Capacity | None = None
 
     @staticmethod
     def row_major(rank: int) -> "Layout":
@@ -51,8 +51,8 @@ class Layout:
         return Layout((0, *range(2, rank), 1))
 
     def stored_shape(self, shape: Shape) -> Shape:
-        if self.room:
-            axis, length, _ = self.room
+        if self.capacity:
+            axis, length, _ = self.capacity
             shape = (*shape[:axis], maximum(shape[axis], length), *shape[axis + 1 :])
         if self.panels is None:
             return tuple(shape[axis] for axis in self.order)

@@ -45,7 +45,9 @@ def _verify_scope(graph: Graph, known: set[Symbol]) -> None:
 
 def verify_fused(fused: FusedGraph) -> None:
     """Every group must be whole, and read only what is stored before it runs."""
-    stored = {node for node in fused.layouts if not node.inputs}
+    roots = {group.root for group in fused.groups}
+    stored = {x for x in fused.layouts if not x.inputs or (x in fused.aliases and x not in roots)}
+    _verify_aliases(fused, roots)
     for group in fused.groups:
         _check(stored.issuperset(group.inputs), group.root, "reads what isn't stored yet")
         ready = set(group.inputs)
@@ -55,9 +57,31 @@ def verify_fused(fused: FusedGraph) -> None:
         order = fused.layouts[group.root].order
         _check(sorted(order) == list(range(group.root.rank)), group.root, "has a bad layout")
         stored.add(group.root)
-    roots = {group.root for group in fused.groups}
-    _check(roots.issuperset(fused.outputs.values()), "no group writes one of the outputs")
+    _check(stored.issuperset(fused.outputs.values()), "no group writes one of the outputs")
     _check(len(set(fused.outputs.values())) == len(fused.outputs), "two outputs share a buffer")
+
+
+def _verify_aliases(fused: FusedGraph, roots: set[Node]) -> None:
+    """No tensor is read after another has been written over it, even if every alias is taken."""
+    inputs = {x.attrs["name"]: x for x in fused.layouts if x.op.name == "input"}
+    natives = (x for x in fused.output_aliases if x.is_native and x.input in inputs)
+    shared = {fused.owner_of(fused.outputs[x.output]): inputs[x.input] for x in natives}
+    held: dict[Node, set[Node]] = {}  # for each memory, the tensors that it has now
+
+    def memory_of(node: Node) -> Node:
+        return shared.get(owner := fused.owner_of(node), owner)
+
+    def is_intact(node: Node) -> bool:
+        while node in fused.aliases and node not in roots:
+            node = fused.aliases[node]
+        return node in held.get(memory := memory_of(node), {memory})
+
+    for group in fused.groups:
+        _check(all(map(is_intact, group.inputs)), f"{group.root} reads what has been overwritten")
+        memory, capacity = memory_of(group.root), fused.layouts[group.root].capacity
+        only_extends = capacity and capacity.filled != 0
+        held[memory] = {group.root, *(held.get(memory, {memory}) if only_extends else ())}
+    _check(all(map(is_intact, fused.outputs.values())), "an output has been overwritten")
 
 
 def _verify_node(node: Node, known: set[Symbol]) -> None:

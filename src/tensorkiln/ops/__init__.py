@@ -4,6 +4,7 @@ A name in capitals is a primitive, which is strict about its operands. The funct
 build nodes as NumPy would: they broadcast, and take negative axes and plain numbers.
 """
 
+from tensorkiln.ops.aliasing import MAY_ALIAS
 from tensorkiln.ops.attention import ATTENTION
 from tensorkiln.ops.composites import (
     SOFTMAX,
@@ -142,6 +143,7 @@ __all__ = [
     "LAUNCH",
     "LOOP",
     "MATMUL",
+    "MAY_ALIAS",
     "MEASURE",
     "PAD",
     "PARAMETER",

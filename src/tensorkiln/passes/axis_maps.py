@@ -25,6 +25,8 @@ def carried_axes(
     op, attrs, axes = node.op, node.attrs, range(node.rank)
     if op is ops.ROWWISE:
         return [None, _same([0])]
+    if op is ops.MAY_ALIAS:
+        return [_same(axes), None]
     if op.kind == "elementwise" or op in (ops.REQUIRE, ops.DETACH):
         return [_same(axes)] * len(node.inputs)
     if op is ops.TRANSPOSE:

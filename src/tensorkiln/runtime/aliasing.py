@@ -1,11 +1,11 @@
-"""Tells which of a caller's arrays share memory, and whether that is as a cache update may."""
+"""Tells which of a caller's arrays share memory, and whether that is as an alias allows."""
 
 import ctypes
 from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from tensorkiln.abi import Append
+from tensorkiln.abi import Alias
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 
@@ -18,11 +18,15 @@ def _address(array: Array) -> int:
     return ctypes.c_ssize_t.from_address(id(array) + DATA_OFFSET).value
 
 
-def extends(whole: object, start: object, axis: int) -> bool:
-    """Whether they are views like `buffer[:, :n + 1]` and `buffer[:, :n]`."""
+def is_shared(whole: object, start: object, axis: int | None) -> bool:
+    """Whether they are one view, or like `buffer[:, :n + 1]` and `buffer[:, :n]` along `axis`."""
     if not (isinstance(whole, np.ndarray) and isinstance(start, np.ndarray)):
         return False
-    if (whole.dtype, whole.ndim) != (start.dtype, start.ndim) or axis >= whole.ndim:
+    if (whole.dtype, whole.ndim) != (start.dtype, start.ndim):
+        return False
+    if any(
+        a != b and n != axis for n, (a, b) in enumerate(zip(whole.shape, start.shape, strict=True))
+    ):
         return False
     if whole.strides != start.strides and start.size:
         axes = zip(start.shape, start.strides, whole.strides, strict=True)
@@ -31,27 +35,27 @@ def extends(whole: object, start: object, axis: int) -> bool:
     return not start.size or _address(whole) == _address(start)
 
 
-def room_in(view: Array, axis: int) -> int:
+def capacity_of(view: Array, axis: int) -> int:
     """The length along `axis` of a row-major buffer that the view starts, or 0 if there is none."""
-    shape, strides, step, room = view.shape, view.strides, view.itemsize, 0
+    shape, strides, step, capacity = view.shape, view.strides, view.itemsize, 0
     for number in reversed(range(view.ndim)):
         if shape[number] == 1:
             continue
-        if number < axis and not room:
+        if number < axis and not capacity:
             step //= shape[axis] or 1
-            room = max(strides[number] // (step or 1), shape[axis])
-            step *= room
+            capacity = max(strides[number] // (step or 1), shape[axis])
+            step *= capacity
         if strides[number] != step:
             return 0
         step *= shape[number]
-    return room or shape[axis]
+    return capacity or shape[axis]
 
 
 def refuse_overlaps(
-    outputs: Mapping[str, Array], inputs: Mapping[str, Array], appends: Collection[Append]
+    outputs: Mapping[str, Array], inputs: Mapping[str, Array], aliases: Collection[Alias]
 ) -> None:
     """A model may have hundreds, so only those whose stretches of memory meet are compared."""
-    allowed = {(append.output, append.input): append.axis for append in appends}
+    allowed = {(alias.output, alias.input): alias.axis for alias in aliases}
     arrays = [*inputs.items(), *outputs.items()]
     spans = [(*_span(array), number) for number, (_, array) in enumerate(arrays) if array.size]
     still_open: list[tuple[int, int]] = []
@@ -62,8 +66,9 @@ def refuse_overlaps(
             if second < len(inputs):
                 continue
             (other_name, other), (name, array) = arrays[first], arrays[second]
-            axis = allowed.get((name, other_name)) if first < len(inputs) else None
-            if (axis is None or not extends(array, other, axis)) and np.shares_memory(array, other):
+            is_alias = first < len(inputs) and (name, other_name) in allowed
+            is_allowed = is_alias and is_shared(array, other, allowed[name, other_name])
+            if not is_allowed and np.shares_memory(array, other):
                 raise InputError(f"out['{name}'] overlaps '{other_name}'.")
         still_open.append((end, number))
 

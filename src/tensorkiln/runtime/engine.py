@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.abi import RUN, THREADS, Frame, ProfileCounter, symbols_in_frame
+from tensorkiln.abi import RUN, THREADS, Alias, Frame, ProfileCounter, symbols_in_frame
 from tensorkiln.binding import bind_sizes
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import system
-from tensorkiln.runtime.aliasing import DATA_OFFSET, extends, refuse_overlaps, room_in
+from tensorkiln.runtime.aliasing import DATA_OFFSET, capacity_of, is_shared, refuse_overlaps
 from tensorkiln.runtime.arguments import (
     callers_arrays,
     check_output_shape,
@@ -59,7 +60,7 @@ class BaseEngine(ABC):
         self.image, self.threads = image, threads
         self._library = Library(image.code)
         self._driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._library.address(RUN))
-        self._symbols = symbols_in_frame(image.inputs, image.appends)
+        self._symbols = symbols_in_frame(image.inputs, image.aliases)
         words = len(Frame) + len(self._symbols) + len(image.inputs) + len(image.outputs)
         self._pack_frame = struct.Struct(f"{words}q").pack
         self._positions = {port.name: number for number, port in enumerate(image.outputs)}
@@ -68,9 +69,10 @@ class BaseEngine(ABC):
         ]
         # These outputs' shapes depend on data, so the driver hands them over itself.
         self._late = {x.name for x in image.outputs if not symbols_of(*x.shape) <= {*self._symbols}}
-        self._unsized = self._late.union(output for output, _ in image.overwrites)
+        required = [alias for alias in image.aliases if alias.is_required]
+        self._unsized = self._late.union(alias.output for alias in required)
         numbers = {port.name: number for number, port in enumerate(image.inputs)}
-        self._overwrites = [(self._positions[y], numbers[x]) for y, x in image.overwrites]
+        self._overwrites = [(self._positions[x.output], numbers[x.input]) for x in required]
         self._strings = StringTable(image.strings)
         has_strings = any(port.dtype == dtypes.string for port in image.inputs + image.outputs)
         self._needs_host = has_strings or bool(image.requests)
@@ -149,26 +151,26 @@ class Engine(BaseEngine):
         return Outputs(self._call(plan, inputs, outputs, counters), self._positions)
 
     def _run_into(self, given: Mapping[str, Any], out: Mapping[str, Any]) -> Outputs:
-        ports, appends = self.image.outputs, self.image.appends
-        rooms = self._rooms(given, out)
-        updated = [append for append, room in zip(appends, rooms, strict=True) if room]
-        inputs = input_arrays(self.image.inputs, given, in_place={x.input for x in updated})
+        ports, aliases = self.image.outputs, self.image.aliases
+        words = [self._sharing(alias, given, out) for alias in aliases]
+        in_place = [alias for alias, (capacity, _) in zip(aliases, words, strict=True) if capacity]
+        inputs = input_arrays(self.image.inputs, given, in_place={x.input for x in in_place})
         shapes = tuple([array.shape for array in inputs])
         plan = self._plans.get(shapes) or self._plan(shapes)
-        if updated:
-            plan = plan._replace(frame_words=(*plan.frame_words[: -len(rooms)], *rooms))
+        if in_place:
+            sizes = plan.frame_words[: -2 * len(words)]
+            plan = plan._replace(frame_words=(*sizes, *itertools.chain.from_iterable(words)))
         known = zip(ports, plan.output_shapes, strict=True)
         theirs = output_arrays(ports, [None if x.name in self._late else s for x, s in known], out)
-        refuse_overlaps(theirs, callers_arrays(self.image.inputs, given, inputs), appends)
+        callers = callers_arrays(self.image.inputs, given, inputs)
+        refuse_overlaps(theirs, callers, aliases)
         direct = {name for name, array in theirs.items() if _is_writable_natively(array)}
-        # Any other cache update is made elsewhere and copied, since it may overlap its input.
-        others = (
-            x for x, room in zip(appends, rooms, strict=True) if not room and x.output in direct
-        )
-        direct -= self._late | {
-            x.output for x in others if extends(theirs[x.output], given[x.input], x.axis)
-        }
-        direct |= {append.output for append in updated}
+        direct -= self._late
+        for alias, (capacity, _) in zip(aliases, words, strict=True):
+            if capacity:
+                direct.add(alias.output)
+            elif is_shared(theirs.get(alias.output), callers[alias.input], alias.axis):
+                direct.discard(alias.output)  # it is made elsewhere, and then copied
         outputs = [
             theirs[port.name] if port.name in direct else make(shape)
             for port, make, shape in zip(ports, self._makers, plan.output_shapes, strict=True)
@@ -181,17 +183,17 @@ class Engine(BaseEngine):
             outputs[self._positions[name]] = theirs[name]
         return Outputs(outputs, self._positions)
 
-    def _rooms(self, given: Mapping[str, Any], out: Mapping[str, Any]) -> list[int]:
-        """For each output that appends to an input, the length of the buffer they share, or 0."""
-        if not (isinstance(given, Mapping) and isinstance(out, Mapping)):
-            return [0] * len(self.image.appends)
-        rooms = []
-        for append in self.image.appends:
-            start, whole = given.get(append.input), out.get(append.output)
-            is_plain = type(start) is np.ndarray and start.dtype is self._input_dtypes[append.input]
-            is_shared = append.is_native and is_plain and extends(whole, start, append.axis)
-            rooms.append(room_in(out[append.output], append.axis) if is_shared else 0)
-        return rooms
+    def _sharing(self, alias: Alias, given: Any, out: Any) -> tuple[int, int]:
+        """The values of the alias's symbols, which are 0 unless this run updates it in place."""
+        if not (alias.is_native and isinstance(given, Mapping) and isinstance(out, Mapping)):
+            return 0, 0
+        start, whole = given.get(alias.input), out.get(alias.output)
+        is_plain = type(start) is np.ndarray and start.dtype is self._input_dtypes[alias.input]
+        if not (is_plain and isinstance(whole, np.ndarray) and is_shared(whole, start, alias.axis)):
+            return 0, 0
+        if alias.axis is None:
+            return int(whole.flags.c_contiguous), 0
+        return capacity_of(whole, alias.axis), whole.shape[alias.axis]
 
     def _call(
         self, plan: ShapePlan, inputs: list[Array], outputs: list[Array], counters: int

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorkiln.abi import Append
+from tensorkiln.abi import Alias
 from tensorkiln.dtypes import DType
 from tensorkiln.signature import Interface, Port
 from tensorkiln.symbolic import Condition, Dim, Shape
@@ -99,10 +99,9 @@ class Image:
     growable_count: int
     steps: tuple[LaunchInfo, ...]
     requests: tuple[Request, ...]
-    appends: tuple[Append, ...]
+    aliases: tuple[Alias, ...]
     interface: Interface | None = None
     row_mixing: str | None = "its rows haven't been shown to be independent"  # None if they are
-    overwrites: tuple[tuple[str, str], ...] = ()  # an output, and the input that it is written over
     device_code: DeviceCode | None = None
     is_checked: bool = False  # whether it was compiled with `KILN_CHECKED`
 

@@ -32,7 +32,6 @@ from tensorkiln.backends.kernels.context import nothing, template_name
 from tensorkiln.backends.kernels.kernel import Kernel, Schedule
 from tensorkiln.backends.kernels.kernel_cache import Launch
 from tensorkiln.backends.parallel_codegen import ParallelCodegen
-from tensorkiln.backends.scheduling.kv_cache import alias_kv_cache
 from tensorkiln.backends.scheduling.layout_assignment import LaidOut
 from tensorkiln.backends.scheduling.weight_narrowing import narrow_weights
 from tensorkiln.graph import FusedGraph, Group, Layout, Node
@@ -58,6 +57,8 @@ TEMPLATES: dict[str, Callable[[CpuContext], Schedule]] = {
 
 
 class CpuBackend(Backend):
+    has_capacities = True
+
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.host, self._checker = target, BoundsChecker() if wants_bounds_checks() else None
@@ -72,9 +73,8 @@ class CpuBackend(Backend):
     def operand_layouts(self, anchor: Node) -> Sequence[Layout]:
         return layouts.operand_layouts(anchor, self.target)
 
-    def after_layouts(self, laid_out: LaidOut, is_model: bool) -> LaidOut:
-        laid_out = fuse_conv_depthwise(laid_out, self.target)
-        return alias_kv_cache(laid_out) if is_model else laid_out
+    def after_layouts(self, laid_out: LaidOut) -> LaidOut:
+        return fuse_conv_depthwise(laid_out, self.target)
 
     def write_kernel(self, number: int, group: Group, layouts: Mapping[Node, Layout]) -> Kernel:
         template, checker = TEMPLATES[template_name(group)], self._checker

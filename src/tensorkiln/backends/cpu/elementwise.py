@@ -76,8 +76,8 @@ def _emit(k: CpuContext, walk: Walk, inner: Sequence[int]) -> None:
     for positions in walk.steps(k):
         with nest(k.b, walk.sizes(inner)) as rest:
             index = as_index(len(walk.shape), positions | dict(zip(inner, rest, strict=True)))
-            if room := k.output.layout.room:
-                index = ops.with_size(index, room.axis, index[room.axis] + room.filled)
+            if capacity := k.output.layout.capacity:
+                index = ops.with_size(index, capacity.axis, index[capacity.axis] + capacity.filled)
             k.store(index, {})
 
 
@@ -85,8 +85,10 @@ def _choose_walk(k: CpuContext) -> tuple[Walk, list[int]]:
     """Vectors run along the axis that is innermost in memory, unless it is too short for them."""
     root, layout = k.group.root, k.output.layout
     shape, lanes = root.shape, k.target.lanes(root.dtype)
-    if room := layout.room:
-        shape = ops.with_size(shape, room.axis, maximum(shape[room.axis] - room.filled, 0))
+    if capacity := layout.capacity:
+        shape = ops.with_size(
+            shape, capacity.axis, maximum(shape[capacity.axis] - capacity.filled, 0)
+        )
     axes = [axis for axis in layout.order if shape[axis] != 1]
     if layout.panels:
         axes.sort(key=layout.panels.axis.__eq__)
@@ -110,7 +112,7 @@ def _is_contiguous(k: CpuContext, walk: Walk) -> bool:
 def _axis_to_transpose(k: CpuContext, walk: Walk) -> int | None:
     """An axis along which the inputs are contiguous, if they aren't along the output's."""
     nodes, lanes = k.group.nodes, walk.lanes
-    if len(walk.vector) != 1 or k.output.layout.room or len(nodes) > MAX_NODES_TRANSPOSED:
+    if len(walk.vector) != 1 or k.output.layout.capacity or len(nodes) > MAX_NODES_TRANSPOSED:
         return None
     arrangements = {(k.layouts[x].order, k.layouts[x].panels) for x in (*k.group.inputs, nodes[-1])}
     if len(arrangements) == 1 and all(node.op is not ops.TRANSPOSE for node in nodes):

@@ -23,15 +23,36 @@ def write_driver(driver: Driver, model: FusedGraph) -> None:
     graph, given = model.graph, set(driver.symbols)
     late = {n: x for n, x in enumerate(graph.outputs.values()) if not symbols_of(*x.shape) <= given}
 
+    b, names = driver.b, list(graph.outputs)
+    # One that is updated in the caller's buffer needs no handing over, but must fit the view.
+    in_place = {names.index(x.output): x for x in model.output_aliases if x.is_late and x.is_native}
+
     def placer(number: int) -> Placer:
-        if number in late:
-            return driver.growable_placer(driver.plan.new_growables())
-        return lambda _: driver.callers_tensor(len(graph.inputs) + number)
+        theirs, alias = (
+            partial(driver.callers_tensor, len(graph.inputs) + number),
+            in_place.get(number),
+        )
+        if number not in late:
+            return lambda _: theirs()
+        ours = driver.growable_placer(driver.plan.new_growables())
+        if alias is None or alias.axis is None:
+            return ours
+        length, reason = late[number].shape[alias.axis], f"the length of out['{alias.output}']"
+
+        def place(size: Dim) -> Value:
+            is_apart, address = b.below(alias.capacity, 1), b.variable(theirs())
+            driver.services.require(Condition(length, "==", alias.length, reason), unless=is_apart)
+            with b.when(is_apart):
+                address.set(ours(size))
+            return address.get()
+
+        return place
 
     placers = list(map(placer, range(len(graph.outputs))))
     addresses = _run_graph(driver, model, driver.callers_tensor, placers, is_body=False)
     for number, output in late.items():
-        driver.services.ask(Delivery(number), (addresses[number], *output.shape))
+        with b.when(b.below(in_place[number].capacity, 1) if number in in_place else True):
+            driver.services.ask(Delivery(number), (addresses[number], *output.shape))
     driver.finish()
 
 
@@ -47,10 +68,12 @@ def _run_graph(
     run = GraphRun(driver, fused, input_address, placers)
     if is_body:  # the runtime has checked a model's own
         run.check_sizes()
+    natives = (alias for alias in fused.output_aliases if alias.is_native)
+    callers = {fused.owner_of(fused.outputs[alias.output]) for alias in natives}
     for group in fused.groups:
         if group.is_kernel:
             run.place(group.root)
-            if fused.owner_of(group.root).op is ops.INPUT:
+            if fused.owner_of(group.root) in callers:
                 driver.stop_at_faults()
             driver.launch(group, [run.address(x) for x in (*group.inputs, group.root)])
         else:
@@ -181,7 +204,7 @@ def _branch(run: GraphRun, node: Node) -> None:
 
 
 def _loop(run: GraphRun, node: Node) -> None:
-    """Each part of the state has two slots. A trip reads one and writes the other."""
+    """A part of the state that isn't updated in place has two slots, which trips take in turn."""
     driver, b, services = run.driver, run.driver.b, run.driver.services
     body, carried = run.fused.bodies[node.attrs["body"]], node.attrs["carried"]
     trip, limit, outputs = node.defines[0], node.attrs["limit"], list(body.graph.outputs.values())

@@ -27,7 +27,7 @@ class Driver(ABC):
         self._launches = launches
         self._numbers = {group: number for number, group in enumerate(launches)}
         self._frame = b.parameter("frame", WORDS)
-        self.symbols = symbols_in_frame(model.graph.inputs, model.appends)
+        self.symbols = symbols_in_frame(model.graph.inputs, model.output_aliases)
         for number, symbol in enumerate(self.symbols, len(Frame)):
             b.bind(symbol, b.load(self._frame, number))
         self._workspace = b.load(self._frame, Frame.WORKSPACE)

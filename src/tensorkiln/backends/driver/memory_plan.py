@@ -114,11 +114,7 @@ class _Slots:
             is_written = group.is_kernel or root.op is ops.HOST_CALL
             if is_written and root not in outputs and root not in fused.aliases:
                 size = round_up(bytes_of(root, layout), CACHE_LINE)
-                if donor := _donor(fused, group, dying):
-                    # A growable slot is already large enough, so it won't move.
-                    slot_of[root] = slot_of[donor]
-                    dying.remove(donor)
-                elif is_body or not symbols_of(size) <= self._given:
+                if is_body or not symbols_of(size) <= self._given:
                     slot_of[root] = self._take_growable()
                 else:
                     slot_of[root] = self._take(size)
@@ -150,13 +146,6 @@ class _Slots:
         if size not in self._sizes[slot.number]:
             self._sizes[slot.number].append(size)
         return slot
-
-
-def _donor(fused: FusedGraph, group: Group, dying: list[Node]) -> Node | None:
-    """An input that the root can be written over, as a sum can over its residual. It is cached."""
-    root = group.root
-    alike = (x for x in dying if (x.type, fused.layouts[x]) == (root.type, fused.layouts[root]))
-    return next((x for x in alike if x in group.aligned_inputs), None)
 
 
 def _largest(sizes: Iterable[Dim]) -> Dim:

@@ -35,6 +35,8 @@ TEMPLATES: dict[str, Callable[[GpuContext], Schedule]] = {
 
 
 class GpuBackend(Backend):
+    has_capacities = False
+
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         # Any processor of this machine's architecture can run the driver.

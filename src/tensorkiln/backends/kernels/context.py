@@ -26,7 +26,7 @@ from tensorkiln.targets import Target
 
 def symbols_of_group(group: Group, layouts: Mapping[Node, Layout]) -> tuple[Atom, ...]:
     """In an order that groups of the same structure share. The driver works out derived sizes."""
-    described = [(node.shape, layouts[node].room) for node in (*group.inputs, group.root)]
+    described = [(node.shape, layouts[node].capacity) for node in (*group.inputs, group.root)]
     found: list[Atom] = [THREADS]
     map_dims(
         (*described, *((x.shape, x.attrs) for x in group.nodes)),

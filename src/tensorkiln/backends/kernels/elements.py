@@ -179,6 +179,7 @@ _READERS: dict[object, Callable[[Elements, Node, Index], Value]] = {
     ops.IOTA: Elements._iota,
     ops.DIMS: Elements._dims,
     ops.DECODE: Elements._decode,
+    ops.MAY_ALIAS: lambda elements, node, index: elements.at(node.inputs[0], index),
     ops.GATHER: Elements._gather,
     ops.PAD: Elements._pad,
     ops.CONCAT: Elements._concat,

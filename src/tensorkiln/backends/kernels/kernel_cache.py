@@ -55,8 +55,8 @@ def _structure(group: Group, layouts: Mapping[Node, Layout], symbols: tuple[Atom
     def stored(node: Node) -> Hashable:
         return (
             node.dtype,
-            plain((node.shape, layouts[node].room)),
-            replace(layouts[node], room=None),
+            plain((node.shape, layouts[node].capacity)),
+            replace(layouts[node], capacity=None),
         )
 
     return (

@@ -39,7 +39,7 @@ def fuse(laid_out: LaidOut) -> FusedGraph:
             groups.append(Group(tuple(inputs), nodes, anchors.get(root)))
     layouts = natural_layouts(graph, pinned)
     layouts = {node: layouts[node] for node in graph.nodes if node in stored}
-    return FusedGraph(graph, tuple(groups), layouts, laid_out.outputs, laid_out.appends)
+    return FusedGraph(graph, tuple(groups), layouts, laid_out.outputs)
 
 
 def _step(node: Node) -> Hashable:

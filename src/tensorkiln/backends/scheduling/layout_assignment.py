@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkiln import ops
-from tensorkiln.abi import Append
 from tensorkiln.backends.scheduling.axis_orders import is_alias, order_before
 from tensorkiln.graph import Graph, Layout, Node, rebuild, topological
 from tensorkiln.graph.layout import Panels
@@ -22,23 +21,22 @@ OperandLayouts = Callable[[Node], Sequence[Layout]]
 class LaidOut:
     """`pinned` nodes must be stored, each in its layout. `outputs` says which holds each output.
 
-    Those that are `addressed` were pinned for another node's sake, and not only as outputs.
+    Those that are `addressed` are read by address, and so can't have gaps.
     """
 
     graph: Graph
     pinned: dict[Node, Layout]
     outputs: dict[str, Node]
     addressed: frozenset[Node]
-    appends: tuple[Append, ...] = ()
 
 
-def assign_layouts(graph: Graph, wanted: OperandLayouts, *, in_place: bool = False) -> LaidOut:
-    """`in_place` prepares scatters to write over inputs."""
-    pins = _Pins()
+def assign_layouts(graph: Graph, wanted: OperandLayouts, *, is_model: bool = True) -> LaidOut:
+    """A model's inputs are its caller's, so a bad index must be found before they are written."""
+    pins, in_place = _Pins(), _scatters_over_inputs(graph)
 
     def with_stored_operands(node: Node, operands: list[Node]) -> Node:
-        if in_place and node.op is ops.SCATTER:
-            operands = _settled_first(operands, node.attrs["axis"], pins)
+        if node in in_place:
+            operands = _settled_first(operands, node.attrs["axis"], pins, is_model)
         if node.op.kind in ("control", "update"):
             return _with_row_major_operands(node, operands, pins)
         for position, layout in enumerate(wanted(node) if node.op.is_anchor else ()):
@@ -48,7 +46,7 @@ def assign_layouts(graph: Graph, wanted: OperandLayouts, *, in_place: bool = Fal
         return node.with_inputs(operands)
 
     new = rebuild(graph.nodes, with_stored_operands)
-    addressed = frozenset(pins.layouts)
+    addressed = frozenset(pins.addressed)
     outputs: dict[str, Node] = {}
     buffers: dict[str, Node] = {}
     for name, node in graph.outputs.items():
@@ -64,9 +62,22 @@ def assign_layouts(graph: Graph, wanted: OperandLayouts, *, in_place: bool = Fal
     )
 
 
+def _scatters_over_inputs(graph: Graph) -> set[Node]:
+    """Those that lead from an input to an output, and so may end up writing the input's memory."""
+    found: set[Node] = set()
+    for node in graph.outputs.values():
+        scatters = []
+        while node.op.kind == "update" or is_alias(node):
+            scatters += [node] * (node.op is ops.SCATTER)
+            node = node.inputs[0]
+        found.update(scatters if node.op in (ops.INPUT, ops.MAY_ALIAS) else ())
+    return found
+
+
 class _Pins:
     def __init__(self) -> None:
         self.layouts: dict[Node, Layout] = {}
+        self.addressed: set[Node] = set()
         self._copies: dict[tuple[Node, Layout], Node] = {}
 
     def demand(self, node: Node, layout: Layout) -> Node:
@@ -99,6 +110,7 @@ class _Pins:
             if order is None:
                 return False
             node, layout = node.inputs[0], Layout(order)
+        self.addressed.add(node)
         wanted = Layout.row_major(node.rank) if node.op is ops.INPUT else layout
         return self.layouts.setdefault(node, wanted).agrees_with(layout, node.shape)
 
@@ -113,21 +125,27 @@ def _with_row_major_operands(node: Node, operands: list[Node], pins: _Pins) -> N
     return result
 
 
-def _settled_first(operands: list[Node], axis: int, pins: _Pins) -> list[Node]:
-    """A scatter's operands, such that it neither reads what it writes nor meets a bad index."""
+def _settled_first(
+    operands: list[Node], axis: int, pins: _Pins, checks_indices: bool
+) -> list[Node]:
+    """A scatter's operands, such that it doesn't read what it writes, or meet a bad index."""
     data, updates, *indices = operands
     source = data
-    while is_alias(source):
-        source = source.inputs[0]
+    while is_alias(source) or source.op is ops.MAY_ALIAS:
+        source = source.inputs[-1]
 
     def settled(node: Node, size: Dim | None = None) -> Node:
         if node.op is ops.BROADCAST:
             return node.with_inputs([settled(node.inputs[0], size)])
         fused = topological([node], known=pins.layouts)
         read = {node, *(x for each in fused if not each.op.is_anchor for x in each.inputs)}
-        if size is not None and any(x.op is ops.INPUT or x in pins.layouts for x in read):
+        if (
+            checks_indices
+            and size is not None
+            and any(x.op is ops.INPUT or x in pins.layouts for x in read)
+        ):
             node = ops.GATHER(ops.iota(size), node, axis=0)
-        elif source not in read and not any(x.op is ops.GATHER for x in fused):
+        elif source not in read and not (checks_indices and any(x.op is ops.GATHER for x in fused)):
             return node
         return pins.copy(node, Layout.row_major(node.rank))
 

@@ -68,3 +68,8 @@ def concat(node: Node, g: Node, position: int) -> Node:
     axis = node.attrs["axis"]
     start = sum(piece.shape[axis] for piece in node.inputs[:position])
     return ops.narrow(g, axis, start, node.inputs[position].shape[axis])
+
+
+@differentiates(ops.MAY_ALIAS)
+def may_alias(node: Node, g: Node, position: int) -> Node:
+    return ops.full(node.inputs[1].shape, 0, g.dtype) if position else g

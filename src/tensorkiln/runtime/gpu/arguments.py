@@ -5,9 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorkiln.abi import Alias
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.aliasing import refuse_overlaps
+from tensorkiln.runtime.aliasing import is_shared, refuse_overlaps
 from tensorkiln.runtime.arguments import callers_arrays, input_arrays, output_arrays
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.runtime.gpu.device import Device
@@ -66,10 +67,16 @@ def refuse_shared_memory(
     ports: Sequence[Port],
     given: Mapping[str, Any],
     inputs: Sequence[Tensor],
-) -> None:
-    """The host and its devices have one space of addresses, so all can be compared together."""
+    aliases: Sequence[Alias],
+) -> set[str]:
+    """Gives the outputs that share an input's memory as they may, but not as kernels can use it.
+
+    The host and its devices have one space of addresses, so all can be compared together.
+    """
     theirs = dict(zip(outputs, layouts(outputs.values()), strict=True))
-    refuse_overlaps(theirs, callers_arrays(ports, given, layouts(inputs)), ())
+    refuse_overlaps(theirs, callers := callers_arrays(ports, given, layouts(inputs)), aliases)
+    others = (alias for alias in aliases if not alias.is_native)
+    return {x.output for x in others if is_shared(theirs.get(x.output), callers[x.input], x.axis)}
 
 
 def layouts(tensors: Iterable[Tensor]) -> list[Array]:

@@ -64,14 +64,15 @@ class GpuEngine(BaseEngine):
         inputs = arguments.input_tensors(image.inputs, given)
         shapes = tuple([tensor.shape for tensor in inputs])
         plan = self._plans.get(shapes) or self._plan(shapes)
-        theirs = self._destinations(plan, given, inputs, out)
+        theirs, copied = self._destinations(plan, given, inputs, out)
         named = zip((port.name for port in image.inputs), inputs, strict=True)
         if device := arguments.common_device([*named, *theirs.items()]):
             device.wait(DEFAULT_STREAM)  # for whatever is still computing them
         residence = self._residence(device or self.device)
         workspace = residence.workspace(plan.workspace_bytes)
         try:
-            outputs = self._call(residence, workspace, plan, inputs, theirs, counters)
+            direct = {name: x for name, x in theirs.items() if name not in copied}
+            outputs = self._call(residence, workspace, plan, inputs, direct, counters)
             stays = self._keeps_outputs or any(isinstance(x, DeviceArray) for x in inputs)
             results = self._hand_over(outputs, theirs, stays, workspace.host.stream)
         finally:
@@ -80,19 +81,21 @@ class GpuEngine(BaseEngine):
 
     def _destinations(
         self, plan: ShapePlan, given: Mapping[str, Any], inputs: list[Tensor], out: Any
-    ) -> dict[str, Tensor]:
-        """The caller's memory for each output that has some."""
-        ports, theirs = self.image.outputs, {}
+    ) -> tuple[dict[str, Tensor], set[str]]:
+        """The caller's memory for each output that has some, and which must be made elsewhere."""
+        image, ports, theirs, copied = self.image, self.image.outputs, {}, set()
         if out is not None:
             known = zip(ports, plan.output_shapes, strict=True)
             shapes = [None if port.name in self._unsized else shape for port, shape in known]
             theirs = arguments.output_tensors(ports, shapes, out)
-            arguments.refuse_shared_memory(theirs, self.image.inputs, given, inputs)
+            copied = arguments.refuse_shared_memory(
+                theirs, image.inputs, given, inputs, image.aliases
+            )
         for output, source in self._overwrites:
             if isinstance(tensor := inputs[source], DeviceArray):
                 arguments.check_writable(f"'{self.image.inputs[source].name}'", tensor)
             theirs[ports[output].name] = tensor
-        return theirs
+        return theirs, copied
 
     def _call(
         self,

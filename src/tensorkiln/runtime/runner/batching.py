@@ -122,13 +122,14 @@ def _fills(image: Image, batched: Sequence[Port], pad: Mapping[str, Any]) -> lis
     if not isinstance(pad, Mapping):
         raise InputError(f"pad must be a dict from names to values, not a {type(pad).__name__}.")
     fills: dict[str, Array | None] = {port.name: None for port in image.inputs}
+    appends = [x for x in image.aliases if x.axis is not None and not x.is_late]
     for name, value in pad.items():
         if name not in fills:
             raise InputError(f"pad: {unknown_name('input', name, list(fills))}")
         dtype = next((port.dtype for port in batched if port.name == name), None)
         if dtype is None:
             raise InputError(f"pad: '{name}' has no rows, so it is never joined.")
-        if grown := [append.output for append in image.appends if append.input == name]:
+        if grown := [x.output for x in appends if x.input == name]:
             raise InputError(f"pad: '{grown[0]}' appends to '{name}', and would hold its padding.")
         number = value.item() if isinstance(value, np.generic) else value
         if dtype == np.bool_ and isinstance(number, int) and number in (0, 1):

@@ -60,7 +60,7 @@ class Admission:
             return task
         # A cache that is updated where it lies is a view with gaps, which mustn't be copied here.
         caches = [
-            x.input for x in self._image.appends if isinstance(out, Mapping) and x.output in out
+            x.input for x in self._image.aliases if isinstance(out, Mapping) and x.output in out
         ]
         inputs = input_arrays(self._ports.inputs, given, in_place=caches)
         form = self._form(tuple([array.shape for array in inputs]))
@@ -69,7 +69,7 @@ class Admission:
         shapes = [None if None in shape else shape for shape in form.output_shapes]
         buffers = output_arrays(self._ports.outputs, shapes, out)
         refuse_overlaps(
-            buffers, callers_arrays(self._image.inputs, given, inputs), self._image.appends
+            buffers, callers_arrays(self._image.inputs, given, inputs), self._image.aliases
         )
         return Task(inputs, buffers, form)
 

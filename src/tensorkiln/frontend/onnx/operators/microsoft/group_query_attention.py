@@ -148,8 +148,7 @@ def group_query_attention(
         reason = "there must be a new key for each query, unless a full-length cache is shared"
         queries = ops.requiring(queries, require_equal(spare, 0, reason))
         kept = ops.where(ops.equal(ops.dims(fresh), 0), counts, starts)
-        added = ops.minimum(added, ops.dims(fresh))
-        if fresh != 0:  # a run may still make it 0, and an empty axis can't be indexed
+        if fresh != 0:  # a run may still make it 0, and the keys are rotated as the queries are
             keys, values = (
                 ops.pad(x, [(0, 0), (0, 0), (0, length - fresh), (0, 0)]) for x in (keys, values)
             )
@@ -189,9 +188,9 @@ def group_query_attention(
 
     def updated(past: Node | None, new: Node, encoding: kv_cache.Encoding) -> tuple[Node, Node]:
         """What the queries attend to, and the present."""
-        new = encoding.encode(new, past)
+        new = encoding.encode(ops.narrow(new, 2, 0, fresh), past)
         past = past and shaped(past, ops.with_size(new.shape, 2, capacity), "the past")
-        cache = kv_cache.appended(past, new, kept, added, room)
+        cache = kv_cache.appended(past, new, kept, query_counts and added, room)
         present = cache if shift is None else kv_cache.rows_at(cache, shift + ops.iota(capacity))
         return encoding.decode(ops.narrow(cache, 2, 0, visited)), present
 

@@ -8,7 +8,7 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.operators.quantization import rounded, unpacked
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
-from tensorkiln.symbolic import Dim
+from tensorkiln.symbolic import Dim, minimum
 
 Granularity = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
 
@@ -59,18 +59,35 @@ def rows_at(x: Node, index: Node, axis: int = 2) -> Node:
     return ops.transpose(rows, [order.index(each) for each in range(4)])
 
 
-def appended(past: Node | None, new: Node, starts: Node, added: Node, room: Dim) -> Node:
-    """A cache with `added` rows of `new` at each sequence's start, and zeros after them."""
-    batch, heads, _, size = new.shape
+def appended(past: Node | None, new: Node, starts: Node, added: Node | None, room: Dim) -> Node:
+    """A cache with `new` at each sequence's start, or only the first rows of it that are `added`.
+
+    Zeros follow them, unless the cache is updated in place.
+    """
+    batch, heads, count, size = new.shape
     shape = (batch, heads, room, size)
-    offset = ops.positions(shape, 2) - starts
-    y = ops.full(shape, 0, new.dtype)
-    if new.shape[2] != 0:
-        y = ops.where(ops.less(offset, added), rows_at(new, ops.reshape(offset, (batch, room))), 0)
-    if past is None:
-        return ops.where(ops.less(offset, 0), 0, y)
-    old = ops.pad(past, [(0, 0), (0, 0), (0, room - past.shape[2]), (0, 0)])
-    return ops.where(ops.less(offset, 0), old, y)
+    cache = zeros = ops.full(shape, 0, new.dtype)
+    if past is not None:
+        old = ops.pad(past, [(0, 0), (0, 0), (0, room - past.shape[2]), (0, 0)])
+        cache = ops.where(ops.less(ops.positions(shape, 2), starts), old, zeros)
+        cache = ops.MAY_ALIAS(cache, past, axis=2)
+    if count == 0:
+        return cache
+    row = ops.positions(new.shape, 2)
+    if added is not None:
+        # A full cache that gets nothing has its last row written back.
+        last = ops.constant(0, new.dtype)
+        if past is not None:
+            rows = minimum(past.shape[2], 1)
+            last = ops.narrow(past, 2, past.shape[2] - rows, rows)
+            last = ops.pad(last, [(0, 0), (0, 0), (0, 1 - rows), (0, 0)])
+        new = ops.where(
+            ops.less(row, added), new, ops.where(ops.less(starts, ops.dims(room)), 0, last)
+        )
+    # Padding may overshoot, and then lands on the last row. Going backward, a real row wins.
+    places = ops.flip(ops.squeeze(ops.minimum(starts + row, ops.dims(room - 1)), [3]), 2)
+    indices = [ops.positions(new.shape[:3], 0), ops.positions(new.shape[:3], 1), places]
+    return ops.scatter(cache, indices, ops.flip(new, 2))
 
 
 def evicted(count: Node, capacity: Dim, window: int) -> Node:
