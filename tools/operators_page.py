@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the table of converters and ONNX's schemas.
+"""Writes docs/reference/operators.md from the table of converters and ONNX's schemas.
 
 python tools/operators_page.py
 """
@@ -35,7 +35,7 @@ from tensorkiln.frontend.onnx.operators.registry import NEWEST_OPSET, Converter
 from tensorkiln.ops import folding
 from tensorkiln.signature import MAX_PACKED_AXES
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "operators.md"
 FAILURES = Path(__file__).with_name("conformance_failures.toml")
 
 _FIXED_WEIGHTS = "The shape of the weights must be fixed"
@@ -54,7 +54,7 @@ NOTES = {
     "GridSample": _FEW_AXES,
     "MaxPool": f"Indices only for windows of up to {conv_pool.MAX_INDEXED_TAPS} elements",
     "Resize": "A scale given at run time must be below 65536",
-    "Squeeze": "Without `axes`, a symbolic size makes the [rank vary](control-flow.md)",
+    "Squeeze": "Without `axes`, a symbolic size makes the [rank vary](../guides/control-flow.md)",
     "com.microsoft.Attention": "No `past_sequence_length`",
     "com.microsoft.CausalConvWithState": _FIXED_WEIGHTS,
     "com.microsoft.GroupQueryAttention": "No float8 cache",
@@ -86,8 +86,8 @@ an `InputError`. Constants give faster code.
 
 The *length* of some lists decides a rank: the shape given to Reshape, Expand or ConstantOfShape,
 and the axes given to Squeeze, Unsqueeze or a reduction without `keepdims`. If it comes from data,
-the [rank varies](control-flow.md). If it follows from an input's shape, pin that with `dims=` or
-`shapes=`, or use the [ONNX Runtime interface](onnxruntime.md), which compiles each case.
+the [rank varies](../guides/control-flow.md). If it follows from an input's shape, pin that with `dims=` or
+`shapes=`, or use the [ONNX Runtime interface](../migration/onnxruntime.md), which compiles each case.
 
 A size that is cast to float, scaled by a simple fraction, rounded and cast back stays symbolic. A
 run fails if it grows too large for the float to hold exactly, which for float32 is past 2^24.
@@ -107,7 +107,7 @@ unrelated tensor, if it stands beside a -1 or data decided it. Any other compute
 size, so the run fails unless the operand is empty.
 
 These exceptions keep the sizes in exported transformers simple. Pinning the inputs' shapes removes
-them, which the [ONNX Runtime interface](onnxruntime.md) does by itself when a run needs it.
+them, which the [ONNX Runtime interface](../migration/onnxruntime.md) does by itself when a run needs it.
 
 ## Limits
 

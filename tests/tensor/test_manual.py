@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cli.samples import DIGITS
 
-KERNEL_INFO = Path(__file__).parents[2] / "docs" / "tensors.md"
+KERNEL_INFO = Path(__file__).parents[2] / "docs" / "guides" / "tensors.md"
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch):

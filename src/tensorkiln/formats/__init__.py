@@ -1,4 +1,4 @@
-"""Saved files. docs/files.md describes the format.
+"""Saved files. docs/reference/files.md describes the format.
 
 `values`, `arrays`, `graphs` and `images` turn objects into plain data and blobs. `binary` and
 `text` are the two ways to write those down, and `files` and `cache` put them on disk. Only `graphs`
