@@ -182,7 +182,7 @@ def test_every_field_of_a_graph_is_saved():
         assert set(saved) == fields - restated.get(kind, set())
         for annotation in typing.get_type_hints(kind).values():
             assert classes_within(annotation) <= {*vocabulary.RECORDS, Node}
-    saved, inferred = {"op", "inputs", "attrs", "origin"}, {"dtype", "shape", "requires", "serial"}
+    saved, inferred = {"op", "inputs", "attrs", "origins"}, {"dtype", "shape", "requires", "serial"}
     assert {field.name for field in dataclasses.fields(Node)} == saved | inferred
 
 

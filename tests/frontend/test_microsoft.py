@@ -291,7 +291,7 @@ def test_matmul_n_bits(bits, depth, zero_points):
 
     graph = check("MatMulNBits", operands, K=depth, N=6, bits=bits, block_size=32)
     [product] = (node for node in graph.nodes if node.op is ops.MATMUL)
-    assert product.inputs[1].op is ops.CONSTANT
+    assert product.inputs[1].op is ops.DECODE
 
 
 def test_matmul_n_bits_with_reordered_rows():

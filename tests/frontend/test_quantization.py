@@ -47,7 +47,7 @@ def test_each_storage_type_by_axis_and_by_block(dtype, real, block_size, lengths
 
 
 @pytest.mark.parametrize("block_size", [0, 32, 48])
-def test_large_weights_are_folded_and_their_steps_let_go(block_size):
+def test_large_weights_stay_narrow_or_are_folded_with_their_steps_let_go(block_size):
     layers, size = 6, 512
     shape = (-(-size // block_size), size) if block_size else (size,)
     nodes, weights = [], {}
@@ -63,7 +63,8 @@ def test_large_weights_are_folded_and_their_steps_let_go(block_size):
     graph = import_model(source)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert [x.inputs[1].op for x in graph.nodes if x.op is ops.MATMUL] == [ops.CONSTANT] * layers
+    kept = ops.CONSTANT if block_size and size % block_size else ops.DECODE  # ragged blocks fold
+    assert [x.inputs[1].op for x in graph.nodes if x.op is ops.MATMUL] == [kept] * layers
     assert peak < 2 * layers * size * size * 4
 
 
@@ -115,7 +116,9 @@ def test_a_weight_that_is_dequantized_twice_is_stored_once():
     nodes = [node("DequantizeLinear", ["w", "s"], [name], axis=0) for name in "yz"]
     proto = model(nodes, outputs=("y", "z"), w=quantized(64, 64), s=floats(64))
     y, z = import_model(proto).outputs.values()
-    assert y.attrs["value"] is z.attrs["value"]
+    for mine, theirs in zip(y.inputs, z.inputs, strict=True):
+        assert np.shares_memory(mine.attrs["value"], theirs.attrs["value"])
+    assert y.op is ops.DECODE and y.inputs[0].dtype == np.uint8
 
 
 def test_a_scale_and_zero_point_of_varying_length_may_have_one_element():

@@ -59,7 +59,7 @@ def test_functions_cannot_multiply_without_limit(monkeypatch):
 
 
 def test_folding_cannot_exhaust_memory(monkeypatch):
-    monkeypatch.setattr("tensorkiln.frontend.onnx.constant_folding.FOLDING_ALLOWANCE", 1 << 20)
+    monkeypatch.setattr("tensorkiln.ops.folding.FOLDING_ALLOWANCE", 1 << 20)
     nodes = [node("Concat", [f"v{k}"] * 2, [f"v{k + 1}"], axis=0) for k in range(40)]
     imported = import_model(model(nodes, outputs=["v40"], v0=random(1)))
     assert imported.outputs["v40"].shape == (2**40,)

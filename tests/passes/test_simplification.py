@@ -156,3 +156,13 @@ def test_a_constant_is_not_doubled_without_limit(other):
         x = ops.concat([x, other(x)], 0)
     nodes = passes.simplify(graph_of(lambda: x)).nodes
     assert max(node.size for node in nodes if node.op is ops.CONSTANT) <= 1 << 22
+
+
+def test_a_merged_node_keeps_the_origins_of_all_that_it_replaces():
+    def twice(x):
+        first, second = ops.exp(x), ops.exp(x)
+        first.origin, second.origin = "Exp 'a'", "Exp 'b'"
+        return first + second
+
+    [merged] = (node for node in passes.simplify(graph_of(twice, x=(3,))).nodes if node.op.name == "exp")
+    assert set(merged.origins) == {"Exp 'a'", "Exp 'b'"}

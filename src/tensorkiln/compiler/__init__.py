@@ -2,5 +2,3 @@
 
 from tensorkiln.compiler.pipeline import Progress, compile_graph, fused_graph, loop_functions
 from tensorkiln.compiler.target_lookup import find_target
-
-__all__ = ["Progress", "compile_graph", "find_target", "fused_graph", "loop_functions"]

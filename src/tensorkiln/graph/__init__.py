@@ -19,32 +19,3 @@ from tensorkiln.graph.node import (
 from tensorkiln.graph.printer import format_fused, format_graph
 from tensorkiln.graph.program import Graph, bodies_of, definitions_behind, requirements_of
 from tensorkiln.graph.verifier import verify, verify_fused
-
-__all__ = [
-    "FusedGraph",
-    "Graph",
-    "Group",
-    "Layout",
-    "Measured",
-    "Node",
-    "Op",
-    "Region",
-    "Type",
-    "attribute_key",
-    "bodies_of",
-    "definitions_behind",
-    "flatten",
-    "format_fused",
-    "format_graph",
-    "map_dims",
-    "next_serial",
-    "origins_of",
-    "rebuild",
-    "requirements_of",
-    "reshape_groups",
-    "symbols_in",
-    "topological",
-    "unflatten",
-    "verify",
-    "verify_fused",
-]

@@ -17,22 +17,3 @@ from tensorkiln.loops.ir import (
 )
 from tensorkiln.loops.printer import format_function
 from tensorkiln.loops.verifier import verify
-
-__all__ = [
-    "WORDS",
-    "Block",
-    "Builder",
-    "For",
-    "Function",
-    "If",
-    "Operand",
-    "Repeat",
-    "Statement",
-    "Value",
-    "ValueType",
-    "Variable",
-    "format_function",
-    "pointer_to",
-    "reachable",
-    "verify",
-]

@@ -27,12 +27,42 @@ from tensorkiln.ops.user_kernels import LAUNCH
 from tensorkiln.symbolic import Dim, Expr, bounds, prove_at_most
 
 # Folding never makes a constant larger than both this and its operands together, so one node
-# can't ask for a huge array. A chain of them still can, so callers limit the total.
+# can't ask for a huge array.
 MAX_NEW_ELEMENTS = 1 << 16
 MAX_SYMBOLIC_ELEMENTS = 64
 # The exception is a pad. A transposed convolution pads its kernel to a multiple of its stride, and
 # fills the gaps of its dilation, and the result must still be a constant to get packed.
 MAX_GROWTH_BY_PADDING = 16
+
+
+# A chain of folds that each double a constant would let a tiny file exhaust memory.
+FOLDING_ALLOWANCE = 1 << 27  # bytes
+ALLOWANCE_PER_STORED_BYTE = 32  # a byte can hold four weights, and each becomes a float32
+ALWAYS_FOLDED = 1024  # bytes, enough for any shape
+
+
+class FoldingBudget:
+    """The bytes that a series of folds may make. What doesn't fit is left for run time."""
+
+    def __init__(self) -> None:
+        self._left = FOLDING_ALLOWANCE
+
+    def earn(self, stored_bytes: int) -> None:
+        self._left += ALLOWANCE_PER_STORED_BYTE * stored_bytes
+
+    def refund(self, folded: Node) -> None:
+        self._left += bytes_of(folded)
+
+    def fold(self, node: Node) -> Node:
+        if bytes_of(node) > max(self._left, ALWAYS_FOLDED):
+            return node
+        folded = fold(node)
+        self._left -= 0 if folded is node or folded.op is DECODE else bytes_of(node)
+        return folded
+
+
+def bytes_of(node: Node) -> int:
+    return symbolic.hint(node.size) * node.dtype.itemsize
 
 
 def known(node: Node) -> Array | None:

@@ -8,15 +8,3 @@ from tensorkiln.passes.simplification import simplify
 from tensorkiln.passes.size_unification import unify_sizes
 from tensorkiln.passes.softmax_recognition import decompose, recognize_softmax
 from tensorkiln.passes.split_reductions import split_whole_reductions
-
-__all__ = [
-    "decompose",
-    "find_row_mixing",
-    "legalize_narrow_dtypes",
-    "recognize_attention",
-    "recognize_softmax",
-    "restate_requirements",
-    "simplify",
-    "split_whole_reductions",
-    "unify_sizes",
-]

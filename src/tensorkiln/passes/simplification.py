@@ -5,8 +5,9 @@ import math
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Graph, Node
 from tensorkiln.ops import SCALAR_OPS
+from tensorkiln.ops.folding import FoldingBudget, bytes_of
 from tensorkiln.passes.rewriting import Declined, Rule, Rules, rewrite
-from tensorkiln.symbolic import Shape, hint, prove_below
+from tensorkiln.symbolic import Shape, prove_below
 
 rewrites = Rules()
 
@@ -15,33 +16,20 @@ HIGHEST_POWER_MULTIPLIED = 4
 
 MAX_CONCAT_PIECES, PIECES_IN_A_STAGE = 64, 16
 
-# A chain of nodes that each double a constant would exhaust memory, so all the folding of a pass
-# shares an allowance of elements. What doesn't fit in it is left for run time.
-FOLDING_ALLOWANCE = 1 << 22
-ALLOWANCE_PER_STORED_ELEMENT = 8  # enough to dequantize, scale and join every weight
-ALWAYS_FOLDED = 256
-
 
 def simplify(graph: Graph) -> Graph:
     return rewrite(graph, rewrites.led_by(_folding_rule(graph)))
 
 
 def _folding_rule(graph: Graph) -> Rule:
-    stored = sum(hint(node.size) for node in graph.nodes if node.op is ops.CONSTANT)
-    allowance = FOLDING_ALLOWANCE + ALLOWANCE_PER_STORED_ELEMENT * stored
+    budget = FoldingBudget()
+    budget.earn(sum(bytes_of(node) for node in graph.nodes if node.op is ops.CONSTANT))
 
     def fold_constants(node: Node) -> Node | Declined:
-        nonlocal allowance
         if node.op.kind == "elementwise" and _unbroadcast_shape(node) != node.shape:
             return Declined("it is smaller to fold before broadcasting")
-        cost = 0 if node.op.kind == "view" else hint(node.size)
-        if cost > max(allowance, ALWAYS_FOLDED):
-            return Declined("it is too large to fold")
-        folded = ops.fold(node)
-        if folded is node:
-            return Declined("an operand is not constant")
-        allowance -= 0 if folded.op is ops.DECODE else cost
-        return folded
+        folded = ops.fold(node) if node.op.kind == "view" else budget.fold(node)
+        return Declined("it is not constant, or too large") if folded is node else folded
 
     return fold_constants
 

@@ -29,13 +29,14 @@ def host_target() -> Target:
         family = targets.AVX512
     else:
         family = targets.AVX2 if all(map(features.get, _V3)) else targets.SSE
-    has_vnni = features.get("avx512vnni" if family is targets.AVX512 else "avxvnni")
-    dots = ("vnni",) if has_vnni else ()
     if family is targets.NEON and cpuid.feature_words()[0] & _ARM_DOT_PRODUCT:
-        features["dotprod"], dots = True, ("dotprod",)
+        features["dotprod"] = True
+    extensions = {*family.extensions, *filter(features.get, features)}
+    if features.get("avx512vnni" if family is targets.AVX512 else "avxvnni"):
+        extensions.add("vnni")  # at the width of this family's vectors
     return replace(
         family,
-        extensions=(*family.extensions, *dots),
+        extensions=tuple(sorted(extensions)),
         name="cpu",
         triple=triple,
         cpu=llvm.get_host_cpu_name(),

@@ -9,12 +9,13 @@ from tensorkiln.abi import THREADS
 from tensorkiln.backends.cpu.block_multiply import Sums
 from tensorkiln.backends.cpu.blocking import band_channels, band_rows
 from tensorkiln.backends.cpu.context import CpuContext
-from tensorkiln.backends.cpu.gemm import conv_product, multiply_block
+from tensorkiln.backends.cpu.gemm import multiply_block, window_rows
 from tensorkiln.backends.cpu.microkernels import TILE_ROWS
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import sweep
 from tensorkiln.backends.cpu.sliding_window import Source, slide, tile_pixels, weighted
 from tensorkiln.backends.cpu.window_padding import filled_run
+from tensorkiln.backends.kernels.gemm_view import Gemm
 from tensorkiln.backends.kernels.index_maps import split
 from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.loops import Value
@@ -33,8 +34,8 @@ def conv_depthwise(k: CpuContext) -> Schedule:
     b, node = k.b, k.anchor
     (x, weights, taps, *extras), attrs = node.inputs, dict(node.attrs)
     first, between = ops.CONV(x, weights, **dict(attrs.pop("first"))), attrs.pop("between")
-    window, p = ops.window_of(ops.CONV(first, taps, **attrs)), conv_product(k, first)
-    tiling = Tiling.of(first, k.target)
+    window, gemm = ops.window_of(ops.CONV(first, taps, **attrs)), Gemm.of(first)
+    left, tiling = window_rows(k, gemm), Tiling.of(first, k.target)
     (images, channels, height, width), (*_, rows, columns) = node.shape, first.shape
 
     chunks, stride, extent = band_channels(tiling, channels), window.strides[0], window.extents[0]
@@ -56,18 +57,14 @@ def conv_depthwise(k: CpuContext) -> Schedule:
         size = b.let("size", minimum(pixels - block, most))
         origin = b.let("origin", (image * rows + start) * columns + block)
         sums = b.offset(fed, block * pitch)
-        multiply_block(k, tiling, p, (0,), (origin, size, most), span, Sums(sums, pitch))
+        multiply_block(k, tiling, gemm, left, (0,), (origin, size, most), span, Sums(sums, pitch))
         with b.range(size, name="pixel") as pixel:
-            number = b.let("row", origin + pixel, limit=p.rows)
+            number = b.let("row", origin + pixel, limit=gemm.rows)
             for step in sweep(b, channels, tiling.lanes, part=span):
-                place, index = (
-                    pixel * pitch + step.position - span[0],
-                    p.index((0,), number, step.position),
-                )
+                place = pixel * pitch + step.position - span[0]
+                index = gemm.index((0,), number, step.position)
                 b.store(
-                    sums,
-                    place,
-                    k.elements().apply(between, b.load(sums, place), extras, tuple(index)),
+                    sums, place, k.elements().apply(between, b.load(sums, place), extras, index)
                 )
 
     def address(_: Dim, at: Shape) -> Value:
@@ -80,5 +77,5 @@ def conv_depthwise(k: CpuContext) -> Schedule:
         slide(k, source, (image, line, tile), span, zeros, 0, weighted(k, taps))
     b.swap_float_mode(mode)
 
-    steps = first.size * p.taps * p.depth + node.size * product(window.sizes)
+    steps = first.size * left.taps * left.depth + node.size * product(window.sizes)
     return Schedule(others * bands.count, cost=steps // tiling.lanes, flops=2 * steps)

@@ -2,5 +2,3 @@
 
 from tensorkiln.codegen.gpu.module import device_binary, device_module
 from tensorkiln.codegen.gpu.resources import Argument, Resources, kernel_resources
-
-__all__ = ["Argument", "Resources", "device_binary", "device_module", "kernel_resources"]

@@ -9,13 +9,8 @@ from tensorkiln import ops
 from tensorkiln.frontend.onnx.values import Value, map_nodes, nodes_in
 from tensorkiln.graph import Node, bodies_of, definitions_behind, requirements_of, topological
 from tensorkiln.graph.node import attribute_key
-from tensorkiln.symbolic import Condition, hint
-
-# A chain of nodes that each double a constant would let a tiny file exhaust memory. Folding gets
-# an allowance, and what doesn't fit in it is left for run time.
-FOLDING_ALLOWANCE = 1 << 27  # bytes
-ALLOWANCE_PER_STORED_BYTE = 32  # a byte can hold four weights, and each becomes a float32
-ALWAYS_FOLDED = 1024  # bytes, enough for any shape
+from tensorkiln.ops.folding import ALWAYS_FOLDED, FoldingBudget, bytes_of
+from tensorkiln.symbolic import Condition
 
 
 class ConstantFolder:
@@ -25,7 +20,7 @@ class ConstantFolder:
         # Every finished node, with the names of the inputs whose data it depends on.
         self._sources: dict[Node, frozenset[str]] = {}
         self._demanding: list[Node] = []
-        self._allowance = FOLDING_ALLOWANCE
+        self._budget = FoldingBudget()
         # Each way to make a large constant gets a number, and these have the result at hand.
         self._recipes: dict[Hashable, int] = {}
         self._large_folds: dict[int, Node] = {}
@@ -49,7 +44,7 @@ class ConstantFolder:
 
     def discount(self, unstored: int) -> None:
         """A constant earns an allowance for folding, but not by bytes that the file lacks."""
-        self._allowance -= ALLOWANCE_PER_STORED_BYTE * unstored
+        self._budget.earn(-unstored)
 
     def finish_values(self, values: Sequence[Value], origin: str) -> list[Value]:
         nodes = nodes_in(values)
@@ -90,7 +85,7 @@ class ConstantFolder:
             if step not in needed:
                 del self._large_folds[recipe], self._sources[step]
                 if not any(np.may_share_memory(step.attrs["value"], array) for array in kept):
-                    self._allowance += _bytes(step)
+                    self._budget.refund(step)
 
     def _name(self, node: Node, origin: str) -> None:
         if node.op is ops.GATHER:
@@ -104,23 +99,18 @@ class ConstantFolder:
 
     def _fold(self, node: Node, steps: dict[Node, int]) -> Node:
         if node.op is ops.CONSTANT:
-            self._allowance += ALLOWANCE_PER_STORED_BYTE * _bytes(node)
+            self._budget.earn(bytes_of(node))
         if not node.inputs or any(self._sources[operand] for operand in node.inputs):
             return node
-        is_large = _bytes(node) > ALWAYS_FOLDED
+        if bytes_of(node) <= ALWAYS_FOLDED:
+            return self._budget.fold(node)
         # Both sides of a branch may transpose one weight, and a loop's body is converted again.
-        key = (
-            self._recipes.setdefault(_meaning(node, steps), len(self._recipes)) if is_large else -1
-        )
+        key = self._recipes.setdefault(_meaning(node, steps), len(self._recipes))
         if key in self._large_folds:
             return self._large_folds[key]
-        if is_large and _bytes(node) > self._allowance:
-            return node
-        folded = ops.fold(node)
-        if folded is not node:
-            self._allowance -= _bytes(node)
-            if is_large and folded.op is ops.CONSTANT:
-                self._large_folds[key], steps[folded] = folded, key
+        folded = self._budget.fold(node)
+        if folded.op is ops.CONSTANT:
+            self._large_folds[key], steps[folded] = folded, key
         return folded
 
     def _sources_of(self, node: Node) -> frozenset[str]:
@@ -147,7 +137,3 @@ def _meaning(node: Node, steps: Mapping[Node, int]) -> Hashable:
         _meaning(x, steps) if x.op in (ops.CONSTANT, ops.BROADCAST) else x for x in node.inputs
     )
     return node.op, attribute_key(node.attrs), *operands
-
-
-def _bytes(node: Node) -> int:
-    return hint(node.size) * node.dtype.itemsize

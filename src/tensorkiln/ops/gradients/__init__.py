@@ -3,7 +3,7 @@
 Importing a family's module registers its rules.
 """
 
-from tensorkiln.ops.gradients import (  # noqa: F401
+from tensorkiln.ops.gradients import (
     convolution,
     elementwise,
     indexing,
@@ -14,5 +14,3 @@ from tensorkiln.ops.gradients import (  # noqa: F401
 )
 from tensorkiln.ops.gradients.reverse import gradients
 from tensorkiln.ops.stop_gradient import detach
-
-__all__ = ["detach", "gradients"]

@@ -7,5 +7,3 @@
 from tensorkiln.passes.quantization.calibration import peak_probe, quantizable_activations
 from tensorkiln.passes.quantization.candidates import fold_weights, weight_bytes
 from tensorkiln.passes.quantization.quantizer import quantize
-
-__all__ = ["fold_weights", "peak_probe", "quantizable_activations", "quantize", "weight_bytes"]

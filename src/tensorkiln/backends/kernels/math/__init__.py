@@ -11,18 +11,3 @@ from tensorkiln.backends.kernels.math.powers import power
 from tensorkiln.backends.kernels.math.remainder import fmod
 from tensorkiln.backends.kernels.math.sigmoids import erf, tanh
 from tensorkiln.backends.kernels.math.trigonometry import atan, cos, sin
-
-__all__ = [
-    "atan",
-    "cos",
-    "erf",
-    "exp",
-    "exp_of_negative",
-    "expm1",
-    "fmod",
-    "log",
-    "log1p",
-    "power",
-    "sin",
-    "tanh",
-]

@@ -43,7 +43,7 @@ def causal_conv(
     check(dilation > 0, f"the dilation can't be {dilation}")
     channels, _, taps = weights.shape
     if not isinstance(channels, int):
-        raise UnsupportedError("CausalConvWithState with weights whose shape varies")
+        raise UnsupportedError("the number of channels of a causal convolution must be fixed")
     axis, reach = 1 if channels_last else 2, (taps - 1) * dilation
     state = ops.with_size(x.shape, axis, reach)
     past = ops.full(state, 0, x.dtype) if past is None else shaped(past, state, "the past state")
