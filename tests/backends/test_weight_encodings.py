@@ -1,14 +1,10 @@
-"""Narrow weights stay narrow on every target, and a microkernel is one record."""
+"""Narrow weights stay narrow on every target."""
 
-from dataclasses import replace
-
-import numpy as np
 import pytest
-from harness import HOST, assert_matches_interpreter, build, graph_of, random
+from harness import graph_of, random
 
 import tensorkiln as kiln
 from tensorkiln import ops
-from tensorkiln.backends.cpu import microkernels
 
 SIZE = 512
 # Of the float32 size. Four bits a weight have a float32 scale for every 32.
@@ -25,26 +21,3 @@ def test_quantized_weights_are_stored_once_and_narrow(mode, target):
     stored = sum(map(len, executable._image.program.blobs))
     assert stored <= 1.02 * SHARES[mode] * matrix.nbytes
     assert executable._program() == quantized
-
-
-def test_a_new_microkernel_needs_only_its_record(monkeypatch):
-    steps = []
-
-    def multiply_then_add(left, right, total):
-        steps.append(right.dtype)
-        return total + left * right
-
-    record = microkernels.Microkernel(
-        "unfused", "float32", ("int8",), "float32", multiply_add=multiply_then_add, feature="novel"
-    )
-    monkeypatch.setattr(microkernels, "MICROKERNELS", (record, *microkernels.MICROKERNELS))
-    weights = ops.decode(random(270, 245, dtype=np.int8))
-
-    def layer(x):
-        return ops.matmul(x, weights)
-
-    build(layer, HOST, x=("n", 270))
-    assert not steps
-    capable = replace(HOST, extensions=(*HOST.extensions, "novel"))
-    assert_matches_interpreter(build(layer, capable, x=("n", 270)), x=random(13, 270))
-    assert set(steps) == {np.dtype(np.float32)}

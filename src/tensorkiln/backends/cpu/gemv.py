@@ -1,7 +1,7 @@
 """The template for a few rows times a matrix that is only known at run time.
 
 Packing it would cost more than the product, so it is read once, where it lies. The sums are the
-same chains as in `tiles.py`, and so have the same bits.
+same chains as in `block_multiply.py`, and so have the same bits.
 """
 
 from collections.abc import Sequence
