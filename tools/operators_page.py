@@ -86,8 +86,9 @@ an `InputError`. Constants give faster code.
 
 The *length* of some lists decides a rank: the shape given to Reshape, Expand or ConstantOfShape,
 and the axes given to Squeeze, Unsqueeze or a reduction without `keepdims`. If it comes from data,
-the [rank varies](../guides/control-flow.md). If it follows from an input's shape, pin that with `dims=` or
-`shapes=`, or use the [ONNX Runtime interface](../migration/onnxruntime.md), which compiles each case.
+the [rank varies](../guides/control-flow.md). If it follows from an input's shape, pin that with
+`dims=` or `shapes=`, or use the [ONNX Runtime interface](../migration/onnxruntime.md), which
+compiles each case.
 
 A size that is cast to float, scaled by a simple fraction, rounded and cast back stays symbolic. A
 run fails if it grows too large for the float to hold exactly, which for float32 is past 2^24.
@@ -107,7 +108,19 @@ unrelated tensor, if it stands beside a -1 or data decided it. Any other compute
 size, so the run fails unless the operand is empty.
 
 These exceptions keep the sizes in exported transformers simple. Pinning the inputs' shapes removes
-them, which the [ONNX Runtime interface](../migration/onnxruntime.md) does by itself when a run needs it.
+them, which the [ONNX Runtime interface](../migration/onnxruntime.md) does by itself when a run
+needs it.
+
+## Attention
+
+Attention, MultiHeadAttention, GroupQueryAttention and Tensor's `scaled_dot_product_attention` all
+become one operator. Causality, a sliding window and the number of keys in use are explicit in it,
+so they need no mask in memory, and kernels skip the keys that they hide. Any other mask is added to
+the scores.
+
+Attention that is spelled out as two products around a softmax is recognized. Its mask counts as
+causal if that can be proved from the graph, which a mask that is an input can't be. A key/value
+cache can be [updated in place](../guides/in-place.md).
 
 ## Limits
 
@@ -215,7 +228,7 @@ def conformance() -> str:
         "## Conformance\n\n`make conformance` compiles and runs all of ONNX's node tests through "
         "`onnx.backend.test`, at their own tolerances. `python tools/conformance.py resize` runs "
         "those whose names match. All pass but these, which "
-        f"[a file](../tools/{FAILURES.name}) lists by name.\n\n" + "\n".join(rows)
+        f"[a file](../../tools/{FAILURES.name}) lists by name.\n\n" + "\n".join(rows)
     )
 
 
