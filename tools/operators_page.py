@@ -15,7 +15,6 @@ from onnx import defs
 
 from tensorkiln import dtypes
 from tensorkiln.frontend.onnx import (
-    constant_folding,
     element_types,
     importer,
     initializers,
@@ -156,8 +155,8 @@ def introduction() -> str:
         packed_axes=MAX_PACKED_AXES,
         copies=importer.MAX_COPIES_FOR_RANKS,
         sparse=initializers.MAX_SPARSE_GROWTH >> 30,
-        allowance=constant_folding.FOLDING_ALLOWANCE >> 20,
-        per_byte=constant_folding.ALLOWANCE_PER_STORED_BYTE,
+        allowance=folding.FOLDING_ALLOWANCE >> 20,
+        per_byte=folding.ALLOWANCE_PER_STORED_BYTE,
         one_fold=folding.MAX_NEW_ELEMENTS,
         pad=folding.MAX_GROWTH_BY_PADDING,
     )
