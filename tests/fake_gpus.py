@@ -20,7 +20,7 @@ from types import SimpleNamespace
 import pytest
 
 from tensorkiln import Executable
-from tensorkiln.backends.gpu import device_code
+from tensorkiln.backends.gpu import backend
 from tensorkiln.compiler import compile_graph, find_target
 from tensorkiln.runtime.gpu import discovery, hip_library, memory
 from tensorkiln.runtime.gpu.device import LaunchFunction
@@ -168,14 +168,14 @@ def executable_for(kind, graph, **options):
 
 @cache
 def _image(graph, overwrites=()):
-    kernels, original = [], device_code.device_code
+    kernels, original = [], backend.device_code
 
-    def noting(given, target):
+    def noting(given, *targets):
         kernels.extend(given)
-        return original(kernels, target)
+        return original(kernels, *targets)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device_code, "device_code", noting)
+        patch.setattr(backend, "device_code", noting)
         image = compile_graph(graph, find_target("sim"), overwrites=dict(overwrites))
     ARGUMENT_COUNTS.update({(image.device_code.binary, x.name): len(x.parameters) for x in kernels})
     return image

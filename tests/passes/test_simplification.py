@@ -164,5 +164,7 @@ def test_a_merged_node_keeps_the_origins_of_all_that_it_replaces():
         first.origin, second.origin = "Exp 'a'", "Exp 'b'"
         return first + second
 
-    [merged] = (node for node in passes.simplify(graph_of(twice, x=(3,))).nodes if node.op.name == "exp")
+    [merged] = (
+        node for node in passes.simplify(graph_of(twice, x=(3,))).nodes if node.op.name == "exp"
+    )
     assert set(merged.origins) == {"Exp 'a'", "Exp 'b'"}

@@ -10,7 +10,7 @@ from tensorkiln.graph.groups import FusedGraph
 from tensorkiln.graph.node import Node, Region
 from tensorkiln.graph.program import Graph, bodies_of
 
-LONGEST_CONSTANT_SHOWN = 6
+MAX_ELEMENTS_SHOWN = 6
 
 
 def format_graph(graph: Graph) -> str:
@@ -65,7 +65,7 @@ def _format_node(node: Node, names: dict[Node, str], *, show_bodies: bool = True
 
 def _format_attribute(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return str(value.tolist()) if value.size <= LONGEST_CONSTANT_SHOWN else "..."
+        return str(value.tolist()) if value.size <= MAX_ELEMENTS_SHOWN else "..."
     if isinstance(value, Graph):
         return "{\n" + textwrap.indent(format_graph(value), "    ") + "\n}"
     if isinstance(value, Region):

@@ -33,7 +33,7 @@ NO_RESULT = (
     "extent",
     "keep_order",
 )
-LONGEST_INLINE = 60
+MAX_INLINE_LENGTH = 60
 
 
 def format_function(function: Function) -> str:
@@ -86,7 +86,7 @@ class _Printer:
             text = f"{op}({', '.join(operands)})"
         if value.op in NO_RESULT:
             self.lines.append(indent + text)
-        elif value.op in PURE and self.uses[value] <= 1 and len(text) <= LONGEST_INLINE:
+        elif value.op in PURE and self.uses[value] <= 1 and len(text) <= MAX_INLINE_LENGTH:
             self.texts[value] = text
         else:
             bare = text[1:-1] if value.op in INFIX else text

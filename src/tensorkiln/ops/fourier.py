@@ -26,9 +26,9 @@ from tensorkiln.ops.sources import constant, dims, iota
 from tensorkiln.symbolic import Dim, Symbol, maximum, minimum, product
 
 # A product with a matrix this wide costs about as much as the shuffle that splitting it would add.
-LARGEST_RADIX = 64
+MAX_RADIX = 64
 # Up to here a prime's own matrix is cheaper than three transforms of two to four times its length.
-LARGEST_PRIME_RADIX = 256
+MAX_PRIME_RADIX = 256
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,8 @@ def _roots(powers: Node, n: Dim, dtype: DType) -> Complex:
 
 def _radix(n: int) -> int | None:
     """The factor to take out first. Equal factors cost the least: 400 is 20 * 20, not 50 * 8."""
-    stages = math.ceil(math.log2(n) / math.log2(LARGEST_RADIX))
-    factors = [k for k in range(2, LARGEST_PRIME_RADIX + 1) if n % k == 0]
+    stages = math.ceil(math.log2(n) / math.log2(MAX_RADIX))
+    factors = [k for k in range(2, MAX_PRIME_RADIX + 1) if n % k == 0]
     return min(factors, key=lambda k: abs(math.log(k) - math.log(n) / stages), default=None)
 
 

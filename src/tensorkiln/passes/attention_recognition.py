@@ -13,7 +13,7 @@ from tensorkiln.passes.elementwise_chains import Chain, as_region, chain_from
 from tensorkiln.passes.rewriting import Declined, log, rewrite
 from tensorkiln.symbolic import product
 
-LARGEST_DIVISOR = 2.0**12  # so that its reciprocal is a normal number in any float dtype
+MAX_DIVISOR = 2.0**12  # so that its reciprocal is a normal number in any float dtype
 
 
 def recognize_attention(graph: Graph) -> Graph:
@@ -84,7 +84,7 @@ def _without_divisions(region: Region) -> Region:
     def multiplied(node: Node, operands: list[Node]) -> Node:
         is_division = node.op.name == "div" and dtypes.is_float(node.dtype)
         divisor = ops.uniform_value(node.inputs[1]) if is_division else None
-        if divisor is not None and 1 / LARGEST_DIVISOR < abs(divisor) < LARGEST_DIVISOR:
+        if divisor is not None and 1 / MAX_DIVISOR < abs(divisor) < MAX_DIVISOR:
             return operands[0] * (1 / float(divisor))
         return node.with_inputs(operands)
 

@@ -12,7 +12,7 @@ from tensorkiln.symbolic import Shape, prove_below
 rewrites = Rules()
 
 # Each multiplication rounds, so longer chains would be less exact than `power` is.
-HIGHEST_POWER_MULTIPLIED = 4
+MAX_POWER_MULTIPLIED = 4
 
 MAX_CONCAT_PIECES, PIECES_IN_A_STAGE = 64, 16
 
@@ -153,7 +153,7 @@ def divide_by_multiplying(node: Node) -> Node | Declined:
 @rewrites(SCALAR_OPS["power"])
 def spell_out_small_powers(node: Node) -> Node | Declined:
     x, exponent = node.inputs[0], ops.uniform_value(node.inputs[1])
-    if exponent and exponent in range(1, HIGHEST_POWER_MULTIPLIED + 1):
+    if exponent and exponent in range(1, MAX_POWER_MULTIPLIED + 1):
         return math.prod([x] * (int(exponent) - 1), start=x)
     if exponent == -1 and dtypes.is_float(x.dtype):
         return 1 / x

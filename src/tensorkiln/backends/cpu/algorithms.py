@@ -18,7 +18,7 @@ from tensorkiln.targets import Target
 # Below this many channels, Winograd's transforms cost more than its fewer products save.
 MIN_WINOGRAD_CHANNELS = 24
 # F(4, 3) has four times the weights. On an image this small, reading them takes all its gain.
-LARGEST_IMAGE_FOR_SMALL_TILES = 8
+MAX_SIDE_FOR_SMALL_TILES = 8
 WINOGRAD_CHUNK = 64  # output channels that are multiplied together; whole panels on every target
 MAX_GEMV_ROWS = 4
 # With fewer channels than this, a window's taps are too short to multiply one at a time.
@@ -89,7 +89,7 @@ def use_winograd(node: Node, target: Target) -> Node | Declined:
         return Declined("it has few channels, or a weight that isn't finite")
     if any(prove_at_most(size, 2) for size in node.shape[2:]):
         return Declined("the image is smaller than a tile")
-    is_small = all(prove_at_most(size, LARGEST_IMAGE_FOR_SMALL_TILES) for size in node.shape[2:])
+    is_small = all(prove_at_most(size, MAX_SIDE_FOR_SMALL_TILES) for size in node.shape[2:])
     tile, width = 2 if is_small else 4, target.panel_width(node.dtype)
     chunks = -(-len(taps) // WINOGRAD_CHUNK)
     chunk = -(-len(taps) // (chunks * width)) * width

@@ -10,7 +10,7 @@ from tensorkiln.graph import Graph, map_dims
 from tensorkiln.symbolic import Call, Derived, Dim, Expr, Shape, derived_behind, maximum, symbols_of
 
 # A measured size has 48 bits, so a multiple up to this one is still countable.
-LARGEST_SAFE_FACTOR = 16
+MAX_SAFE_FACTOR = 16
 
 
 def shapes_to_count(graph: Graph) -> dict[Shape, str]:
@@ -37,5 +37,5 @@ def _products_in(size: Dim) -> Iterator[Shape]:
         for call in (atom for atom in atoms if isinstance(atom, Call)):
             yield from _products_in(call.left)
             yield from _products_in(call.right)
-        if len(atoms) > 1 or abs(factor) > LARGEST_SAFE_FACTOR:
+        if len(atoms) > 1 or abs(factor) > MAX_SAFE_FACTOR:
             yield (*(maximum(atom, -atom) for atom in atoms), abs(factor))

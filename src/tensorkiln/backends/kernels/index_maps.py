@@ -12,7 +12,7 @@ Index = tuple[Dim, ...]
 
 # A reshape repeats its position in every index, so where nothing cancels, a chain of them makes
 # formulas grow exponentially. A position with more characters than this is computed and named.
-LONGEST_POSITION = 2000
+MAX_POSITION_LENGTH = 2000
 
 
 def as_index(rank: int, positions: dict[int, Dim]) -> Index:
@@ -62,7 +62,7 @@ def _tidied(b: Builder, position: Dim) -> Dim:
     """
     joined = cancel_remainders(position)
     position = joined if bounds(joined)[0] >= 0 else position
-    if len(str(position)) > LONGEST_POSITION:
+    if len(str(position)) > MAX_POSITION_LENGTH:
         return b.let("position", position, low=bounds(position)[0])
     return position
 

@@ -16,7 +16,7 @@ from tensorkiln.loops import Function, Value, ValueType
 from tensorkiln.targets import Target
 
 GLOBAL, SHARED = "addrspace(1)", "addrspace(3)"
-WIDEST_ACCESS = 16
+MAX_ACCESS_BYTES = 16
 
 
 class KernelWriter(FunctionWriter, ABC):
@@ -71,7 +71,7 @@ class KernelWriter(FunctionWriter, ABC):
 
     def alignment(self, type: ValueType) -> int:
         size = type.lanes * type.dtype.itemsize
-        return min(size & -size, WIDEST_ACCESS)
+        return min(size & -size, MAX_ACCESS_BYTES)
 
     def leave(self, result: Value) -> None:
         self.jump("ret void")

@@ -21,7 +21,7 @@ MIN_LEVELS = 127
 # extend the range instead, for inputs that go up to MAX_HEADROOM times as far as calibration did.
 AMPLE_LEVELS = 1024
 MAX_HEADROOM = 4
-SMALLEST_PEAK = 1e-30  # so that a step and its reciprocal are normal numbers
+MIN_PEAK = 1e-30  # so that a step and its reciprocal are normal numbers
 
 
 class Steps(NamedTuple):
@@ -56,7 +56,7 @@ def safe_levels(codes: Array, axes: tuple[int, ...]) -> int:
 def in_steps(x: Node, peak: float, limits: Iterable[int]) -> Steps | None:
     """None if calibration saw only zeros, or if the `safe_levels` of its users are too few."""
     levels = min(int(dtypes.highest(dtypes.int16)), *limits)
-    if levels < MIN_LEVELS or peak < SMALLEST_PEAK:
+    if levels < MIN_LEVELS or peak < MIN_PEAK:
         return None
     headroom = min(max(levels / AMPLE_LEVELS, 1), MAX_HEADROOM)
     size = peak * headroom / levels

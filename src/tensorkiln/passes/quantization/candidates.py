@@ -15,7 +15,7 @@ from tensorkiln.passes.simplification import simplify
 MIN_ELEMENTS = 1024
 # A small or narrow table is likelier to hold thresholds or coordinates than embeddings.
 MIN_TABLE_ELEMENTS = 1 << 14
-SHORTEST_TABLE_ROW = 32
+MIN_TABLE_ROW = 32
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _table_of(node: Node) -> Weight | Declined:
     if values is None or values.size < MIN_TABLE_ELEMENTS:
         return Declined("its table is not a large constant")
     picks_rows = values.ndim == 2 and len(node.inputs) == 2 and node.attrs["axis"] == 0
-    if not picks_rows or values.shape[1] < SHORTEST_TABLE_ROW:
+    if not picks_rows or values.shape[1] < MIN_TABLE_ROW:
         return Declined("it doesn't pick long rows of a matrix")
     return Weight(values.T, (0,))
 
