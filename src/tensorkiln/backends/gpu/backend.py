@@ -5,7 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from tensorkiln import ops
 from tensorkiln.backends.backend import Backend, Linked, Pass
 from tensorkiln.backends.driver.driver import Driver
-from tensorkiln.backends.gpu import flash_attention, implicit_gemm, per_thread, reduce, scatter
+from tensorkiln.backends.gpu import (
+    flash_attention,
+    implicit_gemm,
+    merge_sort,
+    per_thread,
+    reduce,
+    scan,
+    scatter,
+)
 from tensorkiln.backends.gpu.device_code import device_code, refuse_host_work
 from tensorkiln.backends.gpu.driver import GpuDriver
 from tensorkiln.backends.gpu.grid import GpuContext
@@ -19,7 +27,7 @@ from tensorkiln.runtime import system
 from tensorkiln.targets import NEON, SSE, Target
 
 TEMPLATES: dict[str, Callable[[GpuContext], Schedule]] = {
-    "argsort": per_thread.argsort,
+    "argsort": merge_sort.argsort,
     "attention": flash_attention.attention,
     "conv": implicit_gemm.conv,
     "depthwise": per_thread.channelwise,
@@ -29,7 +37,7 @@ TEMPLATES: dict[str, Callable[[GpuContext], Schedule]] = {
     "nothing": nothing,
     "pool": per_thread.channelwise,
     "reduce": reduce.reduce,
-    "scan": per_thread.scan,
+    "scan": scan.scan,
     "scatter": scatter.scatter,
 }
 

@@ -1,4 +1,4 @@
-"""Combines a value across several threads of a group."""
+"""Reduces or scans a value across several threads of a group."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,3 +43,28 @@ class Teams:
         for other in range(distance, span, distance):
             value = combine(value, b.load(board, first + other))
         return value
+
+    def scan(
+        self, value: Value, combine: Callable[[Value, Value], Value], thread: Dim, wave: int
+    ) -> tuple[Value, Value]:
+        """The total of the members up to this one, and that of them all. It may be in a loop."""
+        b, distance, span = value.builder, self.gap, self.size * self.gap
+        prefix = total = value
+        while distance < min(span, wave):
+            other = b.exchange(total, b.index(thread) ^ distance)
+            is_later = (b.index(thread) & distance).differs(0)
+            prefix = b.select(is_later, combine(other, prefix), prefix)
+            total = combine(total, other)
+            distance *= 2
+        if distance == span:
+            return prefix, total
+        board = b.shared(value.dtype, GROUP)
+        b.store(board, thread, total)
+        b.barrier()
+        first = thread // span * span + thread % self.gap
+        before = total = b.load(board, first)
+        for wave_start in range(distance, span, distance):
+            before = b.select(b.below(thread % span, wave_start), before, total)
+            total = combine(total, b.load(board, first + wave_start))
+        b.barrier()
+        return b.select(b.below(thread % span, distance), prefix, combine(before, prefix)), total

@@ -14,6 +14,8 @@ from tensorkiln.loops import Function
 from tensorkiln.runtime.image import DeviceCode
 from tensorkiln.targets import Target
 
+MAX_STAGE_ARGUMENTS = 6  # of a kernel that works in stages, besides each reduction's scratch
+
 
 def device_code(
     kernels: Iterable[Function], target: Target, host: Target
@@ -40,7 +42,9 @@ def refuse_host_work(program: Graph, fused: FusedGraph, target: Target) -> None:
             reasons[_name(node)] = "it is a call to the host"
     for part in fused.walk():
         for group in part.groups:
-            if len(group.inputs) + 1 + len(symbols_of_group(group, part.layouts)) > MAX_ARGUMENTS:
+            count = len(group.inputs) + 1 + len(symbols_of_group(group, part.layouts))
+            count += MAX_STAGE_ARGUMENTS + sum(node.op is ops.REDUCE for node in group.nodes)
+            if count > MAX_ARGUMENTS:
                 reasons[_name(group.root)] = f"its kernel has over {MAX_ARGUMENTS} arguments"
     if reasons:
         lines = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())

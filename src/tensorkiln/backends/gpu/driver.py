@@ -4,8 +4,20 @@ from collections.abc import Mapping
 from functools import cache
 
 from tensorkiln import dtypes
-from tensorkiln.abi import COPY, FAULT_BYTES, POLL, RAISED, READ, REFUSED, TIMED, Frame, Gpu
+from tensorkiln.abi import (
+    COPY,
+    FAULT_BYTES,
+    HEADER_BYTES,
+    POLL,
+    RAISED,
+    READ,
+    REFUSED,
+    TIMED,
+    Frame,
+    Gpu,
+)
 from tensorkiln.backends.driver.driver import Driver
+from tensorkiln.backends.gpu.grid import SCRATCH, STAGE, TWO_TO_THE_STAGE, Stages
 from tensorkiln.backends.kernels.kernel_cache import Launch
 from tensorkiln.backends.kernels.polling import call_runtime
 from tensorkiln.graph import FusedGraph, Group
@@ -23,6 +35,7 @@ class GpuDriver(Driver):
     def __init__(self, model: FusedGraph, launches: Mapping[Group, Launch], target: Target) -> None:
         super().__init__(model, launches)
         self._target = target
+        self._arguments = self.b.local(dtypes.int64, 1 + MAX_ARGUMENTS)
 
     @property
     def _device(self) -> Value:
@@ -47,6 +60,30 @@ class GpuDriver(Driver):
     def launch(self, group: Group, addresses: list[Value]) -> None:
         b, launch, number = self.b, self._launches[group], self._numbers[group]
         words = [*addresses, *map(b.index, launch.symbols[1:])]
+        if isinstance(stages := launch.kernel.schedule, Stages):
+            self._launch_stages(group, stages, words)
+        else:
+            self._launch_once(group, words)
+        self._may_have_faults |= bool(launch.kernel.checks)
+        with b.when(b.load(self._frame, Frame.PROFILE).differs(0)):
+            self.services.call(TIMED, (number, launch.size(launch.kernel.schedule.flops)))
+
+    def _launch_stages(self, group: Group, stages: Stages, words: list[Value]) -> None:
+        b, launch = self.b, self._launches[group]
+        if group in self.plan.needs_growable_scratch:
+            b.bind(SCRATCH, self.services.reserve(self._growable_scratch, launch.scratch_bytes))
+        else:
+            b.bind(SCRATCH, self._memory() + HEADER_BYTES)
+        next_stage = b.variable(b.index(0))
+        with b.repeat():
+            b.bind(STAGE, stage := next_stage.get())
+            b.bind(TWO_TO_THE_STAGE, b.index(1) << stage)
+            self._launch_once(group, words + [b.index(launch.size(x)) for x in stages.arguments])
+            b.break_if(b.below(launch.size(stages.remaining), 1))
+            next_stage.set(stage + 1)
+
+    def _launch_once(self, group: Group, words: list[Value]) -> None:
+        b, launch, number = self.b, self._launches[group], self._numbers[group]
         for position, word in enumerate(words, 1):
             b.store(self._arguments, position, word)
         kernel = self.kernels.setdefault(launch.kernel.function, len(self.kernels))
@@ -59,9 +96,6 @@ class GpuDriver(Driver):
         job = kernel, groups, self._arguments, 1 + len(words), limit
         with b.when(b.call(_launch_function(), self._frame, number, *job, *threads).differs(0)):
             b.return_(RAISED)
-        self._may_have_faults |= bool(launch.kernel.checks)
-        with b.when(b.load(self._frame, Frame.PROFILE).differs(0)):
-            self.services.call(TIMED, (number, launch.size(launch.kernel.schedule.flops)))
 
 
 @cache

@@ -2,15 +2,35 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from tensorkiln import dtypes
 from tensorkiln.abi import FAULT_BYTES
 from tensorkiln.backends.kernels.context import Context
+from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node, unflatten
 from tensorkiln.loops import Builder, Value, pointer_to
-from tensorkiln.symbolic import Dim, Shape, Symbol, ceil_div, product
+from tensorkiln.symbolic import Dim, Shape, Symbol, ceil_div, product, round_up
+from tensorkiln.targets import CACHE_LINE
 
 GROUP = 256  # threads in a group: enough to hide latency, and few enough for 255 registers each
+
+# The driver sets these for each launch of a kernel that works in stages.
+STAGE, TWO_TO_THE_STAGE = Symbol("\0stage"), Symbol("\0two to the stage", low=1)
+SCRATCH = Symbol("\0scratch")  # an address
+
+
+@dataclass(frozen=True)
+class Stages(Schedule):
+    """The kernel is launched again while `remaining` is positive, with `arguments` after its sizes.
+
+    Groups can't wait for each other, so they pass their results on through scratch, to a later
+    stage. `tasks`, `remaining` and `arguments` may depend on the stage.
+    """
+
+    remaining: Dim = 0
+    arguments: tuple[Dim, ...] = ()
 
 
 class GpuContext(Context):
@@ -28,7 +48,28 @@ class GpuContext(Context):
         for pointer, node in zip(pointers, stored, strict=True):
             b.extent(pointer, node.size)
         self.task = b.let("task", b.group_id())
+        self._arguments: list[Dim] = []
         return fault, pointers
+
+    def argument(self, name: str, size: Dim) -> Dim:
+        """A size that the driver works out for each stage, which spares every thread doing so."""
+        if isinstance(size, int):
+            return size
+        self._arguments.append(size)
+        return self.b.size_parameter(name)
+
+    def scratch(self, dtype: DType, count: Dim) -> Value:
+        """An array in global memory that lasts through the kernel's stages."""
+        pointer = self.b.parameter(f"scratch{len(self._arguments)}", pointer_to(dtype))
+        self.b.extent(pointer, count)
+        self._arguments.append(SCRATCH + self._scratch_bytes)
+        self._scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
+        return pointer
+
+    def in_stages(self, tasks: Dim, remaining: Dim) -> Schedule:
+        if not self._arguments:
+            return Schedule(tasks)
+        return Stages(tasks, remaining=remaining, arguments=tuple(self._arguments))
 
 
 def thread_of(b: Builder) -> Symbol:
@@ -43,6 +84,12 @@ def pinned_here(b: Builder, value: Value) -> Value:
 def index_at(position: Dim, shape: Shape, axes: Sequence[int]) -> dict[int, Dim]:
     """Where along each of some axes, outermost first, the element at a position is."""
     return dict(zip(axes, unflatten(position, [shape[axis] for axis in axes]), strict=True))
+
+
+def axes_of(k: Context, shape: Shape) -> list[int]:
+    """Those that aren't of size 1, outermost first, as they lie in the result if it has them."""
+    order = k.output.layout.order if k.group.root.rank == len(shape) else range(len(shape))
+    return [axis for axis in order if shape[axis] != 1]
 
 
 def groups_for(shape: Shape, axes: Sequence[int], each: int = 1) -> Dim:

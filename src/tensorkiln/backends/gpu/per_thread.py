@@ -1,4 +1,4 @@
-"""The templates in which each thread works alone: maps, gathers, windows, scans and sorts."""
+"""The templates in which each thread works alone: maps, gathers, windows and users' kernels."""
 
 from tensorkiln import ops
 from tensorkiln.backends.gpu.grid import groups_for, only_if, positions_of_thread
@@ -6,7 +6,7 @@ from tensorkiln.backends.kernels.context import Context
 from tensorkiln.backends.kernels.index_maps import as_index, is_inside
 from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.backends.kernels.procedure_writer import Checks, ProcedureWriter
-from tensorkiln.backends.kernels.row_operations import combiner_of, is_before, scan_row, sort_entry
+from tensorkiln.backends.kernels.row_operations import combiner_of
 from tensorkiln.backends.kernels.user_kernels import (
     check_numbers,
     element_strides,
@@ -48,33 +48,6 @@ def channelwise(k: Context) -> Schedule:
                 )
         k.finish(index, total.get())
     return Schedule(groups_for(*walk), flops=2 * node.size * taps)
-
-
-def scan(k: Context) -> Schedule:
-    node = k.anchor
-    walk = node.shape, [axis for axis in range(node.rank) if axis != node.attrs["axis"]]
-    with positions_of_thread(k, *walk) as positions:
-        scan_row(k, positions)
-    return Schedule(groups_for(*walk))
-
-
-def argsort(k: Context) -> Schedule:
-    """An element's place is the number that go before it. Most stop counting early in a top-k."""
-    b, node = k.b, k.anchor
-    (x,), axis, count = node.inputs, node.attrs["axis"], node.attrs["count"]
-    walk = x.shape, range(x.rank)
-    with positions_of_thread(k, *walk) as positions:
-        mine, ahead = sort_entry(k, positions, positions[axis]), b.variable(b.index(0))
-        with b.repeat():
-            with b.range(x.shape[axis]) as i:
-                with b.when(is_before(sort_entry(k, positions, i), mine)):
-                    ahead.set(ahead.get() + 1)
-                b.break_if(ahead.get() >= count)
-            with b.when(ahead.get() < count):
-                place = b.let("place", ahead.get(), limit=count)
-                k.finish(as_index(x.rank, positions | {axis: place}), mine[1])
-            b.break_if(b.below(0, 1))
-    return Schedule(groups_for(*walk))
 
 
 def launch(k: Context) -> Schedule:

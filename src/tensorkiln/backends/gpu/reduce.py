@@ -1,71 +1,60 @@
-"""The template for reductions, with the softmaxes and norms made of them. A team takes a row."""
+"""The template for reductions, with the softmaxes and norms made of them.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+Short rows take one launch. Long ones take two stages for each reduction, and one to store rows.
+"""
+
+from collections.abc import Mapping
 
 from tensorkiln import ops
-from tensorkiln.backends.gpu.block_reduce import Teams
-from tensorkiln.backends.gpu.grid import GROUP, index_at, thread_of
-from tensorkiln.backends.kernels.context import Context
-from tensorkiln.backends.kernels.index_maps import Index, as_index
+from tensorkiln.backends.gpu.grid import GpuContext
+from tensorkiln.backends.gpu.rows import Rows
+from tensorkiln.backends.kernels.index_maps import as_index
 from tensorkiln.backends.kernels.kernel import Schedule
-from tensorkiln.backends.kernels.row_operations import LONGEST_CHAIN, combiner_of
 from tensorkiln.graph import Node
 from tensorkiln.loops import Value
-from tensorkiln.symbolic import Dim, ceil_div, hint, maximum, minimum, product, prove_at_most
-
-# With fewer elements for each thread, combining their totals would cost more than making them.
-MIN_SHARE = 8
-# This many neighbours' accesses make one transaction.
-COALESCED = 32
+from tensorkiln.symbolic import Dim
 
 
-def _teams(length: Dim, is_contiguous: bool) -> Teams:
-    """Neighbouring threads read neighbouring elements: of one row if those are, or else of many."""
-    wanted = 1 << max(hint(length) // MIN_SHARE, 1).bit_length() - 1
-    if not is_contiguous:
-        return Teams(min(wanted, GROUP // COALESCED), gap=COALESCED)
-    return Teams(min(wanted if isinstance(length, int) else max(wanted, COALESCED), GROUP))
-
-
-def reduce(k: Context) -> Schedule:
-    b, root = k.b, k.group.root
-    reductions = [node for node in k.group.nodes if node.op is ops.REDUCE]
-    shape, row_axes = reductions[0].inputs[0].shape, reductions[0].attrs["axes"]
-    order = k.output.layout.order if root.rank == len(shape) else range(len(shape))
-    axes = [axis for axis in order if shape[axis] != 1]
-    within, outer = ([a for a in axes if (a in row_axes) == side] for side in (True, False))
-    length, rows = (product(shape[axis] for axis in some) for some in (within, outer))
-
-    teams, thread = _teams(length, is_contiguous=axes[-1:] == within[-1:]), thread_of(b)
-    member, number = teams.member_of(thread), k.task * teams.count + teams.team_of(thread)
-    # A team that has no row repeats the last, since every thread must come to the exchanges.
-    row = index_at(b.let("row", minimum(number, rows - 1), limit=rows), shape, outer)
-
-    @contextmanager
-    def elements(start: Dim, stop: Dim) -> Iterator[Index]:
-        with b.range(stop, start=start + member, step=teams.size) as i:
-            position = b.let("position", i, limit=length)
-            yield as_index(len(shape), row | index_at(position, shape, within))
-
+def reduce(k: GpuContext) -> Schedule:
+    b, reductions = k.b, [node for node in k.group.nodes if node.op is ops.REDUCE]
+    shape = reductions[0].inputs[0].shape
+    rows = Rows(k, shape, reductions[0].attrs["axes"])
     totals: dict[Node, Value] = {}
-    most = LONGEST_CHAIN * teams.size
-    pieces = 1 if prove_at_most(length, most) else maximum(ceil_div(length, most), 0)
-    for node in reductions:
-        combine, identity = combiner_of(b, node)
-        total = b.variable(identity)
-        with b.range(pieces, name="piece") as piece:
-            partial = b.variable(identity)
-            with elements(piece * most, minimum((piece + 1) * most, length)) as index:
-                partial.set(combine(partial.get(), k.elements(totals).at(node.inputs[0], index)))
-            total.set(combine(total.get(), partial.get()))
-        totals[node] = teams.total(total.get(), combine, thread, k.target.wave)
+    for number, node in enumerate(reductions):
+        totals[node] = _row_total(k, rows, node, totals, stage=2 * number)
 
-    with b.when(b.below(number, rows)):
-        if root.shape == reductions[0].shape:
-            with b.when(b.below(member, 1)):
-                k.store(as_index(len(shape), row), totals)
+    is_per_row = k.group.root.shape == reductions[0].shape
+    last_stage = 2 * len(reductions) - is_per_row
+    with b.when(rows.is_busy & (~rows.is_split | rows.is_stage(last_stage))):
+        if is_per_row:
+            with b.when(rows.is_leader):
+                k.store(as_index(len(shape), rows.row), totals)
         else:
-            with elements(0, length) as index:
-                k.store(index, totals)
-    return Schedule(ceil_div(rows, teams.count))
+            with rows.share(rows.start, rows.stop) as i:
+                k.store(rows.index(i), totals)
+    return rows.schedule(last_stage)
+
+
+def _row_total(
+    k: GpuContext, rows: Rows, node: Node, earlier: Mapping[Node, Value], stage: int
+) -> Value:
+    """For a row in pieces, it takes this stage and the next, and later ones read it back."""
+
+    def element(i: Dim) -> Value:
+        return k.elements(earlier).at(node.inputs[0], rows.index(i))
+
+    if not rows.may_split:
+        return rows.total(node, rows.start, rows.stop, element)
+    b, partials = k.b, rows.partials(node, extra=1)
+    total = b.variable(b.constant(0, node.dtype))
+    with b.when(~rows.is_split | rows.is_stage(stage)):
+        total.set(rows.total(node, rows.start, rows.stop, element))
+        with b.when(rows.is_split & rows.is_leader):
+            b.store(partials, rows.place(rows.piece), total.get())
+    with b.when(rows.is_stage(stage + 1)):
+        total.set(rows.total(node, 0, rows.pieces, lambda i: b.load(partials, rows.place(i))))
+        with b.when(rows.is_leader):
+            b.store(partials, rows.place(rows.pieces), total.get())
+    with b.when(b.below(stage + 1, rows.stage)):
+        total.set(b.load(partials, rows.place(rows.pieces)))
+    return total.get()
