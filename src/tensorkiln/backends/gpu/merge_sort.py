@@ -103,7 +103,8 @@ def argsort(k: GpuContext) -> Schedule:
 
     # A stage reads one half of the scratch, and writes the other.
     room = _Runs(length, TILE, count).entries
-    scratch = _Entries(*(k.scratch(dtypes.int64, split * 2 * rows * room) for _ in range(2)))
+    size = split * 2 * rows * room
+    scratch = _Entries(k.scratch(dtypes.int64, size), k.scratch(dtypes.int64, size))
     runs = _Runs(length, TILE // 2 * TWO_TO_THE_STAGE, count)  # those that a stage merges
     stage, room = k.argument("stage", STAGE), k.argument("room", room)
     width, entries = k.argument("width", runs.width), k.argument("entries", runs.entries)
