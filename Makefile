@@ -24,12 +24,18 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(TEST_FLAGS)
 
-# The kernels' tests again: with every access checked, and on the simulated GPU.
+# The kernels' tests again: with every access checked, and on the simulated GPU. The first leaves out
+# the tests that compile no model for the CPU, and the second those that name a target of their own.
+NOT_CHECKED := blocking fusion gpu gpu_rows math scalars
+ON_ANY_TARGET := attention conv_pool elementwise empty matmul reduce scatter_and_sort
+
 test-checked: $(VENV)/.dev
-	KILN_CHECKED=1 $(BIN)/python -m pytest $(TEST_FLAGS) tests/backends
+	KILN_CHECKED=1 $(BIN)/python -m pytest $(TEST_FLAGS) tests/backends \
+		$(NOT_CHECKED:%=--ignore=tests/backends/test_%.py)
 
 test-sim: $(VENV)/.dev
-	KILN_TEST_TARGET=sim $(BIN)/python -m pytest $(TEST_FLAGS) tests/backends
+	KILN_TEST_TARGET=sim $(BIN)/python -m pytest $(TEST_FLAGS) -m 'not cpu_schedule' \
+		$(ON_ANY_TARGET:%=tests/backends/test_%.py)
 
 # By default Ray reports its use and looks for cloud services, so it gets no network but loopback.
 test-ray: $(VENV)/.ray

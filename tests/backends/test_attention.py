@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from harness import (
-    HOST,
     SCHEDULES,
     TARGET,
     assert_close,
@@ -25,7 +24,7 @@ def attend(q, k, v, score=lambda s: s * 0.3, weight=lambda w: w):
     return ops.matmul(weight(ops.softmax(score(ops.matmul(q, keys)), -1)), v)
 
 
-def build_attention(function, target=HOST, **inputs):
+def build_attention(function, target=TARGET, **inputs):
     model = build(function, target, **inputs)
     assert "attention_" in model.executable.llvm_ir()
     return model
