@@ -19,7 +19,6 @@ PAGES = [
     *sorted(ROOT.glob("docs/**/*.md")),
     *sorted(ROOT.glob("examples/*/*.md")),
 ]
-ARCHITECTURE = ROOT / "docs" / "internals" / "architecture.md"  # it quotes the source, in fragments
 
 # An example may have a mark above it, and below it the error that it raises.
 EXAMPLE = re.compile(
@@ -32,7 +31,6 @@ FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 LINK = re.compile(r"\]\((?!https?://)([^)#]*)#?([^)]*)\)")
 PATH = re.compile(r"`([\w.-]+(?:/[\w.-]+)*/|[\w.-]+(?:/[\w.-]+)+)`")
 NOT_IN_THE_CHECKOUT = {"build/fuzz/SEED/", "dist/", "refs/pr/N"}
-STALE_IN_ARCHITECTURE = {"../guides/simulator.md"}
 
 
 def each(pages):
@@ -78,7 +76,7 @@ def run_examples(page):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("\n" * line + example["code"])
         code = compile(file.read_text(), file, "exec")
-        if example["mark"] or named or page == ARCHITECTURE:
+        if example["mark"] or named:
             continue
         if example["error"]:
             with pytest.raises(getattr(kiln, example["error"])):
@@ -126,8 +124,7 @@ def anchors_of(page):
 
 def links_of(page):
     for path, anchor in LINK.findall(re.sub(r"`[^`]*`", "", prose_of(page))):
-        if not (page == ARCHITECTURE and path in STALE_IN_ARCHITECTURE):
-            yield (page.parent / path).resolve() if path else page, anchor
+        yield (page.parent / path).resolve() if path else page, anchor
 
 
 def test_links_resolve():
