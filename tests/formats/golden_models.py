@@ -117,6 +117,30 @@ def attention():
     return program, inputs | {"keep": random(3, 1, 1)}
 
 
+def causal_attention():
+    """With a window, and a start, a length and a sink for each head."""
+
+    def outputs(q, k, v, starts, lengths, sinks):
+        same = Region((score := ops.parameter(q.dtype),), score)
+        attrs = {"score": same, "weight": same, "causal": True, "window": (6, -1)}
+        return ops.ATTENTION(q, k, v, starts, lengths, sinks, **attrs)
+
+    inputs = {"q": random(2, 5, 8), "k": random(2, 8, 19), "v": random(2, 19, 4)}
+    inputs |= {"starts": np.array([14, 3]), "lengths": np.array([19, 8]), "sinks": random(2)}
+    return _program_for(outputs, inputs), inputs
+
+
+def intricate_sizes():
+    def outputs(x):
+        for stride in range(2, 9):
+            longer = ops.pad(x, ((0, symbolic.minimum(x.shape[0] // stride, 40)),), 1)
+            x = ops.narrow(longer, 0, 1, symbolic.maximum(longer.shape[0] - stride, 0))
+        return x
+
+    inputs = {"x": random(30)}
+    return _program_for(outputs, inputs), inputs
+
+
 def quantized(mode):
     def outputs(x, image, ids):
         table = repeating(WIDE, WIDE, seed=1)
@@ -246,4 +270,18 @@ MODELS = {
     "qdq": (qdq, COMPILED),
     "group-query-attention": (group_query_attention, COMPILED),
     "concat-cache": (concat_cache, COMPILED),
+    "causal-attention": (causal_attention, ("program",)),
+    "intricate-sizes": (intricate_sizes, ("program",)),
+}
+# For each version of the format, the models that are stored in it: those that use what it added.
+STORED = {
+    1: [name for name in MODELS if name not in ("causal-attention", "intricate-sizes")],
+    2: [
+        "causal-attention",
+        "group-query-attention",
+        "int4-weights",
+        "intricate-sizes",
+        "matmul-n-bits",
+        "qdq",
+    ],
 }

@@ -28,7 +28,8 @@ def main():
         for format, suffix in SUFFIXES.items():
             if not (path := FOLDER / f"v{VERSION}-{kind}.{suffix}").exists():
                 kiln.save(thing, path, format)
-    for name, (make, kinds) in golden_models.MODELS.items():
+    for name in golden_models.STORED[VERSION]:
+        make, kinds = golden_models.MODELS[name]
         if not (FOLDER / f"v{VERSION}-{name}.npz").exists():
             write_with_answers(f"v{VERSION}-{name}", *make(), kinds)
 

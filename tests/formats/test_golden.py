@@ -4,7 +4,7 @@ import lzma
 
 import numpy as np
 import pytest
-from formats.golden_models import MODELS
+from formats.golden_models import MODELS, STORED
 from formats.make_golden import FOLDER, SUFFIXES
 from formats.samples import assert_gives_everything, odd_floats
 from harness import assert_close, random
@@ -12,49 +12,64 @@ from lang.test_operators import check_summary
 
 import tensorkiln as kiln
 from tensorkiln.api.saving import load_program
+from tensorkiln.formats.document import VERSION
 from tensorkiln.formats.vocabulary import OPERATORS
 from tensorkiln.graph import Region
 
 each_format = pytest.mark.parametrize("suffix", SUFFIXES.values())
 
-ANSWERED = [(name, kind) for name, (_, kinds) in MODELS.items() for kind in kinds]
+each_version = pytest.mark.parametrize("version", range(1, VERSION + 1))
+
+ANSWERED = [
+    (f"v{version}-{name}", kind)
+    for version in range(1, VERSION + 1)
+    for name in STORED[version]
+    for kind in MODELS[name][1]
+]
 
 
 @each_format
-def test_a_program_of_version_1(suffix):
-    assert_gives_everything(kiln.compile(kiln.load(FOLDER / f"v1-program.{suffix}")))
+@each_version
+def test_a_program(version, suffix):
+    assert_gives_everything(kiln.compile(kiln.load(FOLDER / f"v{version}-program.{suffix}")))
 
 
 @pytest.mark.filterwarnings("ignore:Recompiling")
 @each_format
-def test_an_executable_of_version_1(suffix):
-    executable = kiln.load(FOLDER / f"v1-executable.{suffix}")
+@each_version
+def test_an_executable(version, suffix):
+    executable = kiln.load(FOLDER / f"v{version}-executable.{suffix}")
     assert_gives_everything(executable)
-    assert executable._program() == kiln.load(FOLDER / f"v1-program.{suffix}")
+    assert executable._program() == kiln.load(FOLDER / f"v{version}-program.{suffix}")
 
 
 @each_format
-def test_an_array_of_version_1(suffix):
-    array = kiln.load(FOLDER / f"v1-array.{suffix}")
+@each_version
+def test_an_array(version, suffix):
+    array = kiln.load(FOLDER / f"v{version}-array.{suffix}")
     assert (array.dtype, array.shape) == (np.float32, (2, 2))
     assert array.tobytes() == odd_floats().tobytes()
 
 
 @each_format
-def test_a_users_kernel_of_version_1(suffix):
-    executable, x = kiln.compile(kiln.load(FOLDER / f"v1-kernel.{suffix}")), random(70, 5, 3)
+@each_version
+def test_a_users_kernel(version, suffix):
+    executable, x = (
+        kiln.compile(kiln.load(FOLDER / f"v{version}-kernel.{suffix}")),
+        random(70, 5, 3),
+    )
     check_summary(executable.run({"x": x}), x, offset=0.5)
 
 
 def unpacked(name, kind, folder):
     path = folder / f"{name}-{kind}.kiln"
-    path.write_bytes(lzma.decompress((FOLDER / f"v1-{path.name}.xz").read_bytes()))
+    path.write_bytes(lzma.decompress((FOLDER / f"{path.name}.xz").read_bytes()))
     return path
 
 
 def assert_gives_the_stored_answers(thing, name):
     inputs, expected = {}, {}
-    with np.load(FOLDER / f"v1-{name}.npz") as arrays:
+    with np.load(FOLDER / f"{name}.npz") as arrays:
         for key, x in arrays.items():
             side, _, port = key.partition(".")
             (inputs if side == "in" else expected)[port] = x
@@ -67,7 +82,7 @@ def assert_gives_the_stored_answers(thing, name):
 
 @pytest.mark.filterwarnings("ignore:Recompiling")
 @pytest.mark.parametrize(("name", "kind"), ANSWERED)
-def test_a_model_of_version_1_gives_the_same_answers(name, kind, tmp_path):
+def test_a_model_gives_the_same_answers(name, kind, tmp_path):
     thing = kiln.load(unpacked(name, kind, tmp_path))
     assert type(thing).__name__.lower() == kind
     assert_gives_the_stored_answers(thing, name)
