@@ -43,11 +43,19 @@ def test_every_attribute_and_input_has_a_parameter(name):
         assert len(parameters) - len(keywords) == len(SCHEMAS[name].inputs)
 
 
+def names_read_by(function):
+    [definition] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    read = {x.id for line in definition.body for x in ast.walk(line) if isinstance(x, ast.Name)}
+    if hasattr(function, "forwards_to") and "attributes" in read:
+        own = {x.arg for x in ast.walk(definition.args) if isinstance(x, ast.arg)}
+        read |= names_read_by(function.forwards_to) - own
+    return read
+
+
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_every_parameter_is_read_or_has_only_one_meaning(name):
     function = function_of(name)
-    [definition] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
-    read = {x.id for line in definition.body for x in ast.walk(line) if isinstance(x, ast.Name)}
+    read = names_read_by(function)
     unread = {
         each.name
         for each in inspect.signature(function).parameters.values()

@@ -129,3 +129,22 @@ def _register_flattening(op_type: str, along_last: Callable[[Node], Node]) -> No
 _register_flattening("Softmax", softmax)
 _register_flattening("LogSoftmax", log_softmax)
 _register_flattening("Hardmax", hardmax)
+
+
+# For operators that name their activation: each function, and the keywords of its parameters.
+BY_NAME: dict[str, tuple[Callable[..., Node], tuple[str, ...]]] = {
+    "Affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, ("alpha", "beta")),
+    "Clip": (ops.clip, ("low", "high")),
+    "Elu": (elu, ("alpha",)),
+    "HardSigmoid": (hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (hard_swish, ()),
+    "LeakyRelu": (leaky_relu, ("alpha",)),
+    "Relu": (relu, ()),
+    "ScaledTanh": (lambda x, alpha=1.0, beta=1.0: alpha * ops.tanh(beta * x), ("alpha", "beta")),
+    "Selu": (selu, ("alpha", "gamma")),
+    "Sigmoid": (sigmoid, ()),
+    "Softplus": (softplus, ()),
+    "Softsign": (softsign, ()),
+    "Tanh": (ops.tanh, ()),
+    "ThresholdedRelu": (thresholded_relu, ("alpha",)),
+}

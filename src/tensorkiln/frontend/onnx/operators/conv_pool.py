@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
-from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window, pooling
+from tensorkiln.ops.movement import Padding
 from tensorkiln.ops.nn.norms import affine_by_channel
 from tensorkiln.ops.reductions import Combiner
 from tensorkiln.ops.type_rules import check, require_same_shape
@@ -154,14 +155,7 @@ def _pool(x: Node, combine: Combiner, window: Window) -> Node:
     return ops.pool(x, combine, **vars(window))
 
 
-def _rounded_up(x: Node, window: Window, auto_pad: AutoPad, ceil_mode: int) -> Window:
-    return (
-        pooling.rounded_up(x, window) if ceil_mode and not auto_pad.startswith("SAME") else window
-    )
-
-
-@converts("MaxPool")
-def max_pool(
+def _pool_window(
     x: Node,
     *,
     auto_pad: AutoPad = "NOTSET",
@@ -169,12 +163,20 @@ def max_pool(
     dilations: Ints = (),
     kernel_shape: Ints,
     pads: Ints = (),
-    storage_order: int = 0,
     strides: Ints = (),
-    output_count: int,
-) -> Sequence[Node]:
+) -> tuple[Window, Padding]:
+    """The window, and the padding that it had before `ceil_mode` added any."""
     window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
-    window = _rounded_up(x, window, auto_pad, ceil_mode)
+    rounds_up = ceil_mode and not auto_pad.startswith("SAME")
+    return pooling.rounded_up(x, window) if rounds_up else window, window.pads
+
+
+@converts("MaxPool")
+@forwards_attributes(_pool_window)
+def max_pool(
+    x: Node, *, storage_order: int = 0, output_count: int, **attributes: Any
+) -> Sequence[Node]:
+    window, _ = _pool_window(x, **attributes)
     peaks = _pool(x, "maximum", window)
     if output_count < 2:
         return [peaks]
@@ -207,21 +209,11 @@ def _peak_indices(x: Node, peaks: Node, window: Window, *, column_major: bool) -
 
 
 @converts("AveragePool")
-def average_pool(
-    x: Node,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    kernel_shape: Ints,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Node:
+@forwards_attributes(_pool_window)
+def average_pool(x: Node, *, count_include_pad: int = 0, **attributes: Any) -> Node:
     check_float(x)
-    window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
-    counted = window.pads if count_include_pad else ((0, 0),) * (x.rank - 2)
-    return pooling.average(x, _rounded_up(x, window, auto_pad, ceil_mode), counted)
+    window, pads = _pool_window(x, **attributes)
+    return pooling.average(x, window, pads if count_include_pad else ((0, 0),) * (x.rank - 2))
 
 
 def _to_power(x: Node, p: float) -> Node:
@@ -235,19 +227,10 @@ def _root(x: Node, p: float) -> Node:
 
 
 @converts("LpPool")
-def lp_pool(
-    x: Node,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    kernel_shape: Ints,
-    p: float = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Node:
-    window = _auto_padded(x, explicit_window(x, kernel_shape, strides, dilations, pads), auto_pad)
-    return _root(_pool(_to_power(x, p), "add", _rounded_up(x, window, auto_pad, ceil_mode)), p)
+@forwards_attributes(_pool_window)
+def lp_pool(x: Node, *, p: float = 2, **attributes: Any) -> Node:
+    window, _ = _pool_window(x, **attributes)
+    return _root(_pool(_to_power(x, p), "add", window), p)
 
 
 @converts("GlobalAveragePool")

@@ -1,13 +1,13 @@
 """Normalizations."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
-from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops.nn import norms
 from tensorkiln.ops.type_rules import check
@@ -25,50 +25,14 @@ def _stashed(x: Node, stash_type: int) -> Node:
     return ops.cast(x, dtypes.float64) if _stash_dtype(stash_type) == dtypes.float64 else x
 
 
-@converts("BatchNormalization")
-def batch_norm_by_outputs(
-    x: Node,
-    scale: Node,
-    bias: Node,
-    mean: Node,
-    variance: Node,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-    output_count: int,
-) -> Sequence[Node]:
-    """Before opset 14, a node trains if it has outputs for the statistics."""
-    operands, trains = (scale, bias, mean, variance), bool(training_mode) or output_count > 1
-    return _batch_norm(x, operands, epsilon, momentum, spatial=bool(spatial), trains=trains)
-
-
-@converts("BatchNormalization", since=14)
-def batch_norm(
-    x: Node,
-    scale: Node,
-    bias: Node,
-    mean: Node,
-    variance: Node,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> Sequence[Node]:
-    operands, trains = (scale, bias, mean, variance), bool(training_mode)
-    return _batch_norm(x, operands, epsilon, momentum, spatial=bool(spatial), trains=trains)[:3]
-
-
 def _batch_norm(
     x: Node,
     operands: Sequence[Node],
-    epsilon: float,
-    momentum: float,
     *,
-    spatial: bool,
-    trains: bool,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
 ) -> Sequence[Node]:
     """Without `spatial`, which opset 9 dropped, every position has statistics of its own.
 
@@ -81,7 +45,7 @@ def _batch_norm(
         norms.per_channel(each, x) if spatial else ops.reshape(each, x.shape[1:])
         for each in (ops.cast(values, x.dtype) for values in operands)
     )
-    if not trains:
+    if not training_mode:
         # With constant statistics both terms fold, which leaves one multiply-add.
         factor = gain / ops.sqrt(spread + epsilon)
         return [ops.reshape(x * factor + (shift - center * factor), shape)]
@@ -102,6 +66,32 @@ def _batch_norm(
         typed_like(mean, center),
         typed_like(variance, reciprocal),
     )
+
+
+@converts("BatchNormalization")
+@forwards_attributes(_batch_norm)
+def batch_norm_by_outputs(
+    x: Node,
+    scale: Node,
+    bias: Node,
+    mean: Node,
+    variance: Node,
+    *,
+    output_count: int,
+    **attributes: Any,
+) -> Sequence[Node]:
+    """Before opset 14, a node trains if it has outputs for the statistics."""
+    if output_count > 1:
+        attributes["training_mode"] = 1
+    return _batch_norm(x, (scale, bias, mean, variance), **attributes)
+
+
+@converts("BatchNormalization", since=14)
+@forwards_attributes(_batch_norm)
+def batch_norm(
+    x: Node, scale: Node, bias: Node, mean: Node, variance: Node, **attributes: Any
+) -> Sequence[Node]:
+    return _batch_norm(x, (scale, bias, mean, variance), **attributes)[:3]
 
 
 @converts("InstanceNormalization")

@@ -1,6 +1,7 @@
 """Linear quantization, and the products of quantized tensors, which are exact in int32."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.casts import converted
 from tensorkiln.frontend.onnx.operators.common import along, as_scalar, like
-from tensorkiln.frontend.onnx.operators.conv_pool import AutoPad, add_bias, conv
-from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.frontend.onnx.operators.conv_pool import add_bias, conv
+from tensorkiln.frontend.onnx.operators.registry import converts, forwards_attributes
 from tensorkiln.frontend.onnx.operators.widening import narrowed
 from tensorkiln.graph import Node
 from tensorkiln.ops.encodings import BLOCK_ELEMENTS, MIN_ENCODED_ELEMENTS
@@ -243,32 +244,16 @@ def quantized_matmul(
 
 
 @converts("ConvInteger")
+@forwards_attributes(conv)
 def conv_integer(
-    x: Node,
-    w: Node,
-    x_zero: Node | None = None,
-    w_zero: Node | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None, **attributes: Any
 ) -> Node:
-    return conv(
-        centered(x, x_zero and as_scalar(x_zero)),
-        centered(w, w_zero and _spread(w, w_zero, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    x = centered(x, x_zero and as_scalar(x_zero))
+    return conv(x, centered(w, w_zero and _spread(w, w_zero, 0)), **attributes)
 
 
 @converts("QLinearConv")
+@forwards_attributes(conv)
 def quantized_conv(
     x: Node,
     x_scale: Node,
@@ -279,26 +264,9 @@ def quantized_conv(
     y_scale: Node,
     y_zero: Node,
     bias: Node | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Node:
-    sums = conv_integer(
-        x,
-        w,
-        x_zero,
-        w_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    sums = conv_integer(x, w, x_zero, w_zero, **attributes)
     factor = as_scalar(x_scale) * _spread(sums, w_scale, 1) / as_scalar(y_scale)
     steps = ops.cast(add_bias(sums, bias), factor.dtype) * factor
     return rounded(steps, as_scalar(y_zero), y_zero.dtype)

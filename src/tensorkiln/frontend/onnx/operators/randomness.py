@@ -1,10 +1,13 @@
 """Random tensors. With a `seed`, every run gives the same ones, and without it new ones."""
 
+from collections.abc import Callable
+from typing import Any
+
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
 from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float
-from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Shape
@@ -15,12 +18,16 @@ def _drawn_as(dtype: DType) -> DType:
     return dtype if dtype == dtypes.float64 else dtypes.float32
 
 
-def _uniform(shape: Shape, dtype: DType, low: float, high: float, seed: float | None) -> Node:
+def _uniform(
+    shape: Shape, dtype: DType, *, high: float = 1.0, low: float = 0.0, seed: float | None = None
+) -> Node:
     shares = ops.random_uniform(ops.random_key(seed), shape, _drawn_as(dtype))
     return ops.cast(low + (high - low) * shares, dtype)
 
 
-def _normal(shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None) -> Node:
+def _normal(
+    shape: Shape, dtype: DType, *, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+) -> Node:
     deviations = ops.random_normal(ops.random_key(seed), shape, _drawn_as(dtype))
     return ops.cast(mean + scale * deviations, dtype)
 
@@ -29,47 +36,25 @@ def _dtype_like(x: Node, dtype: int | None) -> DType:
     return x.dtype if dtype is None else dtype_of(dtype)
 
 
-@converts("RandomUniform")
-def uniform(
-    *, shape: Ints, dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: float | None = None
-) -> Node:
-    return _uniform(shape, dtype_of(dtype), low, high, seed)
+def _register_distribution(op_type: str, draw: Callable[..., Node]) -> None:
+    @converts(op_type)
+    @forwards_attributes(draw)
+    def of_shape(*, shape: Ints, dtype: int = 1, **attributes: Any) -> Node:
+        return draw(shape, dtype_of(dtype), **attributes)
+
+    @converts(f"{op_type}Like")
+    @forwards_attributes(draw)
+    def like(x: Node, *, dtype: int | None = None, **attributes: Any) -> Node:
+        return draw(x.shape, _dtype_like(x, dtype), **attributes)
 
 
-@converts("RandomUniformLike")
-def uniform_like(
-    x: Node,
-    *,
-    dtype: int | None = None,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float | None = None,
-) -> Node:
-    return _uniform(x.shape, _dtype_like(x, dtype), low, high, seed)
-
-
-@converts("RandomNormal")
-def normal(
-    *, shape: Ints, dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
-) -> Node:
-    return _normal(shape, dtype_of(dtype), mean, scale, seed)
-
-
-@converts("RandomNormalLike")
-def normal_like(
-    x: Node,
-    *,
-    dtype: int | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-) -> Node:
-    return _normal(x.shape, _dtype_like(x, dtype), mean, scale, seed)
+_register_distribution("RandomUniform", _uniform)
+_register_distribution("RandomNormal", _normal)
 
 
 @converts("Bernoulli")
 def bernoulli(chances: Node, *, dtype: int | None = None, seed: float | None = None) -> Node:
-    draws = _uniform(chances.shape, chances.dtype, 0, 1, seed)
+    draws = _uniform(chances.shape, chances.dtype, seed=seed)
     return ops.cast(ops.less(draws, chances), _dtype_like(chances, dtype))
 
 
@@ -86,5 +71,5 @@ def multinomial(
 def drop_at_random(x: Node, ratio: Node, seed: float | None) -> tuple[Node, Node]:
     """Dropout in training: the result, and the mask of the elements that were kept."""
     ratio = ops.cast(as_scalar(ratio), x.dtype)
-    is_kept = ops.less_equal(ratio, _uniform(x.shape, x.dtype, 0, 1, seed))
+    is_kept = ops.less_equal(ratio, _uniform(x.shape, x.dtype, seed=seed))
     return ops.where(is_kept, x / (1 - ratio), 0), is_kept

@@ -8,7 +8,7 @@ caller takes, and one that asks for `rank_may_vary` whether the caller can affor
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import UnionType
@@ -27,6 +27,7 @@ NEWEST_OPSET = 29
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
+Strings = tuple[str, ...]
 
 Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
 
@@ -155,3 +156,23 @@ def converts(op_type: str, *, since: int = 1) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def forwards_attributes(
+    target: Callable[..., Any], *, without: Container[str] = ()
+) -> Callable[[Function], Function]:
+    """For a converter that passes its `**attributes` to `target`, whose keywords they then are."""
+
+    def extend_signature(function: Function) -> Function:
+        *own, _ = inspect.signature(function).parameters.values()
+        keywords = {
+            each.name: each
+            for each in (*inspect.signature(target).parameters.values(), *own)
+            if each.kind is each.KEYWORD_ONLY and each.name not in without
+        }
+        operands = (each for each in own if each.kind is not each.KEYWORD_ONLY)
+        signature = inspect.Signature([*operands, *map(keywords.__getitem__, sorted(keywords))])
+        vars(function).update(__signature__=signature, forwards_to=target)
+        return function
+
+    return extend_signature

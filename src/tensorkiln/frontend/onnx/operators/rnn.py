@@ -8,54 +8,39 @@ state, each with the gates' rows one after another.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.operators import activations as functions
+from tensorkiln.frontend.onnx.operators import dynamic
+from tensorkiln.frontend.onnx.operators.activations import BY_NAME
 from tensorkiln.frontend.onnx.operators.common import check_float
 from tensorkiln.frontend.onnx.operators.expectations import shaped
-from tensorkiln.frontend.onnx.operators.registry import Floats, converts
+from tensorkiln.frontend.onnx.operators.registry import (
+    Floats,
+    Strings,
+    converts,
+    forwards_attributes,
+)
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
-from tensorkiln.symbolic import Dim, Symbol, require_equal
+from tensorkiln.symbolic import Dim, Symbol
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-Names = tuple[str, ...]
+
 Activation = Callable[[Node], Node]
 Cell = Callable[[Node, list[Node]], list[Node]]  # a step's projected input and state, to the next
 
 _IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _affine(x: Node, *, alpha: float = 1.0, beta: float = 0.0) -> Node:
-    return alpha * x + beta
-
-
-def _scaled_tanh(x: Node, *, alpha: float = 1.0, beta: float = 1.0) -> Node:
-    return alpha * ops.tanh(beta * x)
-
-
-# Each function, and which of the parameters it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Node], Names]] = {
-    "affine": (_affine, ("alpha", "beta")),
-    "elu": (functions.elu, ("alpha",)),
-    "hardsigmoid": (functions.hard_sigmoid, ("alpha", "beta")),
-    "leakyrelu": (functions.leaky_relu, ("alpha",)),
-    "relu": (functions.relu, ()),
-    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
-    "sigmoid": (ops.sigmoid, ()),
-    "softplus": (functions.softplus, ()),
-    "softsign": (functions.softsign, ()),
-    "tanh": (ops.tanh, ()),
-    "thresholdedrelu": (functions.thresholded_relu, ("alpha",)),
-}
+_ACTIVATIONS = {x.lower(): BY_NAME[x] for x in BY_NAME.keys() - {"Clip", "HardSwish", "Selu"}}
 
 
 def _activations(
-    names: Names, defaults: Names, direction: Direction, alphas: Floats, betas: Floats
+    names: Strings, defaults: Strings, passes: int, alphas: Floats, betas: Floats
 ) -> list[list[Activation]]:
     """Each direction's functions. Those that have parameters use up the lists in order."""
-    each, passes = len(defaults), len(_IS_REVERSED[direction])
+    each = len(defaults)
     names = names or defaults * passes
     check(len(names) in (each * passes, each * 2), f"it needs {each * passes} activations")
     unused = {"alpha": list(alphas), "beta": list(betas)}
@@ -65,10 +50,6 @@ def _activations(
         function, parameters = _ACTIVATIONS[name.lower()]
         found.append(partial(function, **{p: unused[p].pop(0) for p in parameters if unused[p]}))
     return [found[k * each : (k + 1) * each] for k in range(passes)]
-
-
-def _clipped(x: Node, limit: float | None) -> Node:
-    return x if limit is None else ops.clip(x, -limit, limit)
 
 
 def _gates(x: Node, width: Dim, first: int, count: int = 1) -> Node:
@@ -93,71 +74,94 @@ class _Weights:
         return ops.matmul(x, self.w) + (self.w_bias + self.r_bias)
 
 
-def _weights(
-    w: Node, r: Node, bias: Node | None, gates: int, direction: Direction, width: int | None
-) -> list[_Weights]:
-    check(w.rank == r.rank == 3, "its weights must have 3 dimensions")
-    passes, hidden = len(_IS_REVERSED[direction]), r.shape[2] if width is None else width
-    w = shaped(w, (passes, gates * hidden, w.shape[2]), "W")
-    r = shaped(r, (passes, gates * hidden, hidden), "R")
-    bias_shape = (passes, 2 * gates * hidden)
-    bias = ops.full(bias_shape, 0, w.dtype) if bias is None else shaped(bias, bias_shape, "B")
-    return [
-        _Weights(
-            ops.fold(ops.transpose(_of_pass(w, k), (1, 0))),
-            ops.fold(ops.transpose(_of_pass(r, k), (1, 0))),
-            _gates(_of_pass(bias, k), hidden, 0, gates),
-            _gates(_of_pass(bias, k), hidden, gates, gates),
-        )
-        for k in range(passes)
-    ]
-
-
 def _time_first(x: Node, layout: int) -> Node:
     check_float(x)
     check(x.rank == 3, "its input and its states must have 3 dimensions")
     return ops.transpose(x, (1, 0, 2)) if layout else x
 
 
-def _unrolled(
-    passes: Sequence[tuple[Node, Cell]],
-    initial: Sequence[Node | None],
-    lengths: Node | None,
-    *,
-    hidden: Dim,
-    direction: Direction,
-    layout: int,
-) -> list[Node]:
-    """The hidden state of every step, then each last state. A pass is its projections and cell."""
-    steps, batch, _ = passes[0][0].shape
-    shape, dtype = (len(passes), batch, hidden), passes[0][0].dtype
-    states = [
-        ops.full(shape, 0, dtype) if x is None else shaped(_time_first(x, layout), shape, "a state")
-        for x in initial
-    ]
-    if lengths is not None:
-        lengths = _checked_lengths(shaped(lengths, (batch,), "sequence_lens"), steps)
-    outcomes = [
-        _run(*passes[k], [_of_pass(x, k) for x in states], lengths, is_reversed)
-        for k, is_reversed in enumerate(_IS_REVERSED[direction])
-    ]
-    history, *last = (
-        ops.concat([ops.unsqueeze(x, [-3]) for x in by_pass], -3)
-        for by_pass in zip(*outcomes, strict=True)
-    )
-    if layout:
-        return [ops.transpose(history, (2, 0, 1, 3)), *(ops.transpose(x, (1, 0, 2)) for x in last)]
-    return [history, *last]
+class _Layer:
+    """What the three operators share: weights and activations for each direction, and the loop."""
+
+    def __init__(
+        self,
+        w: Node,
+        r: Node,
+        bias: Node | None,
+        gates: int,
+        defaults: Strings,
+        *,
+        activation_alpha: Floats = (),
+        activation_beta: Floats = (),
+        activations: Strings = (),
+        clip: float | None = None,
+        direction: Direction = "forward",
+        hidden_size: int | None = None,
+        layout: Literal[0, 1] = 0,
+    ) -> None:
+        check(w.rank == r.rank == 3, "its weights must have 3 dimensions")
+        self._clip, self._is_reversed, self._layout = clip, _IS_REVERSED[direction], layout
+        self.hidden = hidden = r.shape[2] if hidden_size is None else hidden_size
+        passes = len(self._is_reversed)
+        w = shaped(w, (passes, gates * hidden, w.shape[2]), "W")
+        r = shaped(r, (passes, gates * hidden, hidden), "R")
+        bias_shape = (passes, 2 * gates * hidden)
+        bias = ops.full(bias_shape, 0, w.dtype) if bias is None else shaped(bias, bias_shape, "B")
+        self.weights = [
+            _Weights(
+                ops.fold(ops.transpose(_of_pass(w, k), (1, 0))),
+                ops.fold(ops.transpose(_of_pass(r, k), (1, 0))),
+                _gates(_of_pass(bias, k), hidden, 0, gates),
+                _gates(_of_pass(bias, k), hidden, gates, gates),
+            )
+            for k in range(passes)
+        ]
+        self.chosen = _activations(activations, defaults, passes, activation_alpha, activation_beta)
+
+    def clipped(self, x: Node) -> Node:
+        return x if self._clip is None else ops.clip(x, -self._clip, self._clip)
+
+    def run(
+        self,
+        cell: Callable[[int, Node, list[Node]], list[Node]],
+        x: Node,
+        initial: Sequence[Node | None],
+        lengths: Node | None,
+        project: Callable[[_Weights, Node], Node] = _Weights.project,
+    ) -> list[Node]:
+        """The hidden state of every step, then each last state. `cell` is told which pass it is."""
+        layout = self._layout
+        x = _time_first(x, layout)
+        projected = [project(each, x) for each in self.weights]
+        steps, batch, _ = projected[0].shape
+        shape, dtype = (len(projected), batch, self.hidden), projected[0].dtype
+        states = [
+            ops.full(shape, 0, dtype)
+            if h is None
+            else shaped(_time_first(h, layout), shape, "a state")
+            for h in initial
+        ]
+        if lengths is not None:
+            lengths = _checked_lengths(shaped(lengths, (batch,), "sequence_lens"), steps)
+        outcomes = [
+            _run(projected[k], partial(cell, k), [_of_pass(h, k) for h in states], lengths, back)
+            for k, back in enumerate(self._is_reversed)
+        ]
+        history, *last = (
+            ops.concat([ops.unsqueeze(h, [-3]) for h in by_pass], -3)
+            for by_pass in zip(*outcomes, strict=True)
+        )
+        history = ops.transpose(history, (2, 0, 1, 3)) if layout else history
+        return [history, *(_time_first(h, layout) for h in last)]
 
 
 def _checked_lengths(lengths: Node, steps: Dim) -> Node:
-    """As a column."""
+    """The lengths, as a column."""
     check(dtypes.is_integer(lengths.dtype), f"sequence_lens can't be {lengths.dtype}")
     lengths = ops.unsqueeze(ops.cast(lengths, dtypes.int64), [1])
-    is_wrong = ops.bit_or(ops.less(lengths, 0), ops.less(ops.dims(steps), lengths))
-    (wrong,) = ops.measure(ops.reduce(ops.cast(is_wrong, dtypes.int64), "add", [0]), low=0)
+    fits = ops.bit_and(ops.less_equal(0, lengths), ops.less_equal(lengths, ops.dims(steps)))
     reason = "none of sequence_lens may be negative, or more than the number of steps"
-    return ops.requiring(lengths, require_equal(wrong, 0, reason))
+    return dynamic.checked(lengths, fits, reason)
 
 
 def _run(
@@ -186,6 +190,7 @@ def _run(
 
 
 @converts("RNN")
+@forwards_attributes(_Layer)
 def rnn(
     x: Node,
     w: Node,
@@ -193,31 +198,19 @@ def rnn(
     bias: Node | None = None,
     lengths: Node | None = None,
     initial_h: Node | None = None,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Names = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
+    **attributes: Any,
 ) -> Sequence[Node]:
-    weights = _weights(w, r, bias, 1, direction, hidden_size)
-    chosen = _activations(activations, ("Tanh",), direction, activation_alpha, activation_beta)
-    hidden = weights[0].r.shape[0]
+    layer = _Layer(w, r, bias, 1, ("Tanh",), **attributes)
 
     def cell(k: int, row: Node, state: list[Node]) -> list[Node]:
-        (activate,) = chosen[k]
-        return [activate(_clipped(ops.matmul(state[0], weights[k].r) + row, clip))]
+        (activate,) = layer.chosen[k]
+        return [activate(layer.clipped(ops.matmul(state[0], layer.weights[k].r) + row))]
 
-    x = _time_first(x, layout)
-    passes = [(each.project(x), partial(cell, k)) for k, each in enumerate(weights)]
-    return _unrolled(
-        passes, [initial_h], lengths, hidden=hidden, direction=direction, layout=layout
-    )
+    return layer.run(cell, x, [initial_h], lengths)
 
 
 @converts("GRU")
+@forwards_attributes(_Layer)
 def gru(
     x: Node,
     w: Node,
@@ -226,49 +219,38 @@ def gru(
     lengths: Node | None = None,
     initial_h: Node | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Names = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
+    **attributes: Any,
 ) -> Sequence[Node]:
     """The gates are update, reset and candidate."""
-    weights = _weights(w, r, bias, 3, direction, hidden_size)
-    defaults = ("Sigmoid", "Tanh")
-    chosen = _activations(activations, defaults, direction, activation_alpha, activation_beta)
-    hidden = weights[0].r.shape[0]
+    layer = _Layer(w, r, bias, 3, ("Sigmoid", "Tanh"), **attributes)
+    hidden = layer.hidden
 
     def cell(k: int, row: Node, state: list[Node]) -> list[Node]:
-        (h,), (gate, activate), own = state, chosen[k], weights[k]
+        (h,), (gate, activate), own = state, layer.chosen[k], layer.weights[k]
         if linear_before_reset:
             recurrent = ops.matmul(h, own.r) + own.r_bias
             update, reset = (
-                gate(_clipped(_gates(recurrent, hidden, n) + _gates(row, hidden, n), clip))
+                gate(layer.clipped(_gates(recurrent, hidden, n) + _gates(row, hidden, n)))
                 for n in range(2)
             )
             remembered = reset * _gates(recurrent, hidden, 2)
         else:
             sums = ops.matmul(h, _gates(own.r, hidden, 0, 2)) + _gates(row, hidden, 0, 2)
-            update, reset = (gate(_clipped(_gates(sums, hidden, n), clip)) for n in range(2))
+            update, reset = (gate(layer.clipped(_gates(sums, hidden, n))) for n in range(2))
             remembered = ops.matmul(reset * h, _gates(own.r, hidden, 2))
-        candidate = activate(_clipped(remembered + _gates(row, hidden, 2), clip))
+        candidate = activate(layer.clipped(remembered + _gates(row, hidden, 2)))
         return [(1 - update) * candidate + update * h]
 
-    def project(own: _Weights) -> Node:
+    def project(own: _Weights, x: Node) -> Node:
         """If the reset gate scales the state's bias, that bias has to wait for the step."""
         return ops.matmul(x, own.w) + own.w_bias if linear_before_reset else own.project(x)
 
-    x = _time_first(x, layout)
-    passes = [(project(each), partial(cell, k)) for k, each in enumerate(weights)]
-    return _unrolled(
-        passes, [initial_h], lengths, hidden=hidden, direction=direction, layout=layout
-    )
+    return layer.run(cell, x, [initial_h], lengths, project)
 
 
 @converts("LSTM")
+@forwards_attributes(_Layer)
 def lstm(
     x: Node,
     w: Node,
@@ -279,39 +261,28 @@ def lstm(
     initial_c: Node | None = None,
     peepholes: Node | None = None,
     *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: Names = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
-    layout: Literal[0, 1] = 0,
+    **attributes: Any,
 ) -> Sequence[Node]:
     """The gates are input, output, forget and candidate. The first three may peep at the cell."""
-    weights = _weights(w, r, bias, 4, direction, hidden_size)
-    defaults = ("Sigmoid", "Tanh", "Tanh")
-    chosen = _activations(activations, defaults, direction, activation_alpha, activation_beta)
-    hidden = weights[0].r.shape[0]
+    layer = _Layer(w, r, bias, 4, ("Sigmoid", "Tanh", "Tanh"), **attributes)
+    hidden = layer.hidden
     if peepholes is not None:
-        peepholes = shaped(peepholes, (len(weights), 3 * hidden), "P")
+        peepholes = shaped(peepholes, (len(layer.weights), 3 * hidden), "P")
 
     def cell(k: int, row: Node, state: list[Node]) -> list[Node]:
-        (h, c), (squash, activate, emit) = state, chosen[k]
-        sums = ops.matmul(h, weights[k].r) + row
+        (h, c), (squash, activate, emit) = state, layer.chosen[k]
+        sums = ops.matmul(h, layer.weights[k].r) + row
 
         def gate(number: int, c: Node) -> Node:
             total = _gates(sums, hidden, number)
             if peepholes is not None:
                 total += _gates(_of_pass(peepholes, k), hidden, number) * c
-            return squash(_clipped(total, clip))
+            return squash(layer.clipped(total))
 
         admitted = gate(0, c)
         retained = 1 - admitted if input_forget else gate(2, c)
-        c = retained * c + admitted * activate(_clipped(_gates(sums, hidden, 3), clip))
+        c = retained * c + admitted * activate(layer.clipped(_gates(sums, hidden, 3)))
         return [gate(1, c) * emit(c), c]
 
-    x = _time_first(x, layout)
-    passes = [(each.project(x), partial(cell, k)) for k, each in enumerate(weights)]
-    initial = [initial_h, initial_c]
-    return _unrolled(passes, initial, lengths, hidden=hidden, direction=direction, layout=layout)
+    return layer.run(cell, x, [initial_h, initial_c], lengths)

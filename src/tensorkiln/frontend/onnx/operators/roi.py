@@ -8,12 +8,12 @@ image is put channels-last, so that a pixel is read as one vector. Within a trip
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.common import along, as_scalar, check_float
 from tensorkiln.frontend.onnx.operators.expectations import shaped
-from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Symbol
@@ -90,28 +90,10 @@ def roi_align(
 
 
 @converts("RoiAlign")
-def roi_align_without_shift(
-    x: Node,
-    rois: Node,
-    batch_indices: Node,
-    *,
-    mode: Mode = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-) -> Node:
-    return roi_align(
-        x,
-        rois,
-        batch_indices,
-        coordinate_transformation_mode="output_half_pixel",
-        mode=mode,
-        output_height=output_height,
-        output_width=output_width,
-        sampling_ratio=sampling_ratio,
-        spatial_scale=spatial_scale,
-    )
+@forwards_attributes(roi_align, without=["coordinate_transformation_mode"])
+def roi_align_without_shift(x: Node, rois: Node, batch_indices: Node, **attributes: Any) -> Node:
+    attributes["coordinate_transformation_mode"] = "output_half_pixel"
+    return roi_align(x, rois, batch_indices, **attributes)
 
 
 def _neighbours(at: Node, size: Dim) -> list[tuple[Node, Node]]:

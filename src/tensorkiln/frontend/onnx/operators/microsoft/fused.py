@@ -1,37 +1,21 @@
 """Standard operators that an optimizer has joined. They are spelled apart, and fuse again later."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators import activations, conv_pool, gemm
 from tensorkiln.frontend.onnx.operators.common import check_rank, like
-from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
+from tensorkiln.frontend.onnx.operators.registry import Floats, converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 
-# Each function, and the names under which it takes its parameters.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Node], tuple[str, ...]]] = {
-    "": (lambda x: x, ()),
-    "Clip": (ops.clip, ("low", "high")),
-    "Elu": (activations.elu, ("alpha",)),
-    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
-    "HardSwish": (activations.hard_swish, ()),
-    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
-    "Relu": (activations.relu, ()),
-    "Selu": (activations.selu, ("alpha", "gamma")),
-    "Sigmoid": (ops.sigmoid, ()),
-    "Softplus": (activations.softplus, ()),
-    "Softsign": (activations.softsign, ()),
-    "Tanh": (ops.tanh, ()),
-    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
-}
-
 
 def _activation(name: str) -> tuple[Callable[..., Node], tuple[str, ...]]:
-    if name not in _ACTIVATIONS:
+    if name and name not in activations.BY_NAME.keys() - {"Affine", "ScaledTanh"}:
         raise UnsupportedError(f"the fused activation {name}")
-    return _ACTIVATIONS[name]
+    return activations.BY_NAME[name] if name else (lambda x: x, ())
 
 
 def biased(x: Node, bias: Node | None) -> Node:
@@ -73,6 +57,7 @@ def bias_add(x: Node, bias: Node, skip: Node) -> Node:
 
 
 @converts("com.microsoft.FusedConv")
+@forwards_attributes(conv_pool.conv)
 def fused_conv(
     x: Node,
     weights: Node,
@@ -81,30 +66,16 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Floats = (),
-    auto_pad: conv_pool.AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Node:
     function, names = _activation(activation)
     check(len(activation_params) >= len(names), f"{activation} needs {len(names)} parameters")
-    y = conv_pool.conv(
-        x,
-        weights,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv_pool.conv(x, weights, bias, **attributes)
     return function(biased(y, skip), **dict(zip(names, activation_params, strict=False)))
 
 
 @converts("com.microsoft.FusedGemm")
+@forwards_attributes(gemm.gemm)
 def fused_gemm(
     a: Node,
     b: Node,
@@ -114,15 +85,12 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Node:
     check(activation != "Clip", "it has no attributes for the bounds of a Clip")
     function, names = _activation(activation)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    y = gemm.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    y = gemm.gemm(a, b, c, **attributes)
     return function(y, **{name: given[name] for name in names if given[name] is not None})
 
 

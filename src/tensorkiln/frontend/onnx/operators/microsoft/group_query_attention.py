@@ -1,7 +1,7 @@
 """Attention and rotary embeddings as they are in exported language models."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError
@@ -16,7 +16,7 @@ from tensorkiln.frontend.onnx.operators.common import along, as_scalar
 from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.microsoft import kv_cache
 from tensorkiln.frontend.onnx.operators.microsoft.multi_head_attention import features
-from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.frontend.onnx.operators.registry import converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops.attention import UNLIMITED
 from tensorkiln.ops.nn.attention import Visibility
@@ -25,17 +25,17 @@ from tensorkiln.symbolic import Dim, maximum, minimum, require_at_most, require_
 
 
 @converts("com.microsoft.RotaryEmbedding")
+@forwards_attributes(rotary_embedding)
 def rotary(
     x: Node,
     positions: Node,
     cos: Node,
     sin: Node,
     *,
-    interleaved: int = 0,
     is_packed_batching: int = 0,
     num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
     scale: float = 1.0,
+    **attributes: Any,
 ) -> Node:
     """A lone position is that of the first token. ONNX Runtime makes no use of `scale`."""
     check(x.rank in (3, 4) and cos.rank == 2, "it needs 3 or 4 dimensions, and tables with 2")
@@ -46,16 +46,9 @@ def rotary(
         size = 2 * cos.shape[1]
         heads = ops.reshape(x, (*x.shape[:2], x.shape[2] // maximum(size, 1), size))
         heads = ops.transpose(heads, (0, 2, 1, 3))
-        return merge_heads(rotary(heads, positions, cos, sin, interleaved=interleaved))
-    return rotary_embedding(
-        x,
-        cos,
-        sin,
-        positions,
-        interleaved=interleaved,
-        num_heads=num_heads,
-        rotary_embedding_dim=rotary_embedding_dim,
-    )
+        attributes["rotary_embedding_dim"] = 0  # the tables decide the size, so a whole head turns
+        return merge_heads(rotary_embedding(heads, cos, sin, positions, **attributes))
+    return rotary_embedding(x, cos, sin, positions, num_heads=num_heads, **attributes)
 
 
 def _positions(given: Node | None, starts: Node, length: Dim, total: Dim, is_chunk: bool) -> Node:

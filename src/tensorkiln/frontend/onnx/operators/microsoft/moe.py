@@ -7,14 +7,14 @@ reads only those of its own expert. For several tokens it widens them once, and 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.operators.activations import relu, swish
 from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
 from tensorkiln.frontend.onnx.operators.expectations import shaped
-from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.frontend.onnx.operators.registry import converts, forwards_attributes
 from tensorkiln.frontend.onnx.operators.widening import narrowed, widened
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
@@ -23,9 +23,8 @@ from tensorkiln.symbolic import Dim, Symbol, ceil_div, maximum, product
 ActivationName = Literal["relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu"]
 Bits = Literal[2, 3, 4, 8]
 
-MIN_SHARE = (
-    1e-8  # ONNX Runtime skips an expert whose share is no more than this, even a negative one
-)
+# ONNX Runtime skips an expert whose share is no more than this, even a negative one.
+MIN_SHARE = 1e-8
 
 _UNARY: dict[str, Callable[[Node], Node]] = {
     "gelu": lambda x: ops.gelu(x, approximate=True),
@@ -162,8 +161,27 @@ def _routes(logits: Node, k: int, shares: Node | None, *, normalize: int) -> Nod
     return ops.scatter(ops.full(logits.shape, 0, picked.dtype), index, picked)
 
 
-def _mixture(x: Node, routes: Node, layers: Sequence[_Layer], activation: _Activation) -> Node:
+def _mixture(
+    x: Node,
+    router: Node,
+    layers: Sequence[_Layer],
+    shares: Node | None = None,
+    *,
+    activation_alpha: float = 1.0,
+    activation_beta: float = 0.0,
+    activation_type: ActivationName = "relu",
+    k: int = 1,
+    normalize_routing_weights: int = 0,
+    swiglu_fusion: Literal[0, 1, 2] = 0,
+    swiglu_limit: float = math.inf,
+    swiglu_limit_after_activation: int = 0,
+    use_sparse_mixer: Literal[0] = 0,
+) -> Node:
     """`layers` are the first, the second, and any third, which stands beside the first."""
+    check(router.rank == 2, f"router_probs must have 2 dimensions, not {router.rank}")
+    routes = _routes(widened(router), k, shares, normalize=normalize_routing_weights)
+    swiglu = activation_alpha, activation_beta, swiglu_limit, swiglu_limit_after_activation
+    activation = _Activation(activation_type, swiglu_fusion, *swiglu)
     check_float(x)
     check_rank(x, at_least=2)
     check(not activation.is_fused or len(layers) == 2, "with swiglu_fusion there can be no fc3")
@@ -199,12 +217,8 @@ def _mixture(x: Node, routes: Node, layers: Sequence[_Layer], activation: _Activ
     return narrowed(ops.reshape(y, x.shape), x.dtype)
 
 
-def _logits(router: Node) -> Node:
-    check(router.rank == 2, f"router_probs must have 2 dimensions, not {router.rank}")
-    return widened(router)
-
-
 @converts("com.microsoft.MoE")
+@forwards_attributes(_mixture)
 def mixture_of_experts(
     x: Node,
     router: Node,
@@ -214,26 +228,16 @@ def mixture_of_experts(
     bias_2: Node | None = None,
     weights_3: Node | None = None,
     bias_3: Node | None = None,
-    *,
-    activation_alpha: float = 1.0,
-    activation_beta: float = 0.0,
-    activation_type: ActivationName = "relu",
-    k: int = 1,
-    normalize_routing_weights: int = 0,
-    swiglu_fusion: Literal[0, 1, 2] = 0,
-    swiglu_limit: float = math.inf,
-    swiglu_limit_after_activation: int = 0,
-    use_sparse_mixer: Literal[0] = 0,
+    **attributes: Any,
 ) -> Node:
     check(bool(weights_3 or not bias_3), "fc3 has a bias but no weights")
     pairs = ((weights_1, bias_1), (weights_2, bias_2), (weights_3, bias_3))
     layers = [_Layer(weights, bias) for weights, bias in pairs if weights]
-    swiglu = activation_alpha, activation_beta, swiglu_limit, swiglu_limit_after_activation
-    routes = _routes(_logits(router), k, None, normalize=normalize_routing_weights)
-    return _mixture(x, routes, layers, _Activation(activation_type, swiglu_fusion, *swiglu))
+    return _mixture(x, router, layers, **attributes)
 
 
 @converts("com.microsoft.QMoE")
+@forwards_attributes(_mixture)
 def quantized_mixture_of_experts(
     x: Node,
     router: Node,
@@ -252,22 +256,14 @@ def quantized_mixture_of_experts(
     shares: Node | None = None,
     *float_format_scales: Node | None,
     accuracy_level: int = 0,
-    activation_alpha: float = 1.0,
-    activation_beta: float = 0.0,
-    activation_type: ActivationName = "relu",
     block_size: int = 0,
     expert_weight_bits: Bits = 4,
     fc1_expert_weight_bits: Bits | None = None,
     fc2_expert_weight_bits: Bits | None = None,
     fc3_expert_weight_bits: Bits | None = None,
-    k: int = 1,
-    normalize_routing_weights: int = 0,
     quant_type: Literal["int"] = "int",
-    swiglu_fusion: Literal[0, 1, 2] = 0,
-    swiglu_limit: float = math.inf,
-    swiglu_limit_after_activation: int = 0,
-    use_sparse_mixer: Literal[0] = 0,
     weights_prepacked: Literal[-1, 0] = -1,
+    **attributes: Any,
 ) -> Node:
     if any(float_format_scales):
         raise UnsupportedError("QMoE with global scales or scales of activations")
@@ -283,9 +279,8 @@ def quantized_mixture_of_experts(
         if weights:
             bits = bits or expert_weight_bits
             layers.append(_Layer(weights, bias, scales, zeros, bits, block_size))
-    swiglu = activation_alpha, activation_beta, swiglu_limit, swiglu_limit_after_activation
     shares = shares and shaped(widened(shares), router.shape, "router_weights")
     # Whatever the attribute says, ONNX Runtime normalizes the router's shares, except with 3 bits.
-    is_always = shares is None and all(layer.bits != 3 for layer in layers)
-    routes = _routes(_logits(router), k, shares, normalize=normalize_routing_weights or is_always)
-    return _mixture(x, routes, layers, _Activation(activation_type, swiglu_fusion, *swiglu))
+    if shares is None and all(layer.bits != 3 for layer in layers):
+        attributes["normalize_routing_weights"] = 1
+    return _mixture(x, router, layers, shares, **attributes)

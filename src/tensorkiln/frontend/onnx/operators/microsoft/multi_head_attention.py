@@ -1,18 +1,15 @@
 """Attention as it is in optimized encoders and in older decoders."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators.attention import (
-    merge_heads,
-    split_heads,
-)
+from tensorkiln.frontend.onnx.operators.attention import merge_heads, split_heads
 from tensorkiln.frontend.onnx.operators.common import along, as_scalar, check_rank
 from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
 from tensorkiln.frontend.onnx.operators.microsoft.quantized import matmul_to_float
-from tensorkiln.frontend.onnx.operators.registry import Ints, converts
+from tensorkiln.frontend.onnx.operators.registry import Ints, converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops.nn.attention import Attended, Visibility, as_bias, attend
 from tensorkiln.ops.type_rules import check
@@ -55,7 +52,6 @@ def _attended(
     values: Node,
     mask: Node | None,
     bias: Node | None,
-    *,
     causal_from: Dim | None,
     penalty: float,
     scale: float,
@@ -78,22 +74,23 @@ def _self_attention(
     mask: Node | None,
     past: Node | None,
     bias: Node | None,
-    heads: int,
-    is_causal: int,
-    penalty: float,
-    scale: float,
+    *,
+    do_rotary: Literal[0] = 0,
+    mask_filter_value: float = USUAL_PENALTY,
+    num_heads: int,
+    past_present_share_buffer: Literal[0] = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
 ) -> Sequence[Node]:
-    queries, keys, values = (split_heads(x, heads) for x in projections)
+    queries, keys, values = (split_heads(x, num_heads) for x in projections)
     seen: Dim = 0
     if past is not None:
         check(past.rank == 5, f"the past must have 5 dimensions, not {past.rank}")
         past_keys, past_values = _unstacked(past, 0, 2)
         keys, values = ops.concat([past_keys, keys], 2), ops.concat([past_values, values], 2)
         seen = past.shape[3]
-    causal_from = seen if is_causal else None
-    attended = _attended(
-        queries, keys, values, mask, bias, causal_from=causal_from, penalty=penalty, scale=scale
-    )
+    causal_from = seen if unidirectional else None
+    attended = _attended(queries, keys, values, mask, bias, causal_from, mask_filter_value, scale)
     if keys.shape != values.shape:
         return [merge_heads(attended.result)]
     present = ops.concat([ops.unsqueeze(keys, [0]), ops.unsqueeze(values, [0])], 0)
@@ -101,6 +98,7 @@ def _self_attention(
 
 
 @converts("com.microsoft.Attention")
+@forwards_attributes(_self_attention)
 def attention(
     x: Node,
     weights: Node,
@@ -110,14 +108,9 @@ def attention(
     score_bias: Node | None = None,
     past_length: Node | None = None,
     *,
-    do_rotary: Literal[0] = 0,
-    mask_filter_value: float = USUAL_PENALTY,
-    num_heads: int,
-    past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Ints = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> Sequence[Node]:
     if past_length is not None:
         raise UnsupportedError("Attention with past_sequence_length")
@@ -125,12 +118,11 @@ def attention(
     check(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must have three sizes")
     sizes = qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
     projections = features(biased(ops.matmul(x, weights), bias), sizes)
-    return _self_attention(
-        projections, mask, past, score_bias, num_heads, unidirectional, mask_filter_value, scale
-    )
+    return _self_attention(projections, mask, past, score_bias, **attributes)
 
 
 @converts("com.microsoft.QAttention")
+@forwards_attributes(_self_attention)
 def quantized_attention(
     x: Node,
     weights: Node,
@@ -141,21 +133,13 @@ def quantized_attention(
     x_zero: Node | None = None,
     weight_zero: Node | None = None,
     past: Node | None = None,
-    *,
-    do_rotary: Literal[0] = 0,
-    mask_filter_value: float = USUAL_PENALTY,
-    num_heads: int,
-    past_present_share_buffer: Literal[0] = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **attributes: Any,
 ) -> Sequence[Node]:
     """Only the projection is quantized."""
     check(weights.rank == 2, "the weights must be a matrix")
     joined = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     projections = features(joined, (weights.shape[1] // 3,) * 3)
-    return _self_attention(
-        projections, mask, past, None, num_heads, unidirectional, mask_filter_value, scale
-    )
+    return _self_attention(projections, mask, past, None, **attributes)
 
 
 def _heads_of(
@@ -216,14 +200,8 @@ def multi_head_attention(
         if past_length is not None:
             spares = (ops.narrow(x, 2, used, room - used) for x in (past_keys, past_values))
             present = [ops.concat(pair, 2) for pair in zip(present, spares, strict=True)]
+    causal_from = seen if unidirectional else None
     attended = _attended(
-        queries,
-        keys,
-        values,
-        mask,
-        score_bias,
-        causal_from=seen if unidirectional else None,
-        penalty=mask_filter_value,
-        scale=scale,
+        queries, keys, values, mask, score_bias, causal_from, mask_filter_value, scale
     )
     return merge_heads(attended.result), *present, attended.scores

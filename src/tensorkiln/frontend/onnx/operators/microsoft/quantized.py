@@ -1,6 +1,7 @@
 """More operators on 8-bit tensors. Products are exact in int32, and the rest work in float32."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators import activations, conv_pool, rnn
@@ -16,7 +17,7 @@ from tensorkiln.frontend.onnx.operators.quantization import (
     real_values,
     rounded,
 )
-from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
+from tensorkiln.frontend.onnx.operators.registry import converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import product
@@ -90,6 +91,7 @@ def softmax(
 
 
 @converts("com.microsoft.QLinearAveragePool")
+@forwards_attributes(conv_pool.average_pool, without=["dilations"])
 def average_pool(
     x: Node,
     x_scale: Node,
@@ -97,23 +99,11 @@ def average_pool(
     y_scale: Node,
     y_zero: Node | None = None,
     *,
-    auto_pad: conv_pool.AutoPad = "NOTSET",
-    ceil_mode: int = 0,
     channels_last: int = 0,
-    count_include_pad: int = 0,
-    kernel_shape: Ints,
-    pads: Ints = (),
-    strides: Ints = (),
+    **attributes: Any,
 ) -> Node:
-    y = conv_pool.average_pool(
-        _real(channels_to_front(x) if channels_last else x, x_scale, x_zero),
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    real = _real(channels_to_front(x) if channels_last else x, x_scale, x_zero)
+    y = conv_pool.average_pool(real, **attributes)
     return _stored(channels_to_back(y) if channels_last else y, y_scale, y_zero, x.dtype)
 
 
@@ -204,6 +194,7 @@ def dynamic_matmul(
 
 
 @converts("com.microsoft.DynamicQuantizeLSTM")
+@forwards_attributes(rnn.lstm, without=["layout"])
 def lstm(
     x: Node,
     w: Node,
@@ -217,14 +208,7 @@ def lstm(
     w_zero: Node,
     r_scale: Node,
     r_zero: Node,
-    *,
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
-    activations: rnn.Names = (),
-    clip: float | None = None,
-    direction: rnn.Direction = "forward",
-    hidden_size: int | None = None,
-    input_forget: int = 0,
+    **attributes: Any,
 ) -> Sequence[Node]:
     """The weights are dequantized. ONNX Runtime also rounds the inputs and the state to 8 bits."""
 
@@ -233,20 +217,5 @@ def lstm(
         scale, zero = (ops.unsqueeze(p, [1, 2] if p.rank == 1 else [1]) for p in parameters)
         return ops.swap_last(real_values(weights, scale, zero))
 
-    return rnn.lstm(
-        x,
-        real(w, w_scale, w_zero),
-        real(r, r_scale, r_zero),
-        bias,
-        lengths,
-        initial_h,
-        initial_c,
-        peepholes,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        activations=activations,
-        clip=clip,
-        direction=direction,
-        hidden_size=hidden_size,
-        input_forget=input_forget,
-    )
+    w, r = real(w, w_scale, w_zero), real(r, r_scale, r_zero)
+    return rnn.lstm(x, w, r, bias, lengths, initial_h, initial_c, peepholes, **attributes)

@@ -1,7 +1,7 @@
 """The steps of a pipeline that prepare features, and that name results."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,8 +9,14 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.frontend.onnx.operators import lookup
 from tensorkiln.frontend.onnx.operators.common import check_rank, like
-from tensorkiln.frontend.onnx.operators.ml.scores import Strings, class_labels
-from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
+from tensorkiln.frontend.onnx.operators.ml.scores import class_labels
+from tensorkiln.frontend.onnx.operators.registry import (
+    Floats,
+    Ints,
+    Strings,
+    converts,
+    forwards_attributes,
+)
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import product
@@ -109,16 +115,10 @@ def category_mapper(
 
 
 @converts("ai.onnx.ml.LabelEncoder")
-def label_encoder_by_position(
-    x: Node, *, classes_strings: Strings, default_int64: int = -1, default_string: str = "_Unused"
-) -> Node:
-    return category_mapper(
-        x,
-        cats_int64s=tuple(range(len(classes_strings))),
-        cats_strings=classes_strings,
-        default_int64=default_int64,
-        default_string=default_string,
-    )
+@forwards_attributes(category_mapper, without=["cats_int64s", "cats_strings"])
+def label_encoder_by_position(x: Node, *, classes_strings: Strings, **attributes: Any) -> Node:
+    positions = tuple(range(len(classes_strings)))
+    return category_mapper(x, cats_int64s=positions, cats_strings=classes_strings, **attributes)
 
 
 @converts("ai.onnx.ml.LabelEncoder", since=2)

@@ -2,8 +2,8 @@
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.ml import scores
-from tensorkiln.frontend.onnx.operators.ml.scores import Strings, Transform
-from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
+from tensorkiln.frontend.onnx.operators.ml.scores import Transform
+from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, Strings, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 

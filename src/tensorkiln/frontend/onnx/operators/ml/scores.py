@@ -9,10 +9,10 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.frontend.onnx.operators.lookup import texts
+from tensorkiln.frontend.onnx.operators.registry import Strings
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 
-Strings = tuple[str, ...]
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 
 NEARLY_ZERO = 1e-7

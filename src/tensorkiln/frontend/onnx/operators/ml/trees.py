@@ -10,9 +10,15 @@ from tensorkiln.dtypes import Array
 from tensorkiln.frontend.onnx.operators.common import check_float
 from tensorkiln.frontend.onnx.operators.ml import scores
 from tensorkiln.frontend.onnx.operators.ml.forest import Forest, Mode, Weights, plain_forest
-from tensorkiln.frontend.onnx.operators.ml.scores import Strings, Transform
+from tensorkiln.frontend.onnx.operators.ml.scores import Transform
 from tensorkiln.frontend.onnx.operators.ml.tree_traversal import Aggregate, evaluate
-from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
+from tensorkiln.frontend.onnx.operators.registry import (
+    Floats,
+    Ints,
+    Strings,
+    converts,
+    forwards_attributes,
+)
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 
@@ -100,12 +106,44 @@ def _members(modes: Array, values: Array) -> dict[int, Array]:
 class _NamedNodes:
     """The older operators name a node by its tree's number and its own."""
 
-    def __init__(self, trees: Ints, ids: Ints) -> None:
-        self.trees, self.ids = _columns("nodes", trees, ids)
+    def __init__(
+        self,
+        *,
+        nodes_falsenodeids: Ints,
+        nodes_featureids: Ints,
+        nodes_hitrates: Floats = (),
+        nodes_hitrates_as_tensor: Array | None = None,
+        nodes_missing_value_tracks_true: Ints = (),
+        nodes_modes: Strings,
+        nodes_nodeids: Ints,
+        nodes_treeids: Ints,
+        nodes_truenodeids: Ints,
+        nodes_values: Floats = (),
+        nodes_values_as_tensor: Array | None = None,
+    ) -> None:
+        trees, ids = _columns("nodes", nodes_treeids, nodes_nodeids)
         check(len(ids) > 0, "it has no trees")
-        keys = self._keys(self.trees, self.ids)
-        self._sorted, self._positions = np.unique(keys, return_index=True)
+        self._sorted, self._positions = np.unique(self._keys(trees, ids), return_index=True)
         check(len(self._sorted) == len(ids), "two of its nodes have the same ids")
+        known = {mode.name: mode.value for mode in Mode}
+        check(known.keys() >= set(nodes_modes), f"its modes must be among {', '.join(known)}")
+        codes, missing = [known[mode] for mode in nodes_modes], nodes_missing_value_tracks_true
+        tests = codes, nodes_featureids, _reals(nodes_values, nodes_values_as_tensor)
+        ways = nodes_truenodeids, nodes_falsenodeids, missing or codes
+        _, modes, features, splits, *children, missing_flags = _columns("nodes", ids, *tests, *ways)
+        if_true, if_false = (
+            self.find(trees, np.where(modes == Mode.LEAF, ids, child)) for child in children
+        )
+        self.forest = plain_forest(
+            roots=np.unique(trees, return_index=True)[1],  # the first node of each tree
+            modes=modes,
+            features=features,
+            splits=splits,
+            if_true=if_true,
+            if_false=if_false,
+            missing_is_true=(missing_flags != 0) & bool(missing),
+            members={},
+        )
 
     @staticmethod
     def _keys(trees: Array, ids: Array) -> Array:
@@ -122,40 +160,12 @@ class _NamedNodes:
         *names, target_ids, values = _columns(prefix, trees, ids, targets, values)
         return Weights(self.find(*names), target_ids, values)
 
-    def forest(
-        self, modes: Strings, features: Ints, splits: Array, yes: Ints, no: Ints, missing: Ints
-    ) -> Forest:
-        """A tree's root is the first of its nodes."""
-        known = {mode.name: mode.value for mode in Mode}
-        check(known.keys() >= set(modes), f"its modes must be among {', '.join(known)}")
-        codes = [known[mode] for mode in modes]
-        table = _columns("nodes", self.ids, codes, features, splits, yes, no, missing or codes)
-        ids, kinds, feature_ids, splits, *children, missing_flags = table
-        if_true, if_false = (
-            self.find(self.trees, np.where(kinds == Mode.LEAF, ids, child)) for child in children
-        )
-        return plain_forest(
-            roots=np.unique(self.trees, return_index=True)[1],
-            modes=kinds,
-            features=feature_ids,
-            splits=splits,
-            if_true=if_true,
-            if_false=if_false,
-            missing_is_true=(missing_flags != 0) & bool(missing),
-            members={},
-        )
-
 
 @converts("ai.onnx.ml.TreeEnsembleRegressor")
+@forwards_attributes(_NamedNodes)
 def tree_ensemble_regressor(
     x: Node,
     *,
-    nodes_falsenodeids: Ints,
-    nodes_featureids: Ints,
-    nodes_modes: Strings,
-    nodes_nodeids: Ints,
-    nodes_treeids: Ints,
-    nodes_truenodeids: Ints,
     target_ids: Ints,
     target_nodeids: Ints,
     target_treeids: Ints,
@@ -163,62 +173,44 @@ def tree_ensemble_regressor(
     base_values: Floats = (),
     base_values_as_tensor: Array | None = None,
     n_targets: int = 1,
-    nodes_hitrates: Floats = (),
-    nodes_hitrates_as_tensor: Array | None = None,
-    nodes_missing_value_tracks_true: Ints = (),
-    nodes_values: Floats = (),
-    nodes_values_as_tensor: Array | None = None,
     post_transform: Transform = "NONE",
     target_weights: Floats = (),
     target_weights_as_tensor: Array | None = None,
+    **attributes: Any,
 ) -> Node:
-    nodes = _NamedNodes(nodes_treeids, nodes_nodeids)
-    tests = nodes_modes, nodes_featureids, _reals(nodes_values, nodes_values_as_tensor)
-    ways = nodes_truenodeids, nodes_falsenodeids, nodes_missing_value_tracks_true
+    nodes = _NamedNodes(**attributes)
     values = _reals(target_weights, target_weights_as_tensor)
     weights = nodes.weights("target", target_treeids, target_nodeids, target_ids, values)
-    total = evaluate(_rows(x), nodes.forest(*tests, *ways), weights, n_targets, aggregate_function)
+    total = evaluate(_rows(x), nodes.forest, weights, n_targets, aggregate_function)
     total = _plus_base(total, _reals(base_values, base_values_as_tensor))
     return scores.transform_targets(total, post_transform)
 
 
 @converts("ai.onnx.ml.TreeEnsembleClassifier")
+@forwards_attributes(_NamedNodes)
 def tree_ensemble_classifier(
     x: Node,
     *,
     class_ids: Ints,
     class_nodeids: Ints,
     class_treeids: Ints,
-    nodes_falsenodeids: Ints,
-    nodes_featureids: Ints,
-    nodes_modes: Strings,
-    nodes_nodeids: Ints,
-    nodes_treeids: Ints,
-    nodes_truenodeids: Ints,
     base_values: Floats = (),
     base_values_as_tensor: Array | None = None,
     class_weights: Floats = (),
     class_weights_as_tensor: Array | None = None,
     classlabels_int64s: Ints = (),
     classlabels_strings: Strings = (),
-    nodes_hitrates: Floats = (),
-    nodes_hitrates_as_tensor: Array | None = None,
-    nodes_missing_value_tracks_true: Ints = (),
-    nodes_values: Floats = (),
-    nodes_values_as_tensor: Array | None = None,
     post_transform: Transform = "NONE",
+    **attributes: Any,
 ) -> tuple[Node, Node]:
     labels = scores.class_labels(classlabels_int64s, classlabels_strings)
-    nodes = _NamedNodes(nodes_treeids, nodes_nodeids)
-    tests = nodes_modes, nodes_featureids, _reals(nodes_values, nodes_values_as_tensor)
-    ways = nodes_truenodeids, nodes_falsenodeids, nodes_missing_value_tracks_true
-    forest = nodes.forest(*tests, *ways)
+    nodes = _NamedNodes(**attributes)
     values = _reals(class_weights, class_weights_as_tensor)
     weights = nodes.weights("class", class_treeids, class_nodeids, class_ids, values)
     base = _reals(base_values, base_values_as_tensor)
     if len(labels) == 2 and len(set(class_ids)) == 1:
-        return _classify_by_one_score(x, forest, weights, base, labels, post_transform)
-    total = _plus_base(evaluate(_rows(x), forest, weights, len(labels), "SUM"), base)
+        return _classify_by_one_score(x, nodes.forest, weights, base, labels, post_transform)
+    total = _plus_base(evaluate(_rows(x), nodes.forest, weights, len(labels), "SUM"), base)
     return scores.best_label(total, labels), scores.transform(total, post_transform)
 
 
