@@ -14,14 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 from onnx import defs
 
 from tensorkiln import dtypes
-from tensorkiln.frontend.onnx import (
-    element_types,
-    importer,
-    initializers,
-    scope,
-    tensors,
-    wire,
-)
+from tensorkiln.frontend.onnx import element_types, importer, initializers, scope, wire
 from tensorkiln.frontend.onnx.functions import StandardFunction
 from tensorkiln.frontend.onnx.operators import (
     all_converters,
@@ -148,10 +141,10 @@ def introduction() -> str:
             "string" if x.kind in "OT" else x.name
             for x in sorted(dtypes.SUPPORTED, key=element_types.code_of)
         ),
-        nesting=scope.DEEPEST_NESTING,
-        messages=wire.DEEPEST_MESSAGE,
+        nesting=scope.MAX_NESTING_DEPTH,
+        messages=wire.MAX_MESSAGE_DEPTH,
         inlined=importer.MAX_INLINED_NODES,
-        axes=tensors.MAX_AXES,
+        axes=initializers.MAX_AXES,
         packed_axes=MAX_PACKED_AXES,
         copies=importer.MAX_COPIES_FOR_RANKS,
         sparse=initializers.MAX_SPARSE_GROWTH >> 30,

@@ -19,36 +19,36 @@ from onnx import (
     ModelProto,
     NodeProto,
     TensorProto,
+    TypeProto,
     ValueInfoProto,
     defs,
     helper,
     numpy_helper,
 )
 
-from tensorkiln import ops
+from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
-from tensorkiln.frontend import bodies
-from tensorkiln.frontend.onnx import import_model, values
+from tensorkiln.frontend.onnx import import_model, packed_sequences, values
 from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.files import ModelFile
-from tensorkiln.frontend.onnx.importer import Importer
+from tensorkiln.frontend.onnx.importer import FIRST_IR_VERSION_WITH_DEFAULTS, Importer
 from tensorkiln.frontend.onnx.inputs import Size, input_shapes
 from tensorkiln.frontend.onnx.operators import FIRST_MODERN_OPSET, NEWEST_OPSET
-from tensorkiln.frontend.onnx.report import Report
 from tensorkiln.frontend.onnx.scope import Scope, domain_name
 from tensorkiln.frontend.onnx.toposort import in_order, reads, subgraphs
+from tensorkiln.frontend.onnx.unsupported import Report
 from tensorkiln.frontend.onnx.wire import Span
 from tensorkiln.frontend.schemas import Schema, as_array, as_dtype, is_plain
-from tensorkiln.graph import Graph, Node
+from tensorkiln.graph import Graph, Measured, Node
 from tensorkiln.signature import ANY_RANK, Port, Sizes
+from tensorkiln.symbolic import Dim, Symbol
 
 ML_DOMAIN = "ai.onnx.ml"
 ML_VERSION = 4  # the last in which the trees that exporters write are not deprecated
 
 # A constant larger than this is kept beside its proto, so that it isn't copied along with it.
-LARGEST_INLINE_BYTES = 1024
-OLDEST_IR_VERSION = 4  # before it, every weight had to be an input too
+MAX_INLINE_BYTES = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,7 +69,7 @@ class Value:
 
     @property
     def shape(self) -> Sizes:
-        """Integers and strings. It is `("...",)` for anything but a tensor of known rank."""
+        """Sizes, as integers and strings. Anything but a tensor of known rank has `("...",)`."""
         if not isinstance(self._meaning, Node):
             return ANY_RANK
         return Port(self.name, self.dtype, self._meaning.shape).spec.shape
@@ -149,7 +149,7 @@ class ModelBuilder:
         except InputError as error:
             raise ModelError(f"The shape of '{name}' is wrong: {error}.") from None
         node = self._main.scope.values[name] = ops.graph_input(name, dtype, sizes)
-        self._inputs[name] = helper.make_value_info(name, bodies.type_proto(node))
+        self._inputs[name] = helper.make_value_info(name, _type_proto(node))
         self._names.add(name)
         return Value(name, self, node)
 
@@ -157,7 +157,7 @@ class ModelBuilder:
         array = as_array(value, None if dtype is None else as_dtype(dtype))
         name = self._fresh("constant")
         tensor = numpy_helper.from_array(array, name)
-        if len(data := tensor.raw_data) > LARGEST_INLINE_BYTES:
+        if len(data := tensor.raw_data) > MAX_INLINE_BYTES:
             # A new message, since protobuf doesn't free a field until its message goes.
             key = os.urandom(16)
             tensor = TensorProto(
@@ -180,16 +180,16 @@ class ModelBuilder:
         operands = list(operands)
         while operands and operands[-1] is None:
             operands.pop()
-        schema.check_counts(len(operands), schema.least_outputs if count is None else count)
+        schema.check_counts(len(operands), schema.min_outputs if count is None else count)
         inputs = self._operands(schema, operands)
         meanings = [None if x is None else x._meaning for x in inputs]
         node = NodeProto(op_type=schema.op_type, input=[x.name if x else "" for x in inputs])
         given = {name: value for name, value in attributes.items() if value is not None}
         for name, value in given.items():
             if callable(value) and not isinstance(value, type):
-                value = self._subgraph(value, bodies.parameters(schema.op_type, meanings, given))
+                value = self._subgraph(value, _body_parameters(schema.op_type, meanings, given))
             node.attribute.append(schema.attribute(name, value))
-        count = count or _implied_outputs(node, inputs) or schema.least_outputs
+        count = count or _implied_outputs(node, inputs) or schema.min_outputs
         is_even_split = schema.op_type == "Split" and schema.version >= 18 and len(inputs) == 1
         if is_even_split and "num_outputs" not in given:
             node.attribute.append(schema.attribute("num_outputs", count))
@@ -255,7 +255,7 @@ class ModelBuilder:
         )
 
     def _model(self, outputs: Mapping[str, Any], metadata: Mapping[str, str]) -> ModelProto:
-        """Its large constants are still in the file's spans."""
+        """The model, with its large constants still in the file's spans."""
         if self._body is not self._main:
             raise ModelError("A model can't be finished from inside one of its subgraphs.")
         if not isinstance(outputs, Mapping) or not outputs:
@@ -275,7 +275,7 @@ class ModelBuilder:
             [tensor for name, tensor in self._constants.items() if name in read],
         )
         opsets = [helper.make_opsetid(*pair) for pair in self._opsets.items()]
-        version = max(helper.find_min_ir_version_for(opsets, True), OLDEST_IR_VERSION)
+        version = max(helper.find_min_ir_version_for(opsets, True), FIRST_IR_VERSION_WITH_DEFAULTS)
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=version, producer_name="tensorkiln"
         )
@@ -299,7 +299,7 @@ def _check_name(name: object) -> None:
 
 
 def _declared(name: str, value: Value, *, with_sizes: bool = True) -> ValueInfoProto:
-    return helper.make_value_info(name, bodies.type_proto(value._meaning, with_sizes=with_sizes))
+    return helper.make_value_info(name, _type_proto(value._meaning, with_sizes=with_sizes))
 
 
 def _implied_outputs(node: NodeProto, inputs: Sequence[Value | None]) -> int | None:
@@ -339,3 +339,74 @@ def _rename(nodes: Iterable[NodeProto], new: Mapping[str, str]) -> None:
             _rename(graph.node, new)
             for output in graph.output:
                 output.name = new.get(output.name, output.name)
+
+
+def _type_proto(value: values.Value, *, with_sizes: bool = True) -> TypeProto:
+    match value:
+        case Node():
+            sizes = [_declared_size(size) if with_sizes else None for size in value.shape]
+            return helper.make_tensor_type_proto(code_of(value.dtype), sizes)
+        case values.Maybe():
+            return helper.make_optional_type_proto(_type_proto(value.content, with_sizes=False))
+        case values.Rows():
+            key = dtypes.string if isinstance(value.keys[0], str) else dtypes.int64
+            item = helper.make_tensor_type_proto(code_of(value.matrix.dtype), None)
+            return helper.make_sequence_type_proto(helper.make_map_type_proto(code_of(key), item))
+        case values.Map():
+            item = helper.make_tensor_type_proto(code_of(value.values.dtype), None)
+            return helper.make_map_type_proto(code_of(value.keys.dtype), item)
+    tensor = helper.make_tensor_type_proto(code_of(value.dtype), None)
+    return tensor if isinstance(value, values.Unranked) else helper.make_sequence_type_proto(tensor)
+
+
+def _declared_size(size: Dim) -> int | str | None:
+    if isinstance(size, Symbol) and not isinstance(size, Measured):
+        return size.name
+    return size if isinstance(size, int) else None
+
+
+def _body_parameters(
+    op_type: str, operands: Sequence[values.Value | None], attributes: Mapping[str, Any]
+) -> list[values.Value]:
+    """Stand-ins for what an operator gives its body. A loop's have the first trip's shapes."""
+    given = [operand for operand in operands if operand is not None]
+    match op_type:
+        case "Loop":
+            state = [_like(operand) for operand in operands[2:] if operand is not None]
+            return [_tensor(dtypes.int64, ()), _tensor(dtypes.bool_, ()), *state]
+        case "Scan":
+            count = attributes.get("num_scan_inputs", 0)
+            if not 0 < count <= len(given):
+                raise ModelError(f"Scan's num_scan_inputs must be from 1 to {len(given)}.")
+            axes = [*attributes.get("scan_input_axes", ()), *[0] * count]
+            slices = (_slice(x, axis) for x, axis in zip(given[-count:], axes, strict=False))
+            return [*map(_like, given[:-count]), *slices]
+        case "SequenceMap":
+            return list(map(_item, given))
+    return []
+
+
+def _tensor(dtype: dtypes.DType, shape: Sequence[Dim]) -> Node:
+    return ops.graph_input("a body's input", dtype, shape)
+
+
+def _like(value: values.Value) -> values.Value:
+    general = packed_sequences.pack(value) if isinstance(value, values.Listed) else value
+    like: values.Value = values.map_nodes(general, lambda node: _tensor(node.dtype, node.shape))
+    return like
+
+
+def _slice(value: values.Value, axis: int) -> Node:
+    if not isinstance(value, Node):
+        raise ModelError(f"Scan takes tensors, not {values.describe_type(value)}.")
+    axis = ops.normalize_axis(axis, value.rank)
+    return _tensor(value.dtype, (*value.shape[:axis], *value.shape[axis + 1 :]))
+
+
+def _item(value: values.Value) -> values.Value:
+    if not isinstance(value, values.Listed | values.Packed):
+        return _like(value)
+    outlines = values.outlines_of(value)
+    if not outlines or len(outlines) > 1:
+        raise UnsupportedError("A function can't take tensors of unknown rank. Give a GraphProto.")
+    return _tensor(value.dtype, [Measured.fresh() if n is None else n for n in outlines[0]])

@@ -88,14 +88,14 @@ class Schema:
             raise UnknownOperatorError(f"There is no operator {op_type}{where}{guess}.")
 
     @property
-    def least_outputs(self) -> int:
+    def min_outputs(self) -> int:
         return max(self._schema.min_output, 1) if self._schema else 1
 
     def check_counts(self, inputs: int, outputs: int) -> None:
         if self._schema and inputs > (most := self._schema.max_input):
             raise ModelError(f"{self.op_type} takes at most {most} inputs, not {inputs}.")
         most = self._schema.max_output if self._schema else outputs
-        if not self.least_outputs <= outputs <= most:
+        if not self.min_outputs <= outputs <= most:
             raise ModelError(f"{self.op_type} can't give {outputs} outputs.")
 
     def _formal(self, position: int) -> Any:

@@ -17,6 +17,7 @@ from tensorkiln.compat.onnxruntime.values import IOBinding, OrtValue, unwrapped
 from tensorkiln.compat.onnxruntime.variants import Variants
 from tensorkiln.errors import InputError, KilnError
 from tensorkiln.frontend.onnx.files import open_model
+from tensorkiln.frontend.onnx.importer import FIRST_IR_VERSION_WITH_DEFAULTS
 from tensorkiln.frontend.onnx.protos import ValueInfoProto, text
 from tensorkiln.frontend.onnx.toposort import weight_names
 from tensorkiln.runtime.arguments import unknown_name
@@ -24,8 +25,6 @@ from tensorkiln.runtime.cancellation import cancelled_when
 
 Names = Sequence[str] | None
 Feeds = Mapping[str, Any]
-
-FIRST_IR_WITH_DEFAULTS = 4  # before it, every weight had to be listed as an input
 
 
 class InferenceSession:
@@ -48,7 +47,7 @@ class InferenceSession:
         weights = weight_names(model.graph)
         required = [value for value in model.graph.input if value.name not in weights]
         defaulted = [value for value in model.graph.input if value.name in weights]
-        if model.ir_version < FIRST_IR_WITH_DEFAULTS:
+        if model.ir_version < FIRST_IR_VERSION_WITH_DEFAULTS:
             defaulted = []
         self._inputs, self._overridable, self._outputs = (
             [description.declared(value, options) for value in values]

@@ -19,7 +19,7 @@ from tensorkiln.compat.onnxruntime.description import NodeArg
 from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import import_model
 from tensorkiln.frontend.onnx.inputs import Size
-from tensorkiln.frontend.onnx.report import UnpinnedError
+from tensorkiln.frontend.onnx.unsupported import UnpinnedError
 from tensorkiln.passes import unify_sizes
 from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.signature import Port

@@ -29,7 +29,7 @@ class ModelFile:
     _external: dict[str, Buffer] = field(default_factory=dict)
 
     def bytes_of(self, tensor: TensorProto, expected: int) -> Span | None:
-        """None if the tensor keeps its values in lists of numbers instead."""
+        """The tensor's raw data, or None if it keeps its values in lists of numbers instead."""
         if tensor.data_location == TensorProto.EXTERNAL:
             return self._external_span(_external_entries(tensor), expected)
         if not tensor.HasField("raw_data"):
@@ -89,7 +89,7 @@ def _map_file(path: Path) -> Buffer:
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"'{path}' is not a regular file")
         if status.st_size == 0:
-            return b""  # can't be mapped
+            return b""  # an empty file can't be mapped
         with path.open("rb") as file:
             buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError:

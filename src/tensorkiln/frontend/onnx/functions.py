@@ -10,8 +10,8 @@ from typing import Any
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.element_types import code_of
 from tensorkiln.frontend.onnx.protos import AttributeProto, FunctionProto, NodeProto
-from tensorkiln.frontend.onnx.report import FreeSizeError
 from tensorkiln.frontend.onnx.toposort import subgraphs
+from tensorkiln.frontend.onnx.unsupported import FreeSizeError
 from tensorkiln.graph import Node
 
 

@@ -57,7 +57,7 @@ def as_vectors(sequence: Packed) -> list[Node]:
 
 
 def from_vectors(elements: Node, rows: Node, outlines: Outlines) -> Packed:
-    """From several sequences `as_vectors`, end to end. Their starts have to be counted again."""
+    """One sequence from several `as_vectors`, end to end. Their starts are counted again."""
     table = ops.reshape(rows, (rows.size // ROW_LENGTH, ROW_LENGTH))
     counts = ops.reduce(ops.narrow(table, 1, SIZES, MAX_PACKED_AXES), "mul", [1], keepdims=False)
     starts = ops.scan(counts, "add", 0) - counts

@@ -52,15 +52,7 @@ if TYPE_CHECKING:
     )
 else:
     _messages = _load_messages()
-    AttributeProto = _messages.AttributeProto
-    FunctionProto = _messages.FunctionProto
-    GraphProto = _messages.GraphProto
-    ModelProto = _messages.ModelProto
-    NodeProto = _messages.NodeProto
-    SparseTensorProto = _messages.SparseTensorProto
-    TensorProto = _messages.TensorProto
-    TypeProto = _messages.TypeProto
-    ValueInfoProto = _messages.ValueInfoProto
+    globals().update({name: getattr(_messages, name) for name in __all__ if name.endswith("Proto")})
 
 
 def text(field: str | bytes) -> str:

@@ -11,11 +11,11 @@ from tensorkiln.frontend.onnx.protos import (
     NodeProto,
     text,
 )
-from tensorkiln.frontend.onnx.report import BlockedError, FatalError
 from tensorkiln.frontend.onnx.toposort import describe
+from tensorkiln.frontend.onnx.unsupported import BlockedError, FatalError
 from tensorkiln.frontend.onnx.values import Value
 
-DEEPEST_NESTING = 32
+MAX_NESTING_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Scope:
     depth: int = 0
 
     def __post_init__(self) -> None:
-        if self.depth > DEEPEST_NESTING:
-            raise FatalError(f"functions and subgraphs nest more than {DEEPEST_NESTING} deep")
+        if self.depth > MAX_NESTING_DEPTH:
+            raise FatalError(f"functions and subgraphs nest more than {MAX_NESTING_DEPTH} deep")
 
     def for_subgraph(self) -> "Scope":
         """A subgraph sees the values around it."""

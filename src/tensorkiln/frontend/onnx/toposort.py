@@ -112,7 +112,7 @@ class _Passage(NamedTuple):
 
 
 def _appended(graph: GraphProto, name: str) -> _Passage | None:
-    """None if anything looks at the sequence on its way through the graph."""
+    """Where a sequence leaves the graph, or None if anything looks at it on its way."""
     if any(name in node.output for node in graph.node):  # the graph reuses the name
         return None
     readers = defaultdict(list)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 Buffer = bytes | mmap.mmap
 
 # Anything under a page shares its memory with its neighbours, so nothing is gained by mapping it.
-SMALLEST_MAPPED = 4096
-DEEPEST_MESSAGE = 100  # protobuf's own limit
+MIN_MAPPED_BYTES = 4096
+MAX_MESSAGE_DEPTH = 100  # protobuf's own limit
 
 VARINT, FIXED_64, SIZED, FIXED_32 = 0, 1, 2, 5
 
@@ -57,7 +57,7 @@ def slim_model(buffer: Buffer) -> tuple[bytes, dict[bytes, Span]]:
     spans: dict[bytes, Span] = {}
 
     def slim(kind: str, start: int, end: int, depth: int) -> bytes:
-        if depth > DEEPEST_MESSAGE:
+        if depth > MAX_MESSAGE_DEPTH:
             raise MalformedError
         # A forest's attributes list millions of numbers, each in a field of its own.
         lists = _LISTS if kind == "attribute" else ()
@@ -65,7 +65,7 @@ def slim_model(buffer: Buffer) -> tuple[bytes, dict[bytes, Span]]:
         data = [f for f in fields if kind == "tensor" and f.number in (_FLOAT_DATA, _RAW_DATA)]
         pieces, done = [], start
         for field in fields:
-            if field.end - field.value < SMALLEST_MAPPED:
+            if field.end - field.value < MIN_MAPPED_BYTES:
                 continue
             if child := _CHILDREN[kind].get(field.number):
                 smaller = _sized(field.number, slim(child, field.value, field.end, depth + 1))

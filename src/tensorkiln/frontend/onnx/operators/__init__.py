@@ -28,20 +28,10 @@ __all__ = [
 # The commonest first. One family has all the versions of an operator.
 FAMILIES = (
     *("arithmetic", "activations", "gemm", "shapes", "sources", "conv_pool", "reductions"),
-    *(
-        "norms",
-        "casts",
-        "slicing",
-        "gather",
-        "split_to_sequence",
-        "padding",
-        "quantization",
-        "selection",
-    ),
-    *("resize", "scatter", "attention", "control", "subgraphs", "transposed_conv", "einsum"),
-    *("rnn", "sequences", "optionals", "microsoft", "ml", "maps", "im2col", "text"),
-    *("ngrams", "randomness", "grid_sample", "roi", "nms", "fft", "determinants"),
-    *("gguf", "optimizers", "linear_attention", "experimental"),
+    *("norms", "casts", "slicing", "gather", "sequences", "padding", "quantization"),
+    *("resize", "scatter", "attention", "randomness", "subgraphs", "einsum", "rnn"),
+    *("microsoft", "ml", "im2col", "text", "ngrams", "grid_sample", "roi", "nms", "fft", "gguf"),
+    *("optimizers", "linear_attention", "experimental"),
 )
 
 _unread = list(reversed(FAMILIES))

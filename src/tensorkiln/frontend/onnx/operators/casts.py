@@ -26,7 +26,7 @@ def cast_like(x: Node, target: Node, *, saturate: int = 1, round_mode: RoundMode
 
 
 def converted(x: Node, dtype: DType, saturate: int = 1, round_mode: RoundMode = "up") -> Node:
-    """The last two arguments only concern 8-bit floats."""
+    """A cast as ONNX defines it. `saturate` and `round_mode` only concern 8-bit floats."""
     if x.dtype == dtype:
         return x
     if dtype == dtypes.string:

@@ -1,11 +1,12 @@
-"""Small steps that converters of several families share."""
+"""Small steps that converters share. A check that can't be decided yet is made by each run."""
 
 from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.registry import Ints
 from tensorkiln.graph import Node
-from tensorkiln.ops.type_rules import check
+from tensorkiln.ops.type_rules import check, require_same_shape
+from tensorkiln.symbolic import Dim, Shape, format_shape, prove_below, require_equal
 
 
 def check_float(x: Node) -> None:
@@ -38,3 +39,21 @@ def as_float(x: Node) -> Node:
 
 def as_scalar(x: Node) -> Node:
     return ops.reshape(x, ())
+
+
+def shaped(x: Node, shape: Shape, what: str) -> Node:
+    """`x`, which must have this shape, with its sizes spelled that way."""
+    reason = f"{what} must have the shape {format_shape(shape)}"
+    return ops.reshape(ops.requiring(x, require_same_shape(x.shape, shape, reason)), shape)
+
+
+def counts(x: Node, length: int, what: str, *, low: int = 0) -> Shape:
+    """The `length` integers of an operand, as sizes."""
+    require_equal(x.size, length, f"{what} must have {length} elements")
+    sizes = ops.measure(ops.fold(ops.reshape(x, [length])), low=low, origin=what)
+    check(not any(prove_below(n, low) for n in sizes), f"{what} must be at least {low}")
+    return sizes
+
+
+def count(x: Node, what: str, *, low: int = 0) -> Dim:
+    return counts(x, 1, what, low=low)[0]

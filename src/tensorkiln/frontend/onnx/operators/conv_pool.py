@@ -1,4 +1,4 @@
-"""Convolution and pooling."""
+"""Convolution, its transpose, and pooling."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +20,7 @@ from tensorkiln.symbolic import (
     Symbol,
     ceil_div,
     maximum,
+    minimum,
     product,
     prove_at_most,
     require_at_most,
@@ -47,7 +48,7 @@ def explicit_window(x: Node, sizes: Ints, strides: Ints, dilations: Ints, pads: 
     return Window(sizes, strides, dilations, tuple(zip(pads[:rank], pads[rank:], strict=True)))
 
 
-def split_padding(total: Dim, auto_pad: AutoPad) -> tuple[Dim, Dim]:
+def _split_padding(total: Dim, auto_pad: AutoPad) -> tuple[Dim, Dim]:
     """SAME_UPPER puts an odd element at the end."""
     half = total // 2
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
@@ -62,31 +63,31 @@ def _auto_padded(x: Node, window: Window, auto_pad: AutoPad, extents: Shape = ()
         total = 0 if auto_pad == "VALID" else (ceil_div(size, stride) - 1) * stride + extent - size
         # Only a window that is shorter than its stride can stop before the input does.
         is_short = not prove_at_most(stride, extent)
-        pads.append(split_padding(maximum(total, 0) if is_short else total, auto_pad))
+        pads.append(_split_padding(maximum(total, 0) if is_short else total, auto_pad))
     return replace(window, pads=tuple(pads))
 
 
-def with_kernel(weights: Node, kernel_shape: Ints) -> Node:
+def _with_kernel(weights: Node, kernel_shape: Ints) -> Node:
     """The attribute can fix a kernel size that the weights' own shape leaves symbolic."""
-    if not kernel_shape or not has_free_kernel(weights):
+    if not kernel_shape or not _has_free_kernel(weights):
         return weights
     check(len(kernel_shape) == weights.rank - 2, "kernel_shape doesn't fit the weights")
     sizes = require_same_shape(weights.shape[2:], kernel_shape, "kernel_shape must be the weights'")
     return ops.reshape(ops.requiring(weights, sizes), weights.shape[:2] + kernel_shape)
 
 
-def has_free_kernel(weights: Node) -> bool:
+def _has_free_kernel(weights: Node) -> bool:
     return not all(isinstance(size, int) for size in weights.shape[2:])
 
 
-def kernel_of(weights: Node, kernel_shape: Ints) -> Ints:
-    """A window's sizes are numbers, so 1 stands in for one that is free. See `extents_of`."""
+def _kernel_of(weights: Node, kernel_shape: Ints) -> Ints:
+    """A window's sizes are numbers, so 1 stands in for one that is free. See `_extents_of`."""
     sizes = tuple(size if isinstance(size, int) else 1 for size in weights.shape[2:])
     check(kernel_shape in ((), sizes), f"kernel_shape {list(kernel_shape)} isn't the weights'")
     return sizes
 
 
-def extents_of(weights: Node, window: Window) -> Shape:
+def _extents_of(weights: Node, window: Window) -> Shape:
     """How far a kernel reaches along each axis, even if its size is free."""
     axes = zip(weights.shape[2:], window.dilations, strict=True)
     return tuple((taps - 1) * gap + 1 for taps, gap in axes)
@@ -109,11 +110,11 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Node:
-    weights = with_kernel(weights, kernel_shape)
-    window = explicit_window(x, kernel_of(weights, kernel_shape), strides, dilations, pads)
-    window = _auto_padded(x, window, auto_pad, extents_of(weights, window))
-    if has_free_kernel(weights):
-        return add_bias(conv_by_taps(x, weights, window, group), bias)
+    weights = _with_kernel(weights, kernel_shape)
+    window = explicit_window(x, _kernel_of(weights, kernel_shape), strides, dilations, pads)
+    window = _auto_padded(x, window, auto_pad, _extents_of(weights, window))
+    if _has_free_kernel(weights):
+        return add_bias(_conv_by_taps(x, weights, window, group), bias)
     y = ops.conv(
         x,
         weights,
@@ -125,12 +126,12 @@ def conv(
     return add_bias(y, bias)
 
 
-def conv_by_taps(x: Node, weights: Node, window: Window, groups: int) -> Node:
+def _conv_by_taps(x: Node, weights: Node, window: Window, groups: int) -> Node:
     """For a kernel of free size: a loop that adds up one pointwise convolution for each tap."""
     x = ops.pad(x, ((0, 0), (0, 0), *window.pads))
     kernel, ones = weights.shape[2:], (1,) * (x.rank - 2)
     needs, places = [], []
-    axes = zip(x.shape[2:], kernel, extents_of(weights, window), window.strides, strict=True)
+    axes = zip(x.shape[2:], kernel, _extents_of(weights, window), window.strides, strict=True)
     for size, taps, extent, stride in axes:
         needs += require_at_most(1, taps, "a kernel can't be empty")
         needs += require_at_most(extent, size, "the window must fit in the padded input")
@@ -246,3 +247,57 @@ def global_max_pool(x: Node) -> Node:
 @converts("GlobalLpPool")
 def global_lp_pool(x: Node, *, p: float = 2) -> Node:
     return _root(ops.reduce(_to_power(x, p), "add", range(2, x.rank)), p)
+
+
+@converts("ConvTranspose")
+def conv_transpose(
+    x: Node,
+    weights: Node,
+    bias: Node | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Node:
+    weights = _with_kernel(weights, kernel_shape)
+    window = explicit_window(x, _kernel_of(weights, kernel_shape), strides, dilations, pads)
+    rank = x.rank - 2
+    output_padding, output_shape = output_padding or (0,) * rank, output_shape[-rank:]
+    check(len(output_padding) == rank, f"output_padding doesn't fit {rank} spatial axes")
+    check(len(output_shape) in (0, rank), f"output_shape doesn't fit {rank} spatial axes")
+
+    cuts, extents = [], _extents_of(weights, window)
+    for axis, (size, stride) in enumerate(zip(x.shape[2:], window.strides, strict=True)):
+        length = (size - 1) * stride + extents[axis] + output_padding[axis]
+        before, after = (0, 0) if auto_pad == "VALID" else window.pads[axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            excess = length - (output_shape[axis] if output_shape else size * stride)
+            before, after = _split_padding(maximum(excess, 0), auto_pad)
+            after += minimum(excess, 0)  # an output that falls short is extended at its end
+        cuts.append((before, after - output_padding[axis]))
+    transposed = _with_free_kernel if _has_free_kernel(weights) else ops.conv_transpose
+    return add_bias(transposed(x, weights, replace(window, pads=tuple(cuts)), group), bias)
+
+
+def _with_free_kernel(x: Node, weights: Node, window: Window, groups: int) -> Node:
+    """Spreads the input out by its strides, and convolves that with the reversed kernel."""
+    check(groups > 0, f"there can't be {groups} groups")
+    margins: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
+    axes = zip(window.strides, _extents_of(weights, window), window.pads, strict=True)
+    for axis, (stride, extent, (before, after)) in enumerate(axes, 2):
+        gaps = [(0, stride - 1 if other == axis + 1 else 0) for other in range(x.rank + 1)]
+        spread = ops.pad(ops.unsqueeze(x, [axis + 1]), gaps)
+        x = ops.reshape(spread, ops.with_size(x.shape, axis, x.shape[axis] * stride))
+        margins.append((extent - 1 - before, extent - stride - after))
+        weights = ops.flip(weights, axis)
+    inputs, outputs, kernel = weights.shape[0] // groups, weights.shape[1], weights.shape[2:]
+    grouped = ops.reshape(weights, (groups, inputs, outputs, *kernel))
+    swapped = ops.transpose(grouped, (0, 2, 1, *range(3, grouped.rank)))
+    weights = ops.reshape(swapped, (groups * outputs, inputs, *kernel))
+    plain = replace(window, strides=(1,) * len(kernel), pads=((0, 0),) * len(kernel))
+    return _conv_by_taps(ops.pad_or_crop(x, margins), weights, plain, groups)

@@ -7,7 +7,7 @@ what it was given, and measures that.
 from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.report import FreeSizeError
+from tensorkiln.frontend.onnx.unsupported import FreeSizeError
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Shape, require_equal
@@ -20,9 +20,13 @@ def checked(x: Node, holds: Node, rule: str) -> Node:
     return ops.requiring(x, require_equal(count, 0, rule))
 
 
-def as_integers(x: Node, what: str) -> Node:
-    """A list of int64."""
+def check_integers(x: Node, what: str) -> None:
     check(dtypes.is_integer(x.dtype), f"{what} must be integers, not {x.dtype}")
+
+
+def as_integers(x: Node, what: str) -> Node:
+    """`x` as a list of int64."""
+    check_integers(x, what)
     return ops.fold(ops.reshape(ops.fold(ops.cast(x, dtypes.int64)), [x.size]))
 
 

@@ -4,8 +4,7 @@ Converters from Core ML, Keras and CNTK wrote them.
 """
 
 from tensorkiln import ops
-from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank
-from tensorkiln.frontend.onnx.operators.expectations import shaped
+from tensorkiln.frontend.onnx.operators.common import along, check_float, check_rank, shaped
 from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.frontend.onnx.operators.slicing import slice_
 from tensorkiln.graph import Node

@@ -1,13 +1,19 @@
 """Spectra. A signal's last axis holds a real number, or the two parts of a complex one."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.element_types import dtype_of
-from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float, check_rank
-from tensorkiln.frontend.onnx.operators.expectations import count, shaped
-from tensorkiln.frontend.onnx.operators.registry import converts
+from tensorkiln.frontend.onnx.operators.common import (
+    as_scalar,
+    check_float,
+    check_rank,
+    count,
+    shaped,
+)
+from tensorkiln.frontend.onnx.operators.registry import converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops import Complex
 from tensorkiln.ops.type_rules import check
@@ -42,7 +48,7 @@ def dft_by_attribute(
     order = [*range(axis), *range(axis + 1, last), axis, last]
     signal = _as_complex(ops.transpose(x, order))
     n = 2 * (signal.length - 1) if inverse and onesided else signal.length
-    n = n if length is None else count(length, "DFT's dft_length", least=1)
+    n = n if length is None else count(length, "DFT's dft_length", low=1)
     if inverse and onesided:
         y = ops.unsqueeze(ops.inverse_real_fft(signal, n), [-1])
     elif inverse:
@@ -53,16 +59,10 @@ def dft_by_attribute(
 
 
 @converts("DFT", since=20)
-def dft(
-    x: Node,
-    length: Node | None = None,
-    axis: Node | None = None,
-    *,
-    inverse: int = 0,
-    onesided: int = 0,
-) -> Node:
+@forwards_attributes(dft_by_attribute, without=["axis"])
+def dft(x: Node, length: Node | None = None, axis: Node | None = None, **attributes: Any) -> Node:
     def along(axis: int) -> Node:
-        return dft_by_attribute(x, length, axis=axis, inverse=inverse, onesided=onesided)
+        return dft_by_attribute(x, length, axis=axis, **attributes)
 
     if axis is None:
         return along(-2)
@@ -94,10 +94,10 @@ def stft(
     if signal.rank == 2:  # PyTorch leaves out a real signal's last axis
         signal = ops.unsqueeze(signal, [2])
     check(signal.rank == 3, "the signal must be (batch, samples, 1 or 2)")
-    step, samples = count(frame_step, "STFT's frame_step", least=1), signal.shape[1]
+    step, samples = count(frame_step, "STFT's frame_step", low=1), signal.shape[1]
     length = samples if window is None else window.size
     if frame_length is not None:
-        given = count(frame_length, "STFT's frame_length", least=1)
+        given = count(frame_length, "STFT's frame_length", low=1)
         if window is not None:
             window = shaped(window, (given,), "the window")
         # A fixed length gets the better transform, whichever operand tells it.

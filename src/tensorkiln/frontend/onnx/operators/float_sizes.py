@@ -18,15 +18,15 @@ from tensorkiln.graph import Node, symbols_in
 from tensorkiln.ops.folding import MAX_SYMBOLIC_ELEMENTS
 from tensorkiln.symbolic import Condition, Dim, bounds, maximum, require_at_most
 
-DEEPEST_CHAIN = 12
+MAX_CHAIN_DEPTH = 12
 # 1.5 and 0.125 are fractions of small numbers. The float nearest to 0.7 isn't, and a size
 # multiplied by its numerator would be past the limit at once.
-LARGEST_FRACTION_PART = 16
+MAX_FRACTION_PART = 16
 
 
 @dataclass(frozen=True)
 class _Ratio:
-    """Unless it `is_exact`, a float only comes close to it, and may only be rounded."""
+    """A fraction. Unless it `is_exact`, a float only approximates it, and may only be rounded."""
 
     top: Dim
     bottom: int = 1
@@ -46,7 +46,7 @@ def truncated_sizes(x: Node, dtype: DType) -> Node | None:
         return None
     chain = _Chain()
     try:
-        ratios = chain.ratios(x, DEEPEST_CHAIN)
+        ratios = chain.ratios(x, MAX_CHAIN_DEPTH)
     except (_InexactError, ModelError):  # the latter if a fixed size is past the limit
         return None
     sizes = [maximum(r.top, 0) // r.bottom - maximum(-r.top, 0) // r.bottom for r in ratios.flat]
@@ -108,7 +108,7 @@ def _ratio_of(value: Any) -> _Ratio:
     if not math.isfinite(value):
         raise _InexactError
     top, bottom = value.as_integer_ratio()
-    if min(abs(top), bottom) > LARGEST_FRACTION_PART:
+    if min(abs(top), bottom) > MAX_FRACTION_PART:
         raise _InexactError
     return _Ratio(top, bottom)
 

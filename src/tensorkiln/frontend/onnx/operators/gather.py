@@ -1,11 +1,14 @@
-"""Operators that pick elements by their positions."""
+"""Operators that pick elements, by their positions or by their values."""
+
+from collections.abc import Sequence
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators import static
-from tensorkiln.frontend.onnx.operators.common import along, as_scalar, check_rank
+from tensorkiln.frontend.onnx.operators.common import along, as_scalar, check_rank, count
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
+from tensorkiln.symbolic import product
 
 
 @converts("Gather")
@@ -31,11 +34,11 @@ def gather_nd(data: Node, indices: Node, *, batch_dims: int = 0) -> Node:
 
 @converts("OneHot")
 def one_hot_without_wrapping(indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
-    [count] = static.sizes(ops.cast(as_scalar(depth), dtypes.int64), "OneHot's depth", low=0)
+    [size] = static.sizes(ops.cast(as_scalar(depth), dtypes.int64), "OneHot's depth", low=0)
     check(values.size == 2 or not isinstance(values.size, int), "it needs two values: off and on")
     values = ops.reshape(values, [2])
     hot = ops.unsqueeze(ops.cast(indices, dtypes.int64), [axis])
-    classes = ops.iota(count)
+    classes = ops.iota(size)
     off, on = (as_scalar(ops.narrow(values, 0, k, 1)) for k in range(2))
     return ops.where(ops.equal(hot, along(classes, axis % hot.rank, hot.rank)), on, off)
 
@@ -63,3 +66,46 @@ def reverse_sequence(x: Node, lengths: Node, *, batch_axis: int = 1, time_axis: 
     length = along(ops.reshape(lengths, [x.shape[batch_axis]]), batch_axis, 2)
     coordinates[time_axis] = ops.where(ops.less(time, length), length - 1 - time, time)
     return ops.gather(x, coordinates)
+
+
+@converts("TopK")
+def top_k_by_attribute(x: Node, *, k: int, axis: int = -1) -> Sequence[Node]:
+    return top_k(x, ops.dims([k]), axis=axis)
+
+
+@converts("TopK", since=10)
+def top_k(x: Node, k: Node, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Sequence[Node]:
+    """Without `sorted` any order will do, so it is sorted anyway."""
+    best = ops.argsort(x, axis, count=count(k, "TopK's k"), descending=bool(largest))
+    return gather_elements(x, best, axis=axis), best
+
+
+@converts("NonZero")
+def nonzero(x: Node) -> Node:
+    if x.dtype == dtypes.string:
+        x = ops.bit_not(ops.equal(x, ops.constant("", x.dtype)))
+    rows = ops.concat([ops.unsqueeze(each, [0]) for each in ops.nonzero(x)], 0)
+    return ops.narrow(rows, 0, 0, x.rank)  # a scalar has no coordinates
+
+
+@converts("Compress")
+def compress(x: Node, condition: Node, *, axis: int | None = None) -> Node:
+    check_rank(x, at_least=1)
+    check(condition.rank == 1 and condition.dtype == dtypes.bool_, "it needs a list of booleans")
+    if axis is None:
+        x, axis = ops.reshape(x, [x.size]), 0
+    return ops.gather(x, [ops.flat_nonzero(condition)], axis)
+
+
+@converts("Unique")
+def unique(x: Node, *, axis: int | None = None, sorted: int = 1) -> Sequence[Node]:
+    if axis is None:
+        x, axis = ops.reshape(x, [x.size]), 0
+    axis = ops.normalize_axis(axis, x.rank)
+    keys = x
+    if x.dtype == dtypes.string:
+        keys = ops.host_call("string_ranks", x, dtype=dtypes.int64, shape=x.shape)
+    keys = ops.transpose(keys, (axis, *range(axis), *range(axis + 1, x.rank)))
+    rows = ops.reshape(keys, (keys.shape[0], product(keys.shape[1:])))
+    distinct = ops.distinct_rows(rows, by_occurrence=not sorted)
+    return ops.gather(x, [distinct.firsts], axis), *distinct

@@ -1,7 +1,13 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from tensorkiln import ops
-from tensorkiln.frontend.onnx.operators.common import as_float, like
+from tensorkiln.frontend.onnx.operators.common import (
+    as_float,
+    check_float,
+    check_rank,
+    like,
+    shaped,
+)
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
@@ -31,3 +37,10 @@ def gemm(
 
 def _scaled(x: Node, factor: float) -> Node:
     return x if factor == 1 else ops.cast(as_float(x) * factor, x.dtype)
+
+
+@converts("Det")
+def determinant(x: Node) -> Node:
+    check_float(x)
+    check_rank(x, at_least=2)
+    return ops.determinant(shaped(x, (*x.shape[:-1], x.shape[-2]), "a stack of square matrices"))

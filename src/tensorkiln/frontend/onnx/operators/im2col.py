@@ -5,12 +5,11 @@ import itertools
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
+from tensorkiln.frontend.onnx.operators.common import check_float, check_rank, counts, shaped
 from tensorkiln.frontend.onnx.operators.conv_pool import add_bias, explicit_window
-from tensorkiln.frontend.onnx.operators.expectations import counts, shaped
 from tensorkiln.frontend.onnx.operators.grid_sample import MAX_SPATIAL_AXES
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
-from tensorkiln.frontend.onnx.report import FreeSizeError
+from tensorkiln.frontend.onnx.unsupported import FreeSizeError
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window
 from tensorkiln.ops.nn.resize import triangle
@@ -56,7 +55,7 @@ def columns_to_image(
             (image_shape.size,),
         )
     sizes = counts(image_shape, rank, "Col2Im's image_shape")
-    block = counts(block_shape, rank, "Col2Im's block_shape", least=1)
+    block = counts(block_shape, rank, "Col2Im's block_shape", low=1)
     batch, channels = x.shape[0], x.shape[1] // product(block)
     blank = ops.full((batch, channels, *sizes), 0, x.dtype)
     window = _placement(blank, strides, dilations, pads)

@@ -7,9 +7,8 @@ from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators.activations import swish
 from tensorkiln.frontend.onnx.operators.attention import merge_heads, split_heads
-from tensorkiln.frontend.onnx.operators.common import check_float, like
+from tensorkiln.frontend.onnx.operators.common import check_float, like, shaped
 from tensorkiln.frontend.onnx.operators.conv_pool import add_bias
-from tensorkiln.frontend.onnx.operators.expectations import shaped
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.frontend.onnx.operators.widening import narrowed, widened
 from tensorkiln.graph import Node

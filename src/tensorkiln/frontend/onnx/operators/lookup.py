@@ -13,7 +13,7 @@ from tensorkiln.strings import StringTable
 
 MISSING = -1  # as an index, it picks a default that was put at the end of a table
 
-SHORT_TABLE = 16  # comparing with every key costs no more than hashing does
+MAX_LINEAR_SEARCH = 16  # comparing with every key costs no more than hashing does
 MULTIPLIER = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, which spreads out regular keys
 _NAN_CODE = -1  # these bits are those of no other float
 
@@ -46,7 +46,7 @@ def translate(x: Node, keys: Array, values: Array, default: object) -> Node:
 
 
 def _as_codes(x: Node, keys: Array) -> tuple[Node, Array]:
-    """Both as int64, which are equal where the values are. A NaN equals any other."""
+    """`x` and the keys as int64, equal where their values are. A NaN equals any other."""
     if x.dtype == dtypes.string:
         return ops.bitcast(x, dtypes.int64), StringTable().handles(keys)
     if not dtypes.is_float(keys.dtype):
@@ -59,7 +59,7 @@ def _as_codes(x: Node, keys: Array) -> tuple[Node, Array]:
 
 def _window(wanted: Node, codes: Array) -> tuple[Node, Array]:
     """Along a new first axis, the places to look. Then the order to keep the codes in."""
-    if codes.size <= SHORT_TABLE:
+    if codes.size <= MAX_LINEAR_SEARCH:
         return along(ops.iota(codes.size), 0, wanted.rank + 1), np.arange(codes.size)
     bits = codes.size.bit_length() + 1
     buckets = (codes.view(np.uint64) * np.uint64(MULTIPLIER) >> np.uint64(64 - bits)).astype(int)

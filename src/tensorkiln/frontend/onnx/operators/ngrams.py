@@ -11,7 +11,7 @@ from tensorkiln.frontend.onnx.operators.registry import Floats, Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 
-LONGEST_NGRAM = 256
+MAX_NGRAM_LENGTH = 256
 
 
 @converts("TfIdfVectorizer")
@@ -29,7 +29,9 @@ def tf_idf_vectorizer(
     weights: Floats = (),
 ) -> Node:
     check(x.rank <= 2, f"it takes one or two dimensions, not {x.rank}")
-    check(0 < min_gram_length <= max_gram_length <= LONGEST_NGRAM, "its lengths are out of range")
+    check(
+        0 < min_gram_length <= max_gram_length <= MAX_NGRAM_LENGTH, "its lengths are out of range"
+    )
     check(max_skip_count >= 0, "max_skip_count can't be negative")
     check(min(ngram_indexes, default=-1) >= 0, "it needs ngram_indexes that aren't negative")
     pool = lookup.texts(pool_strings) if pool_strings else np.array(pool_int64s, np.int64)

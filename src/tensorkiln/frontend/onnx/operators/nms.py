@@ -9,15 +9,14 @@ import math
 from typing import Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float
-from tensorkiln.frontend.onnx.operators.expectations import shaped
+from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float, shaped
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Symbol, require_at_most
 
 # How many times its quota of boxes a class looks at first, and how many times more on each retry.
-WIDENING = 4
+GROWTH_FACTOR = 4
 
 
 @converts("NonMaxSuppression")
@@ -36,7 +35,7 @@ def non_max_suppression(
     boxes = shaped(boxes, (batch, length, 4), "the boxes")
     if scores.size == 0:
         return ops.full((0, 3), 0, dtypes.int64)
-    most_overlap = _scalar_or(iou_threshold, ops.constant(0, boxes.dtype))
+    max_overlap = _scalar_or(iou_threshold, ops.constant(0, boxes.dtype))
 
     scores = ops.reshape(scores, (batch * classes, length))  # a row for each class of each image
     if score_threshold is not None and score_threshold.size != 0:
@@ -59,12 +58,12 @@ def non_max_suppression(
             order = ops.argsort(ops.gather(scores, [row]), 0, count=count, descending=True)
             best = ops.gather(columns, [order])
             corners = _corners(ops.gather(boxes, [row / ops.dims(classes), best]), center_point_box)
-            kept = ops.gather(best, [_survivors(corners, most_overlap, quota)])
+            kept = ops.gather(best, [_survivors(corners, max_overlap, quota)])
             is_short = ops.less(ops.dims(kept.size), ops.dims(quota))
             again = ops.bit_and(is_short, ops.less(state[1], candidates))
-            return [again, state[1] * WIDENING, ops.pad(kept, [(0, quota - kept.size)], -1)]
+            return [again, state[1] * GROWTH_FACTOR, ops.pad(kept, [(0, quota - kept.size)], -1)]
 
-        start = [ops.constant(True), ops.dims(quota * WIDENING), ops.iota(quota)]
+        start = [ops.constant(True), ops.dims(quota * GROWTH_FACTOR), ops.iota(quota)]
         return ops.loop(attempt, start, conditional=True)[2:]
 
     (chosen,) = ops.loop(select, [], limit=busy.size)
@@ -101,7 +100,7 @@ def _corners(boxes: Node, is_centered: int) -> Node:
     return ops.concat([ops.minimum(a, b), ops.maximum(a, b)], 0)
 
 
-def _survivors(corners: Node, most_overlap: Node, quota: Dim) -> Node:
+def _survivors(corners: Node, max_overlap: Node, quota: Dim) -> Node:
     """The positions of the boxes that stay, given at least one box and the best ones first."""
     count = corners.shape[1]
     nowhere = dtypes.highest(dtypes.int32)
@@ -110,7 +109,7 @@ def _survivors(corners: Node, most_overlap: Node, quota: Dim) -> Node:
         """`waiting` holds the position of each box that is still undecided."""
         leader, waiting = state[1:]
         overlap = _overlap(corners, ops.gather(corners, [leader], 1))
-        is_done = ops.bit_or(ops.less(most_overlap, overlap), ops.equal(waiting, leader))
+        is_done = ops.bit_or(ops.less(max_overlap, overlap), ops.equal(waiting, leader))
         waiting = ops.where(is_done, nowhere, waiting)
         next_leader = ops.reduce(waiting, "minimum", [0])
         return [ops.less(next_leader, nowhere), next_leader, waiting, as_scalar(leader)]

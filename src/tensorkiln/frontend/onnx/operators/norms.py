@@ -154,7 +154,7 @@ def mean_variance_norm_by_flags(
 
 @converts("MeanVarianceNormalization", since=9)
 def mean_variance_norm(x: Node, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Node:
-    """Unlike the others, this one adds its epsilon after taking the root."""
+    """Unlike the other norms, this operator adds its epsilon after taking the root."""
     axes = axes or tuple(range(x.rank))
     offset = x - ops.mean(x, axes)
     return offset / (ops.sqrt(ops.mean(offset * offset, axes)) + epsilon)

@@ -1,11 +1,12 @@
-"""Random tensors. With a `seed`, every run gives the same ones, and without it new ones."""
+"""Random tensors and Dropout. With a `seed`, every run draws the same, and otherwise afresh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.element_types import dtype_of
+from tensorkiln.frontend.onnx.operators import dynamic
 from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts, forwards_attributes
 from tensorkiln.graph import Node
@@ -73,3 +74,26 @@ def drop_at_random(x: Node, ratio: Node, seed: float | None) -> tuple[Node, Node
     ratio = ops.cast(as_scalar(ratio), x.dtype)
     is_kept = ops.less_equal(ratio, _uniform(x.shape, x.dtype, seed=seed))
     return ops.where(is_kept, x / (1 - ratio), 0), is_kept
+
+
+@converts("Dropout")
+def dropout_by_attribute(x: Node, *, ratio: float = 0.5) -> Sequence[Node]:
+    return x, ops.full(x.shape, 1, x.dtype)
+
+
+@converts("Dropout", since=10)
+def dropout_with_bool_mask(x: Node, *, ratio: float = 0.5) -> Sequence[Node]:
+    return dropout(x)
+
+
+@converts("Dropout", since=12)
+def dropout(
+    x: Node, ratio: Node | None = None, training: Node | None = None, *, seed: int | None = None
+) -> Sequence[Node]:
+    if training is None or ops.uniform_value(training) == 0:
+        return x, ops.full(x.shape, True, dtypes.bool_)
+    ratio = ops.constant(0.5, x.dtype) if ratio is None else as_scalar(ratio)
+    ratio = ops.where(as_scalar(training), ratio, 0)  # a ratio of 0 keeps every element
+    is_valid = ops.bit_and(ops.less_equal(0, ratio), ops.less(ratio, 1))
+    ratio = dynamic.checked(ratio, is_valid, "the ratio must be at least 0, and below 1")
+    return drop_at_random(x, ratio, seed)

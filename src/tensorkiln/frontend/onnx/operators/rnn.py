@@ -13,8 +13,7 @@ from typing import Any, Literal
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators import dynamic
 from tensorkiln.frontend.onnx.operators.activations import BY_NAME
-from tensorkiln.frontend.onnx.operators.common import check_float
-from tensorkiln.frontend.onnx.operators.expectations import shaped
+from tensorkiln.frontend.onnx.operators.common import check_float, shaped
 from tensorkiln.frontend.onnx.operators.registry import (
     Floats,
     Strings,
@@ -63,7 +62,7 @@ def _of_pass(x: Node, number: int) -> Node:
 
 @dataclass(frozen=True)
 class _Weights:
-    """One direction's, with the gates along the last axis."""
+    """One direction's weights, with the gates along the last axis."""
 
     w: Node
     r: Node

@@ -11,8 +11,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.operators.common import along, as_scalar, check_float
-from tensorkiln.frontend.onnx.operators.expectations import shaped
+from tensorkiln.frontend.onnx.operators.common import along, as_scalar, check_float, shaped
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.operators.common import along, check_rank
+from tensorkiln.frontend.onnx.operators.common import along, check_rank, counts, shaped
 from tensorkiln.frontend.onnx.operators.conv_pool import explicit_window
-from tensorkiln.frontend.onnx.operators.expectations import counts, shaped
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
 from tensorkiln.ops.reductions import Combiner

@@ -1,4 +1,4 @@
-"""Operators that rearrange and join tensors."""
+"""Operators that pass tensors on, rearrange them or join them."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -24,7 +24,14 @@ from tensorkiln.symbolic import (
     symbols_of,
 )
 
-MAX_DOUBTFUL_AXES = 4  # each doubles the branches of a Squeeze without axes
+MAX_SYMBOLIC_AXES = 4  # each doubles the branches of a Squeeze without axes
+
+
+@converts("Identity")
+@converts("MemcpyFromHost")  # ONNX Runtime leaves these two in a model that it optimizes for a GPU
+@converts("MemcpyToHost")
+def identity(x: Value) -> Value:
+    return x
 
 
 @converts("Reshape")
@@ -105,7 +112,7 @@ def squeeze_by_attribute(x: Node, *, axes: Ints | None = None, rank_may_vary: bo
     if axes is None:
         x = ops.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
         doubtful = [axis for axis, size in enumerate(x.shape) if _is_one(size) != 0]
-        if rank_may_vary and len(doubtful) <= MAX_DOUBTFUL_AXES and x.rank <= MAX_PACKED_AXES:
+        if rank_may_vary and len(doubtful) <= MAX_SYMBOLIC_AXES and x.rank <= MAX_PACKED_AXES:
             return _without_ones(x, doubtful)
         rule = "without axes, no size that varies may be 1, which would change the rank (pin it)"
         return ops.requiring(x, require_equal(sum(map(_is_one, x.shape)), 0, rule))
@@ -217,7 +224,7 @@ def _across(piece: Node, axis: int) -> Shape:
 
 
 def _across_first_filled(pieces: Sequence[Node], axis: int) -> Shape:
-    """Those of the first piece whose length isn't 0, or else of the very first."""
+    """The shared sizes of the first piece whose length isn't 0, or else of the very first."""
     lengths = ops.dims([piece.shape[axis] for piece in pieces])
     first = ops.arg_extreme(ops.minimum(lengths, 1), "maximum", 0)
     shapes = [_across(piece, axis) for piece in pieces]
@@ -248,14 +255,9 @@ def _image_shape(x: Node, blocksize: int) -> Shape:
 def depth_to_space(x: Node, *, blocksize: int, mode: BlockOrder = "DCR") -> Node:
     batch, depth, height, width = _image_shape(x, blocksize)
     block, channels = (blocksize, blocksize), depth // blocksize**2
-    if mode == "DCR":
-        x = ops.transpose(
-            ops.reshape(x, (batch, *block, channels, height, width)), (0, 3, 4, 1, 5, 2)
-        )
-    else:
-        x = ops.transpose(
-            ops.reshape(x, (batch, channels, *block, height, width)), (0, 1, 4, 2, 5, 3)
-        )
+    depths = (*block, channels) if mode == "DCR" else (channels, *block)
+    x = ops.reshape(x, (batch, *depths, height, width))
+    x = ops.transpose(x, (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
     return ops.reshape(x, (batch, channels, height * blocksize, width * blocksize))
 
 

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes, ops
+from tensorkiln import ops
 from tensorkiln.dtypes import Array
-from tensorkiln.frontend.onnx.operators.dynamic import length_of
+from tensorkiln.frontend.onnx.operators.dynamic import check_integers, length_of
 from tensorkiln.frontend.onnx.operators.registry import Ints
-from tensorkiln.frontend.onnx.report import FreeSizeError
+from tensorkiln.frontend.onnx.unsupported import FreeSizeError
 from tensorkiln.graph import Node, symbols_in
 from tensorkiln.ops.folding import MAX_SYMBOLIC_ELEMENTS
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Expr, Shape
 
-LONGEST_OPERAND = 1 << 16
-DEEPEST_SEARCH = 12  # nodes, in looking for the known elements of a list
+MAX_OPERAND_LENGTH = 1 << 16
+MAX_SEARCH_DEPTH = 12  # nodes, in looking for the known elements of a list
 
 
 def integers_if_fixed(node: Node, what: str) -> Ints | None:
-    """None if any of them depends on the inputs' data or sizes."""
-    _check_integers(node, what)
+    """The operand's integers, or None if any depends on the inputs' data or sizes."""
+    check_integers(node, what)
     if not isinstance(node.size, int):
         return None
     values = partly_known(node, what)
@@ -41,7 +41,7 @@ def fixed(shape: Shape, what: str) -> Ints:
 
 def sizes(node: Node, what: str, *, low: float = -math.inf) -> Shape:
     """Integers as sizes. Those that come from data are measured, and must not be below `low`."""
-    _check_integers(node, what)
+    check_integers(node, what)
     values = partly_known(node, what)
     if None not in values:
         return values
@@ -62,14 +62,14 @@ def partly_known(node: Node, what: str) -> tuple[Any, ...]:
     Those must stay fixed, since kernels are chosen by them.
     """
     length = length_of(node, what)
-    check(length <= LONGEST_OPERAND, f"{what} can't have {length} elements")
+    check(length <= MAX_OPERAND_LENGTH, f"{what} can't have {length} elements")
     found = ops.known(node)
-    found = _search(node, DEEPEST_SEARCH, {}) if found is None else found
+    found = _search(node, MAX_SEARCH_DEPTH, {}) if found is None else found
     return (None,) * length if found is None else tuple(found.ravel().tolist())
 
 
 def _search(node: Node, depth: int, seen: dict[Node, Array | None]) -> Array | None:
-    """An array of objects, unless the node is too large to be a list of sizes."""
+    """The node's elements, with None for the unknown. None if it is too large to list sizes."""
     shape = tuple(size for size in node.shape if isinstance(size, int))
     if shape != node.shape or math.prod(shape) > MAX_SYMBOLIC_ELEMENTS:
         return None
@@ -97,7 +97,3 @@ def _element(node: Node, values: tuple[Any, ...]) -> Any:
     )
     result = ops.known(ops.fold(node.op(*scalars, **node.attrs)))
     return None if result is None else result.item()
-
-
-def _check_integers(node: Node, what: str) -> None:
-    check(dtypes.is_integer(node.dtype), f"{what} must be integers, not {node.dtype}")

@@ -12,7 +12,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 
-# These only move elements, or see to their operands' dtypes themselves.
+# These operators only move elements, or see to their operands' dtypes themselves.
 _NOT_WIDENED = frozenset(
     {
         *("BitCast", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Shape", "Size"),

@@ -5,7 +5,6 @@ Where its schemas are silent, an operator means what ONNX Runtime's CPU provider
 
 from tensorkiln.frontend.onnx.operators.microsoft import (  # noqa: F401
     fused,
-    gates,
     group_query_attention,
     matmul_nbits,
     moe,

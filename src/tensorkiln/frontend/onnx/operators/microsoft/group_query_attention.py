@@ -1,10 +1,14 @@
-"""Attention and rotary embeddings as they are in exported language models."""
+"""Attention and rotary embeddings as they are in exported language models.
+
+A key/value cache is (batch, heads, rows, size), and each sequence in it has its own length.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.operators.attention import (
     attend_by_heads,
     merge_heads,
@@ -12,16 +16,100 @@ from tensorkiln.frontend.onnx.operators.attention import (
     rotated,
     split_heads,
 )
-from tensorkiln.frontend.onnx.operators.common import along, as_scalar
-from tensorkiln.frontend.onnx.operators.expectations import shaped
-from tensorkiln.frontend.onnx.operators.microsoft import kv_cache
+from tensorkiln.frontend.onnx.operators.common import along, as_scalar, shaped
 from tensorkiln.frontend.onnx.operators.microsoft.multi_head_attention import features
+from tensorkiln.frontend.onnx.operators.quantization import rounded, unpacked
 from tensorkiln.frontend.onnx.operators.registry import converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops.attention import UNLIMITED
 from tensorkiln.ops.nn.attention import Visibility
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, maximum, minimum, require_at_most, require_equal
+
+Granularity = Literal["NONE", "PER_TENSOR", "PER_CHANNEL"]
+
+
+@dataclass(frozen=True)
+class _CacheEncoding:
+    """How a cache holds its numbers: as they are, as int8, or as nibbles that are offset by 8."""
+
+    granularity: Granularity
+    scale: Node | None
+    bits: int
+
+    def _scale_for(self, x: Node) -> Node | None:
+        if self.granularity == "NONE":
+            check(self.scale is None, "a cache has a scale but no quantization type")
+            return None
+        if self.scale is None or not self.bits:
+            raise ModelError("a quantized cache needs a scale and kv_cache_bit_width")
+        shape = () if self.granularity == "PER_TENSOR" else (x.shape[1], 1, x.shape[3])
+        return ops.reshape(self.scale, shape)
+
+    def encode(self, x: Node, past: Node | None) -> Node:
+        if (scale := self._scale_for(x)) is None:
+            return x
+        steps = x * (1 / ops.where(ops.equal(scale, 0), 1, scale))
+        if self.bits == 8:
+            codes = rounded(steps, None, dtypes.int8)
+        else:
+            nibbles = rounded(ops.clip(steps, -8, 7), ops.constant(8), dtypes.uint8)
+            low, high = (ops.narrow(nibbles, 3, n, x.shape[3] // 2, 2) for n in (0, 1))
+            codes = low + 16 * high
+        if past is not None and past.dtype != codes.dtype:
+            raise UnsupportedError(f"a cache of {self.bits} bits that isn't {codes.dtype}")
+        return codes
+
+    def decode(self, codes: Node) -> Node:
+        if self.granularity != "NONE" and self.bits == 4:
+            codes = ops.cast(unpacked(codes, 4), dtypes.int32) - 8
+        scale = self._scale_for(codes)
+        return codes if scale is None else ops.cast(codes, scale.dtype) * scale
+
+
+def _rows_at(x: Node, index: Node, axis: int = 2) -> Node:
+    """Each sequence's own choice along an axis. `index` is (batch, count), and is kept in range."""
+    order = (0, axis, *(other for other in (1, 2, 3) if other != axis))
+    index = ops.clip(index, 0, ops.dims(x.shape[axis] - 1))
+    rows = ops.gather(ops.transpose(x, order), [ops.positions(index.shape, 0), index])
+    return ops.transpose(rows, [order.index(each) for each in range(4)])
+
+
+def _appended(past: Node | None, new: Node, starts: Node, added: Node | None, room: Dim) -> Node:
+    """A cache with `new` at each sequence's start, or only the first rows of it that are `added`.
+
+    Zeros follow them, unless the cache is updated in place.
+    """
+    batch, heads, count, size = new.shape
+    shape = (batch, heads, room, size)
+    cache = zeros = ops.full(shape, 0, new.dtype)
+    if past is not None:
+        old = ops.pad(past, [(0, 0), (0, 0), (0, room - past.shape[2]), (0, 0)])
+        cache = ops.where(ops.less(ops.positions(shape, 2), starts), old, zeros)
+        cache = ops.MAY_ALIAS(cache, past, axis=2)
+    if count == 0:
+        return cache
+    row = ops.positions(new.shape, 2)
+    if added is not None:
+        # A full cache that gets nothing has its last row written back.
+        last = ops.constant(0, new.dtype)
+        if past is not None:
+            rows = minimum(past.shape[2], 1)
+            last = ops.narrow(past, 2, past.shape[2] - rows, rows)
+            last = ops.pad(last, [(0, 0), (0, 0), (0, 1 - rows), (0, 0)])
+        new = ops.where(
+            ops.less(row, added), new, ops.where(ops.less(starts, ops.dims(room)), 0, last)
+        )
+    # Padding may overshoot, and then lands on the last row. Going backward, a real row wins.
+    places = ops.flip(ops.squeeze(ops.minimum(starts + row, ops.dims(room - 1)), [3]), 2)
+    indices = [ops.positions(new.shape[:3], 0), ops.positions(new.shape[:3], 1), places]
+    return ops.scatter(cache, indices, ops.flip(new, 2))
+
+
+def _evicted(count: Node, capacity: Dim, window: int) -> Node:
+    """How many of `count` tokens a windowed cache has dropped. When full, it drops all it can."""
+    stride = ops.dims(capacity - window + 1)
+    return ops.maximum(count - window, 0) / stride * stride
 
 
 @converts("com.microsoft.RotaryEmbedding")
@@ -52,7 +140,7 @@ def rotary(
 
 
 def _positions(given: Node | None, starts: Node, length: Dim, total: Dim, is_chunk: bool) -> Node:
-    """Of the new tokens. In a first prompt, they count up from the first that is given."""
+    """The new tokens' positions. In a first prompt, they count up from the first that is given."""
     steps = ops.iota(length)
     if given is None:
         return ops.minimum(starts + steps, ops.dims(total - 1))  # padding must stay in the table
@@ -91,7 +179,7 @@ def group_query_attention(
     causal: Literal[0, 1] = 1,
     do_rotary: int = 0,
     k_norm_epsilon: float | None = None,
-    k_quant_type: kv_cache.Granularity = "NONE",
+    k_quant_type: Granularity = "NONE",
     kv_cache_bit_width: Literal[0, 4, 8] = 0,
     kv_num_heads: int,
     local_window_size: int = -1,
@@ -104,7 +192,7 @@ def group_query_attention(
     sliding_window_cache: Literal[0, 1] = 0,
     smooth_softmax: int = -1,
     softcap: float = 0.0,
-    v_quant_type: kv_cache.Granularity = "NONE",
+    v_quant_type: Granularity = "NONE",
 ) -> Sequence[Node]:
     """Sequences are padded on the right, so each has its own place for the new tokens.
 
@@ -168,29 +256,29 @@ def group_query_attention(
         reason = "a windowed cache must hold local_window_size rows"
         queries = ops.requiring(queries, require_at_most(local_window_size, capacity, reason))
         room = visited = capacity + length
-        before, after = (kv_cache.evicted(n, capacity, local_window_size) for n in (starts, counts))
+        before, after = (_evicted(n, capacity, local_window_size) for n in (starts, counts))
         starts, kept, counts = starts - before, kept - before, counts - before
         shift = ops.reshape(after - before, (batch, 1))
         if bias is not None:
             check(bias.rank == 4, f"the bias must have 4 dimensions, not {bias.rank}")
             bias = ops.broadcast_to(ops.narrow(bias, 3, 0, total), (batch, *bias.shape[1:3], total))
-            bias = kv_cache.rows_at(bias, ops.reshape(before, (batch, 1)) + ops.iota(room), 3)
+            bias = _rows_at(bias, ops.reshape(before, (batch, 1)) + ops.iota(room), 3)
     elif query_counts is None:
         reason = "the past and the new keys must make up total_sequence_length"
         queries = ops.requiring(queries, require_at_most(total, capacity + fresh, reason))
 
-    def updated(past: Node | None, new: Node, encoding: kv_cache.Encoding) -> tuple[Node, Node]:
+    def updated(past: Node | None, new: Node, encoding: _CacheEncoding) -> tuple[Node, Node]:
         """What the queries attend to, and the present."""
         new = encoding.encode(ops.narrow(new, 2, 0, fresh), past)
         past = past and shaped(past, ops.with_size(new.shape, 2, capacity), "the past")
-        cache = kv_cache.appended(past, new, kept, query_counts and added, room)
-        present = cache if shift is None else kv_cache.rows_at(cache, shift + ops.iota(capacity))
+        cache = _appended(past, new, kept, query_counts and added, room)
+        present = cache if shift is None else _rows_at(cache, shift + ops.iota(capacity))
         return encoding.decode(ops.narrow(cache, 2, 0, visited)), present
 
     bits = kv_cache_bit_width
-    keys, present_keys = updated(past_keys, keys, kv_cache.Encoding(k_quant_type, key_scale, bits))
+    keys, present_keys = updated(past_keys, keys, _CacheEncoding(k_quant_type, key_scale, bits))
     values, present_values = updated(
-        past_values, values, kv_cache.Encoding(v_quant_type, value_scale, bits)
+        past_values, values, _CacheEncoding(v_quant_type, value_scale, bits)
     )
     bias = bias and ops.narrow(bias, -1, 0, visited)
     if sinks is None and smooth_softmax == 1:

@@ -3,8 +3,7 @@
 from typing import Literal
 
 from tensorkiln import dtypes, ops
-from tensorkiln.frontend.onnx.operators.common import along, check_rank
-from tensorkiln.frontend.onnx.operators.expectations import shaped
+from tensorkiln.frontend.onnx.operators.common import along, check_rank, shaped
 from tensorkiln.frontend.onnx.operators.microsoft.fused import biased
 from tensorkiln.frontend.onnx.operators.quantization import dequantize, real_values, unpacked
 from tensorkiln.frontend.onnx.operators.registry import converts
@@ -70,7 +69,7 @@ def matmul_n_bits(
 
 
 def _encoded(codes: Node, scales: Node, zeros: Node | None, encoding: ops.Encoding) -> Node | None:
-    """None unless all of them are constants."""
+    """The weights as one encoded constant, or None unless all their parts are constants."""
     if (codes.dtype, scales.dtype) != (dtypes.uint8, dtypes.float32):
         return None
     given = [codes, scales, *([zeros] if zeros else [])]

@@ -12,8 +12,7 @@ from typing import Any, Literal
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.operators.activations import relu, swish
-from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
-from tensorkiln.frontend.onnx.operators.expectations import shaped
+from tensorkiln.frontend.onnx.operators.common import check_float, check_rank, shaped
 from tensorkiln.frontend.onnx.operators.registry import converts, forwards_attributes
 from tensorkiln.frontend.onnx.operators.widening import narrowed, widened
 from tensorkiln.graph import Node

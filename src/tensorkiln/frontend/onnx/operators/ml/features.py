@@ -8,6 +8,7 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.frontend.onnx.operators import lookup
+from tensorkiln.frontend.onnx.operators.casts import converted
 from tensorkiln.frontend.onnx.operators.common import check_rank, like
 from tensorkiln.frontend.onnx.operators.ml.scores import class_labels
 from tensorkiln.frontend.onnx.operators.registry import (
@@ -17,6 +18,7 @@ from tensorkiln.frontend.onnx.operators.registry import (
     converts,
     forwards_attributes,
 )
+from tensorkiln.frontend.onnx.values import Map, Rows
 from tensorkiln.graph import Node
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import product
@@ -159,3 +161,45 @@ def _the_one(
     given = [np.array(values, dtype).ravel() for values, dtype in ways if values is not None]
     check(len(given) == 1, f"it needs its {name} in one attribute, not {len(given)}")
     return given[0]
+
+
+_CAST_TO = {"TO_FLOAT": dtypes.float32, "TO_INT64": dtypes.int64, "TO_STRING": dtypes.string}
+
+
+@converts("ai.onnx.ml.ZipMap")
+def zip_map(x: Node, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()) -> Rows:
+    check(bool(classlabels_int64s) != bool(classlabels_strings), "it needs one list of labels")
+    check(x.rank in (1, 2), f"it needs 1 or 2 dimensions, not {x.rank}")
+    keys = classlabels_int64s or classlabels_strings
+    return Rows(keys, ops.reshape(x, (x.shape[0] if x.rank == 2 else 1, len(keys))))
+
+
+@converts("ai.onnx.ml.DictVectorizer")
+def vectorize(x: Map, *, int64_vocabulary: Ints = (), string_vocabulary: Strings = ()) -> Node:
+    words = string_vocabulary if x.keys.dtype == dtypes.string else int64_vocabulary
+    check(len(words) > 0, f"it has no vocabulary for keys of {x.keys.dtype}")
+    return ops.unsqueeze(_look_up(x, ops.constant(words, x.keys.dtype)), [0])
+
+
+@converts("ai.onnx.ml.CastMap")
+def cast_map(
+    x: Map,
+    *,
+    cast_to: Literal["TO_FLOAT", "TO_INT64", "TO_STRING"] = "TO_FLOAT",
+    map_form: Literal["DENSE", "SPARSE"] = "DENSE",
+    max_map: int = 1,
+) -> Node:
+    check(x.keys.dtype == dtypes.int64, f"its keys can't be {x.keys.dtype}")
+    values = converted(x.values, _CAST_TO[cast_to])
+    if map_form == "SPARSE":
+        return ops.unsqueeze(_look_up(Map(x.keys, values), ops.iota(max_map)), [0])
+    return ops.unsqueeze(ops.gather(values, [ops.argsort(x.keys, 0)]), [0])
+
+
+def _look_up(x: Map, wanted: Node) -> Node:
+    """The value for each wanted key. A missing one finds position -1, where a blank is added."""
+    matches = ops.equal(ops.unsqueeze(wanted, [1]), x.keys)
+    candidates = ops.where(matches, ops.iota(x.keys.size), -1)
+    found = ops.maximum(ops.reduce(candidates, "maximum", [1], keepdims=False), -1)
+    blank = ops.constant([dtypes.blank(x.values.dtype)], x.values.dtype)
+    return ops.gather(ops.concat([x.values, blank], 0), [found])

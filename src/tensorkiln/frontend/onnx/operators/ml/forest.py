@@ -18,7 +18,7 @@ from tensorkiln.ops.type_rules import check
 
 
 class Mode(IntEnum):
-    """All but the last have the numbers that TreeEnsemble gives them."""
+    """A node's kind. All but LEAF have the numbers that TreeEnsemble gives them."""
 
     BRANCH_LEQ = 0
     BRANCH_LT = 1
@@ -30,7 +30,7 @@ class Mode(IntEnum):
     LEAF = 7
 
 
-class Weights(NamedTuple):
+class LeafWeights(NamedTuple):
     """Reaching `nodes[i]` contributes `values[i]` to `targets[i]`."""
 
     nodes: Array
@@ -40,7 +40,7 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class Forest:
-    """All but `roots` have an entry for each node. Nodes may share a child."""
+    """Every array but `roots` has an entry for each node. Nodes may share a child."""
 
     roots: Array
     is_leaf: Array

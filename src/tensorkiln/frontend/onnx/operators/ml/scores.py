@@ -36,7 +36,7 @@ def class_labels(integers: Sequence[int], strings: Strings) -> Array:
 
 
 def best_label(scores: Node, labels: Array) -> Node:
-    """The first, where several are as good."""
+    """The label with the highest score. A tie goes to the first."""
     best = ops.squeeze(ops.arg_extreme(scores, "maximum", 1), [1])
     return ops.gather(ops.constant(labels), [best])
 
@@ -74,7 +74,7 @@ def both_classes(score: Node, kind: Transform, *, is_probability: bool) -> Node:
 
 
 def _probit(p: Node) -> Node:
-    """It is only right to 0.2%, but it is the formula of both ONNX's reference and ONNX Runtime."""
+    """This formula is only right to 0.2%, but ONNX's reference and ONNX Runtime both use it."""
     x = 2 * ops.cast(p, dtypes.float64) - 1
     log = ops.log1p(-x * x)
     middle = 2 / (math.pi * WINITZKI) + log / 2

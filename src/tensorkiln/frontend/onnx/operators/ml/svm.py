@@ -24,7 +24,7 @@ MIN_PROBABILITY = 1e-7
 
 
 def _similarities(x: Node, vectors: Array, kernel: Kernel, parameters: Floats) -> Node:
-    """Of each row to each support vector."""
+    """The kernel function of each row and each support vector."""
     check(len(parameters) in (0, 3), "kernel_params must be gamma, coef0 and degree")
     gamma, offset, degree = parameters or (0, 0, 0)
     rows, columns = scores.as_rows(x), ops.constant(np.ascontiguousarray(vectors.T))

@@ -14,7 +14,7 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators.ml.forest import Forest, Weights
+from tensorkiln.frontend.onnx.operators.ml.forest import Forest, LeafWeights
 from tensorkiln.graph import Node
 from tensorkiln.ops.reductions import UFUNCS, Combiner
 from tensorkiln.ops.type_rules import check
@@ -24,9 +24,9 @@ Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 
 MAX_PLACES_AT_ONCE = 1 << 17  # rows times trees: they stay in cache, and memory stays bounded
 MAX_UNROLLED_LEVELS = 12
-LEVELS_IN_A_TRIP = 4
+LEVELS_PER_TRIP = 4
 MAX_LEAF_VALUES = 1 << 30
-MANY_TARGETS = 16  # enough to fill vectors. With fewer, vectors run along the trees
+MIN_VECTOR_TARGETS = 16  # enough to fill vectors. With fewer, vectors run along the trees
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ class _Tables:
         return ops.cast(ops.reduce(first_child - place, "maximum", [0, 1]), dtypes.bool_)
 
 
-def evaluate(rows: Node, forest: Forest, weights: Weights, targets: int, how: Aggregate) -> Node:
+def evaluate(
+    rows: Node, forest: Forest, weights: LeafWeights, targets: int, how: Aggregate
+) -> Node:
     """Each row's value for each target, in float64. A target that no leaf names is 0."""
     is_known = (weights.targets >= 0) & (weights.targets < targets)
     check(bool(is_known.all()), "a target is out of range")
@@ -79,11 +81,11 @@ def _in_blocks(rows: Node, most: int, function: Callable[[Node], Node]) -> Node:
     return ops.narrow(ops.reshape(stack, (blocks * size, stack.shape[2])), 0, 0, count)
 
 
-def _totals(rows: Node, forest: Forest, weights: Weights, targets: int, how: Aggregate) -> Node:
+def _totals(rows: Node, forest: Forest, weights: LeafWeights, targets: int, how: Aggregate) -> Node:
     inner = np.concatenate([np.zeros(0, np.int64), *forest.levels])
     nodes = np.append(forest.roots, forest.children[inner])  # at each place
     place = _descend(_tables(rows, forest, inner, nodes), len(forest.roots), len(forest.levels))
-    weights = Weights(*(part[forest.is_leaf[weights.nodes]] for part in weights))
+    weights = LeafWeights(*(part[forest.is_leaf[weights.nodes]] for part in weights))
 
     if how in ("MIN", "MAX"):
         combine: Combiner = "minimum" if how == "MIN" else "maximum"
@@ -136,14 +138,14 @@ def _descend(tables: _Tables, trees: int, depth: int) -> Node:
         return tables.steps(place, depth)
 
     def trip(_: Symbol, state: list[Node]) -> list[Node]:
-        lower = tables.steps(state[1], LEVELS_IN_A_TRIP)
+        lower = tables.steps(state[1], LEVELS_PER_TRIP)
         return [tables.is_any_inner(lower), lower]
 
-    start = [ops.constant([[True]]), tables.steps(place, MAX_UNROLLED_LEVELS - LEVELS_IN_A_TRIP)]
+    start = [ops.constant([[True]]), tables.steps(place, MAX_UNROLLED_LEVELS - LEVELS_PER_TRIP)]
     return ops.loop(trip, start, conditional=True)[1]
 
 
-def _sole_targets(forest: Forest, weights: Weights) -> Array | None:
+def _sole_targets(forest: Forest, weights: LeafWeights) -> Array | None:
     """The target of each tree, if none has several."""
     extremes = []
     for sign in (1, -1):
@@ -154,7 +156,7 @@ def _sole_targets(forest: Forest, weights: Weights) -> Array | None:
 
 
 def _leaf_values(
-    forest: Forest, weights: Weights, targets: int, combine: Combiner, dtype: DType
+    forest: Forest, weights: LeafWeights, targets: int, combine: Combiner, dtype: DType
 ) -> Array:
     shape = len(forest.is_leaf), targets
     if shape[0] * targets > MAX_LEAF_VALUES:
@@ -166,7 +168,7 @@ def _leaf_values(
 
 def _combine(values: Array, place: Node, combine: Combiner) -> Node:
     """In float64, equal votes make equal sums in whatever order they are added, so ties stay."""
-    if values.shape[1] >= MANY_TARGETS:
+    if values.shape[1] >= MIN_VECTOR_TARGETS:
         reached, trees = ops.gather(ops.constant(values), [place]), 1
     else:
         target = ops.unsqueeze(ops.iota(values.shape[1]), [1])

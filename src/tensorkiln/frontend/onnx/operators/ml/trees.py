@@ -9,7 +9,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.frontend.onnx.operators.common import check_float
 from tensorkiln.frontend.onnx.operators.ml import scores
-from tensorkiln.frontend.onnx.operators.ml.forest import Forest, Mode, Weights, plain_forest
+from tensorkiln.frontend.onnx.operators.ml.forest import Forest, LeafWeights, Mode, plain_forest
 from tensorkiln.frontend.onnx.operators.ml.scores import Transform
 from tensorkiln.frontend.onnx.operators.ml.tree_traversal import Aggregate, evaluate
 from tensorkiln.frontend.onnx.operators.registry import (
@@ -59,7 +59,7 @@ def tree_ensemble(
     nodes_missing_value_tracks_true: Ints = (),
     post_transform: Literal[0, 1, 2, 3, 4] = 0,
 ) -> Node:
-    """Its leaves are listed apart. Here they are numbered after the other nodes."""
+    """The operator lists its leaves apart. Here they are numbered after the other nodes."""
     check_float(x)
     targets, values = _columns("leaf", leaf_targetids, _reals((), leaf_weights))
     modes, features, splits, missing, *branches = _columns(
@@ -90,7 +90,7 @@ def tree_ensemble(
         missing_is_true=with_leaves(missing != 0),
         members=_members(modes, _reals((), membership_values)),
     )
-    weights = Weights(len(modes) + np.arange(len(targets)), targets, values)
+    weights = LeafWeights(len(modes) + np.arange(len(targets)), targets, values)
     total = evaluate(_rows(x), forest, weights, n_targets, get_args(Aggregate)[aggregate_function])
     return scores.transform(ops.cast(total, x.dtype), get_args(Transform)[post_transform])
 
@@ -156,9 +156,11 @@ class _NamedNodes:
         check((self._sorted[ranks] == keys).all(), "it refers to a node that doesn't exist")
         return np.asarray(self._positions[ranks])
 
-    def weights(self, prefix: str, trees: Ints, ids: Ints, targets: Ints, values: Array) -> Weights:
+    def weights(
+        self, prefix: str, trees: Ints, ids: Ints, targets: Ints, values: Array
+    ) -> LeafWeights:
         *names, target_ids, values = _columns(prefix, trees, ids, targets, values)
-        return Weights(self.find(*names), target_ids, values)
+        return LeafWeights(self.find(*names), target_ids, values)
 
 
 @converts("ai.onnx.ml.TreeEnsembleRegressor")
@@ -215,7 +217,7 @@ def tree_ensemble_classifier(
 
 
 def _classify_by_one_score(
-    x: Node, forest: Forest, weights: Weights, base: Array, labels: Array, kind: Transform
+    x: Node, forest: Forest, weights: LeafWeights, base: Array, labels: Array, kind: Transform
 ) -> tuple[Node, Node]:
     """With two classes, exporters only score the positive one, though they file it under 0.
 

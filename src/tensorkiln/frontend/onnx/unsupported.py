@@ -14,7 +14,7 @@ class BlockedError(Exception):
 class FatalError(Exception):
     """The file itself is at fault. It reaches the user as a `ModelError`.
 
-    It isn't one yet, because a branch takes that to mean that only its own runs must fail.
+    Until then it is kept apart, since a `ModelError` in a branch fails only that branch's runs.
     """
 
 
