@@ -40,9 +40,9 @@ class RecipeCall(NamedTuple):
 class LazyValue:
     """`place` is the tensor that has or had it. A write also knows the value that it `replaces`.
 
-    One that `is_free`, like a view or a range, costs less to work out again than to store.
-    One that `may_fail` depends on indices that haven't been checked.
-    One that has a `gpu` is computed there, and its data is then a `DeviceArray`.
+    A value that `is_free`, like a view or a range, costs less to work out again than to store.
+    A value that `may_fail` depends on indices that haven't been checked.
+    A value that has a `gpu` is computed there, and its data is then a `DeviceArray`.
     """
 
     __slots__ = (

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from types import ModuleType
 from typing import Any, Self, cast
 
 from tensorkiln import dtypes, ops
 from tensorkiln.api.program import Program
 from tensorkiln.errors import InputError
+from tensorkiln.graph import Node
+from tensorkiln.ops.gradients import gradients
 from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.tensor import modes, program_call, promotion, sizes
 from tensorkiln.tensor.arithmetic import Arithmetic
-from tensorkiln.tensor.autograd import gradients_of
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.errors import DTypeError, UsageError
 from tensorkiln.tensor.layers import Layers
-from tensorkiln.tensor.lazy_values import History, LazyValue, apply, copy_of
+from tensorkiln.tensor.lazy_values import (
+    History,
+    LazyValue,
+    apply,
+    apply_many,
+    behind,
+    copy_of,
+    moved,
+)
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.realization import realize
 from tensorkiln.tensor.reductions import Reductions
@@ -56,10 +66,7 @@ class Tensor(Layers, Arithmetic, Reductions):
                 raise InputError(f"the gradient of {self!r} can't be {grad!r}")
         _set_grad(self._place, grad)
 
-    @staticmethod
-    def no_grad() -> AbstractContextManager[None]:
-        """Results that are made inside keep no history. It also serves as a decorator."""
-        return modes.no_grad()
+    no_grad = staticmethod(modes.no_grad)
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> Self:
         """Add to the `grad` of each live float tensor that this one came from.
@@ -69,7 +76,7 @@ class Tensor(Layers, Arithmetic, Reductions):
         """
         seed, result = self._seed(gradient), self._read()
         is_flagged = result.passed_history is History.UNTIL_BACKWARD
-        found = gradients_of(result, seed, keep_history=retain_graph)
+        found = _gradients_of(result, seed, keep_history=retain_graph)
 
         trace = modes.tracing.get()
         if not trace:
@@ -84,7 +91,7 @@ class Tensor(Layers, Arithmetic, Reductions):
 
     def gradient(self, *targets: Core, gradient: Any = None) -> list[Self]:
         """What `backward` would add to each target's `grad`. No `grad` or history changes."""
-        found = gradients_of(self._read(), self._seed(gradient), keep_history=True)
+        found = _gradients_of(self._read(), self._seed(gradient), keep_history=True)
         for target in targets:
             if target._place not in found:
                 raise UsageError(f"no gradient passes from {self!r} back to {target!r}")
@@ -113,7 +120,98 @@ def _restored(array: Any, requires_grad: bool | None) -> Tensor:
     return Tensor(array, requires_grad=requires_grad)
 
 
-# A pickle of `nn.Sequential(Tensor.relu)` names the class that defined the method. These did, once.
+# A pickle of `nn.Sequential(Tensor.relu)` names the method's class, which was one of these.
 for _name in ("Activations", "Norms"):
     _module = ModuleType(f"tensorkiln.tensor.layers.{_name.lower()}")
     setattr(sys.modules.setdefault(_module.__name__, _module), _name, Layers)
+
+
+def _gradients_of(
+    result: LazyValue, seed: LazyValue, *, keep_history: bool
+) -> dict[Place, LazyValue]:
+    """For each live float tensor behind the result, the gradient of the latest version used."""
+    values = behind([result], lambda value: value.history)
+    _check_history(result, values)
+    versions = _latest_versions(values)
+    wanted = {value for group in versions.values() for value in group}
+    leading = set(wanted)
+    for value in values:
+        if value.history and not leading.isdisjoint(value.operands):
+            leading.add(value)
+
+    parts: dict[LazyValue, list[LazyValue]] = defaultdict(list, {result: [seed]})
+    totals: dict[LazyValue, LazyValue] = {}
+    with modes.no_grad():
+        for value in reversed(values):
+            if value in parts:
+                totals[value] = _sum(parts.pop(value))
+                for operand, part in _passed_back(value, totals[value], leading):
+                    parts[operand].append(moved(part, operand.gpu))
+        reached = {place: [totals[x] for x in xs if x in totals] for place, xs in versions.items()}
+        found = {place: copy_of(_sum(each)) for place, each in reached.items() if each}
+    if not keep_history:
+        _end_lasting_history(result, values)
+    return found
+
+
+def _check_history(result: LazyValue, values: Sequence[LazyValue]) -> None:
+    if any(value.history and value.call is None for value in values):
+        raise UsageError(
+            "gradients can't pass back through a jitted call to what it wrote, to results that come"
+            " from a tensor that it wrote, or if its sizes depend on data.\n  Call backward()"
+            " inside the function, call the function without jit, or detach() what it gave."
+        )
+    if not result.history and result.passed_history is not History.UNTIL_BACKWARD:
+        raise UsageError(
+            "this tensor has no history to pass gradients back through. History ends when a value"
+            " is realized or read, and isn't kept inside no_grad.\n  To keep it until backward(),"
+            " set requires_grad=True on the tensors that need gradients."
+        )
+
+
+def _latest_versions(values: Sequence[LazyValue]) -> dict[Place, list[LazyValue]]:
+    """A view has a value for each time that it was read."""
+    found: dict[Place, list[LazyValue]] = {}
+    for value in values:
+        place = value.owner
+        if place and place.is_live and place.requires_grad is not False:
+            latest = found.setdefault(place, [value])
+            if value.version > latest[0].version:
+                found[place] = [value]
+            elif value.version == latest[0].version and value is not latest[0]:
+                latest.append(value)
+    return {place: xs for place, xs in found.items() if dtypes.is_float(place.type.dtype)}
+
+
+def _sum(parts: Sequence[LazyValue]) -> LazyValue:
+    add = promotion.in_dtype(ops.add, parts[0].type.dtype)
+    return reduce(lambda a, b: apply(add, a, b), parts)
+
+
+def _passed_back(
+    value: LazyValue, gradient: LazyValue, leading: set[LazyValue]
+) -> list[tuple[LazyValue, LazyValue]]:
+    call = value.call
+    if call is None or not value.history:
+        return []
+    positions = [n for n, operand in enumerate(call.operands) if operand in leading]
+    reached: list[LazyValue] = []
+
+    def back(seed: Node, *operands: Node) -> list[Node]:
+        result = call.recipe.expand(operands, call.sizes)[value.position]
+        found = gradients([result], [seed], [operands[n] for n in positions])
+        reached.extend(call.operands[n] for n, x in zip(positions, found, strict=True) if x)
+        return [x for x in found if x]
+
+    operands = [moved(x, gradient.gpu) if x.gpu and gradient.gpu else x for x in call.operands]
+    parts = apply_many(back, gradient, *operands) if positions else []
+    return list(zip(reached, parts, strict=True))
+
+
+def _end_lasting_history(result: LazyValue, values: Sequence[LazyValue]) -> None:
+    """What is still pending has ordinary history from now on, for other results that share it."""
+    for value in values:
+        if value.history is History.UNTIL_BACKWARD:
+            value.history = History.UNTIL_REALIZED
+            if value is result or value.data is not None:
+                value.end_history()

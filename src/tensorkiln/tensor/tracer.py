@@ -43,9 +43,7 @@ class Trace:
         self.aliases: set[Storage] = set()  # arguments that the function also captured
         self.variables: dict[tuple[str, tuple[float, float]], KnownSize] = {}
         self.requirements: list[Condition] = []
-        self.measures: list[
-            LazyValue
-        ] = []  # these set sizes, so they count even if nothing reads them
+        self.measures: list[LazyValue] = []  # they set sizes, so they count even if unread
         self.keys: list[LazyValue] = []
         self.seeded: Callable[[], Array] | None = None
         self.grads: dict[Place, Core | None] = {}

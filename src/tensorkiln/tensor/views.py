@@ -99,7 +99,7 @@ def _now(size: Dim) -> Dim:
 
 
 def strides_after(step: ViewOp, old: Type, strides: Shape, new: Type) -> Shape | None:
-    """In bytes. None if no strides describe the result, so that it has to be a copy."""
+    """The result's strides in bytes, or None if none describe it, so that it has to be a copy."""
     if step.op is ops.TRANSPOSE:
         return tuple(strides[axis] for axis in step.attrs["order"])
     if step.op is ops.SLICE:
