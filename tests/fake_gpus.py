@@ -22,7 +22,7 @@ import pytest
 from tensorkiln import Executable
 from tensorkiln.backends.gpu import backend
 from tensorkiln.compiler import compile_graph, find_target
-from tensorkiln.runtime.gpu import discovery, hip_library, memory
+from tensorkiln.runtime.gpu import discovery, hip, memory
 from tensorkiln.runtime.gpu.device import LaunchFunction
 from tensorkiln.runtime.gpu.simulated import SimulatedDevice
 from tensorkiln.targets import GPU_TARGETS
@@ -258,7 +258,7 @@ _HIP = {
 def hip_library_of(gpus):
     library = SimpleNamespace(_name="the fake")
     for name, function in _HIP.items():
-        _, *parameters = hip_library.SIGNATURES[name]
+        _, *parameters = hip.SIGNATURES[name]
         plain = [x if x._type_ in ("i", "I", "L", "B") else c_void_p for x in parameters]
         prototype = ctypes.CFUNCTYPE(c_int, *plain)
         setattr(library, name, _entry(lambda: gpus, name, function, prototype))
@@ -372,7 +372,7 @@ def faking(kind, tmp_path_factory):
         if kind == "cuda":
             patch.setattr(fake_cuda(tmp_path_factory), "gpus", gpus)
         elif kind == "amdgpu":
-            patch.setattr(hip_library, "_open_library", lambda: hip_library_of(gpus))
+            patch.setattr(hip, "_open_library", lambda: hip_library_of(gpus))
         yield gpus
         release_everything(gpus)
     surprises, SURPRISES[:] = SURPRISES[:], []

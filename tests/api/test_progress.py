@@ -26,7 +26,7 @@ class Terminal(io.StringIO):
 def open_terminal(monkeypatch):
     def open_(patience):
         monkeypatch.setenv("TERM", "xterm")
-        monkeypatch.setattr(progress, "PATIENCE_SECONDS", patience)
+        monkeypatch.setattr(progress, "DELAY_SECONDS", patience)
         monkeypatch.setattr(sys, "stderr", Terminal())
         return sys.stderr
 

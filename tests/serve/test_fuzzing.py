@@ -9,10 +9,10 @@ import pytest
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
+from tensorkiln.serve import grpc_service as rpc
 from tensorkiln.serve.datatypes import DTYPES, datatype_of, decode_raw, encode_raw
 from tensorkiln.serve.http import json_codec as http
 from tensorkiln.serve.protocol import ServeError
-from tensorkiln.serve.rpc import protobuf_codec as rpc
 from tensorkiln.serve.settings import Settings
 from tensorkiln.serve.shared_memory import Regions
 

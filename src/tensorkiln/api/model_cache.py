@@ -61,7 +61,7 @@ class CachedModel:
 
     @staticmethod
     def of(source: object, target: str, *options: Any) -> CachedModel | None:
-        """None if there is no key. If that is the caller's fault, the importer will say so."""
+        """The model's entry, or None if it has no key. The importer reports a caller's fault."""
         with contextlib.suppress(OSError, TypeError, ValueError, OverflowError):
             if isinstance(source, bytes | bytearray):
                 return CachedModel(source, target, options)

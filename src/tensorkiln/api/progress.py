@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-PATIENCE_SECONDS = 1.0
+DELAY_SECONDS = 1.0
 FRAME_SECONDS = 0.1
 
 # Two bars would draw over each other, so a thread that finds the terminal taken shows none.
@@ -53,7 +53,7 @@ class _Bar(threading.Thread):
             self.join()
 
     def run(self) -> None:
-        if self._finished.wait(PATIENCE_SECONDS):
+        if self._finished.wait(DELAY_SECONDS):
             return
         from rich.console import Console
         from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn

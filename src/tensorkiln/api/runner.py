@@ -43,10 +43,10 @@ class Runner:
         pad: Mapping[str, Any] | None = None,
         allow_row_mixing: bool = False,
     ) -> None:
+        from tensorkiln.runtime.runner.admission import Admission
         from tensorkiln.runtime.runner.batching import Batching
         from tensorkiln.runtime.runner.replicas import replicas_of
         from tensorkiln.runtime.runner.scheduler import Scheduler
-        from tensorkiln.runtime.runner.tasks import Admission
 
         if not isinstance(executable, Executable):
             kind = type(executable).__name__

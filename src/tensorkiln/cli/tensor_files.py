@@ -71,7 +71,7 @@ def _take(arrays: dict[str, Array], slot: Slot) -> Any:
 def _read_argument(
     argument: str, names: Collection[str], required: Sequence[str]
 ) -> dict[str, Array]:
-    """It is `NAME=FILE`, or a bare `FILE` where that leaves no doubt. Either may hold an `=`."""
+    """Reads `NAME=FILE`, or a bare `FILE` where that leaves no doubt. Either may hold an `=`."""
     name = max((n for n in names if argument.startswith(f"{n}=")), key=len, default=None)
     if name is None and "=" in argument and not os.path.exists(argument):
         name = argument.partition("=")[0]

@@ -76,12 +76,6 @@ class Backend(base.Backend):
         return BackendRep(compile_on(_gpu_for(device), model, **options))
 
     @classmethod
-    def run_model(
-        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
-    ) -> tuple[Any, ...]:
-        return cls.prepare(model, device, **kwargs).run(inputs)
-
-    @classmethod
     def run_node(
         cls,
         node: onnx.NodeProto,
@@ -104,9 +98,8 @@ class Backend(base.Backend):
         }
         versions[node.domain] = kwargs.get("opset_version", versions.get(node.domain, 1))
         opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
-        return cls.run_model(
-            helper.make_model(graph, opset_imports=opsets), feeds, device, **kwargs
-        )
+        model = helper.make_model(graph, opset_imports=opsets)
+        return cls.prepare(model, device, **kwargs).run(feeds)
 
 
 def _gpu_for(device: str) -> str | None:

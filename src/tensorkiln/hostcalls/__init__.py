@@ -1,6 +1,25 @@
-"""The few things that native code asks Python to do. None of them is arithmetic."""
+"""The few things that native code asks Python to do. None of them is arithmetic.
 
-from tensorkiln.hostcalls import entropy, images, text  # noqa: F401 (they register functions)
-from tensorkiln.hostcalls.registry import HOST_FUNCTIONS
+Each takes arrays by position and options by keyword, and may raise `InputError`.
+"""
 
-__all__ = ["HOST_FUNCTIONS"]
+import os
+from collections.abc import Callable
+from typing import Any
+
+from tensorkiln.hostcalls import images, text
+
+
+def random_seed(*, stream: int = 0) -> int:
+    """`stream` only tells calls apart, since equal nodes are merged into one."""
+    return int.from_bytes(os.urandom(8), signed=True)
+
+
+_FUNCTIONS: list[Callable[..., Any]] = [
+    *(random_seed, images.image_size, images.decode_image),
+    *(text.format_numbers, text.parse_floats, text.parse_integers),
+    *(text.join_strings, text.match_strings, text.change_case, text.string_ranks),
+    *(text.count_pieces, text.cut_strings, text.count_splits),
+]
+# A graph names its host functions, so their names are part of the file format.
+HOST_FUNCTIONS = {function.__name__: function for function in _FUNCTIONS}

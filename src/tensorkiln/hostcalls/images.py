@@ -9,7 +9,6 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, UnsupportedError
-from tensorkiln.hostcalls.registry import host_function
 
 # What ONNX lists. Pillow knows many more, and would hand some of them to other programs.
 FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
@@ -36,14 +35,12 @@ def _opened(file: Array) -> Iterator[Any]:
         raise InputError(f"the image can't be decoded: {error}") from None
 
 
-@host_function
 def image_size(file: Array) -> tuple[int, int]:
     """Only the header is read."""
     with _opened(file) as image:
         return image.height, image.width
 
 
-@host_function
 def decode_image(file: Array, *, mode: str) -> Array:
     with _opened(file) as image:
         return np.asarray(image.convert(mode))

@@ -10,7 +10,6 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.hostcalls import patterns
-from tensorkiln.hostcalls.registry import host_function
 
 START_OF_TEXT, END_OF_TEXT = "\x02", "\x03"
 
@@ -19,7 +18,6 @@ def _each(x: Array) -> list[Any]:
     return list(x.ravel().tolist())
 
 
-@host_function
 def format_numbers(x: Array) -> list[str]:
     """Floats get eight significant digits, as in ONNX Runtime."""
     if x.dtype.kind != "f":
@@ -27,12 +25,10 @@ def format_numbers(x: Array) -> list[str]:
     return ["NaN" if math.isnan(n) else f"{n:.8g}".replace("inf", "INF") for n in _each(x)]
 
 
-@host_function
 def parse_floats(x: Array) -> list[float]:
     return [_parsed(float, text) for text in _each(x)]
 
 
-@host_function
 def parse_integers(x: Array) -> list[int]:
     """The low 64 bits of each. A fraction is dropped."""
     return [_parsed(_integer, text) % 2**64 for text in _each(x)]
@@ -51,17 +47,14 @@ def _parsed(parse: Callable[[str], Any], text: str) -> Any:
         raise InputError(f"{text!r} is not a number that the type can hold") from None
 
 
-@host_function
 def join_strings(left: Array, right: Array) -> Any:
     return left + right
 
 
-@host_function
 def match_strings(x: Array, *, pattern: str) -> list[bool]:
     return [patterns.is_full_match(pattern, text) for text in _each(x)]
 
 
-@host_function
 def change_case(x: Array, *, upper: bool, ascii_only: bool) -> list[str]:
     """As in the C library, a character only ever becomes one character, so "ß" stays."""
     change = str.upper if upper else str.lower
@@ -73,13 +66,11 @@ def change_case(x: Array, *, upper: bool, ascii_only: bool) -> list[str]:
     return [change(text) if text.isascii() else "".join(map(changed, text)) for text in _each(x)]
 
 
-@host_function
 def count_pieces(x: Array, *, rule: str, **options: Any) -> int:
     """The most pieces that `cut_strings` makes of any one string."""
     return max(map(len, _RULES[rule](_each(x), **options)), default=0)
 
 
-@host_function
 def cut_strings(x: Array, *, rule: str, filler: str, **options: Any) -> list[str]:
     """Each string's pieces, filled up to one length."""
     rows = _RULES[rule](_each(x), **options)
@@ -90,7 +81,6 @@ def cut_strings(x: Array, *, rule: str, filler: str, **options: Any) -> list[str
     return flat
 
 
-@host_function
 def count_splits(x: Array, *, delimiter: str, maxsplit: int) -> list[int]:
     return [len(row) for row in _split(_each(x), delimiter=delimiter, maxsplit=maxsplit)]
 
@@ -122,7 +112,6 @@ def _tokenize(
 _RULES: dict[str, Callable[..., list[list[str]]]] = {"split": _split, "tokenize": _tokenize}
 
 
-@host_function
 def string_ranks(x: Array) -> Array:
     """Integers that are ordered as the strings are."""
     return np.unique(x.ravel(), return_inverse=True)[1]

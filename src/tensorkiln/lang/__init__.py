@@ -11,7 +11,6 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
-from tensorkiln.lang.compiled import CompiledKernel
 from tensorkiln.lang.custom_ops import operator, zeros
 from tensorkiln.lang.intrinsics import (
     atomic_add,
@@ -38,7 +37,7 @@ from tensorkiln.lang.intrinsics import (
     shuffle_xor,
     wave_size,
 )
-from tensorkiln.lang.kernels import Kernel, device, kernel
+from tensorkiln.lang.kernels import CompiledKernel, Kernel, device, kernel
 from tensorkiln.lang.ufuncs import Vectorized, vectorize
 
 __all__ = [

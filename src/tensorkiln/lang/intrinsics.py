@@ -4,8 +4,7 @@ The translator calls these as it meets them. Each adds steps to the kernel that 
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorkiln import dtypes, ops
 from tensorkiln.graph.procedures import Space, Storage
@@ -14,15 +13,6 @@ from tensorkiln.lang.containers import ArrayView, element_dtype
 from tensorkiln.lang.scalars import Scalar, add, as_index, as_node, known_count, multiply
 from tensorkiln.lang.source import Refusal, assigned_name
 from tensorkiln.lang.ssa_builder import SsaBuilder, current_builder
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-INTRINSICS: set[Callable[..., Any]] = set()
-
-
-def _intrinsic(function: Function) -> Function:
-    INTRINSICS.add(function)
-    return function
 
 
 def _builder(axis: int = 0) -> SsaBuilder:
@@ -33,25 +23,21 @@ def _builder(axis: int = 0) -> SsaBuilder:
     return builder
 
 
-@_intrinsic
 def local_id(axis: int = 0) -> Any:
     """This thread's position in its group."""
     return Scalar(_builder(axis).local_ids[axis], True)
 
 
-@_intrinsic
 def group_id(axis: int = 0) -> Any:
     """This group's position in the grid."""
     return Scalar(_builder(axis).group_ids[axis], True)
 
 
-@_intrinsic
 def global_id(axis: int = 0) -> Any:
     """This thread's position among all of them."""
     return add(multiply(group_id(axis), group_size(axis)), local_id(axis))
 
 
-@_intrinsic
 def group_size(axis: int = 0) -> int:
     """How many threads a group has. It is a constant."""
     group = _builder(axis).group
@@ -59,25 +45,21 @@ def group_size(axis: int = 0) -> int:
     return group[axis]
 
 
-@_intrinsic
 def group_count(axis: int = 0) -> Any:
     """How many groups the grid has."""
     return Scalar(_builder(axis).group_counts[axis], True)
 
 
-@_intrinsic
 def global_size(axis: int = 0) -> Any:
     """How many threads the grid has."""
     return multiply(group_count(axis), group_size(axis))
 
 
-@_intrinsic
 def wave_size() -> int:
     """How many threads can shuffle values among them. It is a constant: 32 or 64."""
     return _builder().wave
 
 
-@_intrinsic
 def lane_id() -> Any:
     """This thread's position in its wave."""
     axes = [axis for axis in (1, 2) if group_size(axis) > 1]
@@ -101,25 +83,21 @@ def _allocate(space: Space, builder: SsaBuilder, shape: Any, dtype: Any) -> Any:
     return ArrayView.of(builder.arrays[key], element)
 
 
-@_intrinsic
 def shared(shape: int | tuple[int, ...], dtype: Any) -> Any:
     """An array that the threads of a group share. Its first contents are unspecified."""
     return _allocate("shared", _builder(), shape, dtype)
 
 
-@_intrinsic
 def local(shape: int | tuple[int, ...], dtype: Any) -> Any:
     """An array for this thread alone. Its first contents are unspecified."""
     return _allocate("local", current_builder(), shape, dtype)
 
 
-@_intrinsic
 def barrier() -> None:
     """Wait until all the threads of the group are here, and see what they have written."""
     _builder().emit("barrier")
 
 
-@_intrinsic
 def shuffle(value: Any, lane: Any) -> Any:
     """`value`, as that lane of the wave has it. The whole wave must make the call."""
     dtype, is_weak = scalars.kind_of(value)
@@ -131,19 +109,16 @@ def _shuffle_within(value: Any, lane: Any) -> Any:
     return shuffle(value, scalars.choose(is_inside, lane, lane_id()))
 
 
-@_intrinsic
 def shuffle_up(value: Any, distance: Any) -> Any:
     """`value`, from the lane that is so far below. A lane that has none there keeps its own."""
     return _shuffle_within(value, scalars.subtract(lane_id(), distance))
 
 
-@_intrinsic
 def shuffle_down(value: Any, distance: Any) -> Any:
     """`value`, from the lane that is so far above. A lane that has none there keeps its own."""
     return _shuffle_within(value, add(lane_id(), distance))
 
 
-@_intrinsic
 def shuffle_xor(value: Any, mask: Any) -> Any:
     """`value`, from the lane `lane_id() ^ mask`."""
     return shuffle(value, scalars.exclusive(lane_id(), mask))
@@ -159,49 +134,41 @@ def _atomic(action: str, array: Any, index: Any, *values: Any, kinds: str = "iuf
     return Scalar(array.at(index).access(action, *(as_node(x, array.dtype) for x in values)))
 
 
-@_intrinsic
 def atomic_add(array: Any, index: Any, value: Any) -> Any:
     """Add to an element in one step. Like every atomic operation, it gives the old value."""
     return _atomic("add", array, index, value)
 
 
-@_intrinsic
 def atomic_min(array: Any, index: Any, value: Any) -> Any:
     """Lower an element to `value`, if it is above that."""
     return _atomic("min", array, index, value)
 
 
-@_intrinsic
 def atomic_max(array: Any, index: Any, value: Any) -> Any:
     """Raise an element to `value`, if it is below that."""
     return _atomic("max", array, index, value)
 
 
-@_intrinsic
 def atomic_and(array: Any, index: Any, value: Any) -> Any:
     """Clear the bits of an element that `value` lacks."""
     return _atomic("and", array, index, value, kinds="iu")
 
 
-@_intrinsic
 def atomic_or(array: Any, index: Any, value: Any) -> Any:
     """Set the bits of an element that `value` has."""
     return _atomic("or", array, index, value, kinds="iu")
 
 
-@_intrinsic
 def atomic_xor(array: Any, index: Any, value: Any) -> Any:
     """Flip the bits of an element that `value` has."""
     return _atomic("xor", array, index, value, kinds="iu")
 
 
-@_intrinsic
 def atomic_swap(array: Any, index: Any, value: Any) -> Any:
     """Replace an element."""
     return _atomic("swap", array, index, value)
 
 
-@_intrinsic
 def atomic_compare_swap(array: Any, index: Any, old: Any, new: Any) -> Any:
     """Replace an element with `new`, if it is `old`."""
     return _atomic("compare_swap", array, index, old, new, kinds="iu")

@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.lang import scalars
+from tensorkiln.lang import intrinsics, scalars
 from tensorkiln.lang.containers import (
     ArrayView,
     FromEnd,
@@ -29,7 +29,6 @@ from tensorkiln.lang.containers import (
     subscript,
     unpacked,
 )
-from tensorkiln.lang.intrinsics import INTRINSICS
 from tensorkiln.lang.library import LIBRARY, OPERATORS
 from tensorkiln.lang.scalars import Scalar, describe, equal, negation, truth
 from tensorkiln.lang.source import FunctionSource, Refusal
@@ -418,7 +417,8 @@ class Translator:
         return self.names.pop(VALUE)
 
     def _call(self, callee: Any, arguments: list[Any], keywords: Names) -> Any:
-        if callable(callee) and callee.__hash__ and (callee in LIBRARY or callee in INTRINSICS):
+        is_intrinsic = isinstance(callee, FunctionType) and callee.__globals__ is vars(intrinsics)
+        if is_intrinsic or (callable(callee) and callee.__hash__ and callee in LIBRARY):
             try:
                 return LIBRARY.get(callee, callee)(*arguments, **keywords)
             except TypeError:

@@ -54,7 +54,7 @@ def capacity_of(view: Array, axis: int) -> int:
 def refuse_overlaps(
     outputs: Mapping[str, Array], inputs: Mapping[str, Array], aliases: Collection[Alias]
 ) -> None:
-    """A model may have hundreds, so only those whose stretches of memory meet are compared."""
+    """A model may have hundreds of arrays, so only those whose address ranges meet are compared."""
     allowed = {(alias.output, alias.input): alias.axis for alias in aliases}
     arrays = [*inputs.items(), *outputs.items()]
     spans = [(*_span(array), number) for number, (_, array) in enumerate(arrays) if array.size]

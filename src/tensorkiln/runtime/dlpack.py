@@ -18,7 +18,7 @@ HOST = (1, 0)  # its kind of device, and the number of that device
 
 UNVERSIONED, VERSIONED = b"dltensor", b"dltensor_versioned"
 TENSOR_OFFSETS = {UNVERSIONED: 0, VERSIONED: 32}  # in each kind of capsule
-FLAGS_OFFSET, READ_ONLY = 24, 1  # in a versioned one
+FLAGS_OFFSET, READ_ONLY = 24, 1  # in a versioned capsule
 
 _HAS_VERSIONS = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
@@ -70,7 +70,7 @@ def array_at(
 
 
 def to_capsule(array: Array, device: tuple[int, int] = HOST, **options: Any) -> Any:
-    """It keeps the array alive. The options are those of `__dlpack__`."""
+    """The capsule keeps the array alive. The options are those of `__dlpack__`."""
     if not _HAS_VERSIONS:
         options.pop("max_version", None)
     is_bfloat16 = dtypes.name_of(array.dtype) == "bfloat16"
@@ -120,10 +120,8 @@ class _Import:
     def view(self) -> tuple[Array, object]:
         """NumPy's own view of an unversioned capsule is read-only, so another is made."""
         x = np.from_dlpack(self)
-        self._described.code, self._described.device[:] = (
-            self._code,
-            self._device,
-        )  # for its deleter
+        # The capsule's deleter must see the labels that its producer gave it.
+        self._described.code, self._described.device[:] = self._code, self._device
         dtype = dtypes.named("bfloat16") if self._code == BFLOAT else x.dtype
         place = x.ctypes.data, self._is_read_only
         return array_at(place, x.shape, x.strides, dtype, x.base), x.base

@@ -47,7 +47,7 @@ def host_target() -> Target:
 
 
 def is_native(target: str) -> bool:
-    """Whether its code is made for just the processor that compiles it."""
+    """Whether the target's code is made for just the processor that compiles it."""
     return target == "cpu" or target in targets.SIMULATED_WAVES
 
 
@@ -60,7 +60,7 @@ def why_not_runnable(target: Target) -> str | None:
 
 
 def why_not_like(target: Target, feature_words: Sequence[int]) -> str | None:
-    """The same for code that was compiled for `cpu`, on a machine that had those feature words."""
+    """`why_not_runnable` for code compiled for `cpu`, on a machine that had those feature words."""
     if obstacle := why_not_runnable(target):
         return obstacle
     pairs = zip(feature_words, cpuid.feature_words(), strict=True)

@@ -9,8 +9,8 @@ import os
 import platform
 import signal
 from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -182,16 +182,13 @@ def forget_file_pages(mapping: mmap.mmap, start: int, length: int) -> None:
 
 def thread_functions() -> tuple[int, ...]:
     """The addresses of `wait(semaphore)`, `post(semaphore)` and `yield()`."""
-    return tuple(map(_address_of_function, (_libc.sem_wait, _libc.sem_post, _libc.sched_yield)))
+    return tuple(map(c_function, ("sem_wait", "sem_post", "sched_yield")))
 
 
+@cache
 def clock_function() -> int:
     """The address of `clock(id, out)`."""
-    return _address_of_function(_libc.clock_gettime)
-
-
-def _address_of_function(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return c_function("clock_gettime")
 
 
 def init_semaphore(address: int) -> None:
@@ -222,7 +219,7 @@ def join_thread(thread: int) -> None:
 
 
 def pin_thread(thread: int, core: int) -> None:
-    """It is only for speed, so a core that has since been taken from the process is no error."""
+    """Pinning is only for speed, so a core that the process has since lost is no error."""
     mask = (1 << core).to_bytes((core // 64 + 1) * 8, "little")
     _libc.pthread_setaffinity_np(ctypes.c_ulong(thread), ctypes.c_size_t(len(mask)), mask)
 

@@ -107,7 +107,7 @@ class Host:
         )
 
     def serve(self) -> Generator[None, Any, None]:
-        """Is sent each message. No exception can pass through native code, so errors are kept.
+        """Takes the driver's messages. No exception can cross native code, so errors are kept.
 
         Python raises for a pending signal as soon as it is entered. A function would be entered
         outside any `try`, but a generator resumes inside one.

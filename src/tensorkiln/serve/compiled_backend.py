@@ -80,7 +80,7 @@ def _open(file: Path, gpus: list[str], threads: int | None, recompile: bool) -> 
 
 
 class _Runner(api.Runner):
-    """Its replicas pass each batch through `watch`."""
+    """A runner whose replicas pass each batch through `watch`."""
 
     def __init__(self, executable: api.Executable, watch: Callable[..., None], **options: Any):
         self._watch = watch
@@ -143,7 +143,7 @@ class CompiledBackend:
         future.add_done_callback(self._on_done)
 
     def _run_batch(self, execute: Execute, batch: Sequence[queue.Request]) -> None:
-        """On a replica's thread. It wakes the event loop once, however many requests there are."""
+        """Runs on a replica's thread, and wakes the event loop once for the whole batch."""
         self._running.update(batch)
         started = time.monotonic_ns()
         self._mark_started(batch, started)

@@ -16,9 +16,9 @@ import grpc
 import uvloop
 
 from tensorkiln.errors import KilnError
+from tensorkiln.serve.grpc_service import Service
 from tensorkiln.serve.http.asgi import App, find_metrics_route
 from tensorkiln.serve.http.connection import Connection
-from tensorkiln.serve.rpc.service import Service
 from tensorkiln.serve.server import Server
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ async def listening(server: Server, endpoints: Endpoints) -> AsyncIterator[Endpo
         rpc, grpc_port = _rpc_server(server, endpoints)
         ports = main.getsockname()[1], grpc_port, other.getsockname()[1]
         listeners: list[asyncio.Server] = []
-        # Idle ones stay open: Triton's HTTP clients would fail rather than reconnect.
+        # Idle connections stay open: Triton's HTTP clients would fail rather than reconnect.
         connections: set[Connection] = set()
         try:
             await server.start()

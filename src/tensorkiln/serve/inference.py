@@ -16,7 +16,7 @@ _MAX_TIMEOUT = 2**64
 
 
 @dataclass(slots=True)
-class Delivery:
+class OutputOptions:
     """How the client wants an output."""
 
     is_binary: bool = False
@@ -34,13 +34,13 @@ class Delivery:
 
 def deliveries(
     outputs: Iterable[tuple[str, Parameters]], regions: Regions, is_binary: bool
-) -> dict[str, Delivery]:
+) -> dict[str, OutputOptions]:
     """`is_binary` holds for the outputs that don't say."""
-    found: dict[str, Delivery] = {}
+    found: dict[str, OutputOptions] = {}
     for name, parameters in outputs:
         if name in found:
             raise ServeError(f"The output '{name}' is asked for twice.")
-        found[name] = Delivery(
+        found[name] = OutputOptions(
             flag(parameters, "binary_data", is_binary),
             whole_number(name, parameters, "classification", 0),
             regions.span(name, parameters) if REGION in parameters else None,
@@ -74,7 +74,7 @@ def flag(parameters: Parameters, key: str, default: bool = False) -> bool:
 
 
 def parse_version(text: str | None) -> int | None:
-    """None is the latest."""
+    """A version's number, or None for the latest."""
     if not text or text == "-1":
         return None
     if not text.isdecimal() or len(text) > 18:

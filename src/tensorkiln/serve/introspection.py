@@ -45,7 +45,7 @@ def _tensor(port: DeclaredTensor) -> Report:
 
 
 def statistics(server: Server, name: str, version: int | None) -> Report:
-    """Without a name, of every model. Without a version, of every version."""
+    """Without a name, this covers every model, and without a version, every version."""
     if name:
         server.model(name, version)
     elif version is not None:

@@ -32,7 +32,7 @@ _REFUSED = (
     "output.is_non_linear_format_io",
     "ensemble_scheduling.step.model_namespace",
 )
-# These only bear on speed or on monitoring.
+# These settings only bear on speed or on monitoring.
 _IGNORED = (
     "optimization",
     "model_warmup",
@@ -86,7 +86,7 @@ def full_shape(config: ModelConfig, dims: Iterable[int]) -> tuple[int, ...]:
 
 
 def complete_instances(config: ModelConfig) -> None:
-    """Clients and Python models expect to find these spelled out."""
+    """Spell out each instance group's defaults, which clients and Python models expect."""
     for position, group in enumerate(config.instance_group or [config.instance_group.add()]):
         group.name, group.count = group.name or f"{config.name}_{position}", group.count or 1
         if group.kind == group.KIND_AUTO:
@@ -122,14 +122,14 @@ def _converted(value: Any, field: Any) -> Any:
 
 
 def check_settings(config: ModelConfig) -> None:
-    """For a config as it was written, before anything is loaded."""
+    """Check a config as it was written, before anything is loaded."""
     _refuse_unimplemented(config)
     if ignored := _present(config, _IGNORED):
         log.warning("'%s' has settings that are ignored: %s", config.name, ", ".join(ignored))
 
 
 def check_completed(config: ModelConfig) -> None:
-    """For a config that its model has completed."""
+    """Check a config that its model has completed."""
     _refuse_unimplemented(config)
     for kind, ports in (("input", config.input), ("output", config.output)):
         names = [port.name for port in ports]
@@ -211,7 +211,7 @@ def assign_gpus(config: ModelConfig) -> list[str]:
 
 
 def common_target(gpus: list[str]) -> str:
-    """Replicas share their code."""
+    """The one target for all these GPUs, since replicas share their code."""
     target, *others = sorted({target_for(open_device(name)) for name in gpus})
     if others:
         raise DeviceError(

@@ -44,7 +44,7 @@ class ServeError(KilnError):
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """By the time a backend sees it, it has been checked against the model's config.
+    """An inference request. The server checks it against the config before a backend sees it.
 
     Arrays may be read-only, strided or unaligned. BYTES tensors are object arrays of `bytes`, and
     BF16 ones have the dtype of `ml_dtypes`. `outputs` is never empty unless the model has none.

@@ -198,7 +198,7 @@ class Server:
     async def load(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
     ) -> None:
-        """What it replaces serves until this has succeeded, and then finishes its requests."""
+        """The old model serves until the new one has loaded, and then finishes its requests."""
         self._check_control(name)
         # A client that hangs up mustn't leave a model half loaded.
         await asyncio.shield(self._load(name, (), config, files, is_reload=True))

@@ -20,7 +20,7 @@ REGION = "shared_memory_region"
 
 
 class Region:
-    """Its file stays open for as long as a request uses it, even once it is unregistered."""
+    """A region's file stays open while a request uses it, even once it is unregistered."""
 
     def __init__(self, name: str, key: str, offset: int, size: int) -> None:
         self.name, self.key, self.offset, self.size = name, key, offset, size
@@ -83,7 +83,7 @@ class Regions:
         self._regions[name] = Region(name, key, offset, size)
 
     def unregister(self, name: str) -> None:
-        """Without a name, all of them."""
+        """Without a name, every region is unregistered."""
         if name:
             self._regions.pop(name, None)
         else:

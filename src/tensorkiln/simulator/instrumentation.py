@@ -85,7 +85,7 @@ def fill() -> Function:
 
 @cache
 def move() -> Function:
-    """Changes one mark to another. Gives 1 if any thread had it."""
+    """Changes one mark to another in every thread. Gives 1 if any had the old mark."""
     b = Builder("simulator.move")
     marks, count = b.parameter("marks", MARKS), b.size_parameter("count")
     old, new = (b.convert(b.parameter(name), dtypes.int16) for name in ("old", "new"))

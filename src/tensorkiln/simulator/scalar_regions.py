@@ -25,8 +25,8 @@ class ScalarRegion:
 
     def write(self) -> None:
         b = self.b
-        width, height, _ = b.shape
         with b.each_thread() as self.ids, ExitStack() as stack:
+            width, height, _ = b.shape
             self.thread = self.ids[0] + width * (self.ids[1] + height * self.ids[2])
             self.start_thread()
             if b.plan.parks:
@@ -164,15 +164,8 @@ class ScalarRegion:
         start, limit = self.bounds(access, address)
         with b.when(instrumentation.outside(b, address - start, size_of(access), limit)):
             b.store(b.head, GroupHeader.THREAD, self.thread)
-            b.call(
-                instrumentation.report(),
-                b.head,
-                b.site(access),
-                Fault.BOUNDS,
-                address - start,
-                limit,
-                0,
-            )
+            details = Fault.BOUNDS, address - start, limit, 0
+            b.call(instrumentation.report(), b.head, b.site(access), *details)
             b.return_()
         return pointer
 

@@ -51,7 +51,7 @@ def _ramp(op: str, operands: list[Lanewise]) -> Ramp | None:
     return None
 
 
-class _Inside(NamedTuple):
+class _ExitScope(NamedTuple):
     """The region, or a `repeat` in it."""
 
     lanes: Variable  # the lanes that haven't left it
@@ -62,7 +62,7 @@ class VectorRegion:
     def __init__(self, b: TaskBuilder, region: Region, divergence: Divergence, count: int) -> None:
         self.b, self.region, self.divergence, self.count = b, region, divergence, count
         self._variables: dict[Value, Variable] = {}
-        self._inside: list[_Inside] = []
+        self._inside: list[_ExitScope] = []
         self.values: dict[Value, Lanewise] = {}
         self.ids: list[Dim] = []  # of the thread in the first lane
         self.mask: Value | None = None  # the lanes that are running. One at least always is
@@ -224,7 +224,7 @@ class VectorRegion:
             if b.plan.parks:
                 marks = b.load(b.marks(), b.lanes(self.thread, self.count))
                 stack.enter_context(self._only(marks.equals(RUNNING)))
-            self._inside.append(_Inside(b.variable(self.running()), parts=True))
+            self._inside.append(_ExitScope(b.variable(self.running()), parts=True))
             made = set(inside)
             for value in dict.fromkeys(x for each in inside for x in b.needs(each)):
                 if value in b.carried and value.op == "variable":
@@ -306,7 +306,7 @@ class VectorRegion:
             self._trip(loop.body, self._inside[-1].lanes.get() & (counts > index))
 
     def _endless_loop(self, loop: Repeat) -> None:
-        inside = _Inside(self.b.variable(self.running()), self.divergence.parts(loop))
+        inside = _ExitScope(self.b.variable(self.running()), self.divergence.parts(loop))
         self._inside.append(inside)
         with self.b.repeat():
             if self._loses_lanes(loop.body):

@@ -12,7 +12,7 @@ from runtime.gpu.samples import LAYER, layer, on_hardware
 
 import tensorkiln as kiln
 from tensorkiln import DeviceArray
-from tensorkiln.runtime.gpu import discovery, hip_library
+from tensorkiln.runtime.gpu import discovery, hip
 
 X = random(5, 8)
 
@@ -43,7 +43,7 @@ def test_a_missing_library_is_named(monkeypatch, tmp_path):
     with pytest.raises(kiln.DeviceError, match=r"tensorkiln\[cuda\]"):
         discovery.open_device("cuda")
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    monkeypatch.setattr(hip_library, "_NAMES", ["libabsent.so"])
+    monkeypatch.setattr(hip, "_NAMES", ["libabsent.so"])
     with pytest.raises(kiln.DeviceError, match="Install ROCm"):
         discovery.open_device("amdgpu")
     (tmp_path / "lib").mkdir()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tensorkiln.runtime.gpu import hip_library
+from tensorkiln.runtime.gpu import hip
 from tensorkiln.runtime.gpu.device import LaunchFunction
 
 # Prints each type as `code_of` spells it.
@@ -78,17 +78,17 @@ def test_hips_signatures_and_constants(tmp_path):
         "offsetof(hipDeviceProp_t, name) + sizeof(hipDeviceProp_t::name)",
         "offsetof(hipDeviceProp_t, gcnArchName)",
     ]
-    expressions = [*hip_library.CONSTANTS, *layout]
+    expressions = [*hip.CONSTANTS, *layout]
     signatures, values = read_header(
-        "hip/hip_runtime_api.h", folders, tmp_path, list(hip_library.SIGNATURES), expressions
+        "hip/hip_runtime_api.h", folders, tmp_path, list(hip.SIGNATURES), expressions
     )
-    for name, signature in hip_library.SIGNATURES.items():
+    for name, signature in hip.SIGNATURES.items():
         assert_same_types(name, signature, signatures[name])
     assert_same_types("the launcher", LAUNCH, signatures["hipModuleLaunchKernel"])
     size, end_of_name, architecture = map(values.pop, layout)
-    assert values == hip_library.CONSTANTS
-    assert end_of_name == hip_library.NAME_BYTES <= architecture
-    assert size <= hip_library.MAX_PROPERTY_BYTES
+    assert values == hip.CONSTANTS
+    assert end_of_name == hip.NAME_BYTES <= architecture
+    assert size <= hip.MAX_PROPERTY_BYTES
 
 
 def test_cudas_launch_function(tmp_path):

@@ -33,6 +33,9 @@ class _Options:
     def __init__(self) -> None:
         self._entries: dict[str, str] = {}
 
+    def _add_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
     def _entry(self, key: str) -> str:
         if key not in self._entries:
             raise RuntimeError(f"{type(self).__name__} has no configuration with the key '{key}'")
@@ -67,11 +70,7 @@ class SessionOptions(_Options):
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
         self._sizes_by_denotation[denotation.lower()] = size
 
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
-
-    def get_session_config_entry(self, key: str) -> str:
-        return self._entry(key)
+    add_session_config_entry, get_session_config_entry = _Options._add_entry, _Options._entry
 
     def has_providers(self) -> bool:
         return False
@@ -94,8 +93,4 @@ class RunOptions(_Options):
     only_execute_path_to_fetches = False
     terminate = False
 
-    def add_run_config_entry(self, key: str, value: str) -> None:
-        self._entries[key] = value
-
-    def get_run_config_entry(self, key: str) -> str:
-        return self._entry(key)
+    add_run_config_entry, get_run_config_entry = _Options._add_entry, _Options._entry

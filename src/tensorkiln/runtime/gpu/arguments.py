@@ -54,7 +54,7 @@ def check_writable(name: str, array: DeviceArray) -> None:
 
 
 def _with_stand_ins(given: Mapping[str, Any], resident: Mapping[str, DeviceArray]) -> Any:
-    """Each has the right shape and dtype in one element, so the host's checks serve for it."""
+    """A stand-in has a GPU array's shape and dtype in one element, for the host's checks."""
     stand_ins = {
         name: np.ndarray(x.shape, x.dtype, bytearray(x.dtype.itemsize), 0, [0] * len(x.shape))
         for name, x in resident.items()

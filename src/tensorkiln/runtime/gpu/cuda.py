@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tensorkiln.errors import DeviceError, KilnError, OutOfMemoryError
-from tensorkiln.runtime.gpu.device import Device, Module, Properties
+from tensorkiln.runtime.gpu.device import DriverDevice, Module, Properties
 from tensorkiln.targets import Target
 
 # `cuLaunchKernel` is asked for as it was in this version of the driver's interface.
@@ -57,8 +57,8 @@ class _Api:
         return (OutOfMemoryError if is_memory else DeviceError)(f"can't {action}: {reason}")
 
 
-class CudaDevice(Device):
-    """It uses the GPU's primary context, as other libraries do, so they share their memory."""
+class CudaDevice(DriverDevice):
+    """Uses the GPU's primary context, as other libraries do, so that they can share memory."""
 
     def __init__(self, api: _Api, number: int) -> None:
         self._api, self._cu = api, (cu := api.driver)
@@ -89,7 +89,7 @@ class CudaDevice(Device):
 
     @cached_property
     def _context(self) -> Any:
-        """It takes hundreds of megabytes, so listing the devices doesn't make it."""
+        """A context takes hundreds of megabytes, so listing the devices doesn't make one."""
         return self._check(self._cu.cuDevicePrimaryCtxRetain(self._handle), "make a context")
 
     @contextlib.contextmanager
@@ -106,43 +106,23 @@ class CudaDevice(Device):
     def _check(self, answer: tuple[Any, ...], action: str) -> Any:
         return self._api.check(answer, f"{action} on {self.properties.name}")
 
-    def _call(self, action: str, function: Any, *arguments: object) -> Any:
+    def _call(self, action: str, name: str, *arguments: object) -> Any:
         with self.current():
-            return self._check(function(*arguments), action)
+            return self._check(getattr(self._cu, f"cu{name}")(*arguments), action)
 
     def allocate(self, size: int) -> int:
-        return int(self._call("allocate memory", self._cu.cuMemAlloc, size))
+        return int(self._call("allocate memory", "MemAlloc", size))
 
     def free(self, address: int) -> None:
         self.wait_for_all()
-        self._call("free memory", self._cu.cuMemFree, address)
-
-    def upload(self, destination: int, source: int, size: int, stream: int) -> None:
-        self._call("copy", self._cu.cuMemcpyHtoDAsync, destination, source, size, stream)
-        self.wait(stream)  # pinned memory would be read later
-
-    def download(self, destination: int, source: int, size: int, stream: int) -> None:
-        self._call("copy", self._cu.cuMemcpyDtoHAsync, destination, source, size, stream)
-        self.wait(stream)
-
-    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
-        self._call("copy", self._cu.cuMemcpyDtoDAsync, destination, source, size, stream)
-
-    def clear(self, address: int, size: int, stream: int) -> None:
-        self._call("clear memory", self._cu.cuMemsetD8Async, address, 0, size, stream)
+        self._call("free memory", "MemFree", address)
 
     def new_stream(self) -> int:
         flags = self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-        return int(self._call("make a stream", self._cu.cuStreamCreate, flags))
-
-    def destroy_stream(self, stream: int) -> None:
-        self._call("destroy a stream", self._cu.cuStreamDestroy, stream)
-
-    def wait(self, stream: int) -> None:
-        self._call("finish the work", self._cu.cuStreamSynchronize, stream)
+        return int(self._call("make a stream", "StreamCreate", flags))
 
     def wait_for_all(self) -> None:
-        self._call("finish the work", self._cu.cuCtxSynchronize)
+        self._call("finish the work", "CtxSynchronize")
 
     def load(self, binary: bytes, kernels: Sequence[str]) -> Module:
         cu, log = self._cu, bytearray(LOG_BYTES)
@@ -151,15 +131,12 @@ class CudaDevice(Device):
         text = ctypes.create_string_buffer(binary)  # PTX ends with a zero
         arguments = ctypes.addressof(text), len(options), options, [log, LOG_BYTES]
         try:
-            module = self._call("load the kernels", cu.cuModuleLoadDataEx, *arguments)
+            module = self._call("load the kernels", "ModuleLoadDataEx", *arguments)
         except DeviceError as error:
             complaint = log.partition(b"\0")[0].decode(errors="replace")
             raise type(error)(f"{error}\n  {complaint}".rstrip()) from None
         handles = (
-            self._call(f"find '{name}'", cu.cuModuleGetFunction, module, name.encode())
+            self._call(f"find '{name}'", "ModuleGetFunction", module, name.encode())
             for name in kernels
         )
         return Module(int(module), tuple(map(int, handles)))
-
-    def unload(self, module: Module) -> None:
-        self._call("unload the kernels", self._cu.cuModuleUnload, module.handle)

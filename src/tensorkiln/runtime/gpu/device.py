@@ -93,7 +93,7 @@ class Device(ABC):
         """Return when the stream's work is done, or raise what went wrong in it."""
 
     def wait_for_all(self) -> None:
-        """The same for every stream, other libraries' too."""
+        """`wait` for every stream, other libraries' too."""
         self.wait(DEFAULT_STREAM)
 
     @abstractmethod
@@ -117,3 +117,34 @@ class Device(ABC):
             status = LaunchFunction(self.launcher)(kernel, *sizes, 0, stream, pointers, None)
         if status:
             raise self.error(status, "launch a kernel")
+
+
+class DriverDevice(Device):
+    """A real GPU. HIP mirrors CUDA's driver, so the functions used here differ only in prefix."""
+
+    @abstractmethod
+    def _call(self, action: str, name: str, *arguments: object) -> Any:
+        """Call the driver's function of that name, after "cu" or "hip", with the device current."""
+
+    def upload(self, destination: int, source: int, size: int, stream: int) -> None:
+        self._call("copy", "MemcpyHtoDAsync", destination, source, size, stream)
+        self.wait(stream)  # pinned memory would be read later
+
+    def download(self, destination: int, source: int, size: int, stream: int) -> None:
+        self._call("copy", "MemcpyDtoHAsync", destination, source, size, stream)
+        self.wait(stream)
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        self._call("copy", "MemcpyDtoDAsync", destination, source, size, stream)
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        self._call("clear memory", "MemsetD8Async", address, 0, size, stream)
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call("destroy a stream", "StreamDestroy", stream)
+
+    def wait(self, stream: int) -> None:
+        self._call("finish the work", "StreamSynchronize", stream)
+
+    def unload(self, module: Module) -> None:
+        self._call("unload the kernels", "ModuleUnload", module.handle)

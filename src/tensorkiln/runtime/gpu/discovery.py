@@ -8,7 +8,7 @@ from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.gpu.device import HARDWARE, Device
 from tensorkiln.targets import GPU_TARGETS, Target
 
-# Each has `find_devices()`, which gives at least one device or raises `DeviceError`.
+# Each module has `find_devices()`, which gives at least one device or raises `DeviceError`.
 BACKENDS = {"cuda": "cuda", "amdgpu": "hip", "sim": "simulated"}
 
 # A device is known by its identity, so there must never be two objects for one.
@@ -51,7 +51,7 @@ def open_device(wanted: Target | str) -> Device:
 
 
 def target_for(device: Device) -> str:
-    """The name of the newest target that it can run."""
+    """The name of the newest target that the device can run."""
     about = device.properties
     if about.kind not in HARDWARE:
         return about.kind

@@ -15,7 +15,7 @@ from tensorkiln.runtime.gpu.arguments import Tensor
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
 from tensorkiln.runtime.gpu.discovery import open_device, unable_to_run
-from tensorkiln.runtime.gpu.workspace import GpuWorkspace, Residence
+from tensorkiln.runtime.gpu.workspace import GpuWorkspace, ResidentImage
 from tensorkiln.runtime.image import Image
 from tensorkiln.runtime.outputs import Outputs
 
@@ -30,7 +30,7 @@ class GpuEngine(BaseEngine):
         super().__init__(image, threads=1)
         self.device: Device | None = None  # the first that can run the image, if none is chosen
         self._keeps_outputs = False
-        self._residences: dict[Device, Residence] = {}
+        self._residences: dict[Device, ResidentImage] = {}
         self._lock = threading.Lock()
         # The parts of sequences, maps and optionals, which are decoded on the host.
         slots = image.interface.outputs if image.interface else ()
@@ -46,14 +46,14 @@ class GpuEngine(BaseEngine):
         engine.device, engine._keeps_outputs = device, keeps_outputs
         return engine
 
-    def _residence(self, device: Device) -> Residence:
+    def _residence(self, device: Device) -> ResidentImage:
         if residence := self._residences.get(device):
             return residence
         if not device.can_run(self.image.target):
             raise unable_to_run(self.image.target, device)
         with self._lock:
             if device not in self._residences:
-                self._residences[device] = Residence(self.image, device)
+                self._residences[device] = ResidentImage(self.image, device)
             return self._residences[device]
 
     def run(
@@ -99,7 +99,7 @@ class GpuEngine(BaseEngine):
 
     def _call(
         self,
-        residence: Residence,
+        residence: ResidentImage,
         workspace: GpuWorkspace,
         plan: ShapePlan,
         inputs: list[Tensor],

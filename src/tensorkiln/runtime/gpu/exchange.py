@@ -24,7 +24,7 @@ def dlpack_device(device: Device) -> tuple[int, int]:
 
 
 def device_name(value: Any) -> str | None:
-    """None unless it is a DLPack tensor on a GPU."""
+    """The name of the GPU that a DLPack tensor is on, or None for any other value."""
     if type(value) is np.ndarray or not hasattr(value, "__dlpack_device__"):
         return None
     code, number = value.__dlpack_device__()

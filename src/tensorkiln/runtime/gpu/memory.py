@@ -19,7 +19,7 @@ MAX_BYTES = 1 << 60
 
 
 def on_release(owner: object, release: Callable[..., None], *arguments: object) -> None:
-    """A device that has failed refuses this too, and as the process ends there is no need."""
+    """Release when the owner is dropped. A failed device refuses, and at exit there is no need."""
 
     def quietly() -> None:
         with contextlib.suppress(KilnError):
@@ -29,7 +29,7 @@ def on_release(owner: object, release: Callable[..., None], *arguments: object) 
 
 
 class Allocation:
-    """Releasing it waits for the device, so kernels that are still to run may use it."""
+    """Device memory. Its release waits for the device, so pending kernels may still use it."""
 
     def __init__(self, device: Device, size: int, purpose: str) -> None:
         self.size = max(size, 1)
@@ -57,7 +57,7 @@ class Lease:
     __slots__ = ("_idle", "allocation")
 
     def __init__(self, device: Device, size: int, purpose: str) -> None:
-        self._idle: _Idle | None = None
+        self._idle: _FreeList | None = None
         if device.properties.kind == "sim":  # only new memory is poisoned
             self.allocation = Allocation(device, size, purpose)
             return
@@ -70,15 +70,15 @@ class Lease:
             self._idle.add(self.allocation)
 
 
-class _Idle:
-    """It has no lock, since the garbage collector may call `add` from inside any method."""
+class _FreeList:
+    """Idle allocations. There is no lock: the garbage collector may call `add` at any point."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._by_size: dict[int, deque[Allocation]] = {}
 
     def add(self, allocation: Allocation) -> None:
-        """The sizes that have gone unused for longest make room for it."""
+        """The sizes that have gone unused for longest make room for the allocation."""
         alike = self._by_size[allocation.size] = self._by_size.pop(allocation.size, deque())
         alike.append(allocation)
         room = MAX_IDLE_SHARE * self._device.properties.memory
@@ -101,4 +101,4 @@ class _Idle:
         self._by_size = {}
 
 
-_idle_on = cache(_Idle)
+_idle_on = cache(_FreeList)

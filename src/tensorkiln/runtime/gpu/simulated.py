@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.abi import KERNEL_INFO, MAX_POOL_THREADS, POISON, Grid, KernelInfo, Site
+from tensorkiln.abi import KERNEL_INFO, MAX_POOL_THREADS, POISON, Fault, Grid, KernelInfo, Site
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DeviceError, KilnError, OutOfMemoryError
 from tensorkiln.runtime import system
@@ -22,7 +22,6 @@ from tensorkiln.runtime.gpu.device import (
     Module,
     Properties,
 )
-from tensorkiln.runtime.gpu.reports import fault_in
 from tensorkiln.runtime.linker import Library
 from tensorkiln.runtime.worker_threads import POOL
 from tensorkiln.targets import Target
@@ -31,7 +30,7 @@ SHARE_OUT = "share_out"  # the name of the pool's function that runs tasks
 
 # Python can take a signal between the simulator's tasks. On the pool, the threads that finish
 # early take over tasks from the others.
-SIMULATED_TASKS, TASKS_FOR_A_THREAD = 64, 16
+SIMULATED_TASKS, TASKS_PER_THREAD = 64, 16
 
 _Task = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
 _ShareOut = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 7)
@@ -153,7 +152,7 @@ class SimulatedDevice(Device):
         record[Grid.ARGUMENTS] = given
         self._run(handle, kernel.info.scratch_bytes, record, math.prod(grid))
         if record[Grid.SITE]:
-            raise fault_in(name, info, record[:])
+            raise _fault_in(name, info, record[:])
 
     def _run(self, task: int, scratch_bytes: int, record: Any, groups: int) -> None:
         scratch, _memory = _poisoned(scratch_bytes)
@@ -183,12 +182,51 @@ class ThreadedDevice(SimulatedDevice):
         if getattr(self._mine, "room", 0) < threads * scratch_bytes:
             self._mine.scratch = _poisoned(threads * scratch_bytes)
             self._mine.room = threads * scratch_bytes
-        tasks = _divide(record, groups, threads * TASKS_FOR_A_THREAD)
+        tasks = _divide(record, groups, threads * TASKS_PER_THREAD)
         scratch = self._mine.scratch[0]
         self._share_out(POOL.address, task, record, scratch, scratch_bytes, tasks, threads)
 
 
 def _divide(record: Any, groups: int, most: int) -> int:
-    """Gives the number of tasks."""
+    """Divides the groups among at most so many tasks, and gives the number of tasks."""
     share = record[Grid.GROUPS_IN_TASK] = -(-groups // most)
     return -(-groups // share)
+
+
+def _fault_in(kernel: str, info: KernelInfo, grid: Sequence[int]) -> DeviceError:
+    """Puts into words what a kernel did wrong. `grid` is the launch's record."""
+    site = info.sites[grid[Grid.SITE] - 1]
+    group = _coordinates(grid[Grid.GROUP], grid[Grid.SIZES : Grid.SIZES + 3])
+    thread = f"Thread {_coordinates(grid[Grid.THREAD], info.group)} of group {group}"
+    other = f"thread {_coordinates(grid[Grid.OTHER], info.group)}"
+    first, count = grid[Grid.PLACE] // site.itemsize, site.size // site.itemsize
+    index = f"indices {first} to {first + count - 1}" if count > 1 else f"index {first}"
+    access = f"{thread} {site.action} {index} of {site.array}"
+    match grid[Grid.FAULT]:
+        case Fault.BOUNDS:
+            what = "an access out of bounds"
+            how = f"{access}, whose size is {grid[Grid.OTHER] // site.itemsize}."
+        case Fault.ALIGNMENT:
+            what = "a misaligned access"
+            how = f"{access}, at an address that isn't a multiple of {site.size} bytes."
+        case Fault.RACE:
+            rival = info.sites[grid[Grid.OTHER_SITE]]
+            what = "a race in shared memory"
+            how = f"{access},\n  and {other} {rival.action} it{_at(rival)} with no barrier between."
+        case _:
+            what = f"a divergent {site.action}"
+            team = "group" if site.action == "barrier" else "wave"
+            absence = "has returned" if grid[Grid.PLACE] else "doesn't"
+            how = f"{thread} reaches it, but {other} {absence}. The whole {team} must."
+    return DeviceError(f"Kernel {kernel!r} has {what}{_at(site)}.\n  {how}")
+
+
+def _at(site: Site) -> str:
+    return f" at {site.line}" if site.line else ""
+
+
+def _coordinates(number: int, sizes: Sequence[int]) -> str:
+    """As `5` along one axis, and as `(5, 2)` along two."""
+    width, height, depth = sizes
+    place = number % width, number // width % height, number // (width * height)
+    return str(place if depth > 1 else place[:2] if height > 1 else number)

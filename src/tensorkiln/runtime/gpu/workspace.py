@@ -28,7 +28,7 @@ from tensorkiln.runtime.system import address_of
 from tensorkiln.runtime.workspace import Extent, Host, Workspace
 
 
-class Residence:
+class ResidentImage:
     """What an image keeps on one device: its kernels, its weights, and its idle workspaces."""
 
     def __init__(self, image: Image, device: Device) -> None:
@@ -52,11 +52,11 @@ class Residence:
 
 
 class GpuWorkspace(Workspace):
-    """Only its head is on the host. `table` is the address of its `Gpu` record."""
+    """A workspace with only its header on the host. `table` is the address of its `Gpu` record."""
 
     host: "GpuHost"
 
-    def __init__(self, residence: Residence) -> None:
+    def __init__(self, residence: ResidentImage) -> None:
         self._device = device = residence.device
         super().__init__(HEADER_BYTES, GpuHost(residence.image, device))
         self._memory: Allocation | None = None

@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 
 class Waiting(Protocol):
-    """It may share a batch with requests that have the same `key`, unless that is None."""
+    """A request. It may share a batch with others that have the same `key`, unless that is None."""
 
     rows: int
     key: Hashable
@@ -61,7 +61,7 @@ class Backlog(Generic[R]):
         return self._first_with(next(iter(self._waiting)).key)
 
     def full_batch(self) -> list[R]:
-        """It is empty if no batch is full."""
+        """The requests of a full batch, or none if no batch is full."""
         for key, rows in list(self._rows.items()):
             if self._is_full(key, rows) and (batch := self._first_with(key)):
                 return batch

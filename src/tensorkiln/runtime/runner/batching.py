@@ -10,11 +10,10 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.arguments import converted, unknown_name
+from tensorkiln.runtime.engine import Shapes
 from tensorkiln.runtime.image import Image
 from tensorkiln.signature import Port, with_rows
 from tensorkiln.symbolic import Atom, Dim, Symbol, substitute
-
-Shapes = tuple[tuple[int, ...], ...]
 
 _ROWS = Symbol("rows")
 

@@ -33,7 +33,7 @@ class Request(Future[Any]):
         self.is_abandoned = False
 
     def abandon(self) -> None:
-        """Cancel it. If it has started, its run ends as soon as no other request needs that."""
+        """Cancel the request. If started, its run ends as soon as no other request needs that."""
         self.is_abandoned = True
         self.cancel()
 

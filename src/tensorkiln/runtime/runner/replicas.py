@@ -16,10 +16,10 @@ from tensorkiln.runtime.devices import Place, Placement, place_on_gpus, place_re
 from tensorkiln.runtime.engine import BaseEngine, Engine
 from tensorkiln.runtime.interface import decode_outputs
 from tensorkiln.runtime.outputs import Outputs
+from tensorkiln.runtime.runner.admission import Task, without_frames
 from tensorkiln.runtime.runner.batching import Batching
 from tensorkiln.runtime.runner.queue import Request
 from tensorkiln.runtime.runner.scheduler import Execute, Replica
-from tensorkiln.runtime.runner.tasks import Task, without_frames
 from tensorkiln.runtime.worker_threads import ThreadPool
 
 
@@ -45,7 +45,7 @@ def _on_gpu(engine: BaseEngine, batching: Batching | None) -> Iterator[Execute]:
 
 @contextmanager
 def _on_cpu(engine: Engine, batching: Batching | None, place: Placement) -> Iterator[Execute]:
-    """It shares the engine's code and weights, and has workers of its own if it needs them."""
+    """A replica shares the engine's code and weights, and may have workers of its own."""
     if not place.has_own_pool:
         yield _Executor(engine, batching).execute
         return

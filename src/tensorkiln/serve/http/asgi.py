@@ -375,7 +375,7 @@ async def send_reply(send: Send, reply: Reply, accepted: bytes | None) -> None:
 
 
 def preferred_encoding(accepted: bytes) -> bytes | None:
-    """Of "deflate;q=0.5, gzip, br", gzip."""
+    """The encoding to reply in. For "deflate;q=0.5, gzip, br", that is gzip."""
     offers = re.findall(rb"([\w*-]+)\s*(?:;\s*q=(\d(?:\.\d*)?))?", accepted.lower())
     weights = {x: float(q or 1) for x, q in offers if x in _WINDOW_BITS or x == b"identity"}
     best = max(weights, key=weights.__getitem__, default=None)

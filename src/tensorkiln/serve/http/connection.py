@@ -55,7 +55,7 @@ class Exchange:
 
 
 class Connection(asyncio.Protocol):
-    """It is among `connections` while it is open. The `on_` methods are the parser's callbacks."""
+    """A client, in `connections` while open. The `on_` methods are the parser's callbacks."""
 
     def __init__(self, app: App, connections: set["Connection"]) -> None:
         self._app, self._connections = app, connections
@@ -128,7 +128,7 @@ class Connection(asyncio.Protocol):
                 # Java's client offers HTTP/2 by default, and the parser then skips the body. So an
                 # offer is declined by parsing the request again without it.
                 if self._headers.pop(b"upgrade", None) is None:
-                    break  # it is a CONNECT
+                    break  # the request is a CONNECT
                 version = self._parser.get_http_version().encode()
                 lines = [b"%s %s HTTP/%s" % (self._parser.get_method(), self._url, version)]
                 lines += [b"%s: %s" % header for header in self._headers.items()]
@@ -157,7 +157,7 @@ class Connection(asyncio.Protocol):
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._incoming:  # or it is a trailer
+        if not self._incoming:  # later headers are trailers
             self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:

@@ -21,7 +21,7 @@ from tensorkiln.serve.datatypes import (
     encode_raw,
     shaped,
 )
-from tensorkiln.serve.inference import Delivery, deliveries, flag, make_request
+from tensorkiln.serve.inference import OutputOptions, deliveries, flag, make_request
 from tensorkiln.serve.protocol import Request, Response, ServeError
 from tensorkiln.serve.served_model import Model
 from tensorkiln.serve.shared_memory import REGION, Regions, whole_number
@@ -68,13 +68,13 @@ class _Request(msgspec.Struct, gc=False):
 
 _DECODER = msgspec.json.Decoder(_Request)
 _encode = msgspec.json.Encoder().encode
-_AS_JSON, _AS_BINARY = Delivery(is_binary=False), Delivery(is_binary=True)
+_AS_JSON, _AS_BINARY = OutputOptions(is_binary=False), OutputOptions(is_binary=True)
 
 
 class Decoded(msgspec.Struct):
     request: Request
-    deliveries: dict[str, Delivery]
-    default: Delivery  # for when no output is named
+    deliveries: dict[str, OutputOptions]
+    default: OutputOptions  # for when no output is named
 
 
 @dataclass(slots=True)
@@ -186,7 +186,7 @@ def encode_response(model: Model, decoded: Decoded, response: Response) -> Reply
 
 
 def _output(
-    model: Model, name: str, array: Array, delivery: Delivery, binaries: list[memoryview]
+    model: Model, name: str, array: Array, delivery: OutputOptions, binaries: list[memoryview]
 ) -> dict[str, Any]:
     array = delivery.prepare(model, name, array)
     output: dict[str, Any] = {

@@ -90,7 +90,7 @@ class Answer(Message):
 
 
 class Execute(Message):
-    """Without jobs, it only checks that the worker is listening."""
+    """A batch to execute. An empty one only checks that the worker is listening."""
 
     jobs: list[Job]
 
@@ -170,7 +170,7 @@ class Payload(np.ndarray[Any, Any]):
 
 
 class Channel:
-    """One end. Any thread may use it.
+    """One process's end of the channel. Any thread may use it.
 
     `remind` asks for `receipts` to be sent soon. The garbage collector may call it from anywhere.
     """

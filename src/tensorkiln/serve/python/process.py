@@ -91,7 +91,7 @@ class Process:
             self._channel = Channel(pools[0], pools[1], ToServer, self._remind)
             passed = [work[0], notices[0], lifeline[0], outgoing, *pools]
             command = [sys.executable, "-P", "-m", f"{__package__}.worker", name]
-            # In a group of its own, it isn't interrupted by the Ctrl-C that drains the server.
+            # In a group of its own, the worker is spared the Ctrl-C that drains the server.
             # In a session of its own, Linux would schedule it apart, and it couldn't yield to us.
             self._child = subprocess.Popen(
                 [*command, *map(str, passed)],
@@ -144,7 +144,7 @@ class Process:
         if not self.is_alive:
             return
         self.is_alive = False
-        # It hasn't been waited for, so its number can't have passed to another process.
+        # The worker hasn't been waited for, so its pid can't have passed to another process.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self._loop.remove_reader(self._incoming)
@@ -153,7 +153,7 @@ class Process:
         self._reaper = self._loop.create_task(self._reap(reason))
 
     async def wait(self) -> None:
-        """Until the system has no trace of a worker that was killed."""
+        """Wait until the system has no trace of a worker that was killed."""
         await asyncio.shield(self._reaper)
 
     async def _reap(self, reason: str | None) -> None:

@@ -162,7 +162,7 @@ class PythonBackend:
         return self._idlest()
 
     def _idlest(self) -> Instance | None:
-        """Of those that aren't executing, the one with the fewest requests open."""
+        """The instance that isn't executing and has the fewest requests open."""
         best = None
         for instance in self.instances:
             if not instance.batches and instance.has_room:
@@ -220,23 +220,23 @@ class PythonBackend:
             self.metrics.close()
 
 
-def _placements(config: ModelConfig) -> Iterator[Placement]:
+def _placements(config: ModelConfig) -> Iterator[InstanceSpec]:
     """A model is only told its device, and does with that what it likes."""
     for group in config.instance_group:
         kind = group.Kind.Name(group.kind).removeprefix("KIND_")
         devices = (group.gpus or [0]) if kind == "GPU" else [0]
         for number, device in enumerate([*devices] * group.count):
-            yield Placement(f"{group.name}_{number}", kind, device)
+            yield InstanceSpec(f"{group.name}_{number}", kind, device)
 
 
-class Placement(NamedTuple):
+class InstanceSpec(NamedTuple):
     name: str
     kind: str
     device: int
 
 
 class Instance:
-    def __init__(self, model: PythonBackend, placement: Placement) -> None:
+    def __init__(self, model: PythonBackend, placement: InstanceSpec) -> None:
         self._model, self._placement = model, placement
         self._settings = model.host.settings
         self._open: dict[int, Ticket] = {}  # sent, and not yet finished; oldest first
@@ -261,7 +261,7 @@ class Instance:
 
     @property
     def has_room(self) -> bool:
-        """For more requests. A decoupled model could otherwise gather streams without end."""
+        """Whether it may take more requests. A decoupled model could gather streams without end."""
         return self.is_serving and len(self._open) < self._settings.max_queue
 
     def _spawn(self) -> None:
@@ -354,9 +354,8 @@ class Instance:
     def _deliver(self, reply: Reply, payload: Payload) -> None:
         if ticket := self._open.get(reply.number):
             outputs = None if reply.outputs is None else payload.arrays(reply.outputs)
-            error = (
-                ServeError(failure[0], Status[failure[1]]) if (failure := reply.failure) else None
-            )
+            failure = reply.failure
+            error = ServeError(failure[0], Status[failure[1]]) if failure else None
             response = Response(outputs, error, reply.is_final, reply.parameters)
             self._model.check_dtypes(reply.outputs)
             if reply.is_final:

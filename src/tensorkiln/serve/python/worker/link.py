@@ -113,7 +113,7 @@ class Link:
                 listener(message, payload)
 
     def _note_cancellation(self, number: int) -> None:
-        """It may overtake its job, or arrive when that is over, so it is kept for a while."""
+        """A cancellation may overtake its job, or come after its end, so it is kept for a while."""
         self._cancelled[number] = None
         if len(self._cancelled) > MAX_CANCELLATIONS:
             del self._cancelled[next(iter(self._cancelled))]

@@ -12,7 +12,7 @@ from tensorkiln.serve.python.worker.errors import TritonModelException, as_text
 
 
 class Tensor:
-    """It views the array that it is given, which is copied only when it is sent."""
+    """A named view of an array, which is copied only when the tensor is sent."""
 
     __slots__ = ("__weakref__", "_array", "_name")
 

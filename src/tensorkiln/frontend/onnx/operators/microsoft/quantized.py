@@ -51,43 +51,30 @@ _register_binary("com.microsoft.QLinearAdd", ops.add)
 _register_binary("com.microsoft.QLinearMul", ops.mul)
 
 
-@converts("com.microsoft.QLinearSigmoid")
-def sigmoid(
-    x: Node, x_scale: Node, x_zero: Node | None, y_scale: Node, y_zero: Node | None = None
-) -> Node:
-    return _stored(ops.sigmoid(_real(x, x_scale, x_zero)), y_scale, y_zero, x.dtype)
+def _register_unary(op_type: str, function: Callable[..., Node]) -> None:
+    @converts(op_type)
+    @forwards_attributes(function)
+    def unary(
+        x: Node,
+        x_scale: Node,
+        x_zero: Node | None,
+        y_scale: Node,
+        y_zero: Node | None = None,
+        **attributes: Any,
+    ) -> Node:
+        return _stored(function(_real(x, x_scale, x_zero), **attributes), y_scale, y_zero, x.dtype)
 
 
-@converts("com.microsoft.QLinearLeakyRelu")
-def leaky_relu(
-    x: Node,
-    x_scale: Node,
-    x_zero: Node | None,
-    y_scale: Node,
-    y_zero: Node | None = None,
-    *,
-    alpha: float = 0.01,
-) -> Node:
-    y = activations.leaky_relu(_real(x, x_scale, x_zero), alpha=alpha)
-    return _stored(y, y_scale, y_zero, x.dtype)
+def _softmax(x: Node, *, axis: int = -1, opset: int) -> Node:
+    """`opset` is that of the Softmax that the quantizer replaced."""
+    axis = ops.normalize_axis(axis, x.rank)
+    rows = ops.reshape(x, (*x.shape[:axis], product(x.shape[axis:]))) if opset < 13 else x
+    return ops.reshape(ops.softmax(rows, axis), x.shape)
 
 
-@converts("com.microsoft.QLinearSoftmax")
-def softmax(
-    x: Node,
-    x_scale: Node,
-    x_zero: Node | None,
-    y_scale: Node,
-    y_zero: Node | None = None,
-    *,
-    axis: int = -1,
-    opset: int,
-) -> Node:
-    """`opset` is that of the Softmax that it replaced."""
-    axis, real = ops.normalize_axis(axis, x.rank), _real(x, x_scale, x_zero)
-    if opset < 13:
-        real = ops.reshape(real, (*x.shape[:axis], product(x.shape[axis:])))
-    return _stored(ops.reshape(ops.softmax(real, axis), x.shape), y_scale, y_zero, x.dtype)
+_register_unary("com.microsoft.QLinearSigmoid", ops.sigmoid)
+_register_unary("com.microsoft.QLinearLeakyRelu", activations.leaky_relu)
+_register_unary("com.microsoft.QLinearSoftmax", _softmax)
 
 
 @converts("com.microsoft.QLinearAveragePool")

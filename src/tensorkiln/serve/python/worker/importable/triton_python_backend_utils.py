@@ -13,21 +13,19 @@ from tensorkiln.serve.python.worker.config_utils import (
     using_decoupled_model_transaction_policy,
 )
 from tensorkiln.serve.python.worker.errors import TritonError, TritonModelException
-from tensorkiln.serve.python.worker.requests import (
+from tensorkiln.serve.python.worker.inference import (
     TRITONSERVER_MEMORY_CPU,
     TRITONSERVER_MEMORY_GPU,
     TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
     TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
     TRITONSERVER_REQUEST_RELEASE_ALL,
     TRITONSERVER_REQUEST_RELEASE_RESCHEDULE,
-    InferenceRequest,
-    PreferredMemory,
-    get_input_tensor_by_name,
-)
-from tensorkiln.serve.python.worker.responses import (
     TRITONSERVER_RESPONSE_COMPLETE_FINAL,
+    InferenceRequest,
     InferenceResponse,
     InferenceResponseSender,
+    PreferredMemory,
+    get_input_tensor_by_name,
     get_output_tensor_by_name,
 )
 from tensorkiln.serve.python.worker.server_api import (

@@ -9,15 +9,15 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import KilnError
 from tensorkiln.runtime.aliasing import refuse_overlaps
 from tensorkiln.runtime.arguments import callers_arrays, input_arrays, output_arrays
-from tensorkiln.runtime.engine import MAX_PLANS
+from tensorkiln.runtime.engine import MAX_PLANS, Shapes
 from tensorkiln.runtime.image import Image
 from tensorkiln.runtime.interface import check_out, encode_inputs
-from tensorkiln.runtime.runner.batching import Batching, Shapes
+from tensorkiln.runtime.runner.batching import Batching
 from tensorkiln.runtime.runner.queue import Request
 from tensorkiln.symbolic import evaluate, symbols_of
 
 
-class Form(NamedTuple):
+class ShapeInfo(NamedTuple):
     """What follows from a request's shapes. An output's size is None if it depends on data."""
 
     rows: int
@@ -30,7 +30,7 @@ class Task(NamedTuple):
 
     inputs: list[Array]
     out: dict[str, Array]
-    form: Form
+    form: ShapeInfo
 
 
 class Admission:
@@ -40,7 +40,7 @@ class Admission:
         self._form = lru_cache(MAX_PLANS)(lambda shapes: _form(image, batching, shapes))
 
     def request(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None) -> Request:
-        """It has failed already if its arguments are wrong."""
+        """A request for the queue, which has failed already if its arguments are wrong."""
         try:
             task = self._task(inputs, out)
         except KilnError as error:
@@ -86,10 +86,10 @@ def _task_on_gpu(image: Image, given: Mapping[str, Any], out: Any) -> Task | Non
         return None
     inputs: list[Any] = input_tensors(image.inputs, {**given, **resident} if resident else given)
     buffers: Any = {**out, **resident_out} if resident_out else out
-    return Task(inputs, buffers, Form(1, None, ()))
+    return Task(inputs, buffers, ShapeInfo(1, None, ()))
 
 
-def _form(image: Image, batching: Batching | None, shapes: Shapes) -> Form:
+def _form(image: Image, batching: Batching | None, shapes: Shapes) -> ShapeInfo:
     ports: Image | Batching = batching or image
     sizes = bind_sizes(ports.inputs, shapes, ())
     key = batching.key(shapes) if batching else None
@@ -102,7 +102,7 @@ def _form(image: Image, batching: Batching | None, shapes: Shapes) -> Form:
         tuple(evaluate(n, sizes) if symbols_of(n) <= sizes.keys() else None for n in port.shape)
         for port in ports.outputs
     )
-    return Form(rows, key, output_shapes)
+    return ShapeInfo(rows, key, output_shapes)
 
 
 def without_frames(error: BaseException) -> BaseException:

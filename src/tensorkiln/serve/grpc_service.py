@@ -1,23 +1,118 @@
-"""What each gRPC method does."""
+"""The protocol over gRPC: what each method does, and its messages."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
+import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
+from tensorkiln.dtypes import Array
 from tensorkiln.serve import introspection
-from tensorkiln.serve.inference import Delivery, flag, parse_version, refuse_decoupled
+from tensorkiln.serve.datatypes import (
+    DTYPES,
+    datatype_of,
+    decode_raw,
+    element_count,
+    encode_raw,
+    shaped,
+)
+from tensorkiln.serve.inference import (
+    OutputOptions,
+    deliveries,
+    flag,
+    make_request,
+    parse_version,
+    refuse_decoupled,
+)
 from tensorkiln.serve.introspection import Report
-from tensorkiln.serve.protocol import Request, Response, ServeError, Status
-from tensorkiln.serve.rpc import protobuf_codec
-from tensorkiln.serve.rpc.protobuf_codec import Message
+from tensorkiln.serve.protocol import Parameters, Request, Response, ServeError, Status
 from tensorkiln.serve.served_model import Model, as_serve_error
 from tensorkiln.serve.server import Server
+from tensorkiln.serve.shared_memory import REGION, Regions
+
+Message = Any  # the generated classes have no types
+
+# FP16 and BF16 can only be sent raw.
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
+    **dict.fromkeys(["UINT8", "UINT16", "UINT32"], "uint_contents"),
+    **{name: f"{name.lower()}_contents" for name in ("INT64", "UINT64", "FP32", "FP64", "BYTES")},
+}
+_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+_RAW = OutputOptions(is_binary=True)
+
+
+def read_parameters(parameters: Message) -> dict[str, Any]:
+    chosen = ((key, x, x.WhichOneof("parameter_choice")) for key, x in parameters.items())
+    return {key: getattr(x, field) for key, x, field in chosen if field}
+
+
+def write_parameters(parameters: Message, values: Parameters) -> None:
+    for key, value in values.items():
+        field = "uint64_param" if type(value) is int and value >= 2**63 else _FIELDS[type(value)]
+        setattr(parameters[key], field, value)
+
+
+def decode_request(message: Message, regions: Regions) -> tuple[Request, dict[str, OutputOptions]]:
+    outputs = [(output.name, read_parameters(output.parameters)) for output in message.outputs]
+    wanted = deliveries(outputs, regions, is_binary=True)
+    inputs = list(_inputs(message, regions))
+    return make_request(inputs, wanted, read_parameters(message.parameters), message.id), wanted
+
+
+def _inputs(message: Message, regions: Regions) -> Iterator[tuple[str, Array]]:
+    """An input in shared memory has no entry among the raw contents."""
+    raws = message.raw_input_contents
+    inline = sum(REGION not in tensor.parameters for tensor in message.inputs)
+    if raws and len(raws) != inline:
+        raise ServeError(f"raw_input_contents has {len(raws)} entries, but {inline} are needed.")
+    position = 0
+    for tensor in message.inputs:
+        name, datatype, shape = tensor.name, tensor.datatype, list(tensor.shape)
+        is_shared = REGION in tensor.parameters
+        if (is_shared or raws) and tensor.contents.ListFields():
+            other = REGION if is_shared else "raw_input_contents"
+            raise ServeError(f"'{name}' has contents, which can't be mixed with {other}.")
+        if is_shared:
+            span = regions.span(name, read_parameters(tensor.parameters))
+            yield name, decode_raw(name, datatype, shape, span.read())
+        elif raws:
+            yield name, decode_raw(name, datatype, shape, raws[position])
+            position += 1
+        else:
+            yield name, _from_contents(name, datatype, shape, tensor.contents)
+
+
+def _from_contents(name: str, datatype: str, shape: list[int], contents: Message) -> Array:
+    count = element_count(name, datatype, shape)
+    given = {field.name: values for field, values in contents.ListFields()}
+    field = _CONTENTS.get(datatype, "raw_input_contents")
+    if given.keys() - {field} or (count and not given):
+        raise ServeError(f"'{name}' is {datatype}, so its data belongs in {field}.")
+    try:
+        return shaped(name, np.array(list(given.get(field, ())), DTYPES[datatype]), shape)
+    except OverflowError as error:
+        raise ServeError(f"'{name}' has a value that {datatype} can't hold: {error}.") from None
+
+
+def encode_response(
+    message: Message, model: Model, wanted: dict[str, OutputOptions], response: Response
+) -> None:
+    """Fill in `message`. An output in shared memory keeps an empty entry among the raw contents."""
+    message.model_name, message.model_version = model.name, str(model.version)
+    write_parameters(message.parameters, response.parameters or {})
+    for name, array in (response.outputs or {}).items():
+        delivery = wanted.get(name, _RAW)
+        array = delivery.prepare(model, name, array)
+        message.outputs.add(name=name, datatype=datatype_of(name, array), shape=array.shape)
+        message.raw_output_contents.append(b"" if delivery.span else bytes(encode_raw(array)))
+
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
@@ -95,12 +190,12 @@ class Service:
     async def ModelInfer(self, message: Message) -> Message:
         model = self._server.model(message.model_name, parse_version(message.model_version))
         refuse_decoupled(model)
-        request, wanted = protobuf_codec.decode_request(message, self._server.regions)
+        request, wanted = decode_request(message, self._server.regions)
         response = await model.ask(request)
         if response.error:
             raise as_serve_error(response.error)
         reply = service_pb2.ModelInferResponse(id=request.id)
-        protobuf_codec.encode_response(reply, model, wanted, response)
+        encode_response(reply, model, wanted, response)
         return reply
 
     async def RepositoryModelLoad(self, message: Message) -> Report:
@@ -111,7 +206,7 @@ class Service:
         return {}
 
     async def RepositoryModelUnload(self, message: Message) -> Report:
-        dependents = flag(protobuf_codec.read_parameters(message.parameters), "unload_dependents")
+        dependents = flag(read_parameters(message.parameters), "unload_dependents")
         await self._server.unload(message.model_name, dependents)
         return {}
 
@@ -197,9 +292,9 @@ class Stream:
         if server.stopping.is_set():
             raise ServeError("The server is stopping.", Status.UNAVAILABLE)
         model = server.model(message.model_name, parse_version(message.model_version))
-        parameters = protobuf_codec.read_parameters(message.parameters)
+        parameters = read_parameters(message.parameters)
         marks_end = flag(parameters, "triton_enable_empty_final_response")
-        request, wanted = protobuf_codec.decode_request(message, server.regions)
+        request, wanted = decode_request(message, server.regions)
         self._requests.add(request)
         model.submit(request, partial(self._respond, model, request, wanted, marks_end))
 
@@ -207,7 +302,7 @@ class Stream:
         self,
         model: Model,
         request: Request,
-        wanted: dict[str, Delivery],
+        wanted: dict[str, OutputOptions],
         marks_end: bool,
         response: Response,
     ) -> None:
@@ -218,7 +313,7 @@ class Stream:
         elif response.outputs is not None or marks_end or not model.is_decoupled:
             reply = _reply(request.id, response.is_final)
             try:
-                protobuf_codec.encode_response(reply.infer_response, model, wanted, response)
+                encode_response(reply.infer_response, model, wanted, response)
             except Exception as error:
                 self._send_error(request.id, as_serve_error(error), response.is_final)
             else:

@@ -1,11 +1,13 @@
-"""Responses: the senders of a model's own, and the iterators over those of models that it calls."""
+"""Requests and responses: those that a model serves, and those of the models that it calls."""
+
+from __future__ import annotations
 
 import contextlib
 import json
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tensorkiln.serve.python.channel import Call, Cancel, Job, Parcel, Payload, Reply
 from tensorkiln.serve.python.worker.errors import Code, TritonError, TritonModelException, as_text
@@ -103,7 +105,7 @@ class InferenceResponseSender:
         return Reply(self._number, parcel.add(arrays), None, is_final, response._parameters)
 
     def failure(self, message: str) -> Reply:
-        """The server ignores it if the request has finished."""
+        """A failing reply, which the server ignores if the request has finished."""
         self.is_closed = True
         return Reply(self._number, failure=(message, "INTERNAL"))
 
@@ -116,7 +118,7 @@ class InferenceResponseSender:
 
 
 class Inbox:
-    """Is filled by the link's thread. It is apart from the iterator, which can then be dropped."""
+    """Responses, as the link's thread brings them. Kept apart, the iterator can be dropped."""
 
     def __init__(self, link: Link) -> None:
         self.responses: list[InferenceResponse] = []
@@ -204,3 +206,138 @@ class ResponseIterator:
         """Triton lets a call run on when its responses are dropped, so models may rely on that."""
         if hasattr(self, "_link"):
             self._link.forget(self._number)
+
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
+TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 1, 2
+TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
+
+_FLAGS = {
+    "sequence_start": TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
+    "sequence_end": TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
+}
+# The protocol's own parameters, which `parameters()` leaves out.
+_RESERVED = {*_FLAGS, "sequence_id", "priority", "timeout", "binary_data_output"}
+
+
+class PreferredMemory(NamedTuple):
+    """Only a wish: every tensor is in the CPU's memory."""
+
+    preferred_memory_type: int
+    preferred_device_id: int = 0
+
+
+class InferenceTrace:
+    def get_context(self) -> None:
+        """There is no tracing."""
+
+
+class InferenceRequest:
+    """`timeout` is in microseconds, and bounds the wait to start."""
+
+    _model, _version = "", -1
+    _sender: InferenceResponseSender | None = None
+
+    def __init__(
+        self,
+        request_id: str | bytes = "",
+        correlation_id: int | str = 0,
+        inputs: Sequence[Tensor] = (),
+        requested_output_names: Sequence[str | bytes] = (),
+        model_name: str | bytes = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: dict[str, Any] | str | None = None,
+    ) -> None:
+        self._id, self._model = as_text(request_id), as_text(model_name)
+        self._version = int(model_version)
+        self._inputs = checked_tensors(inputs, "inputs")
+        self._outputs = list(dict.fromkeys(map(as_text, requested_output_names)))
+        self._parameters = checked_parameters(parameters or {})
+        if correlation_id:
+            is_text = isinstance(correlation_id, str)
+            self._parameters["sequence_id"] = correlation_id if is_text else int(correlation_id)
+        if timeout:
+            self._parameters["timeout"] = int(timeout)
+        self.set_flags(flags)
+
+    @classmethod
+    def received(
+        cls, job: Job, payload: Payload, sender: InferenceResponseSender
+    ) -> InferenceRequest:
+        request = cls.__new__(cls)
+        request._inputs = [
+            Tensor(name, array) for name, array in payload.arrays(job.inputs).items()
+        ]
+        request._id, request._outputs, request._parameters = job.id, job.outputs, job.parameters
+        request._sender = sender
+        return request
+
+    def inputs(self) -> list[Tensor]:
+        return list(self._inputs)
+
+    def request_id(self) -> str:
+        return self._id
+
+    def requested_output_names(self) -> set[str]:
+        return set(self._outputs)
+
+    def parameters(self) -> str:
+        pairs = self._parameters.items()
+        return json.dumps({key: value for key, value in pairs if key not in _RESERVED})
+
+    def correlation_id(self) -> Any:
+        return self._parameters.get("sequence_id", 0)
+
+    def flags(self) -> int:
+        return sum(flag for name, flag in _FLAGS.items() if self._parameters.get(name))
+
+    def set_flags(self, flags: int) -> None:
+        for name, flag in _FLAGS.items():
+            self._parameters.pop(name, None)
+            if flags & flag:
+                self._parameters[name] = True
+
+    def timeout(self) -> Any:
+        return self._parameters.get("timeout", 0)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def is_cancelled(self) -> bool:
+        return self._sender is not None and self._sender.is_cancelled()
+
+    def get_response_sender(self) -> InferenceResponseSender:
+        if self._sender is None:
+            raise TritonModelException("Only a request that was given to execute has a sender.")
+        return self._sender
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
+            raise TritonModelException("Rescheduling a request isn't supported.")
+
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+        responses = self._start(decoupled)
+        return responses if decoupled else next(responses)
+
+    def async_exec(self, decoupled: bool = False) -> Awaitable[Any]:
+        """The call starts at once. Responses to a decoupled one also work with `async for`."""
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        return loop.create_task(self._start(decoupled).begun(whole=decoupled))
+
+    def _start(self, is_decoupled: bool) -> ResponseIterator:
+        parcel = Parcel()
+        inputs = parcel.add({tensor.name(): tensor.as_numpy() for tensor in self._inputs})
+        job = Job(0, inputs, self._outputs, self._id, self._parameters)
+        version = self._version if self._version >= 0 else None
+        call = Call(job, self._model, version, self.timeout() / 1e6 or None, bool(is_decoupled))
+        return ResponseIterator(call, parcel)
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+    return named(inference_request._inputs, name)
