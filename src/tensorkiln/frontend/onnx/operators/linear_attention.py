@@ -96,7 +96,7 @@ def linear_attention(
 
     # Queries and keys may both have fewer heads than values.
     keys = columns(keys, keys.shape[2] // maximum(depth, 1), depth, "the keys")
-    keys = share_heads(keys, kv_num_heads)
+    keys = ops.unsqueeze(share_heads(ops.squeeze(keys, [4]), kv_num_heads), [4])
     values = shaped(values, (batch, kv_num_heads, length, width), "the values' heads")
     heads = max(q_num_heads, kv_num_heads)
     queries = share_heads(queries, heads)
