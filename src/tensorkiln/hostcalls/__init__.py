@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from tensorkiln.hostcalls import images, text
+from tensorkiln.hostcalls import image_decoding, text
 
 
 def random_seed(*, stream: int = 0) -> int:
@@ -16,7 +16,7 @@ def random_seed(*, stream: int = 0) -> int:
 
 
 _FUNCTIONS: list[Callable[..., Any]] = [
-    *(random_seed, images.image_size, images.decode_image),
+    *(random_seed, image_decoding.image_size, image_decoding.decode_image),
     *(text.format_numbers, text.parse_floats, text.parse_integers),
     *(text.join_strings, text.match_strings, text.change_case, text.string_ranks),
     *(text.count_pieces, text.cut_strings, text.count_splits),

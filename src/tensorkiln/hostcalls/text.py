@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
-from tensorkiln.hostcalls import patterns
+from tensorkiln.hostcalls import regex
 
 START_OF_TEXT, END_OF_TEXT = "\x02", "\x03"
 
@@ -52,7 +52,7 @@ def join_strings(left: Array, right: Array) -> Any:
 
 
 def match_strings(x: Array, *, pattern: str) -> list[bool]:
-    return [patterns.is_full_match(pattern, text) for text in _each(x)]
+    return [regex.is_full_match(pattern, text) for text in _each(x)]
 
 
 def change_case(x: Array, *, upper: bool, ascii_only: bool) -> list[str]:
@@ -95,13 +95,13 @@ def _tokenize(
     texts: list[str], *, pattern: str, separators: tuple[str, ...], shortest: int, mark: bool
 ) -> list[list[str]]:
     if pattern:
-        rows = [patterns.find_all(pattern, text) for text in texts]
+        rows = [regex.find_all(pattern, text) for text in texts]
     elif separators == ("",):
         rows = list(map(list, texts))
     else:
         rows = [[text] for text in texts]
         for separator in separators:
-            rows = [[x for text in row for x in patterns.split(separator, text)] for row in rows]
+            rows = [[x for text in row for x in regex.split(separator, text)] for row in rows]
     if shortest > 1 or not all(map(all, rows)):
         rows = [[token for token in row if len(token) >= shortest] for row in rows]
     if mark and any(rows):

@@ -334,7 +334,10 @@ def launch(
     values = [addresses.get(name, x) for name, x in arguments.items()]
     compiled._launch(device, grid, [*values, *sizes, *grid])
     for name in written & copies.keys():
-        _copy_back(copies[name], arrays[name])
+        if isinstance(copy := copies[name], DeviceArray):
+            copy._download(arrays[name], DEFAULT_STREAM)
+        else:
+            arrays[name][...] = copy
 
 
 def _check_array(name: str, array: Array | DeviceArray, is_written: bool) -> None:
@@ -375,10 +378,3 @@ def _copies(
                 else DeviceArray(arrays[name], device.properties.name)
             )
     return {name: made[place] for name, place in places.items()}
-
-
-def _copy_back(copy: Array | DeviceArray, array: Array) -> None:
-    if isinstance(copy, DeviceArray) and array.flags.c_contiguous and array.dtype.isnative:
-        copy._download(array, DEFAULT_STREAM)
-    else:
-        array[...] = np.asarray(copy)

@@ -12,7 +12,7 @@ from tensorkiln.tensor.lowering import Compiled
 from tensorkiln.tensor.sizes import KnownSize, actual_shape
 
 # A longer computation is cut up, so that a loop of any length compiles only a few graphs.
-MAX_VALUES_IN_A_RUN = 360
+MAX_VALUES_PER_RUN = 360
 MAX_GRAPHS_KEPT = 1024
 
 _compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
@@ -65,7 +65,7 @@ def _plan(
     pieces: deque[list[LazyValue]] = deque([[]])
     for value in pending:
         pieces[-1].append(value)
-        if (value.replaces and value in rewritten) or len(pieces[-1]) >= MAX_VALUES_IN_A_RUN:
+        if (value.replaces and value in rewritten) or len(pieces[-1]) >= MAX_VALUES_PER_RUN:
             pieces.append([])
     return pieces, remembered
 

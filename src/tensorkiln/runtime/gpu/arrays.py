@@ -190,7 +190,7 @@ class DeviceArray:
             result._upload(self.numpy(), stream)
         return result
 
-    # These three are for contiguous arrays, with the same shape and dtype on both sides.
+    # The rest is for a contiguous array on the device, with the same shape on both sides.
 
     def _upload(self, array: Array, stream: int) -> None:
         if array.size:
@@ -198,7 +198,9 @@ class DeviceArray:
             self._device.upload(self._address, array.ctypes.data, array.nbytes, stream)
 
     def _download(self, array: Array, stream: int) -> Array:
-        if array.size:
+        if not (array.flags.c_contiguous and array.dtype.isnative):
+            array[...] = self._download(np.empty(self._shape, self._dtype), stream)
+        elif array.size:
             self._device.download(array.ctypes.data, self._address, array.nbytes, stream)
         return array
 

@@ -113,8 +113,12 @@ class Device(ABC):
         """Start a kernel. Each argument is a ctypes value, and a shape has one to three sizes."""
         pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         sizes = (*grid, 1, 1)[:3] + (*group, 1, 1)[:3]
+        self._launch(kernel, *sizes, 0, stream, ctypes.addressof(pointers), 0)
+
+    def _launch(self, kernel: int, *words: int) -> None:
+        """Takes what a `LaunchFunction` does, and raises instead of giving a status."""
         with self.current():
-            status = LaunchFunction(self.launcher)(kernel, *sizes, 0, stream, pointers, None)
+            status = LaunchFunction(self.launcher)(kernel, *words)
         if status:
             raise self.error(status, "launch a kernel")
 

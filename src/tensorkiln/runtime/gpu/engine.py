@@ -171,12 +171,9 @@ def _for_kernels(tensor: Tensor, device: Device, stream: int) -> DeviceArray:
 
 
 def _written(destination: Tensor, result: DeviceArray, stream: int) -> Tensor:
-    if isinstance(destination, DeviceArray):
-        if destination is not result:
-            destination._copy_from(result, stream)
-            destination._device.wait(stream)
-    elif destination.flags.c_contiguous and destination.dtype.isnative:
-        result._download(destination, stream)
-    else:
-        destination[...] = result._download(np.empty(result.shape, result.dtype), stream)
+    if not isinstance(destination, DeviceArray):
+        return result._download(destination, stream)
+    if destination is not result:
+        destination._copy_from(result, stream)
+        destination._device.wait(stream)
     return destination

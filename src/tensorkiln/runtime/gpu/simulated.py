@@ -123,34 +123,23 @@ class SimulatedDevice(Device):
         for handle in module.kernels:
             self._kernels.pop(handle, None)
 
-    def launch(
-        self,
-        kernel: int,
-        grid: Sequence[int],
-        group: Sequence[int],
-        arguments: Sequence[Any],
-        stream: int = DEFAULT_STREAM,
-    ) -> None:
-        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        self._launch(kernel, (*grid, 1, 1)[:3], (*group, 1, 1)[:3], ctypes.addressof(pointers))
-
     def _launch_for_driver(self, kernel: int, *words: int) -> int:
         try:
-            self._launch(kernel, words[:3], words[3:6], words[8] or 0)
+            self._launch(kernel, *words)
         except BaseException as failure:  # even an interrupt, which can't cross native code
             self._mine.failure = failure
             return 1
         return 0
 
-    def _launch(self, handle: int, grid: Sequence[int], group: Sequence[int], given: int) -> None:
-        name, info, _ = kernel = self._kernels[handle]
+    def _launch(self, kernel: int, *words: int) -> None:
+        (name, info, _), grid, group = self._kernels[kernel], words[:3], words[3:6]
         if group != info.group:
             raise DeviceError(f"Kernel {name!r} is for groups of {info.group}, not {group}.")
         if min(grid) < 1 or math.prod(grid) >= 2**62:
             raise DeviceError(f"Kernel {name!r} can't be launched on a grid of {grid}.")
         record = _Record(*grid)
-        record[Grid.ARGUMENTS] = given
-        self._run(handle, kernel.info.scratch_bytes, record, math.prod(grid))
+        record[Grid.ARGUMENTS] = words[8] or 0
+        self._run(kernel, info.scratch_bytes, record, math.prod(grid))
         if record[Grid.SITE]:
             raise _fault_in(name, info, record[:])
 

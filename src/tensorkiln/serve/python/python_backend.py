@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 # A lone worker is sent some batches ahead if they are so quick, in nanoseconds, that it would
 # otherwise spend much of its time waiting to be woken.
-QUICK_BATCH, MAX_BATCHES_AHEAD = 1_000_000, 16
+QUICK_BATCH_NS, MAX_BATCHES_AHEAD = 1_000_000, 16
 
 # These times are in seconds.
 CHECK_INTERVAL = 0.25
@@ -157,7 +157,7 @@ class PythonBackend:
         if len(self.instances) == 1:
             # With several, a request that was sent ahead might wait while another is idle.
             (only,) = self.instances
-            depth = MAX_BATCHES_AHEAD if only.last_duration < QUICK_BATCH else 1
+            depth = MAX_BATCHES_AHEAD if only.last_duration < QUICK_BATCH_NS else 1
             return only if len(only.batches) < depth and only.has_room else None
         return self._idlest()
 

@@ -55,11 +55,6 @@ def gelu(x: Node, *, approximate: Literal["none", "tanh"] = "none") -> Node:
     return ops.gelu(x, approximate=approximate == "tanh")
 
 
-@converts("Sigmoid")
-def sigmoid(x: Node) -> Node:
-    return ops.sigmoid(x)
-
-
 @converts("HardSigmoid")
 def hard_sigmoid(x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
     check_float(x)
@@ -77,20 +72,10 @@ def hard_swish(x: Node) -> Node:
     return activations.hard_swish(x)
 
 
-@converts("Softplus")
-def softplus(x: Node) -> Node:
-    return activations.softplus(x)
-
-
 @converts("Softsign")
 def softsign(x: Node) -> Node:
     check_float(x)
     return activations.softsign(x)
-
-
-@converts("Mish")
-def mish(x: Node) -> Node:
-    return activations.mish(x)
 
 
 @converts("Shrink")
@@ -142,8 +127,8 @@ BY_NAME: dict[str, tuple[Callable[..., Node], tuple[str, ...]]] = {
     "Relu": (relu, ()),
     "ScaledTanh": (lambda x, alpha=1.0, beta=1.0: alpha * ops.tanh(beta * x), ("alpha", "beta")),
     "Selu": (selu, ("alpha", "gamma")),
-    "Sigmoid": (sigmoid, ()),
-    "Softplus": (softplus, ()),
+    "Sigmoid": (ops.sigmoid, ()),
+    "Softplus": (activations.softplus, ()),
     "Softsign": (softsign, ()),
     "Tanh": (ops.tanh, ()),
     "ThresholdedRelu": (thresholded_relu, ("alpha",)),

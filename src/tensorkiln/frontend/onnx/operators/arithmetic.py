@@ -9,7 +9,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
-from tensorkiln.ops import math_functions
+from tensorkiln.ops import activations, math_functions
 
 _UNARY: dict[str, Callable[[Node], Node]] = {
     "Abs": ops.absolute,
@@ -23,11 +23,14 @@ _UNARY: dict[str, Callable[[Node], Node]] = {
     "IsNaN": ops.is_nan,
     "Log": ops.log,
     "Log1p": ops.log1p,
+    "Mish": activations.mish,
     "Neg": ops.neg,
     "Not": ops.bit_not,
     "Reciprocal": lambda x: 1 / x,
     "Round": ops.rint,
+    "Sigmoid": ops.sigmoid,
     "Sin": ops.sin,
+    "Softplus": activations.softplus,
     "Sqrt": ops.sqrt,
     "Tanh": ops.tanh,
     "Sign": math_functions.sign,

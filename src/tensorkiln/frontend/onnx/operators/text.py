@@ -7,8 +7,8 @@ from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.operators import lookup
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
-from tensorkiln.hostcalls.images import import_pillow
-from tensorkiln.hostcalls.patterns import compile_pattern
+from tensorkiln.hostcalls.image_decoding import import_pillow
+from tensorkiln.hostcalls.regex import compile_pattern
 from tensorkiln.hostcalls.text import change_case
 from tensorkiln.ops.type_rules import check
 

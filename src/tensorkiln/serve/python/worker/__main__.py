@@ -32,8 +32,8 @@ from tensorkiln.serve.python.channel import (
 )
 from tensorkiln.serve.python.worker.config_utils import ModelConfig
 from tensorkiln.serve.python.worker.errors import TritonModelException, summary
-from tensorkiln.serve.python.worker.inference import InferenceRequest, InferenceResponseSender
 from tensorkiln.serve.python.worker.link import Link
+from tensorkiln.serve.python.worker.requests import InferenceRequest, InferenceResponseSender
 from tensorkiln.serve.python.worker.server_api import Logger
 
 READINESS_INTERVAL = 0.5  # seconds between calls of a model's `is_ready`

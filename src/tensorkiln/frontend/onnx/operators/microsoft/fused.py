@@ -9,6 +9,7 @@ from tensorkiln.frontend.onnx.operators import activations, conv_pool, gemm
 from tensorkiln.frontend.onnx.operators.common import check_rank, like, shaped
 from tensorkiln.frontend.onnx.operators.registry import Floats, converts, forwards_attributes
 from tensorkiln.graph import Node
+from tensorkiln.ops.activations import softplus
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import maximum
 
@@ -123,7 +124,7 @@ def _arranged(x: Node, rows_come_first: int, is_transposed: int) -> Node:
 def linear_attention_gate(
     a: Node, bias: Node, decay_scale: Node, b: Node | None = None
 ) -> Sequence[Node]:
-    decay = like(a, decay_scale) * activations.softplus(a + like(a, bias))
+    decay = like(a, decay_scale) * softplus(a + like(a, bias))
     return [decay] if b is None else [decay, ops.sigmoid(shaped(b, a.shape, "b"))]
 
 

@@ -13,7 +13,7 @@ from tensorkiln.serve.python.worker.config_utils import (
     using_decoupled_model_transaction_policy,
 )
 from tensorkiln.serve.python.worker.errors import TritonError, TritonModelException
-from tensorkiln.serve.python.worker.inference import (
+from tensorkiln.serve.python.worker.requests import (
     TRITONSERVER_MEMORY_CPU,
     TRITONSERVER_MEMORY_GPU,
     TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,

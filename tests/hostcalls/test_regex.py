@@ -5,7 +5,7 @@ import pytest
 from frontend.comparing import assert_agrees, call
 
 from tensorkiln.errors import ModelError
-from tensorkiln.hostcalls.patterns import compile_pattern, split
+from tensorkiln.hostcalls.regex import compile_pattern, split
 
 TEXTS = ["", "abc", "Élan", "éLAN", "a\n", "a.b", "a b", "12", "٣", "]", "[", "&", "$", "a_1"]
 
