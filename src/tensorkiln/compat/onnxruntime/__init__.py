@@ -8,6 +8,7 @@ For a library that imports it itself, first set `sys.modules["onnxruntime"]` to 
 from typing import Any
 
 import tensorkiln
+from tensorkiln.compat.onnxruntime import capi
 from tensorkiln.compat.onnxruntime.description import ModelMetadata, NodeArg
 from tensorkiln.compat.onnxruntime.options import (
     ExecutionMode,
