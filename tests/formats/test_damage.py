@@ -11,6 +11,7 @@ from formats.samples import FORMATS, edited
 
 import tensorkiln as kiln
 from tensorkiln.formats import binary_format, files, hashing
+from tensorkiln.formats.document import VERSION
 from tensorkiln.runtime import engine
 
 
@@ -59,10 +60,12 @@ def test_every_chunk_of_a_large_file_is_checked():
 def test_a_newer_version_says_so(executable, no_code_is_loaded):
     data = kiln.save_buffer(executable)
     lengths = np.frombuffer(data, "<u8", 2, 16).tolist()
-    newer = binary_format.header(2, *lengths) + data[binary_format.HEADER_BYTES :]
-    as_json = json.dumps(json.loads(kiln.save_buffer(executable, "json")) | {"version": 2})
+    newer = binary_format.header(VERSION + 1, *lengths) + data[binary_format.HEADER_BYTES :]
+    as_json = json.dumps(
+        json.loads(kiln.save_buffer(executable, "json")) | {"version": VERSION + 1}
+    )
     for data in (newer, as_json.encode()):
-        assert "format version 2, which is newer" in refusal(data)
+        assert f"format version {VERSION + 1}, which is newer" in refusal(data)
 
 
 def test_other_files_are_told_apart(tmp_path):

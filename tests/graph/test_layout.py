@@ -22,7 +22,7 @@ def test_channels_last_puts_the_channels_innermost():
 
 def test_a_last_panel_is_filled_up():
     layout = Layout((1, 0), Panels(1, 16))
-    assert layout.stored_shape((5, 17)) == (2, 5, 16)
+    assert layout.stored_shape((5, 17)) == (2, 5, 16, 1)
     assert layout.offset((5, 17), (2, 16)) == 80 + 32
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tensorkiln import ops
 from tensorkiln.graph import Node, Op, Region, topological
 
-LONGEST_CHAIN = 32
+MAX_CHAIN_LENGTH = 32
 
 
 class Chain(NamedTuple):
@@ -41,7 +41,7 @@ def chain_from(op: Op, end: Node) -> Chain | None:
                 if _is_link(link) and any(operand in chain for operand in link.inputs):
                     chain[link] = None
             return Chain(node, list(chain)[1:], end)
-        if _is_link(node) and len(seen) < LONGEST_CHAIN:
+        if _is_link(node) and len(seen) < MAX_CHAIN_LENGTH:
             seen += [operand for operand in dict.fromkeys(node.inputs) if operand not in seen]
     return None
 

@@ -55,14 +55,14 @@ def dense(weights, mode, **options):
 @pytest.mark.parametrize(
     ("mode", "spelling"),
     [
-        ("float16", "matmul(x, float32(float16[64, 20]))"),
-        ("bfloat16", "matmul(x, float32(bfloat16[64, 20]))"),
-        ("int8-weights", "mul(matmul(x, float32(int8[64, 20])), float32[1, 20])"),
-        ("int4-weights", "matmul(x, reshape(mul(float32(int4[2, 32, 20]), float32[2, 1, 20])))"),
+        ("float16", "matmul(x, decode(float16[64, 20]))"),
+        ("bfloat16", "matmul(x, decode(bfloat16[64, 20]))"),
+        ("int8-weights", "mul(matmul(x, decode(int8[64, 20])), float32[1, 20])"),
+        ("int4-weights", "matmul(x, decode(uint8[32, 20], float32[2, 20]))"),
         (
             "int8",
             "mul(float32(matmul(int32(int16(minimum(maximum(rint(mul(x, k)), k), k))), "
-            "int32(int8[64, 20]))), float32[1, 20])",
+            "decode(int8[64, 20]))), float32[1, 20])",
         ),
     ],
 )
@@ -121,7 +121,8 @@ def test_a_weight_that_would_overflow_stays():
 def test_a_weight_that_is_stored_as_halves_is_quantized_too():
     halves = ops.cast(weight(64, 20, dtype=float16), float32)
     graph = graph_of(lambda x: ops.matmul(x, halves), x=("n", 64))
-    assert stored_dtypes(quantization.quantize(graph, "int4-weights", {})) == {"int4"}
+    weights = quantized(graph, "int4-weights").outputs["y"].inputs[1]
+    assert weights.attrs["encoding"] == ops.Encoding("int4", block=32)
 
 
 @pytest.mark.parametrize(
@@ -167,4 +168,4 @@ def test_the_worst_input_saturates_and_does_not_overflow(depth):
 @pytest.mark.parametrize(("depth", "peak"), [(200_000, 1.0), (1024, 0.0)])
 def test_an_activation_with_no_usable_range_stays_float(depth, peak):
     graph = dense(np.ones((depth, 1), float32), "int8", peak=peak)
-    assert spelled(graph.outputs["y"]) == f"mul(matmul(x, float32(int8[{depth}, 1])), k)"
+    assert spelled(graph.outputs["y"]) == f"mul(matmul(x, decode(int8[{depth}, 1])), k)"

@@ -8,7 +8,7 @@ from tensorkiln.backends.cpu.elementwise import Walk
 from tensorkiln.backends.cpu.simd import Total, VectorStep, sweep, sweep_widths
 from tensorkiln.backends.kernels.index_maps import Index, as_index, nest
 from tensorkiln.backends.kernels.kernel import Schedule
-from tensorkiln.backends.kernels.row_operations import LONGEST_CHAIN, combiner_of, scan_row
+from tensorkiln.backends.kernels.row_operations import MAX_SUM_CHAIN, combiner_of
 from tensorkiln.graph import Node
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, prove_at_most
@@ -84,9 +84,9 @@ def reduce(k: CpuContext) -> Schedule:
             return across_lanes.result()
 
         if axes:
-            return in_pieces(shape[axes[0]], LONGEST_CHAIN, looped_piece)
+            return in_pieces(shape[axes[0]], MAX_SUM_CHAIN, looped_piece)
         if swept:
-            return in_pieces(shape[swept[0]], LONGEST_CHAIN * UNROLL * lanes, swept_piece)
+            return in_pieces(shape[swept[0]], MAX_SUM_CHAIN * UNROLL * lanes, swept_piece)
         return k.elements(totals).at(node.inputs[0], as_index(len(shape), positions))
 
     for positions in walk.steps(k):
@@ -103,9 +103,14 @@ def reduce(k: CpuContext) -> Schedule:
 
 
 def scan(k: CpuContext) -> Schedule:
-    node = k.anchor
+    b, node = k.b, k.anchor
     axis, lanes = node.attrs["axis"], k.target.lanes(node.dtype)
     walk, _ = _walk_rows(k, node.shape, [axis], lanes)
     for positions in walk.steps(k):
-        scan_row(k, positions)
+        combine, identity = combiner_of(b, node)
+        running = b.variable(b.splat(identity, b.lanes_in(*positions.values())))
+        with k.long_range(node.shape[axis], cost=4) as i:
+            index = as_index(node.rank, positions | {axis: i})
+            running.set(combine(running.get(), k.load(node.inputs[0], index)))
+            k.finish(index, running.get())
     return Schedule(walk.tasks, cost=node.size * len(k.group.nodes))

@@ -16,7 +16,7 @@ from tensorkiln.backends.gpu.grid import (
 )
 from tensorkiln.backends.kernels.index_maps import Index, as_index
 from tensorkiln.backends.kernels.kernel import Schedule
-from tensorkiln.backends.kernels.row_operations import LONGEST_CHAIN, combiner_of
+from tensorkiln.backends.kernels.row_operations import MAX_SUM_CHAIN, combiner_of
 from tensorkiln.graph import Node
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, clamp, hint, minimum, product
@@ -57,7 +57,7 @@ class Rows:
         whole = min(MAX_WHOLE_SHARE * teams.size, MAX_WHOLE_LENGTH)
         self._split = split = clamp(length - whole, 0, 1)
         # Pieces grow so that their totals are few enough to be a whole row themselves.
-        share = clamp(ceil_div(length, teams.size * whole), MIN_PIECE_SHARE, LONGEST_CHAIN)
+        share = clamp(ceil_div(length, teams.size * whole), MIN_PIECE_SHARE, MAX_SUM_CHAIN)
         self._pieces = 1 + split * (ceil_div(length, teams.size * share) - 1)
         self._busy_teams = count * (1 + (self._pieces - 1) * (1 - STAGE % 2))
         self.may_split = split != 0

@@ -11,7 +11,7 @@ from tensorkiln.loops import Builder, Value
 from tensorkiln.symbolic import Dim
 
 # The most additions in a row before a sum is set aside and a new one is begun.
-LONGEST_CHAIN = 1024
+MAX_SUM_CHAIN = 1024
 
 Entry = tuple[Value, Value]  # a key and a position. No two are equal, so their order is stable
 
@@ -20,16 +20,6 @@ def combiner_of(b: Builder, node: Node) -> tuple[Callable[[Value, Value], Value]
     """How a node combines elements, and what it starts from."""
     combine = node.attrs.get("combine", "add")
     return SCALARS[combine], b.constant(ops.identity_of(combine, node.dtype), node.dtype)
-
-
-def scan_row(k: Context, positions: dict[int, Dim]) -> None:
-    b, node, axis = k.b, k.anchor, k.anchor.attrs["axis"]
-    combine, identity = combiner_of(b, node)
-    running = b.variable(b.splat(identity, b.lanes_in(*positions.values())))
-    with k.long_range(node.shape[axis], cost=4) as i:
-        index = as_index(node.rank, positions | {axis: i})
-        running.set(combine(running.get(), k.load(node.inputs[0], index)))
-        k.finish(index, running.get())
 
 
 def scatter_all(k: Context, positions: dict[int, Dim]) -> None:

@@ -18,7 +18,7 @@ from tensorkiln.targets import (
 ARRAY_ALIGNMENT = 16
 MAX_ARGUMENT_BYTES = 4 * KIB
 HOST_ONLY = frozenset(
-    {"call", "call_address", "function", "keep_order", "look_up", "swap_float_mode"}
+    {"bounded", "call", "call_address", "function", "keep_order", "look_up", "swap_float_mode"}
 )
 # What PTX takes for a name.
 NAME = re.compile(r"([A-Za-z]|_\w)\w*", re.ASCII)
