@@ -12,11 +12,11 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 
-LONGEST_WORD = 32
+MAX_WORD_LENGTH = 32
 
 
 def handle_of(text: str) -> int:
-    return _word_handle(text) if len(text) <= LONGEST_WORD else _hash(text)
+    return _word_handle(text) if len(text) <= MAX_WORD_LENGTH else _hash(text)
 
 
 def _hash(text: str) -> int:

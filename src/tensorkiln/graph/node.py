@@ -25,7 +25,7 @@ from tensorkiln.symbolic import (
 SMALL_CONSTANT_BYTES = 256
 
 # A size that is read from data must be within this of zero, so that sums of sizes can't overflow.
-LARGEST_MEASURED = 1 << 48
+MAX_MEASURED = 1 << 48
 
 next_serial = itertools.count().__next__
 
@@ -143,7 +143,7 @@ class Node:
         """What the values that it reads must satisfy for its symbols' bounds to be true."""
         reason = f"{self.origin or self.op.name}: a size is out of range"
         lows = [Condition(int(symbol.bounds[0]), "<=", symbol, reason) for symbol in self.defines]
-        return lows + [Condition(symbol, "<=", LARGEST_MEASURED, reason) for symbol in self.defines]
+        return lows + [Condition(symbol, "<=", MAX_MEASURED, reason) for symbol in self.defines]
 
     def with_inputs(self, inputs: Sequence[Node], **attrs: Any) -> Node:
         """The same operation on other operands, and with any attributes that are given."""
@@ -172,7 +172,7 @@ class Measured(Symbol):
     @staticmethod
     def fresh(low: float = 0) -> Measured:
         serial = next_serial()
-        symbol = Measured(f"?{serial}", max(low, -LARGEST_MEASURED), LARGEST_MEASURED)
+        symbol = Measured(f"?{serial}", max(low, -MAX_MEASURED), MAX_MEASURED)
         assert isinstance(symbol, Measured)
         symbol.serial, symbol.source = serial, None
         return symbol

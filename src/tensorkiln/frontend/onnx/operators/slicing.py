@@ -8,12 +8,12 @@ from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.common import distinct_axes
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
-from tensorkiln.graph.node import LARGEST_MEASURED
+from tensorkiln.graph.node import MAX_MEASURED
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Shape, ceil_div, clamp, maximum, minimum, require_equal
 
 # No axis is this long, so a bound past it is off the end. Exporters write the extremes of int64.
-FAR = LARGEST_MEASURED
+FAR = MAX_MEASURED
 # Some write this `end` instead, even in an int64. ONNX Runtime reads it as the end of any axis.
 INT32_MAX = 2**31 - 1
 # A view multiplies its step by a stride, which must not overflow. A longer step makes a gather.

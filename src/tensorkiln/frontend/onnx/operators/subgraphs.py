@@ -13,7 +13,7 @@ from tensorkiln.frontend.onnx.operators.common import as_scalar, check_rank
 from tensorkiln.frontend.onnx.operators.registry import Ints, Subgraph, converts
 from tensorkiln.frontend.onnx.values import Value, describe_type
 from tensorkiln.graph import Node
-from tensorkiln.graph.node import LARGEST_MEASURED
+from tensorkiln.graph.node import MAX_MEASURED
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Dim, Symbol
 
@@ -96,9 +96,9 @@ def _trip_limit(count: Node) -> Dim | None:
     """Exporters write "no limit" as the largest int64."""
     check(dtypes.is_integer(count.dtype), f"a trip count can't be {count.type}")
     if ops.known(count) is None or count.size != 1:
-        count = ops.clip(ops.cast(as_scalar(count), dtypes.int64), 0, LARGEST_MEASURED)
+        count = ops.clip(ops.cast(as_scalar(count), dtypes.int64), 0, MAX_MEASURED)
     [limit] = ops.measure(count, low=0)
-    return None if isinstance(limit, int) and limit >= LARGEST_MEASURED else limit
+    return None if isinstance(limit, int) and limit >= MAX_MEASURED else limit
 
 
 @converts("Scan", since=9)
