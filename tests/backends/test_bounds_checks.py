@@ -9,7 +9,7 @@ import tensorkiln as kiln
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.cpu import block_multiply, blocking
 from tensorkiln.backends.cpu.backend import TEMPLATES
-from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.backends.kernels.context import Schedule
 
 
 @pytest.fixture(autouse=True)

@@ -9,20 +9,3 @@ from tensorkiln.api.runner import Runner
 from tensorkiln.api.saving import load, load_buffer, save, save_buffer
 from tensorkiln.runtime.devices import devices
 from tensorkiln.runtime.gpu.arrays import DeviceArray
-
-__all__ = [
-    "Builder",
-    "DeviceArray",
-    "Executable",
-    "Program",
-    "Runner",
-    "compile",
-    "devices",
-    "load",
-    "load_buffer",
-    "parse_onnx",
-    "quantization_report",
-    "quantize",
-    "save",
-    "save_buffer",
-]

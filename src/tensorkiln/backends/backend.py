@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorkiln.backends.driver.driver import Driver
-from tensorkiln.backends.kernels.kernel import Kernel
+from tensorkiln.backends.kernels.context import Kernel
 from tensorkiln.backends.kernels.kernel_cache import Launch
 from tensorkiln.backends.parallel_codegen import ParallelCodegen
 from tensorkiln.backends.scheduling.layout_assignment import LaidOut

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tensorkiln import dtypes
 from tensorkiln.codegen.instructions import emits, spread
 from tensorkiln.codegen.writer import Writer, literal, suffix, type_name
+from tensorkiln.dtypes import DType
 from tensorkiln.loops import Value, ValueType
 
 
@@ -147,7 +148,7 @@ def atomic_load(w: Writer, value: Value) -> str:
 
 
 @emits("atomic_add", "atomic_swap")
-def atomic_update(w: Writer, value: Value) -> str:
+def add_or_swap(w: Writer, value: Value) -> str:
     operation = "add" if value.op == "atomic_add" else "xchg"
     return w.make(f"atomicrmw {operation} {', '.join(map(w.typed, value.operands))} seq_cst")
 
@@ -156,3 +157,31 @@ def atomic_update(w: Writer, value: Value) -> str:
 def compare_swap(w: Writer, value: Value) -> str:
     pair = w.make(f"cmpxchg {', '.join(map(w.typed, value.operands))} seq_cst seq_cst")
     return w.make(f"extractvalue {{i64, i1}} {pair}, 1")
+
+
+# A simulated GPU's atomics, for floats, for signed integers and for unsigned ones.
+UPDATES = {
+    "add": ("fadd", "add", "add"),
+    "min": ("fmin", "min", "umin"),
+    "max": ("fmax", "max", "umax"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "swap": ("xchg", "xchg", "xchg"),
+}
+
+
+def update_name(update: str, dtype: DType) -> str:
+    return UPDATES[update]["fiu".index(dtype.kind)]
+
+
+@emits("atomic_update")
+def atomic_update(w: Writer, value: Value) -> str:
+    operation = update_name(value.detail, value.dtype)
+    return w.make(f"atomicrmw {operation} {', '.join(map(w.typed, value.operands))} monotonic")
+
+
+@emits("atomic_replace")
+def atomic_replace(w: Writer, value: Value) -> str:
+    pair = w.make(f"cmpxchg {', '.join(map(w.typed, value.operands))} monotonic monotonic")
+    return w.make(f"extractvalue {{{type_name(value.type)}, i1}} {pair}, 0")

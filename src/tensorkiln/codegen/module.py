@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tensorkiln.codegen import accesses, atomics, processors  # noqa: F401 (they register emitters)
+from tensorkiln.codegen import accesses, processors  # noqa: F401 (they register emitters)
 from tensorkiln.codegen.instructions import EMITTERS
 from tensorkiln.codegen.writer import Writer, type_name
 from tensorkiln.loops import Block, For, Function, If, Repeat, Value, reachable

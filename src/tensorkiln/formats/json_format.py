@@ -45,8 +45,7 @@ def decode(memory: mmap.mmap | memoryview, name: str) -> Document:
     try:
         fields = msgspec.json.decode(memoryview(memory))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        fault = "truncated" if "truncated" in str(error) else "damaged"
-        raise FormatError(f"{name} is {fault}: it is not whole JSON ({error})") from None
+        raise FormatError(f"{name} is truncated or damaged: it isn't JSON ({error})") from None
     if fields.get("format") != FORMAT:
         raise FormatError(f"{name} is JSON, but not a file that tensorkiln saved")
     with decoding(name):

@@ -4,7 +4,6 @@ A name in capitals is a primitive, which is strict about its operands. The funct
 build nodes as NumPy would: they broadcast, and take negative axes and plain numbers.
 """
 
-from tensorkiln.ops.aliasing import MAY_ALIAS
 from tensorkiln.ops.attention import ATTENTION
 from tensorkiln.ops.composites import (
     SOFTMAX,
@@ -74,6 +73,7 @@ from tensorkiln.ops.fourier import Complex, fft, inverse_fft, inverse_real_fft
 from tensorkiln.ops.gather_scatter import GATHER, SCATTER, gather, scatter
 from tensorkiln.ops.host import HOST_CALL, host_call
 from tensorkiln.ops.interpreter import interpret, trace
+from tensorkiln.ops.markers import DETACH, MAY_ALIAS, REQUIRE, ROWWISE, detach, requiring, rowwise
 from tensorkiln.ops.movement import (
     BROADCAST,
     CONCAT,
@@ -102,7 +102,6 @@ from tensorkiln.ops.movement import (
 from tensorkiln.ops.nn.norms import divide_by_rms, standardize
 from tensorkiln.ops.randomness import random_classes, random_key, random_normal, random_uniform
 from tensorkiln.ops.reductions import REDUCE, SCAN, identity_of, reduce, scan
-from tensorkiln.ops.requirements import REQUIRE, ROWWISE, requiring, rowwise
 from tensorkiln.ops.selection import distinct_rows, flat_nonzero, nonzero
 from tensorkiln.ops.sort import ARGSORT, argsort
 from tensorkiln.ops.sources import (
@@ -117,7 +116,6 @@ from tensorkiln.ops.sources import (
     iota,
     parameter,
 )
-from tensorkiln.ops.stop_gradient import DETACH, detach
 from tensorkiln.ops.transposed_convolution import conv_transpose
 from tensorkiln.ops.type_rules import normalize_axis
 from tensorkiln.ops.user_kernels import LAUNCH, launch

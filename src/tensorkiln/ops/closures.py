@@ -6,14 +6,7 @@ The function may use any older node. Those that it does use become the body's ex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorkiln.graph import (
-    Graph,
-    Node,
-    definitions_behind,
-    rebuild,
-    requirements_of,
-    topological,
-)
+from tensorkiln.graph import Graph, Node, definitions_behind, rebuild, requirements_of, topological
 from tensorkiln.ops.encodings import DECODE
 from tensorkiln.ops.folding import uniform_value
 from tensorkiln.ops.sources import CONSTANT, DIMS, IOTA, graph_input

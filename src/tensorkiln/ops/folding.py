@@ -19,9 +19,9 @@ from tensorkiln.ops.elementwise import CAST
 from tensorkiln.ops.encodings import DECODE, keep_encoded
 from tensorkiln.ops.evaluation import evaluate_node
 from tensorkiln.ops.gather_scatter import GATHER
+from tensorkiln.ops.markers import REQUIRE
 from tensorkiln.ops.movement import BROADCAST, CONCAT, PAD
 from tensorkiln.ops.reductions import REDUCE
-from tensorkiln.ops.requirements import REQUIRE
 from tensorkiln.ops.sources import CONSTANT, DIMS, IOTA, constant, dims
 from tensorkiln.ops.user_kernels import LAUNCH
 from tensorkiln.symbolic import Dim, Expr, bounds, prove_at_most

@@ -11,12 +11,7 @@ from tensorkiln.graph.procedures import ACCESSES, ATOMICS, Block, Procedure, Ste
 from tensorkiln.ops.elementwise import SCALAR_OPS
 from tensorkiln.ops.sources import CONSTANT, PARAMETER
 from tensorkiln.ops.type_rules import check
-from tensorkiln.targets import (
-    MAX_GROUP_DEPTH,
-    MAX_GROUP_THREADS,
-    MAX_LOCAL_BYTES,
-    MAX_SHARED_BYTES,
-)
+from tensorkiln.targets import MAX_GROUP_DEPTH, MAX_GROUP_THREADS, MAX_LOCAL_BYTES, MAX_SHARED_BYTES
 
 WAVE = 32  # every target can run waves of this width, so a graph's kernels all have it
 

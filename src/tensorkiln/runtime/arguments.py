@@ -154,9 +154,7 @@ def _from_python(port: Port, value: object) -> Array:
 
 
 def output_arrays(
-    ports: Sequence[Port],
-    shapes: Sequence[tuple[int, ...] | None],
-    given: Mapping[str, Any],
+    ports: Sequence[Port], shapes: Sequence[tuple[int, ...] | None], given: Mapping[str, Any]
 ) -> dict[str, Array]:
     """The caller's buffers as arrays, once it is sure that each can be written."""
     if not isinstance(given, Mapping):

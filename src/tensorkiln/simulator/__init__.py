@@ -19,5 +19,3 @@ pool, with the record that `abi.Grid` describes.
 """
 
 from tensorkiln.simulator.workgroups import Task, checked, native
-
-__all__ = ["Task", "checked", "native"]

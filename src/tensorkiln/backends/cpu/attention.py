@@ -15,9 +15,9 @@ from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import Total, VectorStep, sweep, sweep_widths, transpose
 from tensorkiln.backends.kernels import math
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import split
-from tensorkiln.backends.kernels.kernel import Schedule
-from tensorkiln.backends.kernels.key_ranges import operands_of, visible_keys
+from tensorkiln.backends.kernels.row_operations import operands_of, visible_keys
 from tensorkiln.graph import Node
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, round_up

@@ -1,10 +1,10 @@
-"""The CPU's list of passes and its table of templates."""
+"""The CPU's list of passes, its layouts and its table of templates."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tensorkiln import codegen
+from tensorkiln import codegen, ops
 from tensorkiln.backends import code_cache
 from tensorkiln.backends.backend import Backend, Linked, Pass
 from tensorkiln.backends.cpu import (
@@ -14,7 +14,6 @@ from tensorkiln.backends.cpu import (
     gemm,
     gemv,
     heapsort,
-    layouts,
     reduce,
     scatter,
     simt,
@@ -26,15 +25,17 @@ from tensorkiln.backends.cpu.bounds_checks import BoundsChecker
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.depthwise_fusion import fuse_conv_depthwise
 from tensorkiln.backends.cpu.driver import CpuDriver
+from tensorkiln.backends.cpu.operators import GEMV, WINOGRAD
+from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.thread_pool import worker_function
 from tensorkiln.backends.driver.driver import Driver
-from tensorkiln.backends.kernels.context import nothing, template_name
-from tensorkiln.backends.kernels.kernel import Kernel, Schedule
+from tensorkiln.backends.kernels.context import Kernel, Schedule, nothing, template_name
 from tensorkiln.backends.kernels.kernel_cache import Launch
 from tensorkiln.backends.parallel_codegen import ParallelCodegen
 from tensorkiln.backends.scheduling.layout_assignment import LaidOut
 from tensorkiln.backends.scheduling.weight_narrowing import narrow_weights
 from tensorkiln.graph import FusedGraph, Group, Layout, Node
+from tensorkiln.graph.layout import Panels
 from tensorkiln.targets import Target, wants_bounds_checks
 
 TEMPLATES: dict[str, Callable[[CpuContext], Schedule]] = {
@@ -71,7 +72,29 @@ class CpuBackend(Backend):
         ]
 
     def operand_layouts(self, anchor: Node) -> Sequence[Layout]:
-        return layouts.operand_layouts(anchor, self.target)
+        (x, *others), target = anchor.inputs, self.target
+        if anchor.op is GEMV:
+            return [
+                Layout.row_major(y.rank) for y in anchor.inputs[: 1 if anchor.attrs["fused"] else 2]
+            ]
+        if anchor.op is ops.MATMUL:
+            *batch, rows, columns = range(others[0].rank)
+            return [
+                Layout.row_major(x.rank),
+                Layout((*batch, columns, rows), _panels(anchor, target, columns, rows)),
+            ]
+        if anchor.op is WINOGRAD:
+            panels = Panels(3, target.panel_width(anchor.dtype))
+            return [Layout.channels_last(x.rank), Layout((0, 1, 3, 2), panels)]
+        if anchor.op is ops.CONV:
+            groups, outputs, inputs, *taps = range(others[0].rank)
+            if ops.is_channelwise(anchor):
+                return [Layout.channels_last(x.rank), Layout((outputs, inputs, *taps, groups))]
+            weights = Layout(
+                (groups, outputs, *taps, inputs), _panels(anchor, target, outputs, inputs)
+            )
+            return [Layout.channels_last(x.rank), weights]
+        return [Layout.channels_last(x.rank)] if anchor.op is ops.POOL else []
 
     def after_layouts(self, laid_out: LaidOut) -> LaidOut:
         return fuse_conv_depthwise(laid_out, self.target)
@@ -91,3 +114,9 @@ class CpuBackend(Backend):
     def link(self, driver: Driver, host_code: ParallelCodegen) -> Linked:
         worker = codegen.llvm_module([worker_function()], self.target)
         return Linked(host_code.module.text(), code_cache.object_code(worker, self.target))
+
+
+def _panels(node: Node, target: Target, columns: int, summed: int) -> Panels:
+    tiling = Tiling.of(node, target)
+    interleave = tiling.microkernel.group // tiling.encoding.codes_per_byte
+    return Panels(columns, tiling.width, summed, interleave)

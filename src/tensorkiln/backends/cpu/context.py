@@ -10,13 +10,7 @@ from tensorkiln.backends.kernels.polling import FUEL, StopPoints
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Group, Layout, Node
 from tensorkiln.loops import Value, pointer_to
-from tensorkiln.symbolic import (
-    Dim,
-    minimum,
-    product,
-    prove_at_most,
-    round_up,
-)
+from tensorkiln.symbolic import Dim, minimum, product, prove_at_most, round_up
 from tensorkiln.targets import CACHE_LINE, Target
 
 

@@ -15,19 +15,11 @@ from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import sweep
 from tensorkiln.backends.cpu.sliding_window import Source, slide, tile_pixels, weighted
 from tensorkiln.backends.cpu.window_padding import filled_run
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.gemm_view import Gemm
 from tensorkiln.backends.kernels.index_maps import split
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.loops import Value
-from tensorkiln.symbolic import (
-    Dim,
-    Shape,
-    ceil_div,
-    clamp,
-    hint,
-    minimum,
-    product,
-)
+from tensorkiln.symbolic import Dim, Shape, ceil_div, clamp, hint, minimum, product
 
 
 def conv_depthwise(k: CpuContext) -> Schedule:

@@ -7,8 +7,8 @@ from tensorkiln import ops
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.partitions import GRAIN, count_tasks, rows_of_task
 from tensorkiln.backends.cpu.simd import sweep, transpose
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import Index, as_index, nest
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.graph import unflatten
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product, prove_below
 

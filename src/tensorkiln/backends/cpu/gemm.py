@@ -15,9 +15,9 @@ from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import sweep
 from tensorkiln.backends.cpu.window_padding import filled_run, tap_address
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.gemm_view import Gemm
 from tensorkiln.backends.kernels.index_maps import split
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.graph import unflatten
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, product

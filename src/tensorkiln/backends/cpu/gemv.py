@@ -10,8 +10,8 @@ from tensorkiln.abi import THREADS
 from tensorkiln.backends.cpu.blocking import gemv_columns
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.simd import sweep, transpose
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import Index, split
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.graph import unflatten
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, product

@@ -5,8 +5,8 @@ from functools import partial
 from tensorkiln import dtypes
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.elementwise import Walk
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import as_index
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.backends.kernels.row_operations import Entry, is_before, sort_entry
 from tensorkiln.loops import Builder, Value
 from tensorkiln.symbolic import Dim

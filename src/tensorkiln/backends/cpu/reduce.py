@@ -6,8 +6,8 @@ from tensorkiln import ops
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.elementwise import Walk
 from tensorkiln.backends.cpu.simd import Total, VectorStep, sweep, sweep_widths
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import Index, as_index, nest
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.backends.kernels.row_operations import MAX_SUM_CHAIN, combiner_of
 from tensorkiln.graph import Node
 from tensorkiln.loops import Value

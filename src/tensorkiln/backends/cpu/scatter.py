@@ -2,7 +2,7 @@
 
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.elementwise import Walk
-from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.row_operations import scatter_all
 from tensorkiln.symbolic import product
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tensorkiln import dtypes
 from tensorkiln.abi import DIVERGED, Grid
 from tensorkiln.backends.cpu.context import CpuContext
-from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.polling import StopPoints
 from tensorkiln.backends.kernels.procedure_writer import Checks, ProcedureWriter, report
 from tensorkiln.backends.kernels.user_kernels import (

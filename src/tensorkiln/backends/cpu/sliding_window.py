@@ -12,7 +12,7 @@ from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.partitions import count_tasks, rows_of_task
 from tensorkiln.backends.cpu.simd import sweep
 from tensorkiln.backends.cpu.window_padding import filled_run, or_filler
-from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.scalar_functions import SCALARS
 from tensorkiln.graph import Node, unflatten
 from tensorkiln.loops import Value

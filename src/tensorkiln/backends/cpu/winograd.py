@@ -15,8 +15,8 @@ from tensorkiln.backends.cpu.operators import winograd_transforms, winograd_wind
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import VectorStep, sweep
 from tensorkiln.backends.cpu.window_padding import filled_run, tap_address
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import split
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.dtypes import Array
 from tensorkiln.loops import Builder, Value
 from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, minimum, product, round_up

@@ -17,8 +17,7 @@ from tensorkiln.backends.gpu import (
 from tensorkiln.backends.gpu.device_code import device_code, refuse_host_work
 from tensorkiln.backends.gpu.driver import GpuDriver
 from tensorkiln.backends.gpu.grid import GpuContext
-from tensorkiln.backends.kernels.context import nothing, template_name
-from tensorkiln.backends.kernels.kernel import Kernel, Schedule
+from tensorkiln.backends.kernels.context import Kernel, Schedule, nothing, template_name
 from tensorkiln.backends.kernels.kernel_cache import Launch
 from tensorkiln.backends.parallel_codegen import ParallelCodegen
 from tensorkiln.backends.scheduling.weight_narrowing import narrow_weights

@@ -14,9 +14,8 @@ from tensorkiln.backends.gpu.block_reduce import Teams
 from tensorkiln.backends.gpu.shared_tiles import SIDE, Operand, Tile
 from tensorkiln.backends.gpu.tile_sizes import Corner, TileChoice, clamped
 from tensorkiln.backends.kernels import math
-from tensorkiln.backends.kernels.context import Context
-from tensorkiln.backends.kernels.kernel import Schedule
-from tensorkiln.backends.kernels.key_ranges import operands_of, visible_keys
+from tensorkiln.backends.kernels.context import Context, Schedule
+from tensorkiln.backends.kernels.row_operations import operands_of, visible_keys
 from tensorkiln.graph import Node, Region
 from tensorkiln.loops import Value
 from tensorkiln.ops.attention import FARTHEST, reach_of

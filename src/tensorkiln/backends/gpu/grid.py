@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from tensorkiln import dtypes
 from tensorkiln.abi import FAULT_BYTES
-from tensorkiln.backends.kernels.context import Context
-from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.backends.kernels.context import Context, Schedule
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node, unflatten
 from tensorkiln.loops import Builder, Value, pointer_to

@@ -6,10 +6,9 @@ from tensorkiln import ops
 from tensorkiln.backends.gpu.grid import only_if
 from tensorkiln.backends.gpu.shared_tiles import Operand, Tile
 from tensorkiln.backends.gpu.tile_sizes import Corner, TileChoice
-from tensorkiln.backends.kernels.context import Context
+from tensorkiln.backends.kernels.context import Context, Schedule
 from tensorkiln.backends.kernels.gemm_view import Gemm
 from tensorkiln.backends.kernels.index_maps import is_inside
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.graph import unflatten
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim, Shape, product

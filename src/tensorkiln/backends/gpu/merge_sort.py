@@ -18,8 +18,8 @@ from tensorkiln.backends.gpu.grid import (
     index_at,
     thread_of,
 )
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import as_index
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.backends.kernels.row_operations import Entry, sort_entry
 from tensorkiln.loops import Builder, Value
 from tensorkiln.symbolic import Dim, ceil_div, clamp, minimum, product
@@ -178,8 +178,4 @@ def _sorted_tile(
     half = b.let("half", side.get())
     with each(minimum(length, count), across_rows=is_strided) as (row, i):
         key, offset = shared.at(half + row * length).get(i)
-        yield (
-            first_row + row,
-            tile * minimum(TILE, count) + i,
-            (key, offset + tile * TILE),
-        )
+        yield (first_row + row, tile * minimum(TILE, count) + i, (key, offset + tile * TILE))

@@ -2,9 +2,8 @@
 
 from tensorkiln import ops
 from tensorkiln.backends.gpu.grid import groups_for, only_if, positions_of_thread
-from tensorkiln.backends.kernels.context import Context
+from tensorkiln.backends.kernels.context import Context, Schedule
 from tensorkiln.backends.kernels.index_maps import as_index, is_inside
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.backends.kernels.procedure_writer import Checks, ProcedureWriter
 from tensorkiln.backends.kernels.row_operations import combiner_of
 from tensorkiln.backends.kernels.user_kernels import (

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from tensorkiln import ops
 from tensorkiln.backends.gpu.grid import GpuContext
 from tensorkiln.backends.gpu.rows import Rows
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import as_index
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.graph import Node
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim

@@ -14,8 +14,8 @@ from tensorkiln.backends.gpu.grid import (
     pinned_here,
     thread_of,
 )
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import Index, as_index
-from tensorkiln.backends.kernels.kernel import Schedule
 from tensorkiln.backends.kernels.row_operations import MAX_SUM_CHAIN, combiner_of
 from tensorkiln.graph import Node
 from tensorkiln.loops import Value

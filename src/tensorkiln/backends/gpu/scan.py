@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from tensorkiln.backends.gpu.grid import GpuContext, only_if
 from tensorkiln.backends.gpu.rows import Rows
-from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.row_operations import combiner_of
 from tensorkiln.loops import Value
 from tensorkiln.symbolic import Dim

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from tensorkiln import dtypes
 from tensorkiln.backends.gpu.grid import GROUP, groups_for, index_at, positions_of_thread, thread_of
-from tensorkiln.backends.kernels.context import Context
-from tensorkiln.backends.kernels.kernel import Schedule
+from tensorkiln.backends.kernels.context import Context, Schedule
 from tensorkiln.backends.kernels.row_operations import scatter_all, update_at
 from tensorkiln.backends.kernels.scalar_functions import SCALARS
 from tensorkiln.graph import unflatten

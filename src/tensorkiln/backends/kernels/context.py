@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -10,18 +11,37 @@ from tensorkiln import ops
 from tensorkiln.abi import THREADS
 from tensorkiln.backends.kernels.elements import Buffer, Elements
 from tensorkiln.backends.kernels.index_maps import Index, source_index, view_index
-from tensorkiln.backends.kernels.kernel import Kernel, Schedule
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Group, Layout, Node, map_dims
-from tensorkiln.loops import Builder, Value
-from tensorkiln.symbolic import (
-    Atom,
-    Dim,
-    Symbol,
-    cancel_remainders,
-    leaves_of,
-)
+from tensorkiln.loops import Builder, Function, Value
+from tensorkiln.symbolic import Atom, Dim, Symbol, cancel_remainders, leaves_of
 from tensorkiln.targets import Target
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a kernel's work divides into independent tasks.
+
+    `cost` is a rough count of vector instructions, to tell whether threads are worth waking.
+    """
+
+    tasks: Dim
+    cost: Dim = 0
+    flops: Dim = 0
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`checks` gives, for each index check, its node's position in the group, and any more to say.
+
+    Each back end's `Context` says what the function takes.
+    """
+
+    function: Function
+    symbols: tuple[Atom, ...]
+    schedule: Schedule
+    scratch_bytes: Dim
+    checks: tuple[tuple[int, str], ...]
 
 
 def symbols_of_group(group: Group, layouts: Mapping[Node, Layout]) -> tuple[Atom, ...]:

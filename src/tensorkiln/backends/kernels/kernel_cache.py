@@ -4,8 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tensorkiln.backends.kernels.context import symbols_of_group
-from tensorkiln.backends.kernels.kernel import Kernel
+from tensorkiln.backends.kernels.context import Kernel, symbols_of_group
 from tensorkiln.graph import Group, Layout, Node, attribute_key, map_dims
 from tensorkiln.symbolic import Atom, Dim, Substitution, Symbol
 

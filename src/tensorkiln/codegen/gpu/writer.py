@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from tensorkiln import dtypes
-from tensorkiln.codegen.atomics import update_name
+from tensorkiln.codegen.accesses import update_name
 from tensorkiln.codegen.gpu.limits import ARRAY_ALIGNMENT
 from tensorkiln.codegen.module import FunctionWriter
 from tensorkiln.codegen.writer import element_name, type_name

@@ -148,9 +148,7 @@ class InferenceSession:
         return self._choice.options()
 
     def set_providers(
-        self,
-        providers: Providers | None = None,
-        provider_options: ProviderOptions | None = None,
+        self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
         choice = choose_provider(providers, provider_options)
         if choice.device != self._choice.device:

@@ -6,5 +6,3 @@ walks its nodes in the order that `toposort` gives, and `operators` says what ea
 
 from tensorkiln.frontend.onnx.files import Source, external_files
 from tensorkiln.frontend.onnx.importer import import_model
-
-__all__ = ["Source", "external_files", "import_model"]

@@ -3,14 +3,6 @@
 Importing a family's module registers its rules.
 """
 
-from tensorkiln.ops.gradients import (
-    convolution,
-    elementwise,
-    indexing,
-    matmul,
-    movement,
-    pooling,
-    reductions,
-)
+from tensorkiln.ops.gradients import contractions, elementwise, movement, pooling, reductions
 from tensorkiln.ops.gradients.reverse import gradients
-from tensorkiln.ops.stop_gradient import detach
+from tensorkiln.ops.markers import detach

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window
-from tensorkiln.ops.gradients.convolution import seen_by, trimmed
+from tensorkiln.ops.gradients.contractions import seen_by, trimmed
 from tensorkiln.ops.gradients.movement import spaced
 from tensorkiln.ops.gradients.reductions import through_own_products
 from tensorkiln.ops.gradients.reverse import differentiates, gradients

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from tensorkiln.graph import Node
 from tensorkiln.ops.composites import mean
 from tensorkiln.ops.elementwise import sqrt
+from tensorkiln.ops.markers import detach
 from tensorkiln.ops.movement import broadcast_to, reshape, with_size
 from tensorkiln.ops.reductions import reduce
 from tensorkiln.ops.sources import dims
-from tensorkiln.ops.stop_gradient import detach
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import maximum, product
 

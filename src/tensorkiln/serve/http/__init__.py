@@ -1,5 +1,3 @@
 """The protocol over HTTP, as an ASGI application."""
 
 from tensorkiln.serve.http.asgi import App
-
-__all__ = ["App"]

@@ -16,15 +16,6 @@ from tensorkiln.frontend.onnx.operators.registry import (
     Subgraph,
 )
 
-__all__ = [
-    "FIRST_MODERN_OPSET",
-    "NEWEST_OPSET",
-    "Converter",
-    "Subgraph",
-    "all_converters",
-    "find_converter",
-]
-
 # The commonest first. One family has all the versions of an operator.
 FAMILIES = (
     *("arithmetic", "activations", "gemm", "shapes", "sources", "conv_pool", "reductions"),

@@ -41,10 +41,7 @@ class _MayStopError(Exception):
 
 @converts("Loop")
 def loop(
-    count: Node | None = None,
-    condition: Node | None = None,
-    *initial: Value,
-    body: Subgraph,
+    count: Node | None = None, condition: Node | None = None, *initial: Value, body: Subgraph
 ) -> Sequence[Value]:
     """As in ONNX Runtime, the body's condition counts even if the loop is given none."""
     check(len(body.input_ranks) >= 2, "its body must take the trip's number and the condition")

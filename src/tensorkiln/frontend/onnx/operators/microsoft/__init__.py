@@ -3,7 +3,7 @@
 Where its schemas are silent, an operator means what ONNX Runtime's CPU provider does.
 """
 
-from tensorkiln.frontend.onnx.operators.microsoft import (  # noqa: F401
+from tensorkiln.frontend.onnx.operators.microsoft import (
     fused,
     group_query_attention,
     matmul_nbits,

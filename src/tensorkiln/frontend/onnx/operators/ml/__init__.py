@@ -3,4 +3,4 @@
 Where its specification is vague, the meaning is ONNX Runtime's, since exporters test against that.
 """
 
-from tensorkiln.frontend.onnx.operators.ml import features, linear, svm, trees  # noqa: F401
+from tensorkiln.frontend.onnx.operators.ml import features, linear, svm, trees
