@@ -205,6 +205,22 @@ def test_a_mask_that_is_proved_causal_becomes_the_operators_own(name):
     assert len(node.attrs["score"].parameters) == (1 if window else 2)
 
 
+@pytest.mark.parametrize(
+    ("after", "is_skipped"),
+    [
+        (lambda p, _: ops.where(ops.is_nan(p), 0, p) * 2, True),
+        (lambda p, _: ops.clip(p, 0.05, 1), False),
+        (lambda p, d: p + ops.cast(d, p.dtype), False),
+    ],
+)
+def test_hidden_keys_are_skipped_only_if_their_weights_stay_zero(after, is_skipped):
+    def weights(x, past):
+        d = distance(x, past)
+        return after(ops.softmax(MASKS["select"][0](x, d), -1), d)
+
+    assert attention_in(weights).attrs.get("causal", False) == is_skipped
+
+
 def test_a_folded_triangle_is_causal_too():
     triangle = ops.constant(np.where(np.tri(6, 9, 3), 0, -np.inf).astype(np.float32))
     assert attention_in(lambda x, _: ops.softmax(x + triangle, -1), 6, 3).attrs["causal"]

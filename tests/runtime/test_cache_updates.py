@@ -166,3 +166,29 @@ def test_a_traced_functions_written_arguments_are_updated_where_they_lie(target,
     outputs = executable.run(spaced, out=spaced)
     for name, array in expected.items():
         np.testing.assert_array_equal(spaced.get(name, outputs[name]), array)
+
+
+@pytest.mark.parametrize(("output", "length"), [("edited", 3), ("present", 4), ("twice", 5)])
+def test_any_update_of_an_input_may_share_its_buffer(output, length):
+    def updates(past, new):
+        edited, present = ops.scatter(past, [ops.constant([0])], new, 0), ops.concat([past, new], 0)
+        return {"edited": edited, "twice": ops.concat([present, -new], 0), "present": present}
+
+    model, cache = build(updates, past=("n", 4), new=(1, 4)), random(8, 4)
+    inputs = {"past": cache[:3], "new": random(1, 4)}
+    expected = {name: y.copy() for name, y in ops.interpret(model.graph, inputs).items()}
+    outputs = model.executable.run(inputs, out={output: cache[:length]})
+    assert_close(cache[:length], expected[output])
+    for name, y in expected.items():
+        assert_close(outputs[name], y)
+
+
+def test_a_traced_function_may_return_the_argument_that_it_writes():
+    def remember(cache, row):
+        cache[1] = row
+        return cache
+
+    inputs = {"cache": np.zeros((3, 2), np.float32), "row": np.ones(2, np.float32)}
+    program = kiln.trace(remember, {name: kiln.Tensor(x) for name, x in inputs.items()})
+    outputs = kiln.compile(program).run(inputs, out={"cache": inputs["cache"]})
+    assert outputs["output"].tolist() == inputs["cache"].tolist() == [[0, 0], [1, 1], [0, 0]]

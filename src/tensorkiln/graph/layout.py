@@ -1,10 +1,10 @@
 """How a tensor lies in memory. A layout belongs to a buffer: the logical axes never change."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, product
 
 
@@ -49,6 +49,12 @@ class Layout:
     @staticmethod
     def channels_last(rank: int) -> "Layout":
         return Layout((0, *range(2, rank), 1))
+
+    def transposed(self) -> "Layout":
+        """The same memory, for the tensor with its axes reversed."""
+        last, panels = len(self.order) - 1, self.panels
+        panels = panels and panels._replace(axis=last - panels.axis, summed=last - panels.summed)
+        return replace(self, order=tuple(last - axis for axis in self.order), panels=panels)
 
     def stored_shape(self, shape: Shape) -> Shape:
         if self.capacity:
@@ -115,3 +121,8 @@ def reshape_groups(a: Shape, b: Shape) -> list[tuple[list[int], list[int]]]:
         groups.append((left[:i], right[:j]))
         left, right = left[i:], right[j:]
     return groups
+
+
+def memory_key(value: Array) -> Hashable:
+    """Equal for views of the same bytes in the same arrangement."""
+    return value.ctypes.data, value.shape, value.strides, value.itemsize

@@ -151,6 +151,8 @@ def keep_encoded(node: Node) -> Node | None:
         is_widening = dtypes.name_of(x.dtype) in NARROWER.get(dtypes.name_of(node.dtype), ())
         is_large = value.size >= MIN_ENCODED_ELEMENTS
         return decode(value, dtype=node.dtype) if is_widening and is_large else None
+    if x.op is DECODE and node.attrs.get("implied"):  # whatever computes with it reaches behind it
+        return node
     if x.op is not DECODE or node.op.kind != "view" or node.op.name == "broadcast":
         return None
     arrays, encoding = [operand.attrs["value"] for operand in x.inputs], x.attrs["encoding"]

@@ -5,8 +5,11 @@ as a scalar function. No exporter's spelling has to be known. A last mask that c
 be causal becomes the operator's own, so that kernels skip what it hides.
 """
 
+import numpy as np
+
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Graph, Node, Region, rebuild
+from tensorkiln.ops.evaluation import evaluate_region
 from tensorkiln.ops.nn.attention import Visibility
 from tensorkiln.passes.causal_masks import recover_visibility
 from tensorkiln.passes.elementwise_chains import Chain, as_region, chain_from
@@ -52,7 +55,7 @@ def _attention_ending_in(
         return Declined("the weights are needed elsewhere too")
     if inside.intersection(before.extras + after.extras):
         return Declined("the scores are used again after the softmax")
-    before, visibility = _without_causal_mask(before)
+    before, visibility = _without_causal_mask(before) if _keeps_zero(after) else (before, None)
     extras = list(dict.fromkeys(before.extras + after.extras))
     attention = ops.ATTENTION(
         queries,
@@ -66,6 +69,12 @@ def _attention_ending_in(
     )
     attention.add_origins([last, first, *before.links, softmax, *after.links])
     return ops.reshape(attention, last.shape)
+
+
+def _keeps_zero(chain: Chain) -> bool:
+    """Hidden keys may only be skipped if their weights are still 0 when they meet the values."""
+    zero = np.zeros((), chain.start.dtype)
+    return not chain.extras and bool(evaluate_region(as_region(chain, []), zero) == 0)
 
 
 def _without_causal_mask(chain: Chain) -> tuple[Chain, Visibility | None]:

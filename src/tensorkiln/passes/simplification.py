@@ -94,6 +94,15 @@ def split_wide_concat(node: Node) -> Node | Declined:
 
 
 @rewrites(ops.GATHER)
+def gather_before_casting(node: Node) -> Node | Declined:
+    """Encoded weights then stay so, and only the rows that are picked get rounded."""
+    table, *indices = node.inputs
+    if table.op is not ops.CAST or table.inputs[0].op is not ops.DECODE:
+        return Declined("its table is not a cast of encoded weights")
+    return table.with_inputs([node.with_inputs([table.inputs[0], *indices])])
+
+
+@rewrites(ops.GATHER)
 def gather_one_as_slice(node: Node) -> Node | Declined:
     """One fixed index that is surely in range needs no check, and a slice is only a view."""
     data, index, *others = node.inputs

@@ -14,6 +14,7 @@ from tensorkiln import ops
 from tensorkiln.abi import HEADER_BYTES, THREADS
 from tensorkiln.backends.kernels.kernel_cache import Launch
 from tensorkiln.graph import FusedGraph, Group, Layout, Node, bodies_of
+from tensorkiln.graph.layout import memory_key
 from tensorkiln.symbolic import Dim, hint, maximum, product, round_up, symbols_of
 from tensorkiln.targets import CACHE_LINE
 
@@ -90,10 +91,13 @@ def _place_weights(plan: MemoryPlan, fused: FusedGraph) -> None:
     for graph in fused.walk():
         for node in (x for group in graph.groups for x in group.inputs if x.op is ops.CONSTANT):
             value, layout = node.attrs["value"], graph.layouts[node]
-            key = (value.ctypes.data, value.strides, node.type, layout)
+            if layout.order[:1] > layout.order[-1:]:  # a matrix and its transpose get one key
+                value, layout = value.T, layout.transposed()
+            cast = None if layout.dtype in (None, node.dtype) else (node.dtype, layout.dtype)
+            key = memory_key(value), layout.order, layout.panels, cast
             if key not in placed:
                 placed[key] = plan.weight_bytes
-                plan.weights.append(Weight(node, layout, plan.weight_bytes))
+                plan.weights.append(Weight(node, graph.layouts[node], plan.weight_bytes))
                 plan.weight_bytes += hint(round_up(bytes_of(node, layout), CACHE_LINE))
             plan.weight_offsets[node] = placed[key]
 

@@ -52,7 +52,10 @@ class Elements:
 
     def _compute(self, node: Node, index: Index) -> Value:
         if node in self.buffers:
-            return self.b.load(self.buffers[node].pointer, self.buffers[node].offset(index))
+            buffer = self.buffers[node]
+            value, stored = self.b.load(buffer.pointer, buffer.offset(index)), buffer.layout.dtype
+            is_narrowed = stored is not None and stored != node.dtype == dtypes.float32
+            return widened(value, stored.name, node.dtype) if stored and is_narrowed else value
         if node.op.kind == "view":
             return self.at(node.inputs[0], source_index(self.b, node, index))
         if node.op.kind == "elementwise":
@@ -84,7 +87,8 @@ class Elements:
         b, (codes, *parameters), encoding = self.b, node.inputs, node.attrs["encoding"]
         if not encoding.block:
             stored = self.buffers[codes].layout.dtype if codes in self.buffers else None
-            value = widened(self.at(codes, index), (stored or codes.dtype).name, node.dtype)
+            if (value := self.at(codes, index)).dtype != node.dtype:
+                value = widened(value, (stored or codes.dtype).name, node.dtype)
             for scales in parameters:
                 sizes = zip(index, scales.shape, strict=True)
                 value *= self.at(scales, tuple(0 if size == 1 else i for i, size in sizes))

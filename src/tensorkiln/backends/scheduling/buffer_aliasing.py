@@ -52,13 +52,16 @@ def alias_buffers(
         # Passes may have made an update plain to see, or else have hidden it.
         candidates = _updates_in(wanted.model) | _updates_in(fused.graph)
         given = set(fused.graph.input_symbols)
-        for name, (output, axis) in {
-            x: (y, n) for y, (x, n) in reversed(candidates.items())
-        }.items():
+        # Code is made for one update of each input: its namesake, or else one that makes it grow.
+        order = sorted(candidates.items(), key=lambda x: (x[0] != x[1][0], x[1][1] is None))
+        taken: set[str] = set()
+        for output, (name, axis) in order:
             is_late = not symbols_of(*fused.graph.outputs[output].shape) <= given
-            alias = Alias(name, output, axis, is_late=is_late)
-            is_native = plan.offer(alias, inputs[name], addressed, has_capacities)
-            aliases[output] = replace(alias, is_native=is_native)
+            alias = Alias(name, output, axis, is_native=False, is_late=is_late)
+            if name not in taken and plan.offer(alias, inputs[name], addressed, has_capacities):
+                alias = replace(alias, is_native=True)
+                taken.add(name)
+            aliases[output] = alias
     return _with_reused_operands(replace(plan.finished(), output_aliases=tuple(aliases.values())))
 
 
@@ -72,7 +75,7 @@ def _updates_in(graph: Graph) -> dict[str, tuple[str, int | None]]:
         node, axis, is_update = _behind_copies(output), None, False
         while node.op.kind == "update":
             node, is_update = _behind_copies(node.inputs[0]), True
-        if node.op in (ops.CONCAT, ops.MAY_ALIAS):
+        while node.op in (ops.CONCAT, ops.MAY_ALIAS) and axis in (None, node.attrs["axis"]):
             axis, is_update = node.attrs["axis"], True
             node = _behind_copies(node.inputs[node.op is ops.MAY_ALIAS])
         source = node.attrs["name"] if is_update and node.op is ops.INPUT else name

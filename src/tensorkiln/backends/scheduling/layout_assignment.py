@@ -8,10 +8,10 @@ writes them in the right places. Only where two demands conflict is a copy made.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tensorkiln import ops
+from tensorkiln import dtypes, ops
 from tensorkiln.backends.scheduling.axis_orders import is_alias, order_before
 from tensorkiln.graph import Graph, Layout, Node, rebuild, topological
-from tensorkiln.graph.layout import Panels
+from tensorkiln.graph.layout import Panels, memory_key
 from tensorkiln.symbolic import Dim
 
 OperandLayouts = Callable[[Node], Sequence[Layout]]
@@ -46,6 +46,7 @@ def assign_layouts(graph: Graph, wanted: OperandLayouts, *, is_model: bool = Tru
         return node.with_inputs(operands)
 
     new = rebuild(graph.nodes, with_stored_operands)
+    pins.share_tables([x.inputs[0] for x in new.values() if x.op is ops.GATHER])
     addressed = frozenset(pins.addressed)
     outputs: dict[str, Node] = {}
     buffers: dict[str, Node] = {}
@@ -97,6 +98,18 @@ class _Pins:
         plain = replace(layout, panels=layout.panels and Panels(*layout.panels[:2]))
         codes = self.demand(codes, replace(layout, dtype=encoding.stored))
         return weights.op(codes, *(self.demand(x, plain) for x in parameters), **weights.attrs)
+
+    def share_tables(self, tables: list[Node]) -> None:
+        """An embedding that is tied to an output layer is read where that one is packed."""
+        pinned = (x for x in self.layouts if x.op is ops.CONSTANT and x.rank == 2)
+        packed = {memory_key(x.attrs["value"].T): x for x in pinned}
+        for x in (x for y in tables for x in (y.inputs if y.op is ops.DECODE else [y])):
+            if x.op is ops.CONSTANT and (twin := packed.get(memory_key(x.attrs["value"]))):
+                layout = self.layouts[twin].transposed()
+                if layout.dtype in (None, twin.dtype):
+                    self.layouts.setdefault(x, replace(layout, dtype=None))
+                elif x.dtype == twin.dtype == dtypes.float32:
+                    self.layouts.setdefault(x, layout)
 
     def copy(self, node: Node, layout: Layout) -> Node:
         copy = ops.COPY(node)

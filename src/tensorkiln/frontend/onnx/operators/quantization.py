@@ -1,5 +1,6 @@
 """Linear quantization, and the products of quantized tensors, which are exact in int32."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ from tensorkiln.graph import Node
 from tensorkiln.ops.encodings import BLOCK_ELEMENTS, MIN_ENCODED_ELEMENTS
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import ceil_div
+
+MIN_CHANNEL_BLOCK, MAX_CHANNEL_BLOCK = 32, 128
 
 Formula = Callable[[Node, Node, Node | None], Node]  # of a tensor, its scale and its zero point
 
@@ -181,10 +184,19 @@ def _as_encoded(
     scales, zeros = (
         y.reshape([-1 if a == axis else 1 for a in range(x.rank)]) for y in (scales, zeros)
     )
-    if zeros.any() or dtypes.bit_width(codes.dtype) < 8:
-        codes = codes.astype(dtypes.int16) - zeros
-        codes = codes.astype(dtypes.int8) if codes.min() >= -128 and codes.max() <= 127 else codes
-    return ops.decode(codes, scales)
+    if not zeros.any() and dtypes.bit_width(codes.dtype) == 8:
+        return ops.decode(codes, scales)
+    steps = codes.astype(dtypes.int16) - zeros
+    steps = steps.astype(dtypes.int8) if steps.min() >= -128 and steps.max() <= 127 else steps
+    is_wider = 8 * steps.itemsize > dtypes.bit_width(codes.dtype)
+    if is_wider and x.rank == 2 and scales.size > 1:
+        # Only blocks have packed codes and zero points, so each channel is cut into some.
+        length = codes.shape[other := 1 - axis]
+        if (block := math.gcd(length, MAX_CHANNEL_BLOCK)) >= MIN_CHANNEL_BLOCK:
+            zeros = np.broadcast_to(zeros, scales.shape)
+            scales, zeros = (y.repeat(length // block, other) for y in (scales, zeros))
+            return ops.decode_blocks(codes, scales, zeros, axis=other, block=block)
+    return ops.decode(steps, scales)
 
 
 @converts("DequantizeLinear")
