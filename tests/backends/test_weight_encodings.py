@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from harness import TARGET, graph_of, random
+from harness import TARGET, assert_close, graph_of, random
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
@@ -79,3 +79,13 @@ def test_a_tied_table_is_stored_once_and_no_wider_than_it_came(name):
     logits = ops.interpret(program._graph, inputs)["logits"]
     rounding = max(np.finfo(logits.dtype).eps, 1e-5) * abs(logits).max()
     np.testing.assert_allclose(outputs["logits"], logits, 0, rounding)
+
+
+def test_four_bits_with_one_scale_stay_packed():
+    codes, x = NIBBLES[:SIZE], random(3, SIZE)
+    b = kiln.Builder()
+    weights = b.op.DequantizeLinear(b.constant(codes), b.constant(np.float32(0.25)))
+    program = b.finish({"y": b.op.MatMul(b.input("x", "float32", x.shape), weights)})
+    executable = kiln.compile(program, target=TARGET.name)
+    assert sum(map(len, executable._image.program.blobs)) < 0.6 * codes.size
+    assert_close(executable.run({"x": x})["y"], np.float32(x @ codes.astype(float) / 4))

@@ -53,11 +53,9 @@ def _parts(value: Array, layout: Layout, packed: Array) -> Iterator[tuple[Array,
         return
     axis, width, summed, interleave = layout.panels
     axis, summed = layout.order.index(axis), layout.order.index(summed)
-    before, length, after = (
-        ordered.shape[:summed],
-        ordered.shape[summed],
-        ordered.shape[summed + 1 :],
-    )
+    before = ordered.shape[:summed]
+    length = ordered.shape[summed]
+    after = ordered.shape[summed + 1 :]
     together = ordered.reshape(*before, length // interleave, interleave, *after)
     columns = np.moveaxis(np.moveaxis(together, summed + 1, -1), axis, -1)
     panels = np.moveaxis(packed, (axis, -2), (-2, -1))

@@ -269,10 +269,8 @@ def _history(
 
     if not results or trace.measures:
         return None, []
-    history, unusable = (
-        ReplayHistory(results, is_source),
-        {*trace.written(), *trace.earlier_grads.values()},
-    )
+    history = ReplayHistory(results, is_source)
+    unusable = {*trace.written(), *trace.earlier_grads.values()}
     if any(x.owner and x.owner.storage in unusable for x in history.sources):
         return None, []
     return history, [

@@ -94,10 +94,8 @@ def _block_function(tiling: Tiling) -> Function:
     pace = b.let("pace", tiling.line_bytes // tiles.count)
 
     with b.range(tap_passes.count, name="tap_pass") as tap_pass, b.range(parts.count) as part:
-        (tap, count), (skipped, length) = (
-            tap_passes.piece(b.let, tap_pass),
-            parts.piece(b.let, part),
-        )
+        tap, count = tap_passes.piece(b.let, tap_pass)
+        skipped, length = parts.piece(b.let, part)
         done = b.let("done", tap * lines + skipped)
         steps = b.let("steps", count * (length // tiling.steps_per_line))
         is_last_pass = b.index(done + steps) >= taps * lines

@@ -106,10 +106,8 @@ def worker_function() -> Function:
     """A worker thread's whole life."""
     b = Builder(WORKER)
     seat = b.parameter("seat", WORDS)
-    pool, number = (
-        b.pointer(b.load(seat, WorkerState.POOL), dtypes.int64),
-        b.load(seat, WorkerState.NUMBER),
-    )
+    pool = b.pointer(b.load(seat, WorkerState.POOL), dtypes.int64)
+    number = b.load(seat, WorkerState.NUMBER)
     b.swap_float_mode()
     with b.repeat():
         with b.repeat():

@@ -28,10 +28,8 @@ def write_driver(driver: Driver, model: FusedGraph) -> None:
     in_place = {names.index(x.output): x for x in model.output_aliases if x.is_late and x.is_native}
 
     def placer(number: int) -> Placer:
-        theirs, alias = (
-            partial(driver.callers_tensor, len(graph.inputs) + number),
-            in_place.get(number),
-        )
+        theirs = partial(driver.callers_tensor, len(graph.inputs) + number)
+        alias = in_place.get(number)
         if number not in late:
             return lambda _: theirs()
         ours = driver.growable_placer(driver.plan.new_growables())

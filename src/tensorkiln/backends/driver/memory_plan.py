@@ -90,16 +90,21 @@ def _place_weights(plan: MemoryPlan, fused: FusedGraph) -> None:
     placed: dict[Hashable, int] = {}
     for graph in fused.walk():
         for node in (x for group in graph.groups for x in group.inputs if x.op is ops.CONSTANT):
-            value, layout = node.attrs["value"], graph.layouts[node]
-            if layout.order[:1] > layout.order[-1:]:  # a matrix and its transpose get one key
-                value, layout = value.T, layout.transposed()
-            cast = None if layout.dtype in (None, node.dtype) else (node.dtype, layout.dtype)
-            key = memory_key(value), layout.order, layout.panels, cast
-            if key not in placed:
+            layout = graph.layouts[node]
+            if (key := _packing_key(node, layout)) not in placed:
                 placed[key] = plan.weight_bytes
-                plan.weights.append(Weight(node, graph.layouts[node], plan.weight_bytes))
+                plan.weights.append(Weight(node, layout, plan.weight_bytes))
                 plan.weight_bytes += hint(round_up(bytes_of(node, layout), CACHE_LINE))
             plan.weight_offsets[node] = placed[key]
+
+
+def _packing_key(weight: Node, layout: Layout) -> Hashable:
+    """Equal for weights that are packed into the same bytes, such as a matrix and its transpose."""
+    value = weight.attrs["value"]
+    if layout.order[:1] > layout.order[-1:]:
+        value, layout = value.T, layout.transposed()
+    cast = None if layout.dtype in (None, weight.dtype) else (weight.dtype, layout.dtype)
+    return memory_key(value), layout.order, layout.panels, cast
 
 
 class _Slots:

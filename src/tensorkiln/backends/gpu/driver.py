@@ -89,10 +89,8 @@ class GpuDriver(Driver):
         kernel = self.kernels.setdefault(launch.kernel.function, len(self.kernels))
         threads = launch.kernel.function.group
         assert threads, "a GPU's kernel has a group"
-        groups, limit = (
-            launch.size(launch.kernel.schedule.tasks),
-            self._target.max_groups(threads[0]),
-        )
+        groups = launch.size(launch.kernel.schedule.tasks)
+        limit = self._target.max_groups(threads[0])
         job = kernel, groups, self._arguments, 1 + len(words), limit
         with b.when(b.call(_launch_function(), self._frame, number, *job, *threads).differs(0)):
             b.return_(RAISED)

@@ -103,10 +103,8 @@ def _with_reused_operands(fused: FusedGraph) -> FusedGraph:
         if (root := group.root) in temporaries and root not in aliases:
             owners = list(map(owner_of, group.inputs))
             for x in group.aligned_inputs:
-                owner, is_alike = (
-                    owner_of(x),
-                    (x.type, fused.layouts[x]) == (root.type, fused.layouts[root]),
-                )
+                owner = owner_of(x)
+                is_alike = (x.type, fused.layouts[x]) == (root.type, fused.layouts[root])
                 is_free = (
                     owner in temporaries
                     and last_readers[owner] is group

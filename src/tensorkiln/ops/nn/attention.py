@@ -38,10 +38,8 @@ class Visibility:
         )
         key, (back, ahead) = ops.positions(scores, -1), reach_of(self.causal, self.window)
         starts = ops.clip(ops.cast(starts, dtypes.int64), -FARTHEST, FARTHEST)
-        query, is_seen = (
-            ops.positions(scores, -2) + starts,
-            ops.less(key, ops.cast(lengths, dtypes.int64)),
-        )
+        query = ops.positions(scores, -2) + starts
+        is_seen = ops.less(key, ops.cast(lengths, dtypes.int64))
         if back >= 0:
             is_seen = ops.bit_and(is_seen, ops.less_equal(query - key, back))
         return ops.bit_and(is_seen, ops.less_equal(key - query, ahead)) if ahead >= 0 else is_seen

@@ -166,7 +166,7 @@ def _as_encoded(
     if zero_point and zero_point.dtype != x.dtype:
         return None
     zeros = zeros.astype(dtypes.uint8 if codes.dtype == dtypes.uint8 else dtypes.int8)
-    axis = 0 if scales.size == 1 else ops.normalize_axis(axis, x.rank)
+    axis = x.rank - 1 if scales.size == 1 else ops.normalize_axis(axis, x.rank)
     if block > 0 and scales.size > 1:
         blocks = ops.with_size(codes.shape, axis, codes.shape[axis] // block)
         if (
@@ -188,13 +188,13 @@ def _as_encoded(
         return ops.decode(codes, scales)
     steps = codes.astype(dtypes.int16) - zeros
     steps = steps.astype(dtypes.int8) if steps.min() >= -128 and steps.max() <= 127 else steps
-    is_wider = 8 * steps.itemsize > dtypes.bit_width(codes.dtype)
-    if is_wider and x.rank == 2 and scales.size > 1:
+    is_packed = dtypes.bit_width(codes.dtype) < 8
+    if x.rank == 2 and (is_packed or (steps.itemsize > 1 and scales.size > 1)):
         # Only blocks have packed codes and zero points, so each channel is cut into some.
         length = codes.shape[other := 1 - axis]
         if (block := math.gcd(length, MAX_CHANNEL_BLOCK)) >= MIN_CHANNEL_BLOCK:
-            zeros = np.broadcast_to(zeros, scales.shape)
-            scales, zeros = (y.repeat(length // block, other) for y in (scales, zeros))
+            blocks = ops.with_size(codes.shape, other, length // block)
+            scales, zeros = (np.broadcast_to(y, blocks).copy() for y in (scales, zeros))
             return ops.decode_blocks(codes, scales, zeros, axis=other, block=block)
     return ops.decode(steps, scales)
 

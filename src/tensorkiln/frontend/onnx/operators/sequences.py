@@ -94,10 +94,8 @@ def insert(sequence: Tensors, item: Tensor, position: Node | None = None) -> Ten
         check(0 <= place <= len(items), f"the position is out of range for {count} tensors")
         return Listed(item.dtype, (*items[:place], item, *items[place:]))
     packed = packed_sequences.pack(sequence)
-    before, after = (
-        packed_sequences.cut(packed, 0, place),
-        packed_sequences.cut(packed, place, count),
-    )
+    before = packed_sequences.cut(packed, 0, place)
+    after = packed_sequences.cut(packed, place, count)
     return packed_sequences.joined(before, packed_sequences.pack(item), after)
 
 

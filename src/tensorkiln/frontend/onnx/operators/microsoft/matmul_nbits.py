@@ -43,10 +43,8 @@ def matmul_n_bits(
     """`accuracy_level` is the least precision for `a`, which keeps all that it has."""
     check(block_size > 0 and block_size % 8 == 0, f"the block size can't be {block_size}")
     blocks = ceil_div(K, block_size)
-    b, scales = (
-        ops.reshape(b, (N, blocks * block_size * bits // 8)),
-        ops.reshape(scales, (N, blocks)),
-    )
+    b = ops.reshape(b, (N, blocks * block_size * bits // 8))
+    scales = ops.reshape(scales, (N, blocks))
     if zero_points is None:
         zero_points = ops.broadcast_to(_midpoint(bits), scales.shape)
     elif zero_points.dtype == dtypes.uint8:
