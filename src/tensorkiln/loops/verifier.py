@@ -1,19 +1,8 @@
 """Checks that a function is well formed. A failure is a fault in a kernel template."""
 
 from tensorkiln import dtypes
-from tensorkiln.loops.ir import (
-    ARITHMETIC,
-    COMPARISONS,
-    EFFECTS,
-    INDEX,
-    PURE,
-    Block,
-    For,
-    Function,
-    If,
-    Value,
-    ValueType,
-)
+from tensorkiln.loops import ir
+from tensorkiln.loops.ir import Block, For, Function, If, Value, ValueType
 
 
 def verify(function: Function) -> None:
@@ -39,7 +28,7 @@ def verify(function: Function) -> None:
                 visible.add(statement)
             elif isinstance(statement, For):
                 check_visible(statement.count, visible)
-                check(statement.count.type == INDEX, "a loop's count is not an int64")
+                check(statement.count.type == ir.INDEX, "a loop's count is not an int64")
                 verify_block(statement.body, visible | {statement.index}, in_repeat)
             elif isinstance(statement, If):
                 check_visible(statement.condition, visible)
@@ -55,9 +44,9 @@ def verify(function: Function) -> None:
 def _is_well_typed(value: Value) -> bool:
     types = [operand.type for operand in value.operands]
     match value.op:
-        case op if op in ARITHMETIC:
-            return types == [value.type] * ARITHMETIC[op] and not value.type.space
-        case op if op in COMPARISONS or op in ("set", "shuffle", "dot_pairs"):
+        case op if op in ir.ARITHMETIC:
+            return types == [value.type] * ir.ARITHMETIC[op] and not value.type.space
+        case op if op in ir.COMPARISONS or op in ("set", "shuffle", "dot_pairs"):
             return len(types) == 2 and types[0] == types[1]
         case "select":
             is_mask = types[0].dtype == dtypes.bool_ and types[0].lanes in (1, value.lanes)
@@ -67,26 +56,26 @@ def _is_well_typed(value: Value) -> bool:
         case "bitcast":
             return types[0].dtype.itemsize * types[0].lanes == value.dtype.itemsize * value.lanes
         case "offset":
-            return bool(types[0].space) and types[1] == INDEX
+            return bool(types[0].space) and types[1] == ir.INDEX
         case "load" | "gather":
             return _is_access(value.type, types)
         case "store" | "scatter":
             return _is_access(types[0], types[1:])
         case "exchange":
-            return types == [value.type, INDEX] and value.lanes == 1
+            return types == [value.type, ir.INDEX] and value.lanes == 1
         case "atomic_update" | "atomic_replace":
             is_word = value.dtype.itemsize in (4, 8) and set(types[1:]) == {value.type}
             return is_word and _is_access(value.type, types[:1])
         case "call":
             return types == [parameter.type for parameter in value.detail.parameters]
         case op:
-            return op in PURE or op in EFFECTS
+            return op in ir.PURE or op in ir.EFFECTS
 
 
 def _is_access(element: ValueType, operands: list[ValueType]) -> bool:
     pointer, *rest = operands
     allowed = (
-        INDEX,
+        ir.INDEX,
         ValueType(dtypes.int64, element.lanes),
         ValueType(dtypes.bool_, element.lanes),
     )

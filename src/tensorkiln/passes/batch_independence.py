@@ -10,22 +10,13 @@ from functools import cache
 
 import numpy as np
 
-from tensorkiln import dtypes, ops
+from tensorkiln import dtypes, ops, symbolic
 from tensorkiln.graph import Graph, Node, map_dims
 from tensorkiln.graph.program import symbols_used_by
 from tensorkiln.ops.control import is_joined
 from tensorkiln.passes.axis_maps import carried_axes, formula, leading
 from tensorkiln.signature import with_rows
-from tensorkiln.symbolic import (
-    Atom,
-    Dim,
-    Shape,
-    Substitution,
-    Symbol,
-    prove_at_most,
-    prove_below,
-    symbols_of,
-)
+from tensorkiln.symbolic import Atom, Dim, Shape, Substitution, Symbol, symbols_of
 
 # With a fixed batch, folding spells out what is broadcast along it, in constants up to this size.
 MAX_INSPECTED_ELEMENTS = 1 << 16
@@ -161,7 +152,7 @@ class _Analysis:
         row = position[axis := shape.index(self._batch)]
         [within] = self._renamed((at - row * length,))
         is_alike = row not in symbols_of(within) and not self._has_batch(within)
-        is_inside = prove_at_most(0, within) and prove_below(within, length)
+        is_inside = symbolic.prove_at_most(0, within) and symbolic.prove_below(within, length)
         return Rows(first + axis) if is_alike and is_inside else None
 
     def _constant(self, node: Node) -> Common:

@@ -8,21 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from tensorkiln import ops
+from tensorkiln import ops, symbolic
 from tensorkiln.errors import ModelError
 from tensorkiln.graph import Graph, Node, map_dims, rebuild
-from tensorkiln.symbolic import (
-    Atom,
-    Call,
-    Derived,
-    Dim,
-    Expr,
-    Substitution,
-    Symbol,
-    bounds,
-    substitute,
-    symbols_of,
-)
+from tensorkiln.symbolic import Atom, Call, Derived, Dim, Expr, Substitution, Symbol, symbols_of
 
 
 def unify_sizes(graph: Graph) -> Graph:
@@ -32,9 +21,9 @@ def unify_sizes(graph: Graph) -> Graph:
     known: dict[Atom, Dim] = {}
     users: dict[Symbol, set[Atom]] = defaultdict(set)  # the known atoms whose values mention each
     for difference in _differences(graph):
-        solved = _solve(substitute(difference, known), ages)
+        solved = _solve(symbolic.substitute(difference, known), ages)
         for atom in {x for symbol in symbols_of(*solved) for x in users[symbol]}.union(solved):
-            known[atom] = substitute(known.get(atom, atom), solved)
+            known[atom] = symbolic.substitute(known.get(atom, atom), solved)
             for symbol in symbols_of(known[atom]):
                 users[symbol].add(atom)
     if not known:
@@ -81,7 +70,7 @@ def _solve(zero: Dim, ages: Mapping[Symbol, float]) -> dict[Atom, Dim]:
     alone = [(m[0], sign) for m, sign in zero.sorted_terms() if len(m) == 1 and abs(sign) == 1]
     for atom, sign in sorted(alone, key=lambda t: (isinstance(t[0], Symbol), -age(t[0]))):
         value = atom - sign * zero
-        stays_natural = bounds(value)[0] >= min(0, atom.bounds[0])
+        stays_natural = symbolic.bounds(value)[0] >= min(0, atom.bounds[0])
         if stays_natural and int(age(value)) <= age(atom) and not _mentions(value, atom):
             return {atom: value}
     return {}

@@ -6,23 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, signature
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.arguments import converted, unknown_name, wrong_names
 from tensorkiln.runtime.outputs import Outputs
-from tensorkiln.signature import (
-    ANY_RANK,
-    MAX_PACKED_AXES,
-    RANK,
-    ROW_LENGTH,
-    SIZES,
-    START,
-    Interface,
-    Port,
-    Slot,
-    specs_of,
-)
+from tensorkiln.signature import Interface, Port, Slot, specs_of
 from tensorkiln.symbolic import Symbol, format_shape
 
 _ANY_LENGTH = Symbol("n")
@@ -83,12 +72,12 @@ def _kind(value: object) -> str:
 
 def _pack(slot: Slot, items: Mapping[str, Any]) -> tuple[Array, Array]:
     shape = tuple(size if isinstance(size, int) else Symbol(size) for size in slot.shape)
-    table = np.ones((len(items), ROW_LENGTH), np.int64)
+    table = np.ones((len(items), signature.ROW_LENGTH), np.int64)
     pieces, start = [np.empty(0, slot.dtype)], 0
     for row, (name, item) in zip(table, items.items(), strict=True):
         array = converted(Port(name, slot.dtype, shape), item)
         _check_shape(slot, name, array.shape)
-        row[: SIZES + array.ndim] = start, array.ndim, *array.shape
+        row[: signature.SIZES + array.ndim] = start, array.ndim, *array.shape
         pieces.append(array.ravel())
         start += array.size
     return np.concatenate(pieces), table
@@ -96,13 +85,15 @@ def _pack(slot: Slot, items: Mapping[str, Any]) -> tuple[Array, Array]:
 
 def _check_shape(slot: Slot, name: str, shape: tuple[int, ...]) -> None:
     """A named size may differ from one tensor of a sequence to the next."""
-    if len(shape) > MAX_PACKED_AXES:
-        raise InputError(f"'{name}' has {len(shape)} dimensions. The most is {MAX_PACKED_AXES}.")
+    if len(shape) > signature.MAX_PACKED_AXES:
+        raise InputError(
+            f"'{name}' has {len(shape)} dimensions. The most is {signature.MAX_PACKED_AXES}."
+        )
     fits = len(shape) == len(slot.shape) and all(
         isinstance(declared, str) or declared == size
         for declared, size in zip(slot.shape, shape, strict=True)
     )
-    if not fits and slot.shape != ANY_RANK:
+    if not fits and slot.shape != signature.ANY_RANK:
         raise InputError(f"'{name}' has shape {shape}.\n  Expected {format_shape(slot.shape)}.")
 
 
@@ -144,5 +135,8 @@ def _decode(slot: Slot, arrays: list[Array]) -> Any:
 
 
 def _unpack(elements: Array, table: Array) -> list[Array]:
-    places = ((row[START], row[SIZES : SIZES + row[RANK]]) for row in table.tolist())
+    places = (
+        (row[signature.START], row[signature.SIZES : signature.SIZES + row[signature.RANK]])
+        for row in table.tolist()
+    )
     return [elements[start : start + math.prod(shape)].reshape(shape) for start, shape in places]

@@ -21,17 +21,10 @@ from tensorkiln.runtime.arguments import unknown_name
 from tensorkiln.runtime.cancellation import RunCancelledError
 from tensorkiln.runtime.runner import queue
 from tensorkiln.runtime.runner.scheduler import Execute, Replica
+from tensorkiln.serve import model_config
 from tensorkiln.serve.backend import Host, Source
 from tensorkiln.serve.datatypes import DATATYPES
-from tensorkiln.serve.model_config import (
-    ModelConfig,
-    Port,
-    assign_gpus,
-    common_target,
-    config_datatype,
-    full_shape,
-    port_datatype,
-)
+from tensorkiln.serve.model_config import ModelConfig, Port, port_datatype
 from tensorkiln.serve.protocol import Request, Respond, Response, ServeError, Status
 from tensorkiln.serve.served_model import MICROSECOND, as_serve_error
 from tensorkiln.signature import ANY_RANK, TensorSpec, input_slots, specs_of
@@ -49,7 +42,7 @@ async def load_compiled(source: Source, host: Host, *, recompile: bool) -> "Comp
     if config.model_transaction_policy.decoupled:
         raise ModelError("model_transaction_policy: only a Python model can be decoupled.")
     threads = _thread_count(config) or host.settings.threads
-    gpus = await asyncio.to_thread(assign_gpus, config)
+    gpus = await asyncio.to_thread(model_config.assign_gpus, config)
     if gpus and any(group.kind != group.KIND_GPU for group in config.instance_group):
         log.warning("'%s' runs on its GPUs alone, without its other instances", config.name)
     opening = _COMPILER.submit(_open, source.file, gpus, threads, recompile)
@@ -68,7 +61,7 @@ def _thread_count(config: ModelConfig) -> int:
 
 
 def _open(file: Path, gpus: list[str], threads: int | None, recompile: bool) -> api.Executable:
-    target = common_target(gpus) if gpus else "cpu"
+    target = model_config.common_target(gpus) if gpus else "cpu"
     thing = api.load(file, threads=threads, recompile=recompile) if is_saved_file(file) else file
     if isinstance(thing, np.ndarray):
         raise ModelError(f"'{file.name}' holds an array, not a model.")
@@ -249,7 +242,7 @@ def _complete_ports(
         if not _can_be_sent(spec):
             raise UnsupportedError(f"The protocol can't carry the {kind} {spec}.")
         datatype = DATATYPES[spec.dtype]
-        port.data_type = port.data_type or config_datatype(datatype)
+        port.data_type = port.data_type or model_config.config_datatype(datatype)
         if port_datatype(port) != datatype:
             raise ModelError(
                 f"The config's data_type for '{port.name}' is {port_datatype(port)}, "
@@ -276,7 +269,8 @@ def _complete_dims(config: ModelConfig, port: Port, spec: TensorSpec) -> None:
         ours == theirs or -1 in (ours, theirs) for ours, theirs in zip(declared, sizes, strict=True)
     )
     if not agrees:
+        shape = list(model_config.full_shape(config, declared))
         raise ModelError(
-            f"The config's dims give '{port.name}' the shape {list(full_shape(config, declared))}, "
+            f"The config's dims give '{port.name}' the shape {shape}, "
             f"with a max_batch_size of {config.max_batch_size}, but the model has {spec}."
         )

@@ -12,23 +12,8 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from tensorkiln.dtypes import Array
-from tensorkiln.serve import introspection
-from tensorkiln.serve.datatypes import (
-    DTYPES,
-    datatype_of,
-    decode_raw,
-    element_count,
-    encode_raw,
-    shaped,
-)
-from tensorkiln.serve.inference import (
-    OutputOptions,
-    deliveries,
-    flag,
-    make_request,
-    parse_version,
-    refuse_decoupled,
-)
+from tensorkiln.serve import datatypes, inference, introspection
+from tensorkiln.serve.inference import OutputOptions, parse_version
 from tensorkiln.serve.introspection import Report
 from tensorkiln.serve.protocol import Parameters, Request, Response, ServeError, Status
 from tensorkiln.serve.served_model import Model, as_serve_error
@@ -61,9 +46,11 @@ def write_parameters(parameters: Message, values: Parameters) -> None:
 
 def decode_request(message: Message, regions: Regions) -> tuple[Request, dict[str, OutputOptions]]:
     outputs = [(output.name, read_parameters(output.parameters)) for output in message.outputs]
-    wanted = deliveries(outputs, regions, is_binary=True)
+    wanted = inference.deliveries(outputs, regions, is_binary=True)
     inputs = list(_inputs(message, regions))
-    return make_request(inputs, wanted, read_parameters(message.parameters), message.id), wanted
+    return inference.make_request(
+        inputs, wanted, read_parameters(message.parameters), message.id
+    ), wanted
 
 
 def _inputs(message: Message, regions: Regions) -> Iterator[tuple[str, Array]]:
@@ -81,22 +68,24 @@ def _inputs(message: Message, regions: Regions) -> Iterator[tuple[str, Array]]:
             raise ServeError(f"'{name}' has contents, which can't be mixed with {other}.")
         if is_shared:
             span = regions.span(name, read_parameters(tensor.parameters))
-            yield name, decode_raw(name, datatype, shape, span.read())
+            yield name, datatypes.decode_raw(name, datatype, shape, span.read())
         elif raws:
-            yield name, decode_raw(name, datatype, shape, raws[position])
+            yield name, datatypes.decode_raw(name, datatype, shape, raws[position])
             position += 1
         else:
             yield name, _from_contents(name, datatype, shape, tensor.contents)
 
 
 def _from_contents(name: str, datatype: str, shape: list[int], contents: Message) -> Array:
-    count = element_count(name, datatype, shape)
+    count = datatypes.element_count(name, datatype, shape)
     given = {field.name: values for field, values in contents.ListFields()}
     field = _CONTENTS.get(datatype, "raw_input_contents")
     if given.keys() - {field} or (count and not given):
         raise ServeError(f"'{name}' is {datatype}, so its data belongs in {field}.")
     try:
-        return shaped(name, np.array(list(given.get(field, ())), DTYPES[datatype]), shape)
+        return datatypes.shaped(
+            name, np.array(list(given.get(field, ())), datatypes.DTYPES[datatype]), shape
+        )
     except OverflowError as error:
         raise ServeError(f"'{name}' has a value that {datatype} can't hold: {error}.") from None
 
@@ -110,8 +99,12 @@ def encode_response(
     for name, array in (response.outputs or {}).items():
         delivery = wanted.get(name, _RAW)
         array = delivery.prepare(model, name, array)
-        message.outputs.add(name=name, datatype=datatype_of(name, array), shape=array.shape)
-        message.raw_output_contents.append(b"" if delivery.span else bytes(encode_raw(array)))
+        message.outputs.add(
+            name=name, datatype=datatypes.datatype_of(name, array), shape=array.shape
+        )
+        message.raw_output_contents.append(
+            b"" if delivery.span else bytes(datatypes.encode_raw(array))
+        )
 
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
@@ -189,7 +182,7 @@ class Service:
 
     async def ModelInfer(self, message: Message) -> Message:
         model = self._server.model(message.model_name, parse_version(message.model_version))
-        refuse_decoupled(model)
+        inference.refuse_decoupled(model)
         request, wanted = decode_request(message, self._server.regions)
         response = await model.ask(request)
         if response.error:
@@ -206,7 +199,7 @@ class Service:
         return {}
 
     async def RepositoryModelUnload(self, message: Message) -> Report:
-        dependents = flag(read_parameters(message.parameters), "unload_dependents")
+        dependents = inference.flag(read_parameters(message.parameters), "unload_dependents")
         await self._server.unload(message.model_name, dependents)
         return {}
 
@@ -293,7 +286,7 @@ class Stream:
             raise ServeError("The server is stopping.", Status.UNAVAILABLE)
         model = server.model(message.model_name, parse_version(message.model_version))
         parameters = read_parameters(message.parameters)
-        marks_end = flag(parameters, "triton_enable_empty_final_response")
+        marks_end = inference.flag(parameters, "triton_enable_empty_final_response")
         request, wanted = decode_request(message, server.regions)
         self._requests.add(request)
         model.submit(request, partial(self._respond, model, request, wanted, marks_end))

@@ -10,16 +10,10 @@ from functools import partial
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.runtime.arguments import unknown_name
+from tensorkiln.serve import model_config
 from tensorkiln.serve.backend import Backend, Source
 from tensorkiln.serve.datatypes import DATATYPES, DTYPES
-from tensorkiln.serve.model_config import (
-    ModelConfig,
-    Port,
-    check_completed,
-    full_shape,
-    port_datatype,
-    read_text,
-)
+from tensorkiln.serve.model_config import ModelConfig, Port, full_shape
 from tensorkiln.serve.protocol import Request, Respond, Response, ServeError, Status
 
 log = logging.getLogger(__name__)
@@ -34,7 +28,7 @@ class Model:
 
     def __init__(self, source: Source, backend: Backend) -> None:
         config = self.config = backend.config
-        check_completed(config)
+        model_config.check_completed(config)
         self.name: str = config.name
         self.version, self.statistics, self.backend = source.version, source.statistics, backend
         self.contract = Contract(config)
@@ -146,7 +140,7 @@ def as_serve_error(error: BaseException) -> ServeError:
 def _read_labels(source: Source, name: str) -> list[str]:
     if name.startswith("/") or ".." in name.split("/"):
         raise ModelError(f"label_filename '{name}' is outside the model's folder.")
-    return read_text(source.folder / name).splitlines()
+    return model_config.read_text(source.folder / name).splitlines()
 
 
 def fits(shape: Shape, declared: Shape) -> bool:
@@ -160,7 +154,7 @@ class DeclaredTensor:
 
     def __init__(self, config: ModelConfig, port: Port) -> None:
         self.name: str = port.name
-        self.datatype = port_datatype(port)
+        self.datatype = model_config.port_datatype(port)
         self.dtype = DTYPES[self.datatype]
         self.shape = full_shape(config, port.dims)
         self.inner = full_shape(

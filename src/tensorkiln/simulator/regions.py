@@ -20,19 +20,12 @@ from typing import Any
 from tensorkiln import dtypes
 from tensorkiln.loops import Block, Builder, For, Function, If, Repeat, Statement, Value, ValueType
 from tensorkiln.loops.ir import INDEX, PURE
-from tensorkiln.simulator.kernel_analysis import (
-    ACCESSES,
-    Divergence,
-    breaks,
-    contains,
-    escapes,
-    operands_of,
-    statements,
-)
+from tensorkiln.simulator import kernel_analysis
+from tensorkiln.simulator.kernel_analysis import Divergence, escapes, operands_of, statements
 
 RUNNING, RETURNED = 0, -1  # other marks are positive
 SYNC_OPS = ("barrier", "exchange")
-PER_THREAD_OPS = ("local_id", "local", "exchange", *ACCESSES)
+PER_THREAD_OPS = ("local_id", "local", "exchange", *kernel_analysis.ACCESSES)
 ENDLESS = 2**63 - 1
 
 
@@ -50,7 +43,7 @@ def _private_variables(block: Block) -> set[Value]:
     """The variables that are used inside control flow that won't be lifted."""
     found: set[Value] = set()
     for statement in (x for x in block if not isinstance(x, Value)):
-        if contains([statement], *SYNC_OPS):
+        if kernel_analysis.contains([statement], *SYNC_OPS):
             found |= _private_variables([*statement.body, *getattr(statement, "otherwise", ())])
         else:
             uses = (x for each in statements([statement]) for x in operands_of(each))
@@ -150,7 +143,7 @@ class RegionPlan:
 
     def _is_lifted(self, statement: Statement) -> bool:
         is_exit = not self._common_exits.isdisjoint(statements([statement]))
-        return is_exit or contains([statement], *SYNC_OPS)
+        return is_exit or kernel_analysis.contains([statement], *SYNC_OPS)
 
     def _hoist(self, value: Statement, bodies: list[Block], homes: dict[Statement, int]) -> bool:
         """Moves a pure value back to its operands, if then no more needs to be carried."""
@@ -195,7 +188,7 @@ class RegionPlan:
         until_idle = self._if_anyone([], [self._new("break")])
         if isinstance(loop, Repeat):
             if not self._divergence.parts(loop):
-                self._common_exits.update(exit for exit, _ in breaks(loop.body))
+                self._common_exits.update(exit for exit, _ in kernel_analysis.breaks(loop.body))
             body = self._cut(loop.body, done, done)
             return [Repeat([*body, *until_idle]), self._move(done, RUNNING)]
         self.uniform.add(loop.index)

@@ -8,14 +8,9 @@ from tensorkiln import dtypes
 from tensorkiln.abi import Grid, Site
 from tensorkiln.dtypes import DType
 from tensorkiln.loops import Builder, For, Function, Statement, Value, ValueType, pointer_to
+from tensorkiln.simulator import kernel_analysis
 from tensorkiln.simulator.instrumentation import ARRAY_ALIGNMENT, BLOCK, WORDS, GroupHeader
-from tensorkiln.simulator.kernel_analysis import (
-    find_arrays,
-    operands_of,
-    pointer_of,
-    size_of,
-    statements,
-)
+from tensorkiln.simulator.kernel_analysis import operands_of, pointer_of, statements
 from tensorkiln.simulator.regions import RegionPlan
 from tensorkiln.symbolic import Dim
 
@@ -41,7 +36,7 @@ class TaskBuilder(Builder):
         self.shape, self.wave, self.threads = kernel.group, wave, math.prod(kernel.group)
         # There is room for whole waves, and for a vector that starts near the end of the last row.
         self.padded_threads = round_up(self.threads + -self.shape[0] % BLOCK, BLOCK)
-        self.plan, self.arrays = RegionPlan(kernel), find_arrays(kernel)
+        self.plan, self.arrays = RegionPlan(kernel), kernel_analysis.find_arrays(kernel)
         self.carried = self._find_carried()
         self.sites: list[Site] = []
         self.each_trip: Callable[[], None] = lambda: None  # writes the start of every `repeat`
@@ -119,7 +114,9 @@ class TaskBuilder(Builder):
         if arrays := self.arrays.get(instruction):
             name = " or ".join(array.name for array in arrays)
             itemsize = pointer_of(instruction).dtype.itemsize
-            site = site._replace(array=name, size=size_of(instruction), itemsize=itemsize)
+            site = site._replace(
+                array=name, size=kernel_analysis.size_of(instruction), itemsize=itemsize
+            )
         self.sites.append(site)
         return len(self.sites) - 1
 

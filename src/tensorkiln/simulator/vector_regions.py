@@ -10,18 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from tensorkiln import dtypes
 from tensorkiln.loops import Block, For, If, Repeat, Statement, Value, ValueType, Variable
-from tensorkiln.simulator import instrumentation
+from tensorkiln.simulator import instrumentation, kernel_analysis
 from tensorkiln.simulator.instrumentation import outside
-from tensorkiln.simulator.kernel_analysis import (
-    ACCESSES,
-    ATOMICS,
-    Divergence,
-    contains,
-    escapes,
-    pointer_of,
-    root_of,
-    statements,
-)
+from tensorkiln.simulator.kernel_analysis import Divergence, escapes, pointer_of, statements
 from tensorkiln.simulator.regions import ENDLESS, RUNNING, Region
 from tensorkiln.simulator.task_builder import TaskBuilder, array_bytes, unknown_sources
 from tensorkiln.symbolic import Dim
@@ -123,7 +114,7 @@ class VectorRegion:
     def access(self, access: Value) -> Value:
         """Gives what was read. Each form of index has its own quickest way."""
         b, pointer = self.b, pointer_of(access)
-        root, index = root_of(pointer), self.value(pointer)
+        root, index = kernel_analysis.root_of(pointer), self.value(pointer)
         start = self._local_arrays(root) if root.op == "local" else b.uniform(root)
         data = [self.value(x) for x in access.operands if x is not pointer]
         is_alike = self.scalar(pointer) is not None
@@ -133,7 +124,11 @@ class VectorRegion:
                 return self._together(access, start, Ramp(index * self.count, 1), data)
             places = self.vector(index) * self.count + self.vector(Ramp(b.index(0), 1))
             return self._together(access, start, places, data)
-        if is_alike or access.op in ATOMICS or (isinstance(index, Ramp) and index.step != 1):
+        if (
+            is_alike
+            or access.op in kernel_analysis.ATOMICS
+            or (isinstance(index, Ramp) and index.step != 1)
+        ):
             self._check(access, index)
             return self._together(access, start, index, data)
 
@@ -192,7 +187,7 @@ class VectorRegion:
     ) -> Value:
         b, type = self.b, ValueType(start.dtype, self.count)
         vectors, mask = list(map(self.vector, data)), [] if self.mask is None else [self.mask]
-        if access.op in ATOMICS:
+        if access.op in kernel_analysis.ATOMICS:
             return self._in_turn(access, start, self.vector(index), *vectors)
         scalars = [x for x in (*data, index) if isinstance(x, Value) and x.lanes == 1]
         if len(scalars) == len(data) + 1:
@@ -260,7 +255,9 @@ class VectorRegion:
         self.mask = outer
 
     def _loses_lanes(self, block: Block) -> bool:
-        return contains(block, "return", "park") or (self._inside[-1].parts and escapes(block))
+        return kernel_analysis.contains(block, "return", "park") or (
+            self._inside[-1].parts and escapes(block)
+        )
 
     def _block(self, block: Block) -> None:
         with ExitStack() as stack:
@@ -367,4 +364,4 @@ class VectorRegion:
             sources = waves | self.vector(self.value(value.operands[1])) & b.wave - 1
             posts = b.slot((value, "post"), value.type, 0)
             return b.emit("gather", [posts, sources], self._type(value))
-        return self.access(value) if value.op in ACCESSES else self.compute(value)
+        return self.access(value) if value.op in kernel_analysis.ACCESSES else self.compute(value)

@@ -6,18 +6,10 @@ from collections.abc import Hashable, Iterable
 from functools import cache
 from typing import Self
 
+from tensorkiln import symbolic
 from tensorkiln.errors import InputError
 from tensorkiln.graph import next_serial
-from tensorkiln.symbolic import (
-    Atom,
-    Condition,
-    Dim,
-    Shape,
-    Symbol,
-    evaluate,
-    substitute,
-    symbols_of,
-)
+from tensorkiln.symbolic import Atom, Condition, Dim, Shape, Symbol, symbols_of
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.errors import BadIndexError
 
@@ -74,7 +66,11 @@ def length(value: int, site: Hashable) -> Dim:
 def with_fixed_lengths(size: Dim) -> Dim:
     """The user never asked for a `Length` to vary, so a traced function sees it as a number."""
     lengths = [symbol for symbol in symbols_of(size) if isinstance(symbol, Length)]
-    return substitute(size, {symbol: actual(symbol) for symbol in lengths}) if lengths else size
+    return (
+        symbolic.substitute(size, {symbol: actual(symbol) for symbol in lengths})
+        if lengths
+        else size
+    )
 
 
 @cache
@@ -97,7 +93,7 @@ def peek(size: Dim) -> int | None:
     if isinstance(size, int):
         return size
     values = _values(symbols_of(size))
-    return None if values is None else evaluate(size, values)
+    return None if values is None else symbolic.evaluate(size, values)
 
 
 def actual(size: Dim) -> int:

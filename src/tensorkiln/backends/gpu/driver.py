@@ -3,19 +3,8 @@
 from collections.abc import Mapping
 from functools import cache
 
-from tensorkiln import dtypes
-from tensorkiln.abi import (
-    COPY,
-    FAULT_BYTES,
-    HEADER_BYTES,
-    POLL,
-    RAISED,
-    READ,
-    REFUSED,
-    TIMED,
-    Frame,
-    Gpu,
-)
+from tensorkiln import abi, dtypes
+from tensorkiln.abi import Frame, Gpu
 from tensorkiln.backends.driver.driver import Driver
 from tensorkiln.backends.gpu.grid import SCRATCH, STAGE, TWO_TO_THE_STAGE, Stages
 from tensorkiln.backends.kernels.kernel_cache import Launch
@@ -46,15 +35,15 @@ class GpuDriver(Driver):
 
     def readable(self, address: Value, size: int) -> Value:
         copy = self.b.address(self.b.local(dtypes.uint8, size))
-        self.services.call(READ, (copy, address, size))
+        self.services.call(abi.READ, (copy, address, size))
         return copy
 
     def copy(self, destination: Value, source: Value, size: Dim) -> None:
-        self.services.call(COPY, (destination, source, size))
+        self.services.call(abi.COPY, (destination, source, size))
 
     def stop_at_faults(self) -> None:
         if self._may_have_faults:
-            self.services.call(POLL, ())
+            self.services.call(abi.POLL, ())
         self._may_have_faults = False
 
     def launch(self, group: Group, addresses: list[Value]) -> None:
@@ -66,14 +55,14 @@ class GpuDriver(Driver):
             self._launch_once(group, words)
         self._may_have_faults |= bool(launch.kernel.checks)
         with b.when(b.load(self._frame, Frame.PROFILE).differs(0)):
-            self.services.call(TIMED, (number, launch.size(launch.kernel.schedule.flops)))
+            self.services.call(abi.TIMED, (number, launch.size(launch.kernel.schedule.flops)))
 
     def _launch_stages(self, group: Group, stages: Stages, words: list[Value]) -> None:
         b, launch = self.b, self._launches[group]
         if group in self.plan.needs_growable_scratch:
             b.bind(SCRATCH, self.services.reserve(self._growable_scratch, launch.scratch_bytes))
         else:
-            b.bind(SCRATCH, self._memory() + HEADER_BYTES)
+            b.bind(SCRATCH, self._memory() + abi.HEADER_BYTES)
         next_stage = b.variable(b.index(0))
         with b.repeat():
             b.bind(STAGE, stage := next_stage.get())
@@ -93,7 +82,7 @@ class GpuDriver(Driver):
         limit = self._target.max_groups(threads[0])
         job = kernel, groups, self._arguments, 1 + len(words), limit
         with b.when(b.call(_launch_function(), self._frame, number, *job, *threads).differs(0)):
-            b.return_(RAISED)
+            b.return_(abi.RAISED)
 
 
 @cache
@@ -107,7 +96,7 @@ def _launch_function() -> Function:
     with b.when(b.below(groups, 1)):
         b.return_()
     device = b.pointer(b.load(frame, Frame.POOL), dtypes.int64)
-    b.store(arguments, 0, b.load(device, Gpu.FAULTS) + number * FAULT_BYTES)
+    b.store(arguments, 0, b.load(device, Gpu.FAULTS) + number * abi.FAULT_BYTES)
     pointers = b.local(dtypes.int64, MAX_ARGUMENTS)
     with b.range(count) as i:
         b.store(pointers, i, b.address(b.offset(arguments, i)))
@@ -119,6 +108,6 @@ def _launch_function() -> Function:
         status.set(result & 0xFFFFFFFF)
     with b.when(status.get().differs(0)):
         head = b.pointer(b.load(frame, Frame.WORKSPACE), dtypes.int64)
-        call_runtime(b, head, REFUSED, (number, status.get()))
+        call_runtime(b, head, abi.REFUSED, (number, status.get()))
     b.return_(status.get())
     return b.function

@@ -13,16 +13,8 @@ from typing import NoReturn
 from tensorkiln import ops
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.packed_sequences import (
-    as_ranked,
-    as_vectors,
-    column,
-    from_vectors,
-    joined,
-    pack,
-    settled,
-    slices,
-)
+from tensorkiln.frontend.onnx import packed_sequences
+from tensorkiln.frontend.onnx.packed_sequences import joined, pack, settled
 from tensorkiln.frontend.onnx.unsupported import BlockedError
 from tensorkiln.frontend.onnx.values import (
     Listed,
@@ -190,11 +182,11 @@ def for_each_rank(x: Tensor, use: Callable[[Node], Sequence[Value]]) -> Sequence
 
     def from_number(number: int) -> Sequence[Value]:
         def this() -> Sequence[Value]:
-            return use(as_ranked(x, outlines[number]))
+            return use(packed_sequences.as_ranked(x, outlines[number]))
 
         if number == len(outlines) - 1:
             return this()
-        is_this = ops.equal(column(x.alone.table, RANK), len(outlines[number]))
+        is_this = ops.equal(packed_sequences.column(x.alone.table, RANK), len(outlines[number]))
         return choose(is_this, this, partial(from_number, number + 1))
 
     return from_number(0)
@@ -257,18 +249,25 @@ def repeat(
             added = results[n]
             assert isinstance(added, Tensors)
             outlines[n] = Form.of(added, start).outlines
-            collected += [_added_tensor(added, start)] if stacks else as_vectors(pack(added))
+            collected += (
+                [_added_tensor(added, start)]
+                if stacks
+                else packed_sequences.as_vectors(pack(added))
+            )
         return [*(results[n] for n in kept), *results[len(initial) :], *collected]
 
     state = [initial[n] for n in kept]
     try:
         results = _repeat(partial(step, stacks=True), state, limit, conditional)
-        additions = [slices(_stackable(stack)) for stack in results[-count:]]
+        additions = [packed_sequences.slices(_stackable(stack)) for stack in results[-count:]]
     except _RaggedError:
         count *= 2
         results = _repeat(partial(step, stacks=False), state, limit, conditional, count)
         vectors = map(_stackable, results[-count:])
-        additions = [from_vectors(next(vectors), next(vectors), outlines[n]) for n in growing]
+        additions = [
+            packed_sequences.from_vectors(next(vectors), next(vectors), outlines[n])
+            for n in growing
+        ]
     grown = (joined(pack(x), y) for x, y in zip(growing.values(), additions, strict=True))
     return in_order(results[: len(kept)], grown) + results[len(kept) : -count]
 

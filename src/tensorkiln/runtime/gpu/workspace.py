@@ -7,17 +7,8 @@ from itertools import islice
 
 import numpy as np
 
-from tensorkiln.abi import (
-    COPY,
-    FAULT_BYTES,
-    HEADER_BYTES,
-    POLL,
-    READ,
-    REFUSED,
-    TIMED,
-    Gpu,
-    ProfileCounter,
-)
+from tensorkiln import abi
+from tensorkiln.abi import Gpu, ProfileCounter
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, Device
@@ -58,7 +49,7 @@ class GpuWorkspace(Workspace):
 
     def __init__(self, residence: ResidentImage) -> None:
         self._device = device = residence.device
-        super().__init__(HEADER_BYTES, GpuHost(residence.image, device))
+        super().__init__(abi.HEADER_BYTES, GpuHost(residence.image, device))
         self._memory: Allocation | None = None
         self._record = np.array([0] * Gpu.KERNELS + [*residence.kernels], np.uint64)
         self._record[Gpu.LAUNCH], self._record[Gpu.STREAM] = device.launcher, self.host.stream
@@ -77,7 +68,7 @@ class GpuHost(Host):
         super().__init__(image)
         self._device, self.stream = device, device.new_stream()
         on_release(self, device.destroy_stream, self.stream)
-        self.faults = Allocation(device, len(image.steps) * FAULT_BYTES, "a run's workspace")
+        self.faults = Allocation(device, len(image.steps) * abi.FAULT_BYTES, "a run's workspace")
         device.clear(self.faults.address, self.faults.size, self.stream)
         self._has_checks = any(step.checks for step in image.steps)
         self._counters, self._since = 0, 0
@@ -93,7 +84,7 @@ class GpuHost(Host):
         if not self._has_checks:
             self._device.wait(self.stream)
             return
-        shape = len(self._image.steps), FAULT_BYTES // 8
+        shape = len(self._image.steps), abi.FAULT_BYTES // 8
         faults = self._read(Extent(self.faults.address, shape, np.dtype(np.int64)))
         for launch in np.flatnonzero(faults[:, 0]).tolist():
             self._device.clear(self.faults.address, self.faults.size, self.stream)
@@ -104,19 +95,19 @@ class GpuHost(Host):
 
     def _answer(self, number: int, words: Iterator[int]) -> int:
         answer = 1
-        if number in (READ, COPY):
+        if number in (abi.READ, abi.COPY):
             destination, source, size = islice(words, 3)
             if size:
-                move = self._device.download if number == READ else self._device.copy
+                move = self._device.download if number == abi.READ else self._device.copy
                 move(destination, source, size, self.stream)
-        elif number == REFUSED:
+        elif number == abi.REFUSED:
             launch, status = islice(words, 2)
             step = self._image.steps[launch]
             # The status is a C int, so the upper half of its register may hold anything.
             raise self._device.error(status & 0xFFFF_FFFF, f"launch '{step.kernel}'")
-        elif number == TIMED:
+        elif number == abi.TIMED:
             self._count_time(*islice(words, 2))
-        elif number == POLL:
+        elif number == abi.POLL:
             self.settle()  # what a faulty kernel wrote might keep a loop going for ever
         else:
             answer = super()._answer(number, words)

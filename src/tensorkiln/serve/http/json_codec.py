@@ -13,14 +13,7 @@ import msgspec
 import numpy as np
 
 from tensorkiln.dtypes import Array
-from tensorkiln.serve.datatypes import (
-    DTYPES,
-    datatype_of,
-    decode_raw,
-    element_count,
-    encode_raw,
-    shaped,
-)
+from tensorkiln.serve import datatypes
 from tensorkiln.serve.inference import OutputOptions, deliveries, flag, make_request
 from tensorkiln.serve.protocol import Request, Response, ServeError
 from tensorkiln.serve.served_model import Model
@@ -33,7 +26,7 @@ T = TypeVar("T")
 _Parameters = dict[str, bool | int | float | str] | None
 
 _NUMBERS = frozenset({int, float})
-_TYPES = dict.fromkeys(DTYPES, _NUMBERS) | {
+_TYPES = dict.fromkeys(datatypes.DTYPES, _NUMBERS) | {
     "BOOL": frozenset({bool, int}),
     "BYTES": frozenset({str}),
 }
@@ -128,14 +121,18 @@ def decode_request(
         if tensor.data is not None:
             array = decode_values(name, tensor.datatype, tensor.shape, tensor.data, max_nesting)
         elif REGION in own:
-            array = decode_raw(name, tensor.datatype, tensor.shape, regions.span(name, own).read())
+            array = datatypes.decode_raw(
+                name, tensor.datatype, tensor.shape, regions.span(name, own).read()
+            )
         else:
             size, left = whole_number(name, own, BINARY_SIZE), len(body) - position
             if size > left:
                 raise ServeError(
                     f"'{name}' has a {BINARY_SIZE} of {size}, but {left} bytes remain."
                 )
-            array = decode_raw(name, tensor.datatype, tensor.shape, view[position:][:size])
+            array = datatypes.decode_raw(
+                name, tensor.datatype, tensor.shape, view[position:][:size]
+            )
             position += size
         inputs.append((name, array))
     if position < len(body):
@@ -161,7 +158,9 @@ def decode_bare_request(body: bytes, model: Model) -> Decoded:
         array = np.array([body], object).reshape([1] * len(shape))
     else:
         free = len(body) // (abs(math.prod(shape)) * port.dtype.itemsize or 1)
-        array = decode_raw(port.name, port.datatype, [free if n < 0 else n for n in shape], body)
+        array = datatypes.decode_raw(
+            port.name, port.datatype, [free if n < 0 else n for n in shape], body
+        )
     return Decoded(Request({port.name: array}), {}, _AS_BINARY)
 
 
@@ -191,13 +190,13 @@ def _output(
     array = delivery.prepare(model, name, array)
     output: dict[str, Any] = {
         "name": name,
-        "datatype": datatype_of(name, array),
+        "datatype": datatypes.datatype_of(name, array),
         "shape": array.shape,
     }
     if delivery.span:
         return output  # to Triton's C++ client, any parameters mean that binary data follows
     if delivery.is_binary:
-        binaries.append(encode_raw(array))
+        binaries.append(datatypes.encode_raw(array))
         output["parameters"] = {BINARY_SIZE: len(binaries[-1])}
     else:
         output["data"] = encode_values(name, array)
@@ -208,7 +207,7 @@ def decode_values(
     name: str, datatype: str, shape: Sequence[int], data: Any, max_nesting: int
 ) -> Array:
     """`data` is flat, or nested as the shape says."""
-    element_count(name, datatype, shape)
+    datatypes.element_count(name, datatype, shape)
     flat = data if type(data) is list else [data]
     if flat and type(flat[0]) is list:
         flat = _flattened(name, shape, flat, max_nesting)
@@ -218,7 +217,7 @@ def decode_values(
         found = _WORDS.get(type(flat[position]), f"the number {flat[position]}")
         raise ServeError(f"'{name}' is {datatype}, but its element {position} is {found}.")
     try:
-        return shaped(name, _converted(datatype, flat, types), shape)
+        return datatypes.shaped(name, _converted(datatype, flat, types), shape)
     except (OverflowError, struct.error) as error:
         raise ServeError(f"'{name}' has a value that {datatype} can't hold: {error}.") from None
 
@@ -242,7 +241,7 @@ def _flattened(name: str, shape: Sequence[int], data: list[Any], max_nesting: in
 
 
 def _converted(datatype: str, flat: list[Any], types: set[type]) -> Array:
-    dtype = DTYPES[datatype]
+    dtype = datatypes.DTYPES[datatype]
     if datatype == "BYTES":
         return np.array([text.encode() for text in flat], object)
     if dtype.kind in "iub":

@@ -4,15 +4,8 @@ import math
 from decimal import Context, Decimal
 from fractions import Fraction
 
-from tensorkiln.backends.kernels.math import coefficients
-from tensorkiln.backends.kernels.math.floats import (
-    at_least,
-    bits_of,
-    by_dtype,
-    clamp,
-    format_of,
-    polynomial,
-)
+from tensorkiln.backends.kernels.math import coefficients, floats
+from tensorkiln.backends.kernels.math.floats import by_dtype, format_of, polynomial
 from tensorkiln.backends.kernels.math.pairs import Pair
 from tensorkiln.loops import Value
 
@@ -42,7 +35,7 @@ def exp_of_negative(x: Value) -> Value:
     normal until the exponent field of the first reaches 0, which makes that factor 0.
     """
     offset = format_of(x).bias - 1
-    x = at_least(x, -offset * math.log(2))
+    x = floats.at_least(x, -offset * math.log(2))
     n, exponent = _count_doublings(x, offset)
     doubled = polynomial(_remainder(x, n), [2 * c for c in _exp_series(x)])
     return doubled * _power_of_two(exponent, x)
@@ -52,7 +45,7 @@ def expm1(x: Value) -> Value:
     """`2^n expm1(r) + (2^n - 1)`, in halves, because `2^n` overflows just before the result."""
     b, format = x.builder, format_of(x)
     negligible = format.fraction_bits + 3  # 2 to minus this changes nothing when added to 1
-    bounded = clamp(x, -negligible * math.log(2), (format.bias + 1.25) * math.log(2))
+    bounded = floats.clamp(x, -negligible * math.log(2), (format.bias + 1.25) * math.log(2))
     n, exponent = _count_doublings(bounded, offset=format.bias - 1)
     r = _remainder(bounded, n)
     series = by_dtype(x, coefficients.EXPM1_32, coefficients.EXPM1_64)
@@ -78,14 +71,14 @@ def _exp_series(x: Value) -> tuple[float, ...]:
 def _within_range(x: Value) -> Value:
     """Stops just past where the result rounds to 0, or overflows."""
     _, fraction_bits, bias = format_of(x)
-    return clamp(x, -(bias + fraction_bits + 1) * math.log(2), (bias + 2) * math.log(2))
+    return floats.clamp(x, -(bias + fraction_bits + 1) * math.log(2), (bias + 2) * math.log(2))
 
 
 def _count_doublings(x: Value, offset: int) -> tuple[Value, Value]:
     """`n` as a float, and an integer whose low bits are `n + offset`."""
     rounder = format_of(x).rounder + offset
     shifted = x.builder.fma(x, 1 / math.log(2), rounder)
-    return shifted - rounder, bits_of(shifted)
+    return shifted - rounder, floats.bits_of(shifted)
 
 
 def _remainder(x: Value, n: Value) -> Value:

@@ -3,16 +3,8 @@
 import math
 
 from tensorkiln import dtypes
-from tensorkiln.backends.kernels.math import coefficients
-from tensorkiln.backends.kernels.math.floats import (
-    by_dtype,
-    format_of,
-    odd_series,
-    polynomial,
-    split,
-    times_sign,
-    widen,
-)
+from tensorkiln.backends.kernels.math import coefficients, floats
+from tensorkiln.backends.kernels.math.floats import by_dtype, format_of, polynomial
 from tensorkiln.backends.kernels.math.pairs import Pair
 from tensorkiln.loops import Value
 
@@ -25,7 +17,7 @@ FRACTION_BITS_NEEDED = 128
 
 def sin(x: Value) -> Value:
     n, r = _quarter_turns(abs(x))
-    return times_sign(_sine(n, r), x)
+    return floats.times_sign(_sine(n, r), x)
 
 
 def cos(x: Value) -> Value:
@@ -37,14 +29,14 @@ def atan(x: Value) -> Value:
     """Above 1, `atan(a)` is `pi/2 - atan(1/a)`."""
     b, a = x.builder, abs(x)
     series = by_dtype(x, coefficients.ATAN_32, coefficients.ATAN_64)
-    angle = odd_series(b.select(a > 1, 1 / a, a), series)
-    return times_sign(b.select(a > 1, math.pi / 2 - angle, angle), x)
+    angle = floats.odd_series(b.select(a > 1, 1 / a, a), series)
+    return floats.times_sign(b.select(a > 1, math.pi / 2 - angle, angle), x)
 
 
 def _sine(n: Value, r: Value) -> Value:
     """`sin(n pi/2 + r)`."""
     b = r.builder
-    sine = odd_series(r, by_dtype(r, coefficients.SIN_32, coefficients.SIN_64))
+    sine = floats.odd_series(r, by_dtype(r, coefficients.SIN_32, coefficients.SIN_64))
     cosine = polynomial(r * r, (1, *by_dtype(r, coefficients.COS_32, coefficients.COS_64)))
     unsigned = b.select((n & 1).equals(0), sine, cosine)
     return b.select((n & 2).equals(0), unsigned, -unsigned)
@@ -52,7 +44,7 @@ def _sine(n: Value, r: Value) -> Value:
 
 def _quarter_turns(angle: Value) -> tuple[Value, Value]:
     """An integer with the last two bits of `n`, and `r`. The work is always done in float64."""
-    b, wide = angle.builder, widen(angle)
+    b, wide = angle.builder, floats.widen(angle)
     is_huge = wide >= HUGE_ANGLE
     n, r = map(b.variable, _reduce_moderate(wide, is_float32=angle.dtype == dtypes.float32))
     # What is computed from a variable stays in the branch, where a plain value would be hoisted.
@@ -89,7 +81,7 @@ def _reduce_huge(angle: Value, largest_exponent: int) -> tuple[Value, Value]:
     with b.range(count, name="place") as i:
         scaled.set(scaled.get() * 2.0**-DIGIT_BITS)
         digit, fraction = b.load(digits, i), Pair(high.get(), low.get())
-        for part in split(scaled.get()):
+        for part in floats.split(scaled.get()):
             quarters = part * digit
             fraction += quarters - 4 * b.apply("rint", quarters * 0.25)
         whole = b.apply("rint", fraction.high)

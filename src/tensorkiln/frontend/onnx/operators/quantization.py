@@ -193,8 +193,8 @@ def _as_encoded(
         # Only blocks have packed codes and zero points, so each channel is cut into some.
         length = codes.shape[other := 1 - axis]
         if (block := math.gcd(length, MAX_CHANNEL_BLOCK)) >= MIN_CHANNEL_BLOCK:
-            blocks = ops.with_size(codes.shape, other, length // block)
-            scales, zeros = (np.broadcast_to(y, blocks).copy() for y in (scales, zeros))
+            counts = [n // block if a == other else n for a, n in enumerate(codes.shape)]
+            scales, zeros = (np.broadcast_to(y, counts).copy() for y in (scales, zeros))
             return ops.decode_blocks(codes, scales, zeros, axis=other, block=block)
     return ops.decode(steps, scales)
 
