@@ -132,6 +132,12 @@ def test_padding_never_wins_a_maximum(dtype):
     assert_matches_at(model, w=[1, 17])
 
 
+def test_a_pool_that_is_one_too_long_comes_out_empty():
+    model = build(lambda x: pool(x, "add", (3, 1), pads=((0, 0), (0, 0))), x=(2, 9, "h", "w"))
+    assert model.run(x=random(2, 9, 2, 0))["y"].shape == (2, 9, 0, 0)
+    assert_matches_at(model, h=[2, 3], w=[0, 5])
+
+
 def test_a_maximum_keeps_nan():
     x = random(1, 9, 12)
     x[0, ::2, ::5] = np.nan

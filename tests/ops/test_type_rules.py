@@ -32,7 +32,7 @@ x = node_of("x", (2, 3, 4))
         (lambda: ops.gather(x, [x]), "must be integers"),
         (lambda: ops.matmul(x, x), "inner sizes"),
         (lambda: ops.conv(x, weight(2, 2, 1), **WINDOW), "channels must match"),
-        (lambda: ops.pool(x, "add", sizes=(5,), **WINDOW), "window must fit"),
+        (lambda: ops.pool(x, "add", sizes=(6,), **WINDOW), "window must fit"),
         (lambda: ops.pool(x, "add", sizes=(0,), **WINDOW), "must be positive"),
     ],
 )

@@ -67,7 +67,7 @@ def _fixed(sizes: Shape) -> Ints:
     return fixed
 
 
-def _infer_window(x: Node, window: Window) -> tuple[Shape, list[Condition]]:
+def _infer_window(x: Node, window: Window, is_pool: bool = False) -> tuple[Shape, list[Condition]]:
     described = (window.sizes, window.strides, window.dilations, window.pads)
     check(
         x.rank > 2 and all(len(values) == x.rank - 2 for values in described),
@@ -76,8 +76,11 @@ def _infer_window(x: Node, window: Window) -> tuple[Shape, list[Condition]]:
     positive = window.sizes + window.strides + window.dilations
     check(min(positive) > 0, "a window's sizes, strides and dilations must be positive")
     needs = require_sizes(tuple(n for pair in window.pads for n in pair))
-    for size, (a, b), extent in zip(x.shape[2:], window.pads, window.extents, strict=True):
-        needs += require_at_most(extent, size + a + b, "the window must fit in the padded input")
+    axes = zip(x.shape[2:], window.pads, window.extents, window.strides, strict=True)
+    for size, (a, b), extent, stride in axes:
+        # A pool may come out empty. With longer strides, ONNX and its runtime disagree on when.
+        least = extent - (is_pool and stride == 1)
+        needs += require_at_most(least, size + a + b, "the window must fit in the padded input")
     return window.output_sizes(x.shape[2:]), needs
 
 
@@ -130,7 +133,7 @@ def conv(
 
 def _infer_pool(x: Node, *, combine: Combiner, **attrs: Any) -> Inferred:
     check_combiner(combine, x.dtype)
-    sizes, needs = _infer_window(x, Window(**attrs))
+    sizes, needs = _infer_window(x, Window(**attrs), is_pool=True)
     return Type(x.dtype, x.shape[:2] + sizes), needs
 
 
