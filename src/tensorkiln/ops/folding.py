@@ -54,7 +54,8 @@ class FoldingBudget:
         self._left += bytes_of(folded)
 
     def fold(self, node: Node) -> Node:
-        if bytes_of(node) > max(self._left, ALWAYS_FOLDED):
+        is_constant = all(map(_may_be_known, node.inputs))
+        if not is_constant or bytes_of(node) > max(self._left, ALWAYS_FOLDED):
             return node
         folded = fold(node)
         self._left -= 0 if folded is node or folded.op is DECODE else bytes_of(node)

@@ -55,6 +55,7 @@ def rewrite(
     """`replacements` are made first. Each is written in terms of the graph's own nodes."""
     final: dict[Node, Node] = {}
     by_structure: dict[Hashable, Node] = {}
+    merged: dict[Node, list[Node]] = defaultdict(list)
     keep_alive: list[Node] = []  # keys may hold the identity of a node's array
 
     def settle(result: Node, old: Node) -> Node:
@@ -73,10 +74,12 @@ def rewrite(
             by_structure[key] = node if result is None else settle(result, node)
             final[by_structure[key]] = by_structure[key]
         else:
-            by_structure[key].add_origins([node])
+            merged[by_structure[key]].append(node)
         return by_structure[key]
 
     for node in graph.nodes:
         substitute = replacements.get(node) if replacements else None
         final[node] = visit(node) if substitute is None else settle(substitute, node)
+    for node, duplicates in merged.items():  # all at once, since there may be thousands
+        node.add_origins(duplicates)
     return graph.with_nodes(final)
