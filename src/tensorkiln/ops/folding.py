@@ -36,7 +36,7 @@ MAX_GROWTH_BY_PADDING = 16
 
 
 # A chain of folds that each double a constant would let a tiny file exhaust memory.
-FOLDING_ALLOWANCE = 1 << 27  # bytes
+FOLDING_ALLOWANCE = 1 << 25  # bytes
 ALLOWANCE_PER_STORED_BYTE = 32  # a byte can hold four weights, and each becomes a float32
 ALWAYS_FOLDED = 1024  # bytes, enough for any shape
 
