@@ -24,9 +24,9 @@ def launches(monkeypatch):
     """The number of groups in each launch so far."""
     groups, launch = [], SimulatedDevice._launch
 
-    def counted(self, handle, grid, *rest):
-        groups.append(math.prod(grid))
-        launch(self, handle, grid, *rest)
+    def counted(self, kernel, *words):
+        groups.append(math.prod(words[:3]))
+        launch(self, kernel, *words)
 
     monkeypatch.setattr(SimulatedDevice, "_launch", counted)
     return groups

@@ -55,7 +55,7 @@ def test_what_is_valid_but_unsupported():
         (lambda x: ops.matmul(x, weight(4, 5)), ["n == 4"]),
         (lambda x: x + weight(4), ["n broadcasts to 4"]),
         (lambda x: ops.narrow(x, 2, 1, 2), ["3 <= n"]),
-        (lambda x: ops.pool(x, "add", sizes=(5,), **WINDOW), ["5 <= n"]),
+        (lambda x: ops.pool(x, "add", sizes=(5,), **WINDOW), ["4 <= n"]),
     ],
 )
 def test_what_cannot_be_proved_is_required(function, requirements):
