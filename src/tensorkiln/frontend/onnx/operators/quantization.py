@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -184,19 +185,23 @@ def _as_encoded(
     scales, zeros = (
         y.reshape([-1 if a == axis else 1 for a in range(x.rank)]) for y in (scales, zeros)
     )
-    if not zeros.any() and dtypes.bit_width(codes.dtype) == 8:
-        return ops.decode(codes, scales)
-    steps = codes.astype(dtypes.int16) - zeros
-    steps = steps.astype(dtypes.int8) if steps.min() >= -128 and steps.max() <= 127 else steps
     is_packed = dtypes.bit_width(codes.dtype) < 8
-    if x.rank == 2 and (is_packed or (steps.itemsize > 1 and scales.size > 1)):
+    if not (is_packed or zeros.any()):
+        return ops.decode(codes, scales)
+
+    @cache
+    def steps() -> Array:
+        wide: Array = codes.astype(dtypes.int16) - zeros
+        return wide.astype(dtypes.int8) if wide.min() >= -128 and wide.max() <= 127 else wide
+
+    if x.rank == 2 and (is_packed or (scales.size > 1 and steps().itemsize > 1)):
         # Only blocks have packed codes and zero points, so each channel is cut into some.
         length = codes.shape[other := 1 - axis]
         if (block := math.gcd(length, MAX_CHANNEL_BLOCK)) >= MIN_CHANNEL_BLOCK:
             counts = [n // block if a == other else n for a, n in enumerate(codes.shape)]
             scales, zeros = (np.broadcast_to(y, counts).copy() for y in (scales, zeros))
             return ops.decode_blocks(codes, scales, zeros, axis=other, block=block)
-    return ops.decode(steps, scales)
+    return ops.decode(steps(), scales)
 
 
 @converts("DequantizeLinear")
