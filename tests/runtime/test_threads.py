@@ -17,9 +17,10 @@ import pytest
 from harness import HOST, assert_matches_at, build, graph_of, random, weight
 
 from tensorkiln import Executable, InputError, Program, compile, ops
-from tensorkiln.codegen import llvm_lock
+from tensorkiln.codegen import llvm_emit
 from tensorkiln.compiler import compile_graph
 from tensorkiln.dtypes import int64
+from tensorkiln.runtime.host_target import host_target
 
 
 def network(x):
@@ -119,7 +120,7 @@ def test_a_child_forked_during_a_run_gets_workers_and_the_same_bits(image, expec
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_during_a_compile_can_compile(monkeypatch):
     monkeypatch.setenv("KILN_CACHE_BYTES", "0")
-    in_llvm, forked, as_written = threading.Event(), threading.Event(), llvm_lock.as_written
+    in_llvm, forked, as_written = threading.Event(), threading.Event(), llvm_emit.as_written
 
     @contextlib.contextmanager
     def lingering():
@@ -137,7 +138,7 @@ def test_a_child_forked_during_a_compile_can_compile(monkeypatch):
         assert gc.isenabled()
         compile_and_check(5)
 
-    monkeypatch.setattr(llvm_lock, "as_written", lingering)
+    monkeypatch.setattr(llvm_emit, "as_written", lingering)
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     with ThreadPoolExecutor(1) as background:
         compiling = background.submit(compile_and_check, 4321)
@@ -150,7 +151,7 @@ def test_a_child_forked_during_a_compile_can_compile(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_forked_while_another_thread_uses_llvmlite_can_use_it():
+def test_a_child_forked_while_the_host_is_examined_can_use_llvmlite():
     is_inside, forked = threading.Event(), threading.Event()
 
     def linger():
@@ -164,7 +165,7 @@ def test_a_child_forked_while_another_thread_uses_llvmlite_can_use_it():
     )
     llvm.ffi.register_lock_callback(*callbacks)
     with ThreadPoolExecutor(1) as background:
-        background.submit(llvm.get_host_cpu_name)
+        background.submit(host_target.__wrapped__)
         assert is_inside.wait(60)
         process.start()
         forked.set()

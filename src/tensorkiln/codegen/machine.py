@@ -11,7 +11,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tensorkiln.codegen import gpu_backend, llvm_lock
+from tensorkiln import forks
+from tensorkiln.codegen import gpu_backend, llvm_emit
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.targets import Target
 
@@ -58,8 +59,8 @@ def _for_cpu(module: str, target: Target, effort: int, *, as_object: bool) -> by
         llvm.parse_assembly(module, context) as parsed,
     ):
         _prepare(parsed, machine)
-        with llvm_lock.as_written():
-            return llvm_lock.emit(machine, parsed, as_object=as_object)
+        with llvm_emit.as_written():
+            return llvm_emit.emit(machine, parsed, as_object=as_object)
 
 
 def _for_gpu(module: str, target: Target, form: str) -> bytes:
@@ -78,16 +79,17 @@ def _for_gpu(module: str, target: Target, form: str) -> bytes:
 
 @contextmanager
 def _machine(target: Target, effort: int) -> Iterator[Any]:
-    """One that no other thread is using."""
+    """One that no other thread is using. A fork waits meanwhile, as llvmlite takes a lock."""
     idle = _idle_machines[target.triple, target.cpu, target.features, effort]
-    try:
-        machine = idle.pop()
-    except IndexError:
-        _initialize()
-        machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, target.features, opt=effort, reloc="pic", codemodel="small"
-        )
-    yield machine
+    with forks.postponed():
+        try:
+            machine = idle.pop()
+        except IndexError:
+            _initialize()
+            machine = llvm.Target.from_triple(target.triple).create_target_machine(
+                target.cpu, target.features, opt=effort, reloc="pic", codemodel="small"
+            )
+        yield machine
     idle.append(machine)
 
 

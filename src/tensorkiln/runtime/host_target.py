@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from tensorkiln import targets
+from tensorkiln import forks, targets
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import cpuid, system
 from tensorkiln.targets import Target
@@ -20,7 +20,9 @@ _X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 def host_target() -> Target:
     import llvmlite.binding as llvm  # only compiling needs it
 
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    with forks.postponed():  # llvmlite takes a lock
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        features = llvm.get_host_cpu_features()
     if triple.startswith("aarch64"):
         family = targets.NEON
     elif not triple.startswith("x86_64"):
@@ -39,7 +41,7 @@ def host_target() -> Target:
         extensions=tuple(sorted(extensions)),
         name="cpu",
         triple=triple,
-        cpu=llvm.get_host_cpu_name(),
+        cpu=cpu,
         features=features.flatten(),
         l1_bytes=system.cache_bytes(1) or family.l1_bytes,
         l2_bytes=system.cache_bytes(2) or family.l2_bytes,

@@ -1,7 +1,6 @@
-"""Lets several threads use LLVM at once, beside forks and whoever else uses it in this process."""
+"""Lets several threads emit code at once, beside whoever else uses LLVM in this process."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from llvmlite.utils import get_library_name
 # Scheduling and reassociating would reorder a tile that fills the registers, until it spills.
 SWITCHES = {"disable-lsr": True, "enable-misched": False, "x86-machine-combiner": False}
 
-_entrance, _changed = threading.Lock(), threading.Condition(threading.Lock())
+_switching = threading.Lock()
 _users = 0
 
 # `ffi.lib` takes llvmlite's global lock around every call. This is the same library without it.
@@ -24,16 +23,11 @@ _emit_to_memory = _unlocked.LLVMPY_TargetMachineEmitToMemory
 _emit_to_memory.argtypes = ffi.lib.LLVMPY_TargetMachineEmitToMemory.argtypes
 _emit_to_memory.restype = ffi.lib.LLVMPY_TargetMachineEmitToMemory.restype
 
-# A fork must hold llvmlite's lock itself, which has no public name. Its lock callbacks can't stand
-# in: they run once it is taken, so a thread that they stopped would leave it taken in the child.
-_llvmlite_lock = ffi.lib._lock
-
 
 @contextmanager
 def as_written() -> Iterator[None]:
     """The switches are global, so the first thread in sets them, and the last restores them."""
-    with _entrance:
-        _count(1)
+    _count(1)
     try:
         yield
     finally:
@@ -42,11 +36,10 @@ def as_written() -> Iterator[None]:
 
 def _count(change: int) -> None:
     global _users
-    with _changed:
+    with _switching:
         before, _users = _users, _users + change
         for name, wanted in SWITCHES.items() if 0 in (before, _users) else ():
             set_option("", f"-{name}={str(wanted == bool(_users)).lower()}")
-        _changed.notify_all()
 
 
 def emit(machine: Any, module: Any, *, as_object: bool) -> bytes:
@@ -59,19 +52,3 @@ def emit(machine: Any, module: Any, *, as_object: bool) -> bytes:
     code = ctypes.string_at(start, size)
     ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
     return code
-
-
-def _before_fork() -> None:
-    """A fork waits for LLVM to finish its calls, or the child could never compile."""
-    _entrance.acquire()
-    with _changed:
-        _changed.wait_for(lambda: not _users)
-    _llvmlite_lock.__enter__()
-
-
-def _after_fork() -> None:
-    _llvmlite_lock.__exit__()
-    _entrance.release()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
