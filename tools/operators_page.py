@@ -97,7 +97,7 @@ come from data. Otherwise it must.
 
 A 0 in Reshape's shape copies the operand's size if it is a constant or data. So does a size of an
 unrelated tensor, if it stands beside a -1 or data decided it. Any other computed 0 is taken as a
-size, so the run fails unless the operand is empty.
+size. The run then fails, unless the operand is empty and the shape has no -1.
 
 These exceptions keep the sizes in exported transformers simple. Pinning the inputs' shapes removes
 them, which the [ONNX Runtime interface](../migration/onnxruntime.md) does by itself when a run

@@ -7,6 +7,7 @@ from frontend.flows import assert_agrees, parse
 from frontend.models import normal, single
 
 import tensorkiln as kiln
+from tensorkiln.compat.onnxruntime import InferenceSession
 from tensorkiln.frontend.onnx import import_model
 
 INT32_MAX, INT64_MAX = 2**31 - 1, 2**63 - 1
@@ -69,6 +70,21 @@ def test_a_computed_zero_copies_the_size():
         n = Shape(z)  s = Concat<axis = 0>(n, rest)  y = Reshape(x, s) }"""
     feeds = [{"x": normal(2, 3), "z": normal(n)} for n in (3, 0)]
     assert_agrees(parse(text, rest=[-1]), *feeds)
+
+
+def test_an_own_size_of_zero_beside_an_open_one_never_gives_another_shape():
+    text = """(float[a, b, c] x) => (float[] y) {
+        n = Shape<start = 2>(x)  s = Concat<axis = 0>(open, n)  y = Reshape(x, s) }"""
+    model, empty = parse(text, open=[-1]), {"x": normal(2, 3, 0)}
+    assert_agrees(model, {"x": normal(2, 3, 4)})
+    with pytest.raises(kiln.InputError, match="computed 0 beside a -1"):
+        kiln.compile(model).run(empty)
+    assert InferenceSession(model.SerializeToString()).run(None, empty)[0].shape == (0, 3)
+
+
+def test_an_empty_axis_can_be_indexed_if_nothing_is_taken():
+    text = "(float[a, b] x) => (float[] y) { y = GatherND(x, at) }"
+    assert_agrees(parse(text, at=[[0]]), {"x": normal(2, 3)}, {"x": normal(0, 0)})
 
 
 def test_a_count_of_zero_copies_the_size():

@@ -18,22 +18,27 @@ from tensorkiln.ops.type_rules import (
     normalize_axis,
     require_same_shape,
 )
-from tensorkiln.symbolic import minimum, require_at_most
+from tensorkiln.symbolic import minimum, product, require_at_most
 
 
 def _infer_gather(data: Node, *indices: Node, axis: int) -> Inferred:
     end = axis + len(indices)
     check(axis < end <= data.rank, f"{len(indices)} indices don't fit {data.rank} axes")
+    shape = data.shape[:axis] + indices[0].shape + data.shape[end:]
     needs = []
     for index, size in zip(indices, data.shape[axis:end], strict=True):
         check(dtypes.is_integer(index.dtype), f"indices must be integers, not {index.dtype}")
         needs += require_same_shape(indices[0].shape, index.shape, "indices must have one shape")
         # A kernel uses element 0 in place of a bad index, so that element has to exist.
-        needs += require_at_most(minimum(index.size, 1), size, "an empty axis can't be indexed")
-    return Type(data.dtype, data.shape[:axis] + indices[0].shape + data.shape[end:]), needs
+        needs += require_at_most(minimum(product(shape), 1), size, "an empty axis can't be indexed")
+    return Type(data.dtype, shape), needs
 
 
 def _selection(data: Array, indices: Sequence[Array], axis: int) -> Any:
+    if 0 in data.shape[:axis] + data.shape[axis + len(indices) :]:
+        # No element is wanted, so no index is bad. NumPy checks them, unless its own are empty.
+        shape = data.shape[:axis] + indices[0].shape + data.shape[axis + len(indices) :]
+        return (np.empty(shape, np.intp),) * data.ndim
     for index, size in zip(indices, data.shape[axis:], strict=False):
         bad = index[(index < -size) | (index >= size)]
         if bad.size:

@@ -14,11 +14,14 @@ from tensorkiln.graph import Measured, Node
 from tensorkiln.ops.type_rules import check, check_same_dtype
 from tensorkiln.signature import MAX_PACKED_AXES
 from tensorkiln.symbolic import (
+    Condition,
     Dim,
     Shape,
     clamp,
+    minimum,
     product,
     prove_below,
+    require_at_most,
     require_broadcastable,
     require_equal,
     symbols_of,
@@ -41,10 +44,10 @@ def reshape(x: Node, shape: Node, *, allowzero: int = 0) -> Node:
     if not allowzero:
         check(0 not in sizes[x.rank :], "a 0 in the shape has no size to copy")
         is_open = -1 in sizes
-        sizes[: x.rank] = (
-            None if size is None else _copied_if_zero(size, own, x, is_open=is_open)
-            for size, own in zip(sizes, x.shape, strict=False)
-        )
+        for axis, (size, own) in enumerate(zip(sizes, x.shape, strict=False)):
+            if size is not None:
+                sizes[axis], needs = _copied_if_zero(size, own, x, is_open=is_open)
+                x = ops.requiring(x, needs)
     if None in sizes:
         settled = tuple(None if size == -1 else size for size in sizes)
         return ops.reshape(x, static.completed(settled, _resolved(x, listed, allowzero), low=0))
@@ -55,22 +58,20 @@ def reshape(x: Node, shape: Node, *, allowzero: int = 0) -> Node:
     return ops.reshape(x, sizes)
 
 
-def _copied_if_zero(size: Dim, own: Dim, x: Node, *, is_open: bool) -> Dim:
+def _copied_if_zero(size: Dim, own: Dim, x: Node, *, is_open: bool) -> tuple[Dim, list[Condition]]:
     """What an entry of a shape means, where a 0 stands for the size `own`.
 
     Allowing for a 0 in a formula would complicate every later size, and exporters compute nearly
     all shapes. So a formula is taken as it is if it comes from the sizes of `x`, or if it tells
-    more about them. Should it be 0 after all, the run fails unless `x` is empty.
+    more about them. Should it be 0 after all, the run fails unless no other shape could be meant.
     """
-    if isinstance(size, int):
-        return size or own
-    symbols = symbols_of(size)
-    if not symbols.isdisjoint(symbols_of(*x.shape)) or _is_measured(*x.shape):
-        return size
+    if isinstance(size, int) or size == own:
+        return size if size != 0 else own, []
+    if not symbols_of(size).isdisjoint(symbols_of(*x.shape)) or _is_measured(*x.shape):
+        why = "a computed 0 beside a -1 needs the inputs' shapes to be pinned"
+        return size, require_at_most(minimum(own, 1), size, why) if is_open else []
     # Beside a -1, the formula says nothing about `x`: the quotient is intricate in any case.
-    if is_open or _is_measured(size):
-        return size + _is_zero(size) * own
-    return size
+    return size + _is_zero(size) * own if is_open or _is_measured(size) else size, []
 
 
 def _is_measured(*sizes: Dim) -> bool:
