@@ -133,6 +133,11 @@ def test_a_config_may_come_from_windows(tmp_path, encoding):
     assert (read_config(path).name, read_config(path).max_batch_size) == ("a", 8)
 
 
+def test_a_bare_carriage_return_ends_a_comment(tmp_path):
+    (path := tmp_path / "config.pbtxt").write_bytes(b'name: "a" # why\rmax_batch_size: 8\r')
+    assert read_config(path).max_batch_size == 8
+
+
 def test_a_config_s_value_is_never_misread(tmp_path):
     (path := tmp_path / "config.pbtxt").write_bytes('name: "modèle"'.encode("cp1252"))
     with pytest.raises(ModelError, match=r"config\.pbtxt is invalid"):

@@ -49,9 +49,11 @@ _IGNORED = (
 
 
 def read_text(path: Path) -> str:
-    """Bytes that aren't valid are kept, so that they do no harm in a comment."""
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data), "surrogateescape")
+    """Every line ends in a line feed, which alone ends a comment for protobuf's parser.
+
+    Bytes that aren't valid are kept, so that they do no harm in a comment.
+    """
+    return path.read_text(json.detect_encoding(path.read_bytes()), "surrogateescape")
 
 
 def read_config(path: Path) -> ModelConfig:
