@@ -2,49 +2,41 @@
 
 import asyncio
 import base64
+import contextlib
 import re
 import zlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from tensorkiln.serve import introspection
 from tensorkiln.serve.http import json_codec
+from tensorkiln.serve.http.call import (
+    Call,
+    Handler,
+    Headers,
+    Message,
+    Receive,
+    Send,
+    error_reply,
+    unless_client_goes,
+)
 from tensorkiln.serve.http.json_codec import Reply, decode_json, json_reply
 from tensorkiln.serve.inference import flag, parse_version, refuse_decoupled
 from tensorkiln.serve.model_config import config_as_json
 from tensorkiln.serve.prometheus import exposition
 from tensorkiln.serve.protocol import Request, Response, ServeError, Status
-from tensorkiln.serve.served_model import Model, as_serve_error
+from tensorkiln.serve.served_model import Model
 from tensorkiln.serve.server import Server
 
 _WATCH_DELAY = 0.05  # seconds. Watching for a hang-up costs a task, which quick answers are spared.
 _NEEDS_ASGI = frozenset({b"content-encoding", b"expect"})
 
-Message = Mapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-Headers = Mapping[bytes, bytes]
-
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 # More than this is sent in pieces, and compressed off the event loop, so that others get a turn.
 _PIECE = 1 << 18
-
-
-@dataclass(slots=True)
-class Call:
-    server: Server
-    headers: Headers
-    body: bytes
-    receive: Receive
-    name: str  # of the model or the region, if the path has one
-    version: int | None
-
-
-Handler = Callable[[Call], Awaitable[Reply]]
 
 
 class Route(NamedTuple):
@@ -92,14 +84,6 @@ def inference_reply(model: Model, decoded: json_codec.Decoded, response: Respons
         return json_codec.encode_response(model, decoded, response)
     except Exception as error:
         return error_reply(error)
-
-
-def error_reply(cause: Exception) -> Reply:
-    error = as_serve_error(cause)
-    answer = json_reply({"error": str(error)}, error.status.http)
-    if error.status is Status.UNAUTHENTICATED:
-        answer.headers = [(b"www-authenticate", b"Bearer")]
-    return answer
 
 
 async def live(call: Call) -> Reply:
@@ -239,7 +223,11 @@ class App:
                 reply = await self._answer(scope, headers, receive)
             except Exception as error:
                 reply = error_reply(error)
-            await send_reply(send, reply, headers.get(b"accept-encoding"))
+            if reply.stream is None:
+                await send_reply(send, reply, headers.get(b"accept-encoding"))
+            else:
+                with contextlib.suppress(ServeError):  # the client has gone
+                    await unless_client_goes(receive, send_stream(send, reply, reply.stream))
 
     def _authorized_route(self, path: str, headers: Headers) -> Route:
         route = self._router(path)
@@ -372,6 +360,18 @@ async def send_reply(send: Send, reply: Reply, accepted: bytes | None) -> None:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
         parts = ()
     await send({"type": "http.response.body", "body": b"".join(parts)})
+
+
+async def send_stream(send: Send, reply: Reply, stream: AsyncGenerator[bytes, None]) -> None:
+    """`send` waits while the client lags, which is what holds the stream back."""
+    headers = [(b"content-type", reply.content_type), *reply.headers]
+    async with contextlib.aclosing(stream):
+        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        await send({"type": "http.response.body", "body": b"", "more_body": True})  # for the head
+        async for piece in stream:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await asyncio.sleep(0)  # a stream that is always ready mustn't starve the others
+    await send({"type": "http.response.body", "body": b""})
 
 
 def preferred_encoding(accepted: bytes) -> bytes | None:

@@ -16,7 +16,8 @@ from urllib.parse import unquote
 
 import httptools
 
-from tensorkiln.serve.http.asgi import App, Headers, Message, Route
+from tensorkiln.serve.http.asgi import App, Route
+from tensorkiln.serve.http.call import Headers, Message
 from tensorkiln.serve.http.json_codec import Reply
 from tensorkiln.serve.protocol import Request
 
@@ -26,6 +27,7 @@ MAX_BUFFERED = 1 << 16  # bytes of a body. Reading then pauses until the applica
 MAX_JOINED = 4096  # bytes. Copying so few behind a head costs less than a gathering write.
 
 _END_OF_HEAD = b"\r\n\r\n"
+_LAST_CHUNK = b"0\r\n\r\n"
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _MALFORMED = Reply([b"Invalid HTTP request received."], b"text/plain; charset=utf-8", status=400)
 
@@ -51,6 +53,7 @@ class Exchange:
     expects_continue: bool = False
     is_body_taken: bool = False
     unsent_head: bytes | None = None  # of the response. It is empty once it has been sent.
+    is_chunked: bool = False  # the response is, since its length isn't known
     is_over: bool = False  # it was answered, or the client has gone
 
 
@@ -268,12 +271,20 @@ class Connection(asyncio.Protocol):
             return
         if message["type"] == "http.response.start":
             status, headers = message["status"], tuple(message["headers"])
+            # On a connection that is to close, as all HTTP/1.0's are, closing marks the end.
+            if exchange.keep_alive and all(name != b"content-length" for name, _ in headers):
+                exchange.is_chunked = True
+                headers += ((b"transfer-encoding", b"chunked"),)
             exchange.unsent_head = _response_head(status, headers, exchange.keep_alive)
             return
-        body = b"" if exchange.head.method == "HEAD" else message["body"]
+        body, is_last = message["body"], not message.get("more_body")
+        if exchange.is_chunked:
+            body = (body and b"%x\r\n%s\r\n" % (len(body), body)) + _LAST_CHUNK * is_last
+        if exchange.head.method == "HEAD":
+            body = b""
         self._transport.write((exchange.unsent_head or b"") + body)
         exchange.unsent_head = b""
-        if not message.get("more_body"):
+        if is_last:
             self._finish(exchange)
 
     async def _until(self, exchange: Exchange, condition: Callable[[], object]) -> None:

@@ -4,7 +4,7 @@ import json
 import math
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any, TypeVar
@@ -76,6 +76,7 @@ class Reply:
     content_type: bytes = b"application/json"
     headers: Sequence[tuple[bytes, bytes]] = ()
     status: int = 200
+    stream: AsyncGenerator[bytes, None] | None = None  # in place of `parts`, sent as it is made
 
 
 def json_reply(value: object, status: int = 200) -> Reply:
