@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from tensorkiln import dtypes, graph, loops, ops, passes
 from tensorkiln.backends import backend_for
@@ -22,18 +23,21 @@ from tensorkiln.targets import Target, wants_bounds_checks
 
 Progress = Callable[[str, float], None]  # told each stage as it starts, and the share that is done
 
-PORTABLE_PASSES: list[Pass] = [
-    passes.unify_sizes,
-    passes.restate_requirements,
-    passes.simplify,
-    passes.recognize_softmax,
-    passes.recognize_attention,
-    passes.decompose,
-    passes.legalize_narrow_dtypes,
-    passes.simplify,
-    passes.split_whole_reductions,
-    Graph.with_own_requirements,
-]
+
+def _passes(backend: Backend) -> list[Pass]:
+    return [
+        passes.unify_sizes,
+        passes.restate_requirements,
+        passes.simplify,
+        passes.recognize_softmax,
+        passes.recognize_attention,
+        partial(passes.decompose, kept=backend.composites),
+        passes.legalize_narrow_dtypes,
+        passes.simplify,
+        passes.split_whole_reductions,
+        Graph.with_own_requirements,
+        *backend.passes(),
+    ]
 
 
 def fused_graph(
@@ -51,7 +55,7 @@ def _fused(program: Graph, backend: Backend, wanted: WantedAliases, verify: bool
             graph.verify(result, outer)
         return result
 
-    for run_pass in (*PORTABLE_PASSES, *backend.passes()):
+    for run_pass in _passes(backend):
         program = verified(run_pass(program))
     laid_out = assign_layouts(program, backend.operand_layouts, is_model=bool(wanted.model))
     verified(laid_out.graph)

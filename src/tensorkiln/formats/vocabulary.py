@@ -45,7 +45,7 @@ _OTHERS = (
     *(ops.INPUT, ops.PARAMETER, ops.CONSTANT, ops.DIMS, ops.IOTA),
     *(ops.RESHAPE, ops.TRANSPOSE, ops.BROADCAST, ops.SLICE, ops.PAD, ops.CONCAT),
     *(ops.GATHER, ops.SCATTER, ops.REDUCE, ops.SCAN, ops.ARGSORT, ops.SOFTMAX),
-    *(ops.MATMUL, ops.CONV, ops.POOL, ops.ATTENTION),
+    *(ops.MATMUL, ops.CONV, ops.POOL, ops.ATTENTION, ops.PAGED_ATTENTION),
     *(ops.MEASURE, ops.IF, ops.LOOP, ops.RESULT, ops.HOST_CALL, ops.REQUIRE, ops.ROWWISE),
     *(ops.DETACH, ops.LAUNCH, ops.DECODE, ops.MAY_ALIAS),
 )
@@ -85,6 +85,7 @@ ATTRIBUTES: dict[str, Test] = {
     **dict.fromkeys(("score", "weight"), _a(Region)),
     **dict.fromkeys(("name", "function"), _a(str)),
     **dict.fromkeys(("descending", "conditional", "causal"), _a(int)),
+    **dict.fromkeys(("scale", "softcap"), _a(float)),
     "procedure": _a(Procedure),
     "encoding": _a(Encoding),
     "accumulator": _a(_NONE),  # only a back end sets it

@@ -100,6 +100,7 @@ from tensorkiln.ops.movement import (
     with_size,
 )
 from tensorkiln.ops.nn.norms import divide_by_rms, standardize
+from tensorkiln.ops.nn.paged_attention import PAGE_TOKENS, PAGED_ATTENTION, paged_attention
 from tensorkiln.ops.randomness import random_classes, random_key, random_normal, random_uniform
 from tensorkiln.ops.reductions import REDUCE, SCAN, identity_of, reduce, scan
 from tensorkiln.ops.selection import distinct_rows, flat_nonzero, nonzero

@@ -1,20 +1,29 @@
 """Finds composites that a model has spelled out, and spells out those that are left."""
 
+from collections.abc import Container
+
 from tensorkiln import dtypes, ops
-from tensorkiln.graph import Graph, Node
+from tensorkiln.graph import Graph, Node, Op
 from tensorkiln.ops import SCALAR_OPS
 from tensorkiln.passes.rewriting import Declined, Rules, rewrite
 from tensorkiln.passes.simplification import merge_repeated_views
 
-recognizes, decomposes = Rules(), Rules()
+recognizes = Rules()
 
 
 def recognize_softmax(graph: Graph) -> Graph:
     return rewrite(graph, recognizes)
 
 
-def decompose(graph: Graph) -> Graph:
-    return rewrite(graph, decomposes)
+def decompose(graph: Graph, kept: Container[Op] = ()) -> Graph:
+    """Spells out the composites, except for those that are `kept` for kernels of their own."""
+
+    def spell_out(node: Node) -> Node | Declined:
+        if node.op.decompose is None or node.op in kept:
+            return Declined("it has a kernel")
+        return node.op.decompose(*node.inputs, **node.attrs)
+
+    return rewrite(graph, Rules().led_by(spell_out))
 
 
 def _reduction_of(spread: Node, x: Node, combine: str) -> tuple[int, ...] | None:
@@ -80,10 +89,3 @@ def softmax_of_flattened_rows(node: Node) -> Node | Declined:
 
 
 recognizes(ops.RESHAPE)(merge_repeated_views)
-
-
-@decomposes()
-def spell_out(node: Node) -> Node | Declined:
-    if node.op.decompose is None:
-        return Declined("it is a primitive")
-    return node.op.decompose(*node.inputs, **node.attrs)

@@ -14,6 +14,7 @@ from tensorkiln.backends.cpu import (
     gemm,
     gemv,
     heapsort,
+    paged_attention,
     reduce,
     scatter,
     simt,
@@ -48,6 +49,7 @@ TEMPLATES: dict[str, Callable[[CpuContext], Schedule]] = {
     "conv_depthwise": conv_depthwise.conv_depthwise,
     "matmul": gemm.matmul,
     "nothing": nothing,
+    "paged_attention": paged_attention.paged_attention,
     "pool": sliding_window.pool,
     "reduce": reduce.reduce,
     "scan": reduce.scan,
@@ -63,6 +65,7 @@ class CpuBackend(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.host, self._checker = target, BoundsChecker() if wants_bounds_checks() else None
+        self.composites = [ops.PAGED_ATTENTION] * ("f16c" in target.extensions)
 
     def passes(self) -> Sequence[Pass]:
         halves = ("bfloat16", "float16") if "f16c" in self.target.extensions else ("bfloat16",)
@@ -83,6 +86,8 @@ class CpuBackend(Backend):
                 Layout.row_major(x.rank),
                 Layout((*batch, columns, rows), _panels(anchor, target, columns, rows)),
             ]
+        if anchor.op is ops.PAGED_ATTENTION:
+            return [Layout.row_major(x.rank)] * 2
         if anchor.op is WINOGRAD:
             panels = Panels(3, target.panel_width(anchor.dtype))
             return [Layout.channels_last(x.rank), Layout((0, 1, 3, 2), panels)]

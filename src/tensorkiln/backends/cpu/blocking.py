@@ -11,6 +11,7 @@ from tensorkiln.backends.cpu.microkernels import TILE_ROWS
 from tensorkiln.backends.cpu.partitions import Let, Partition, Piece, evened
 from tensorkiln.backends.cpu.register_tiles import UNROLL, Tiling
 from tensorkiln.symbolic import Dim, ceil_div, hint, maximum, minimum, round_up
+from tensorkiln.targets import Target
 
 # A block's rows are read again for each block of columns, so that has many, and several tiles.
 BLOCK_COLUMNS, MIN_BLOCK_UNITS = 128, 3
@@ -24,6 +25,7 @@ MAX_GEMV_COLUMNS = 1024  # in a task, whose sums then stay in L1
 # Packing a head costs as much as a dozen queries, so a task takes many if there are heads to spare.
 MAX_TASK_QUERIES = 512
 BLOCK_QUERIES = 8 * TILE_ROWS
+MAX_PAGED_ROWS = 8
 
 # Each of Winograd's weights is used once for every tile of a block. Fewer would wait on them.
 MIN_WINOGRAD_TILES = 3 * TILE_ROWS
@@ -129,6 +131,19 @@ def attention_tasks(heads: Dim, queries: Dim, threads: Dim) -> Partition:
 
 def attention_blocks(let: Let, queries: Dim) -> Partition:
     return Partition(queries, let("blocks", ceil_div(queries, BLOCK_QUERIES)), BLOCK_QUERIES)
+
+
+class PagedTile(NamedTuple):
+    tokens: int
+    heads: int
+    sums: int  # how many the registers hold, each as wide as a page
+
+
+def paged_tile(target: Target, sharing: int, page: int) -> PagedTile:
+    """The `sharing` heads that read the same keys come first, since decoding has only one token."""
+    sums = target.vector_registers * 3 // 4 * target.vector_bytes // (4 * page)
+    heads = max(n for n in range(1, min(sums, MAX_PAGED_ROWS) + 1) if sharing % n == 0)
+    return PagedTile(max(min(sums, TILE_ROWS) // heads, 1), heads, sums)
 
 
 def winograd_blocks(

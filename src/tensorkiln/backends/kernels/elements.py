@@ -111,12 +111,12 @@ class Elements:
         axis = node.attrs["axis"]
         end = axis + indices[0].rank
         positions = (
-            self._checked(node, self.at(picker, index[axis:end]), size)
+            self.checked(node, self.at(picker, index[axis:end]), size)
             for picker, size in zip(indices, node.inputs[0].shape[axis:], strict=False)
         )
         return (*index[:axis], *positions, *index[end:])
 
-    def _checked(self, node: Node, wanted: Value, size: Dim) -> Dim:
+    def checked(self, node: Node, wanted: Value, size: Dim) -> Dim:
         """A position that is safe to read. If the wanted one isn't, the run will fail."""
         b = self.b
         is_signed = wanted.dtype.kind == "i"
