@@ -96,12 +96,16 @@ def compile_on(gpu: str | None, model: Program | ModelSource, **options: Any) ->
 
 
 def find_or_compile(
-    cached: CachedModel | None, read: Callable[[], Program], target: str, threads: int
+    cached: CachedModel | None,
+    read: Callable[[], Program],
+    target: str,
+    threads: int,
+    overwrites: Mapping[str, str] = {},
 ) -> Executable:
     """`cached` must have been made before the model is read, in case the file changes."""
     if cached and (image := cached.find()):
         return Executable(image, threads)
-    executable = Executable(_compiled(read(), target), threads)
+    executable = Executable(_compiled(read(), target, overwrites), threads)
     if cached:
         cached.keep(executable._image, owner=executable)
     return executable
@@ -121,12 +125,12 @@ def _refuse_saved(source: ModelSource) -> None:
         raise ModelError(f"'{source}' is not an ONNX model. Open a saved file with kiln.load")
 
 
-def _compiled(program: Program, target: str) -> Image:
+def _compiled(program: Program, target: str, overwrites: Mapping[str, str] = {}) -> Image:
     from tensorkiln.compiler import compile_graph, find_target
 
     description = find_target(target)
     with progress_bar("Compiling") as progress, _without_collections():
-        return compile_graph(program._graph, description, progress=progress)
+        return compile_graph(program._graph, description, progress=progress, overwrites=overwrites)
 
 
 @contextmanager

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -17,10 +20,8 @@ from tensorkiln.errors import ModelError
 SCHEME = "hf://"
 
 # A slash in a revision is written %2F, except in the hub's own `refs/pr/7` and `refs/convert/x`.
-_NAME = re.compile(
-    r"hf://(models/)?(?P<repo>[^/@]+/[^/@]+)"
-    r"(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?/(?P<path>.+)"
-)
+_REPO = r"hf://(models/)?(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?"
+_NAME = re.compile(_REPO + r"/(?P<path>.+)")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,48 @@ class HubFile:
 
     def __str__(self) -> str:
         return f"{SCHEME}{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.path}"
+
+
+def names_repo(name: str) -> bool:
+    """Whether it is a whole repository's name, rather than a file's."""
+    return bool(re.fullmatch(_REPO + "/?", name))
+
+
+class HubRepo:
+    """One commit of a repository. Its `small_files` are fetched at once, and others on demand."""
+
+    def __init__(self, name: str, small_files: Sequence[str]) -> None:
+        if not (match := re.fullmatch(_REPO + "/?", name)):
+            raise ModelError(
+                f"'{name}' does not name a repository on the hub.\n"
+                "  Expected hf://OWNER/REPO[@REVISION]"
+            )
+        root = HubFile(match["repo"], match["revision"] and unquote(match["revision"]), "")
+        with _fetching(root) as (client, relay):
+            snapshot = client.snapshot_download(
+                root.repo, revision=root.revision, allow_patterns=small_files, tqdm_class=relay
+            )
+        self._folder, self._small_files = Path(snapshot), small_files
+        self._root = replace(root, revision=self._folder.name)
+
+    def has(self, path: str) -> bool:
+        is_fetched = any(fnmatch(path, pattern) for pattern in self._small_files)
+        return (self._folder / path).is_file() or (not is_fetched and path in self._listing)
+
+    def find(self, path: str) -> Path | None:
+        if (self._folder / path).is_file():
+            return self._folder / path
+        return _download(replace(self._root, path=path)) if self.has(path) else None
+
+    def name_of(self, path: str) -> str:
+        return str(replace(self._root, path=path))
+
+    @cached_property
+    def _listing(self) -> Sequence[str]:
+        """Without the hub, there is only what has been fetched."""
+        with contextlib.suppress(ModelError), _fetching(self._root) as (client, _):
+            return list(client.list_repo_files(self._root.repo, revision=self._root.revision))
+        return ()
 
 
 def local_path(name: str) -> Path:
@@ -70,6 +113,15 @@ def local_path(name: str) -> Path:
 
 
 def _download(file: HubFile) -> Path:
+    with _fetching(file) as (client, relay):
+        return Path(
+            client.hf_hub_download(file.repo, file.path, revision=file.revision, tqdm_class=relay)
+        )
+
+
+@contextlib.contextmanager
+def _fetching(file: HubFile) -> Iterator[tuple[Any, Any]]:
+    """Gives the hub's client, and a class of progress bar for it."""
     try:
         import huggingface_hub
     except ImportError:
@@ -78,16 +130,12 @@ def _download(file: HubFile) -> Path:
             "  Install tensorkiln's `hub` extra, or run: pip install huggingface_hub"
         ) from None
 
-    stage = f"Downloading {posixpath.basename(file.path)}"
+    stage = f"Downloading {posixpath.basename(file.path) or file.repo}"
     with progress_bar(stage) as report:
-        relay = _relay(lambda share: report(stage, share))
         try:
-            path = huggingface_hub.hf_hub_download(
-                file.repo, file.path, revision=file.revision, tqdm_class=relay
-            )
+            yield huggingface_hub, _relay(lambda share: report(stage, share))
         except Exception as error:  # the client lets the errors of its transports through
             raise ModelError(f"'{file}' can't be fetched: {_reason(file, error)}") from error
-    return Path(path)
 
 
 def _relay(report: Callable[[float], None]) -> Any:

@@ -115,6 +115,17 @@ def allocate(size: int, purpose: str) -> mmap.mmap:
     raise OutOfMemoryError(f"can't allocate {size / 2**30:,.1f} GiB for {purpose}")
 
 
+def reserve(size: int, purpose: str) -> mmap.mmap:
+    """As `allocate`, for memory that is touched here and there, where huge pages would waste."""
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, MemoryError):
+        raise OutOfMemoryError(f"can't reserve {size / 2**30:,.1f} GiB for {purpose}") from None
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return memory
+
+
 def address_of(memory: mmap.mmap | memoryview) -> int:
     return np.frombuffer(memory, np.uint8).ctypes.data
 
