@@ -1,6 +1,7 @@
 """The frequencies of rotary position embeddings, under each way of stretching them."""
 
 import math
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -88,7 +89,7 @@ class Rope(msgspec.Struct, frozen=True):
             scaled = plain * (1 - slowed + slowed / self._stretch)
         return np.asarray(scaled, np.float32)
 
-    def _share_slowed(self, plain: Array) -> Array | float:
+    def _share_slowed(self, plain: Array) -> Any:
         """Pairs that turn many times within the trained length keep their frequency."""
         turns = plain * self.original_max_position_embeddings / (2 * math.pi)
         if self.rope_type == "llama3":
@@ -102,5 +103,5 @@ class Rope(msgspec.Struct, frozen=True):
             if self.truncate:
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, self.width - 1)
-            return np.asarray((np.arange(len(plain)) - first) / (last - first or 1e-3), np.float64)
+            return (np.arange(len(plain)) - first) / (last - first or 1e-3)
         return float(self.rope_type == "linear")
