@@ -27,7 +27,7 @@ test: $(VENV)/.dev
 # The kernels' tests again: with every access checked, and on the simulated GPU. The first leaves out
 # the tests that compile no model for the CPU, and the second those that name a target of their own.
 NOT_CHECKED := blocking fusion gpu gpu_rows math scalars
-ON_ANY_TARGET := attention conv_pool elementwise empty matmul paged_attention reduce scatter_and_sort
+ON_ANY_TARGET := attention conv_pool elementwise empty integer_blocks matmul paged_attention reduce scatter_and_sort
 
 test-checked: $(VENV)/.dev
 	KILN_CHECKED=1 $(BIN)/python -m pytest $(TEST_FLAGS) tests/backends \

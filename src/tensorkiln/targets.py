@@ -55,8 +55,17 @@ class Target:
 X86_64 = "x86_64-unknown-linux-gnu"
 AARCH64 = "aarch64-unknown-linux-gnu"
 
-SSE = Target("cpu:x86-64-v2", X86_64, "x86-64-v2", "", 16, 16, fused_multiply_add=False)
-AVX2 = Target("cpu:x86-64-v3", X86_64, "x86-64-v3", "", 32, 16, extensions=("f16c",))
+SSE = Target(
+    "cpu:x86-64-v2",
+    X86_64,
+    "x86-64-v2",
+    "",
+    16,
+    16,
+    fused_multiply_add=False,
+    extensions=("ssse3",),
+)
+AVX2 = Target("cpu:x86-64-v3", X86_64, "x86-64-v3", "", 32, 16, extensions=("f16c", "ssse3"))
 AVX512 = Target(
     "cpu:x86-64-v4",
     X86_64,
@@ -65,7 +74,7 @@ AVX512 = Target(
     64,
     32,
     l2_bytes=1024 * KIB,
-    extensions=("f16c", "permute16"),
+    extensions=("f16c", "permute16", "ssse3"),
 )
 NEON = Target(
     "cpu:aarch64", AARCH64, "generic", "+neon", 16, 32, l1_bytes=64 * KIB, extensions=("f16c",)

@@ -12,6 +12,7 @@ from tensorkiln import ops
 SIZE = 512
 # Of the float32 size. Four bits a weight have a float32 scale for every 32.
 SHARES = {"float16": 1 / 2, "bfloat16": 1 / 2, "int8-weights": 1 / 4, "int4-weights": 5 / 32}
+SHARES |= {"w4a8": 9 / 64}
 
 
 @pytest.mark.parametrize("target", ["cpu:x86-64-v3", "cuda:sm_90", "amdgpu:gfx942"])

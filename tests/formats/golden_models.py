@@ -130,6 +130,17 @@ def causal_attention():
     return _program_for(outputs, inputs), inputs
 
 
+def paged_attention():
+    def outputs(q, keys, values, table, sequences, stops):
+        spans = sequences, stops - 20, stops
+        return ops.paged_attention(q, keys, values, table, *spans, scale=0.5, softcap=3)
+
+    inputs = {"q": random(3, 4, 8), "table": np.int32([[2, 0], [1, 1], [0, 0]])}
+    inputs |= {"keys": random(3, 2, 8, 16, dtype="f2"), "values": random(3, 2, 16, 8, dtype="f2")}
+    inputs |= {"sequences": np.int32([0, 0, 1]), "stops": np.int32([29, 30, 5])}
+    return _program_for(outputs, inputs), inputs
+
+
 def intricate_sizes():
     def outputs(x):
         for stride in range(2, 9):
@@ -272,16 +283,12 @@ MODELS = {
     "concat-cache": (concat_cache, COMPILED),
     "causal-attention": (causal_attention, ("program",)),
     "intricate-sizes": (intricate_sizes, ("program",)),
+    "paged-attention": (paged_attention, ("program",)),
+    "w4a8": (lambda: quantized("w4a8"), BOTH),
 }
+SINCE_2 = ("causal-attention", "intricate-sizes", "paged-attention", "w4a8")
 # For each version of the format, the models that are stored in it: those that use what it added.
 STORED = {
-    1: [name for name in MODELS if name not in ("causal-attention", "intricate-sizes")],
-    2: [
-        "causal-attention",
-        "group-query-attention",
-        "int4-weights",
-        "intricate-sizes",
-        "matmul-n-bits",
-        "qdq",
-    ],
+    1: [name for name in MODELS if name not in SINCE_2],
+    2: [*SINCE_2, "group-query-attention", "int4-weights", "matmul-n-bits", "qdq"],
 }

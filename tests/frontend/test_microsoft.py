@@ -294,6 +294,18 @@ def test_matmul_n_bits(bits, depth, zero_points):
     assert product.inputs[1].op is ops.DECODE
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_matmul_n_bits_rounds_its_input_at_accuracy_level_4(bits):
+    def operands(batch, length):
+        # Each block's peak is 127, so ONNX Runtime's kernels all round as we do.
+        a = floats(batch, length, 96).clip(-3, 3) * 40
+        a[..., ::32] = 127
+        return [a, Fixed(quantized(6, 3, 4 * bits)), Fixed(floats(6, 3) / 64)]
+
+    graph = check("MatMulNBits", operands, K=96, N=6, bits=bits, block_size=32, accuracy_level=4)
+    assert ops.ROUND_BLOCKS in {node.op for node in graph.nodes}
+
+
 def test_matmul_n_bits_with_reordered_rows():
     """It has no zero points, since ONNX Runtime ignores packed ones when rows are reordered."""
 

@@ -24,8 +24,7 @@ WITHOUT_EFFECT = {
     "EmbedLayerNormalization": {"mask_index_type"},  # whether the second output is wanted
     "LinearAttention": {"chunk_size"},  # a hint for speed
     "MatMulBnb4": {"training_mode"},  # what to keep for a backward pass
-    "MatMulNBits": {"accuracy_level"},  # a minimum, and float32 is the highest
-    "QMoE": {"accuracy_level"},
+    "QMoE": {"accuracy_level"},  # a minimum, and float32 is the highest
     "RotaryEmbedding": {"is_packed_batching", "scale"},
 }
 

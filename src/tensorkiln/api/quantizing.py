@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from tensorkiln.graph import Graph, Node
     from tensorkiln.runtime.outputs import Outputs
 
-Mode: TypeAlias = Literal["float16", "bfloat16", "int8-weights", "int4-weights", "int8"]
+Mode: TypeAlias = Literal[
+    "float16", "bfloat16", "int8-weights", "int4-weights", "int8", "w8a8", "w4a8"
+]
 Batch: TypeAlias = Mapping[str, Any]
 
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -43,6 +45,8 @@ def quantize(
     With "float16", "bfloat16", "int8-weights" and "int4-weights", arithmetic stays float32, and
     `calibration` is not read. With "int8", products are done in integers, and the ranges of their
     operands are measured on `calibration`: typical inputs, each a dict as `run` takes it.
+    With "w8a8" and "w4a8", they are done in integers too, but each row's scales come from that row
+    as the model runs, so nothing is calibrated.
     """
     from tensorkiln.passes import quantization
 

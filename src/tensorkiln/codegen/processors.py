@@ -1,14 +1,21 @@
 """The LLVM for the few instructions that each architecture spells in its own way."""
 
+from tensorkiln import dtypes
 from tensorkiln.codegen.instructions import emits, sums_of_products
 from tensorkiln.codegen.writer import Writer, type_name
-from tensorkiln.loops import Value
-from tensorkiln.targets import AVX512
+from tensorkiln.loops import Value, ValueType
+from tensorkiln.targets import AVX2, AVX512, SSE
 
 # MXCSR on x86-64, and FPCR on AArch64. Each rounds to nearest and traps on nothing.
 X86_MODES = {"ieee": 0x1F80, "flush": 0x9FC0}
 ARM_MODES = {"ieee": 0, "flush": 1 << 24}
 ARM_YIELD_HINT = "1"
+# By a vector's bytes: the intrinsic, and the feature and the levels of x86-64 that have it.
+PMADDUBSW = {
+    16: ("x86.ssse3.pmadd.ub.sw.128", "+ssse3", (SSE,)),
+    32: ("x86.avx2.pmadd.ub.sw", "+avx2", (AVX2,)),
+    64: ("x86.avx512.pmaddubs.w.512", "+avx512bw", (AVX512,)),
+}
 
 
 @emits("pause")
@@ -49,6 +56,18 @@ def dot_quads(w: Writer, value: Value) -> str:
         return w.make(f"add {w.typed(total)}, {sums_of_products(w, a, b, value.type)}")
     operands = [(type_name(x.type), w.name(x)) for x in value.operands]
     return w.intrinsic(name, type_name(value.type), *operands)
+
+
+@emits("dot_byte_pairs")
+def dot_byte_pairs(w: Writer, value: Value) -> str:
+    (a, b), features = value.operands, w.target.features.split(",")
+    name, feature, levels = PMADDUBSW.get(a.lanes, ("", "", ()))
+    if name and (feature in features or w.target.cpu in (level.cpu for level in levels)):
+        operands = [(type_name(x.type), w.name(x)) for x in value.operands]
+        return w.intrinsic(name, type_name(value.type), *operands)
+    wide = ValueType(dtypes.int32, value.lanes)  # another processor's schedule is being tried
+    sums = sums_of_products(w, a, b, wide)
+    return w.make(f"trunc {type_name(wide)} {sums} to {type_name(value.type)}")
 
 
 @emits("look_up")

@@ -248,6 +248,10 @@ class Builder:
         """From vectors of int16, the int32 `a[0]*b[0] + a[1]*b[1]`, and so on for each pair."""
         return self._pure("dot_pairs", (a, b), ValueType(dtypes.int32, a.lanes // 2))
 
+    def dot_byte_pairs(self, a: Value, b: Value) -> Value:
+        """As `dot_pairs`, from uint8 and int8 to int16. The sums must fit."""
+        return self._pure("dot_byte_pairs", (a, b), ValueType(dtypes.int16, a.lanes // 2))
+
     def dot_quads(self, total: Value, a: Value, b: Value) -> Value:
         """Adds to each int32 the products of four bytes of `a` with four int8 of `b`."""
         return self._pure("dot_quads", (total, a, b), total.type)

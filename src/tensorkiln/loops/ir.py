@@ -28,8 +28,8 @@ COMPARISONS = ("lt", "le", "eq", "ne")  # only `ne` is true of NaN
 # These have no effect and can't fail, so the builder shares them and hoists them out of loops.
 PURE = frozenset(
     {*ARITHMETIC, *COMPARISONS, "select", "convert", "bitcast", "splat", "shuffle", "extract"}
-    | {"dot_pairs", "dot_quads", "look_up", "any", "offset", "address", "pointer", "function"}
-    | {"local_id", "group_id", "group_count", "bounded"}
+    | {"dot_pairs", "dot_byte_pairs", "dot_quads", "look_up", "any", "offset", "address", "pointer"}
+    | {"function", "local_id", "group_id", "group_count", "bounded"}
 )
 # These stay where they are written.
 EFFECTS = frozenset(

@@ -25,6 +25,7 @@ from tensorkiln.ops.control import IF, LOOP, RESULT, RanksDifferError, branch, l
 from tensorkiln.ops.convolution import CONV, POOL, Window, conv, is_channelwise, pool, window_of
 from tensorkiln.ops.determinants import determinant
 from tensorkiln.ops.dynamic_dims import MEASURE, measure
+from tensorkiln.ops.dynamic_quantization import ROUND_BLOCKS
 from tensorkiln.ops.elementwise import (
     BITCAST,
     CAST,

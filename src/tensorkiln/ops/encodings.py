@@ -69,7 +69,9 @@ def _infer(codes: Node, *parameters: Node, encoding: Encoding, dtype: DType) -> 
     """After the codes come any scales, and then any zero points."""
     check(all(x.op is CONSTANT for x in (codes, *parameters)), "encoded weights must be constants")
     check(dtype.name in NARROWER, f"weights can't be decoded to {dtype}")
-    check(all(x.dtype == dtype == dtypes.float32 for x in parameters[:1]), "scales must be float32")
+    for scales in parameters[:1]:
+        kinds = ("float32", "bfloat16") if encoding.block else ("float32",)
+        check(dtype == dtypes.float32 and scales.dtype.name in kinds, f"scales must be of {kinds}")
     if not encoding.block:
         allowed = (*NARROWER[dtype.name], dtype.name)
         fits = len(parameters) <= 1 and encoding == Encoding(encoding.element)
@@ -87,9 +89,8 @@ def _infer(codes: Node, *parameters: Node, encoding: Encoding, dtype: DType) -> 
     length = codes.shape[axis] * encoding.codes_per_byte
     blocks = with_size(codes.shape, axis, length // encoding.block)
     fits = length % encoding.block == 0 and 1 <= len(parameters) <= 2
-    fits &= all(
-        x.shape == blocks and x.dtype.name in ("float32", "int8", "uint8") for x in parameters
-    )
+    fits &= all(x.shape == blocks for x in parameters)
+    fits &= all(x.dtype.name in ("float32", "int8", "uint8") for x in parameters[1:])
     check(fits, "each block must be whole, and have one scale")
     return Type(dtype, with_size(codes.shape, axis, length)), ()
 
@@ -103,7 +104,7 @@ def _evaluate(codes: Array, *parameters: Array, encoding: Encoding, dtype: DType
     values = np.array(encoding.levels, dtype)[fields.reshape(*scales.shape, encoding.block)]
     for zero in zeros:
         values -= zero[..., None]
-    values *= scales[..., None]
+    values *= scales[..., None].astype(dtype, copy=False)
     length = scales.shape[-1] * encoding.block
     return np.moveaxis(values.reshape(*scales.shape[:-1], length), -1, encoding.axis)
 

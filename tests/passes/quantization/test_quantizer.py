@@ -13,6 +13,8 @@ from tensorkiln.passes import quantization
 ERRORS = {
     "float16": 4e-4,
     "bfloat16": 4e-3,
+    "w8a8": 0.012,
+    "w4a8": 0.1,
     "int8-weights": 0.015,
     "int4-weights": 0.16,
     "int8": 0.015,
@@ -59,6 +61,8 @@ def dense(weights, mode, **options):
         ("bfloat16", "matmul(x, decode(bfloat16[64, 20]))"),
         ("int8-weights", "mul(matmul(x, decode(int8[64, 20])), float32[1, 20])"),
         ("int4-weights", "matmul(x, decode(uint8[32, 20], float32[2, 20]))"),
+        ("w8a8", "matmul(round_blocks(x), decode(uint8[64, 20], bfloat16[2, 20]))"),
+        ("w4a8", "matmul(round_blocks(x), decode(uint8[32, 20], bfloat16[2, 20]))"),
         (
             "int8",
             "mul(float32(matmul(int32(int16(minimum(maximum(rint(mul(x, k)), k), k))), "
@@ -95,6 +99,13 @@ def test_results_stay_close(case, mode):
     assert quantization.weight_bytes(graph) <= quantization.weight_bytes(original) / 2
 
 
+def test_rounded_activations_are_padded_to_whole_blocks():
+    matrix = random(48, 30)
+    graph, x = dense(matrix, "w8a8"), random(5, 48)
+    assert_matches_at(compiled(graph), n=[5])
+    assert np.abs(ops.interpret(graph, {"x": x})["y"] - x @ matrix).max() < 0.2
+
+
 def test_int4_needs_whole_blocks():
     assert stored_dtypes(dense(random(48, 30), "int4-weights")) == {"int8"}
 
@@ -126,7 +137,8 @@ def test_a_weight_that_is_stored_as_halves_is_quantized_too():
 
 
 @pytest.mark.parametrize(
-    ("mode", "row_bytes"), [("float16", 64), ("int8-weights", 32 + 4), ("int4-weights", 32 + 4)]
+    ("mode", "row_bytes"),
+    [("float16", 64), ("int8-weights", 32 + 4), ("int4-weights", 32 + 4), ("w4a8", 32 + 2)],
 )
 def test_a_table_that_is_also_a_products_weight_is_stored_once(mode, row_bytes):
     table = weight(512, 32)

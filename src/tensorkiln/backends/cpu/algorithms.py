@@ -7,10 +7,11 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.cpu import operators
-from tensorkiln.backends.cpu.integer_dot import use_integer_dot
+from tensorkiln.backends.cpu.integer_dot import use_integer_blocks, use_integer_dot
 from tensorkiln.backends.cpu.microkernels import find_microkernel
 from tensorkiln.backends.scheduling.weight_narrowing import MIN_NARROW_ELEMENTS
 from tensorkiln.graph import Graph, Node
+from tensorkiln.passes import decompose, simplify
 from tensorkiln.passes.rewriting import Declined, Rules, rewrite
 from tensorkiln.symbolic import hint, product, prove_at_most, prove_below
 from tensorkiln.targets import Target
@@ -30,11 +31,15 @@ def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules = Rules()
     rules(ops.CONV)(lambda node: use_winograd(node, target))
     rules(ops.MATMUL)(use_gemv)
+    rules(ops.MATMUL)(lambda node: use_integer_blocks(node, target))
     rules(ops.MATMUL, ops.CONV)(lambda node: use_integer_dot(node, target))
     rules(ops.MATMUL, ops.CONV)(scale_the_sums)
     rules(ops.MATMUL, ops.CONV)(lambda node: widen_weights(node, target))
     rules(ops.CONV)(pad_short_rows)
-    return rewrite(graph, rules)
+    graph = rewrite(graph, rules)
+    if any(node.op is ops.ROUND_BLOCKS for node in graph.nodes):  # no product took it as codes
+        return simplify(decompose(graph, kept=[ops.PAGED_ATTENTION]))
+    return graph
 
 
 def scale_the_sums(node: Node) -> Node | Declined:

@@ -15,6 +15,7 @@ from tensorkiln.backends.cpu import (
     gemv,
     heapsort,
     paged_attention,
+    quantize_rows,
     reduce,
     scatter,
     simt,
@@ -26,7 +27,7 @@ from tensorkiln.backends.cpu.bounds_checks import BoundsChecker
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.depthwise_fusion import fuse_conv_depthwise
 from tensorkiln.backends.cpu.driver import CpuDriver
-from tensorkiln.backends.cpu.operators import GEMV, WINOGRAD
+from tensorkiln.backends.cpu.operators import GEMV, QUANTIZED_MATMUL, WINOGRAD
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.thread_pool import worker_function
 from tensorkiln.backends.driver.driver import Driver
@@ -51,6 +52,8 @@ TEMPLATES: dict[str, Callable[[CpuContext], Schedule]] = {
     "nothing": nothing,
     "paged_attention": paged_attention.paged_attention,
     "pool": sliding_window.pool,
+    "quantize_rows": quantize_rows.quantize_rows,
+    "quantized_matmul": gemm.matmul,
     "reduce": reduce.reduce,
     "scan": reduce.scan,
     "scatter": scatter.scatter,
@@ -65,7 +68,7 @@ class CpuBackend(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.host, self._checker = target, BoundsChecker() if wants_bounds_checks() else None
-        self.composites = [ops.PAGED_ATTENTION] * ("f16c" in target.extensions)
+        self.composites = [ops.ROUND_BLOCKS] + [ops.PAGED_ATTENTION] * ("f16c" in target.extensions)
 
     def passes(self) -> Sequence[Pass]:
         halves = ("bfloat16", "float16") if "f16c" in self.target.extensions else ("bfloat16",)
@@ -80,7 +83,7 @@ class CpuBackend(Backend):
             return [
                 Layout.row_major(y.rank) for y in anchor.inputs[: 1 if anchor.attrs["fused"] else 2]
             ]
-        if anchor.op is ops.MATMUL:
+        if anchor.op in (ops.MATMUL, QUANTIZED_MATMUL):
             *batch, rows, columns = range(others[0].rank)
             return [
                 Layout.row_major(x.rank),

@@ -15,6 +15,8 @@ from typing import NamedTuple
 from tensorkiln import dtypes
 from tensorkiln.backends.cpu.blocking import RowTiles, sum_passes
 from tensorkiln.backends.cpu.register_tiles import UNROLL, Tiling
+from tensorkiln.backends.kernels.decoding import widened
+from tensorkiln.dtypes import DType
 from tensorkiln.loops import Builder, Function, Value, pointer_to
 from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum
 from tensorkiln.targets import CACHE_LINE
@@ -22,6 +24,7 @@ from tensorkiln.targets import CACHE_LINE
 # A lone tile is bound by memory. It fetches this many bytes ahead in the panels that it is reading.
 STREAMING_LEAD = 512
 BLOCKS_AHEAD = 4  # in the scales
+SCALE, OFFSET, SUM = range(3)  # what follows each block of a `RowPacking`
 
 
 class Left(NamedTuple):
@@ -66,7 +69,8 @@ def _parameters(b: Builder, tiling: Tiling) -> tuple[Left, Right, Sums]:
     left = Left(table, size("rows"), size("taps"), size("depth"))
     first = b.parameter("right", pointer_to(tiling.word))
     right = Right(first, size("panel_stride"), size("panels"))
-    if parameters := tuple(b.parameter("blocks", pointer_to(x)) for x in tiling.parameters):
+    carriers = map(dtypes.carrier, tiling.parameters)
+    if parameters := tuple(b.parameter("blocks", pointer_to(x)) for x in carriers):
         right = right._replace(parameters=parameters, parameter_stride=size("parameter_stride"))
     return left, right, Sums(b.parameter("sums", pointer_to(tiling.dtype)), size("row_stride"))
 
@@ -146,17 +150,19 @@ def _tile_function(tiling: Tiling, rows: int) -> Function:
     skipped, done = b.size_parameter("skipped"), b.size_parameter("done")
     ahead, pace = b.pointer(b.parameter("ahead"), dtypes.uint8), b.size_parameter("pace")
     is_scaled = tiling.microkernel.is_blocked
-    lines = tiling.encoding.block // tiling.steps_per_line if is_scaled else left.depth
+    lines = tiling.encoding.block // tiling.microkernel.group if is_scaled else left.depth
 
     def emit(first_panel: Dim, panels: int, unroll: int) -> None:
         tile = _Tile(b, tiling, rows, right, sums, first_panel, panels)
-        with b.when(b.index(done) > 0):
-            tile.restore()
+        with b.when(b.index(done).equals(0) if is_scaled else b.index(done) > 0):
+            tile.clear() if is_scaled else tile.restore()
         with b.range(left.taps, name="tap") as tap:
             addresses = (b.load(left.table, tap * left.rows + row) for row in range(rows))
-            runs = [b.offset(b.pointer(address, tiling.dtype), skipped) for address in addresses]
+            runs = [b.pointer(address, tiling.accumulator) for address in addresses]
             if is_scaled:
-                tile.start_block(tap)
+                tile.start_block(runs, tap)
+            else:
+                runs = [b.offset(run, skipped) for run in runs]
             with b.range(lines // unroll, name="k") as k:
                 for i in range(unroll):
                     tile.add_line(runs, unroll * k + i, tap * lines + unroll * k + i)
@@ -175,8 +181,9 @@ def _tile_function(tiling: Tiling, rows: int) -> Function:
                 with b.range(lines, start=lines // unroll * unroll, name="k") as k:
                     tile.add_line(runs, k, tap * lines + k)
             if is_scaled:
-                tile.scale_and_rejoin(tap)
-        tile.save()
+                tile.add_block(runs, tap)
+        if not is_scaled:
+            tile.save()
 
     wide = tiling.panels_at_once(rows)
     unroll = 1 if is_scaled else max(UNROLL // wide, CACHE_LINE // tiling.line_bytes, 1)
@@ -215,7 +222,7 @@ class _Tile:
         # Whichever operand is smaller stays in registers while the other streams past.
         if rows < len(self.columns):
             cells.sort(key=lambda cell: cell[1])
-        self.totals = {cell: b.variable(b.constant(0, tiling.dtype, lanes)) for cell in cells}
+        self.totals = {cell: b.variable(b.constant(0, tiling.accumulator, lanes)) for cell in cells}
 
     def _home(self, row: int, column: int) -> tuple[Value, Dim]:
         return self.homes[row], self.b.lanes(column * self.tiling.lanes, self.tiling.lanes)
@@ -229,12 +236,17 @@ class _Tile:
         position = tap * tiling.width + first
         if first == 0:
             b.prefetch(starts[which], position + BLOCKS_AHEAD * tiling.width)
-        return b.convert(b.load(starts[which], b.lanes(position, tiling.lanes)), tiling.dtype)
+        stored = b.load(starts[which], b.lanes(position, tiling.lanes))
+        return widened(stored, tiling.parameters[which].name, tiling.dtype)
 
     def _weights(self, column: int, line: Dim, step: int) -> Value:
         tiling, packed = self.tiling, self._stored(column, line)
         weights = tiling.microkernel.widen(packed, step, tiling.encoding, tiling.dtype)
         return weights - self.zeros[column] if self.zeros else weights
+
+    def clear(self) -> None:
+        for cell in self.totals:
+            self.b.store(*self._home(*cell), 0)
 
     def restore(self) -> None:
         for cell, total in self.totals.items():
@@ -257,17 +269,34 @@ class _Tile:
                     rights[column] = self._weights(column, line, step)
                 total.set(tiling.microkernel.multiply_add(lefts[row], rights[column], total.get()))
 
-    def start_block(self, tap: Dim) -> None:
+    def _note(self, run: Value, which: int, dtype: DType) -> Value:
+        """One of the words that follow a block of the left operand's codes."""
+        words = self.tiling.encoding.block // self.tiling.terms_per_step
+        return self.b.load(self.b.pointer(run, dtype), words + which)
+
+    def start_block(self, runs: list[Value], tap: Dim) -> None:
         """A block is summed on its own, so that its scale is applied once."""
-        self.save()
-        for total in self.totals.values():
-            total.set(0)
-        if len(self.tiling.parameters) > 1:
+        microkernel = self.tiling.microkernel
+        starts_offset = microkernel.codes and not microkernel.settle
+        starts = [self._note(run, OFFSET, dtypes.int32) if starts_offset else 0 for run in runs]
+        for (row, _), total in self.totals.items():
+            total.set(starts[row])
+        if len(self.tiling.parameters) > 1 and not microkernel.codes:
             self.zeros = [self._parameter(1, column, tap) for column in range(len(self.columns))]
 
-    def scale_and_rejoin(self, tap: Dim) -> None:
+    def add_block(self, runs: list[Value], tap: Dim) -> None:
+        """Scale the block's sums, and add them to those in memory."""
+        b, microkernel, dtype = self.b, self.tiling.microkernel, self.tiling.dtype
         for column in range(len(self.columns)):
             scale = self._parameter(0, column, tap)
-            for row in range(len(self.homes)):
-                total = self.totals[row, column]
-                total.set(self.b.fma(total.get(), scale, self.b.load(*self._home(row, column))))
+            has_zeros = microkernel.codes and len(self.tiling.parameters) > 1
+            zeros = -self._parameter(1, column, tap) if has_zeros else None
+            for row, run in enumerate(runs):
+                total, factor, home = self.totals[row, column].get(), scale, self._home(row, column)
+                if microkernel.settle:
+                    total = microkernel.settle(total) + self._note(run, OFFSET, dtypes.int32)
+                if microkernel.codes:
+                    total, factor = b.convert(total, dtype), scale * self._note(run, SCALE, dtype)
+                if zeros is not None:
+                    total = b.fma(zeros, self._note(run, SUM, dtype), total)
+                b.store(*home, b.fma(total, factor, b.load(*home)))

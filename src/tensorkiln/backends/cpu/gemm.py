@@ -43,9 +43,10 @@ def matmul(k: CpuContext) -> Schedule:
     taps, depth, tiling = 1, right.shape[-2], Tiling.of(k.anchor, k.target)
     if block := tiling.encoding.block:
         taps, depth = hint(depth) // block, block
+    stride = packing.words if (packing := k.anchor.attrs.get("packing")) else depth
 
     def row_address(item: Shape, row: Dim, tap: Dim) -> Value:
-        return k.b.address(k.locate(left, gemm.index(item, row, tap * depth)))
+        return k.b.address(k.locate(left, gemm.index(item, row, tap * stride)))
 
     return _multiply(k, gemm, Rows(taps, depth // tiling.terms_per_step, row_address))
 

@@ -5,6 +5,7 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.cpu import microkernels
 from tensorkiln.backends.cpu.microkernels import Microkernel
+from tensorkiln.backends.cpu.operators import QUANTIZE_ROWS, QUANTIZED_MATMUL, RowPacking
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 from tensorkiln.passes.rewriting import Declined
@@ -18,7 +19,8 @@ def use_integer_dot(node: Node, target: Target) -> Node | Declined:
         return Declined("it is not a product of int32 values and constant weights")
     low, high = _range_of(weights)
     for each in microkernels.MICROKERNELS:
-        if each.accumulator == node.dtype.name != each.left and each.runs_on(target):
+        is_dot = each.accumulator == node.dtype.name != each.left and not each.is_blocked
+        if is_dot and each.runs_on(target):
             fitting = (
                 n for n in each.weights if np.iinfo(n).min <= low and high <= np.iinfo(n).max
             )
@@ -27,6 +29,23 @@ def use_integer_dot(node: Node, target: Target) -> Node | Declined:
                 if offset is not None:
                     return _with_microkernel(node, each, element, offset)
     return Declined("no microkernel's dtypes hold its values")
+
+
+def use_integer_blocks(node: Node, target: Target) -> Node | Declined:
+    """Rounded activations are multiplied as their codes, if their blocks are the weights' own."""
+    x, weights = node.inputs
+    if x.op is not ops.ROUND_BLOCKS or weights.op is not ops.DECODE or weights.rank != 2:
+        return Declined("it is not a product of rounded values and encoded weights")
+    encoding = weights.attrs["encoding"]
+    if (encoding.axis, encoding.block) != (0, x.attrs["block"]):
+        return Declined("the blocks of its operands differ")
+    for left in (dtypes.int8, dtypes.int16):
+        if found := microkernels.find_microkernel(target, left, encoding, dtypes.int32):
+            zero = encoding.zero + microkernels.code_offset(encoding, np.dtype(found.codes))
+            packing = RowPacking(left, encoding.block, found.group, zero)
+            rows = QUANTIZE_ROWS(x.inputs[0], packing=packing)
+            return QUANTIZED_MATMUL(rows, weights, packing=packing)
+    return Declined("no microkernel takes its codes")
 
 
 def _with_microkernel(node: Node, microkernel: Microkernel, element: str, offset: Node) -> Node:

@@ -4,8 +4,9 @@ A record says which dtypes it takes, how its weights are packed, what the proces
 how to emit one step. Choosing it, laying its weights out and tiling around it all follow from that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tensorkiln import dtypes
 from tensorkiln.backends.kernels.decoding import level_of, widened
@@ -62,6 +63,50 @@ def _dot_quads(dtype: DType) -> MultiplyAdd:
     return dot
 
 
+def _fields(dtype: DType) -> Widen:
+    """Each of a word's elements of `dtype` gets one of the codes that lie in its own bits."""
+
+    def fields(packed: Value, step: int, encoding: Encoding, _: DType) -> Value:
+        bits = encoding.bits
+        if code_offset(encoding, dtype):  # flipping its top bit offsets a code by half the range
+            packed ^= sum(1 << n - 1 for n in range(bits, 33, bits))
+        if bits < 8 * dtype.itemsize:
+            mask = sum((1 << bits) - 1 << n for n in range(0, 32, 8 * dtype.itemsize))
+            packed = (packed >> step * bits if step else packed) & mask
+        return packed.builder.bitcast(packed, dtype)
+
+    return fields
+
+
+def code_offset(encoding: Encoding, dtype: DType) -> int:
+    """What is added to codes as they become elements of `dtype`. Masking leaves them unsigned."""
+    stays_signed = dtype == dtypes.int8 and encoding.bits == 8
+    return (encoding.is_signed - stays_signed) << encoding.bits - 1
+
+
+def _bytes_of(left: Value, lanes: int) -> Value:
+    return left.builder.bitcast(left.builder.splat(left, lanes), dtypes.int8)
+
+
+def _dot_codes(left: Value, right: Value, total: Value) -> Value:
+    return total.builder.dot_quads(total, right, _bytes_of(left, total.lanes))
+
+
+def _add_halves(pairs: Value) -> Value:
+    b, halves = pairs.builder, pairs.builder.bitcast(pairs, dtypes.int16)
+    return b.dot_pairs(halves, b.constant(1, dtypes.int16, halves.lanes))
+
+
+def _dot_in_halves(left: Value, right: Value, total: Value) -> Value:
+    """Each lane holds two sums of int16."""
+    b, products = total.builder, total.builder.dot_byte_pairs(right, _bytes_of(left, total.lanes))
+    return b.bitcast(b.bitcast(total, dtypes.int16) + products, dtypes.int32)
+
+
+def _dot_through_halves(left: Value, right: Value, total: Value) -> Value:
+    return total + _add_halves(total.builder.dot_byte_pairs(right, _bytes_of(left, total.lanes)))
+
+
 @dataclass(frozen=True)
 class Microkernel:
     """Dtypes go by name. Each lane of packed weights holds `group` neighbours along the sum.
@@ -81,6 +126,10 @@ class Microkernel:
     is_blocked: bool = False  # each block is summed on its own, and then scaled
     takes_tables: bool = False
     tile_rows: int = TILE_ROWS
+    # Of those that sum a block in integers:
+    codes: str = ""  # the dtype that `widen` gives
+    max_block: int = 256  # so that its sum is exact in float32
+    settle: Callable[[Value], Value] | None = None  # makes an int32 of what a lane has gathered
 
     def runs_on(self, target: Target) -> bool:
         return not self.feature or self.feature in target.extensions
@@ -99,11 +148,44 @@ def _blocks(bits: int, widen: Widen = _unpack, feature: str = "") -> Microkernel
     return Microkernel("blocks", *kinds, widen, _fma, 32 // bits, feature, True, takes_tables)
 
 
+def _integer_blocks(
+    name: str, left: DType, codes: DType, step: MultiplyAdd, widths: Iterable[int], **more: Any
+) -> Iterator[Microkernel]:
+    for bits in widths:
+        kinds = left.name, (f"int{bits}", f"uint{bits}"), "int32"
+        yield Microkernel(
+            name,
+            *kinds,
+            _fields(codes),
+            step,
+            32 // bits,
+            is_blocked=True,
+            codes=codes.name,
+            **more,
+        )
+
+
+_BYTES = dtypes.int8, dtypes.uint8
+
 # The first that suits is taken.
 MICROKERNELS = (
     _dot("vpdpbusd", dtypes.uint8, ("int8",), _dot_quads(dtypes.uint8), feature="vnni"),
     _dot("sdot", dtypes.int8, ("int8",), _dot_quads(dtypes.int8), feature="dotprod"),
     _dot("pmaddwd", dtypes.int16, ("int8", "int16"), _dot_pairs),
+    *_integer_blocks("vpdpbusd", *_BYTES, _dot_codes, (2, 4, 8), feature="vnni"),
+    *_integer_blocks("sdot", dtypes.int8, dtypes.int8, _dot_codes, (2, 4, 8), feature="dotprod"),
+    # 16 products of 15 and 127 just fit in an int16. With codes of 8 bits, even two wouldn't.
+    *_integer_blocks(
+        "pmaddubsw",
+        *_BYTES,
+        _dot_in_halves,
+        (2, 4),
+        feature="ssse3",
+        max_block=32,
+        settle=_add_halves,
+    ),
+    *_integer_blocks("pmaddubsw_pmaddwd", *_BYTES, _dot_through_halves, (2, 4), feature="ssse3"),
+    *_integer_blocks("pmaddwd", dtypes.int16, dtypes.int16, _dot_pairs, (2, 4, 8)),
     _blocks(4, _look_up, feature="permute16"),
     *map(_blocks, (2, 4, 8)),
     Microkernel("widening", "float32", ("int8", "uint8", "int16", "bfloat16"), "float32"),
@@ -121,6 +203,7 @@ def find_microkernel(
             and encoding.element in each.weights
             and each.is_blocked == bool(encoding.block)
             and encoding.block % each.group == 0
+            and (not each.codes or encoding.block <= each.max_block)
             and (each.takes_tables or not encoding.table)
             and each.runs_on(target)
         ):

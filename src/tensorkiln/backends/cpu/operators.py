@@ -1,15 +1,18 @@
 """Other algorithms for matmul and convolution. They never appear in a portable graph."""
 
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.dtypes import Array
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node, Op, Region, Type
 from tensorkiln.ops.contractions import MATMUL
 from tensorkiln.ops.convolution import CONV, Window
+from tensorkiln.ops.dynamic_quantization import codes_and_scales
 from tensorkiln.ops.evaluation import evaluate_region
 from tensorkiln.ops.movement import PAD, Padding
 from tensorkiln.ops.type_rules import Inferred, check
@@ -26,6 +29,64 @@ def _evaluate_gemv(x: Array, y: Array, *, transposed: bool, fused: bool) -> Any:
 
 GEMV = Op("gemv", "product", _infer_gemv, _evaluate_gemv)
 """A matmul of few rows, whose right operand isn't packed. If `fused`, it isn't even stored."""
+
+
+@dataclass(frozen=True)
+class RowPacking:
+    """How a row of codes lies in int32 words, to meet weights that have `group` in each of theirs.
+
+    After each block's codes come its scale, their sum times `-zero`, and that sum as a float.
+    """
+
+    dtype: DType
+    block: int
+    group: int
+    zero: int
+
+    @property
+    def terms(self) -> int:
+        return 4 // self.dtype.itemsize
+
+    @property
+    def words(self) -> int:
+        return self.block // self.terms + 3
+
+    def order(self, count: int) -> list[int]:
+        """One shift and mask of 8 nibbles gives the even ones as bytes, and the next the odd."""
+        positions = np.arange(count).reshape(-1, self.terms, self.group // self.terms)
+        return list(map(int, positions.swapaxes(1, 2).flat))
+
+
+def _infer_quantize_rows(x: Node, *, packing: RowPacking) -> Inferred:
+    return Type(dtypes.int32, (*x.shape[:-1], x.shape[-1] // packing.block * packing.words)), ()
+
+
+def _evaluate_quantize_rows(x: Array, *, packing: RowPacking) -> Array:
+    codes, scales = codes_and_scales(x, packing.block)
+    sums = codes.sum(-1, keepdims=True)
+    ordered = np.take(codes, packing.order(packing.block), -1).astype(packing.dtype)
+    parts = ordered, scales, (sums * -packing.zero).astype(np.int32), sums
+    words = np.concatenate([part.view(np.int32) for part in parts], -1)
+    return words.reshape(*x.shape[:-1], codes.shape[-2] * packing.words)
+
+
+QUANTIZE_ROWS = Op("quantize_rows", "row", _infer_quantize_rows, _evaluate_quantize_rows)
+"""The codes and scales of `ops.ROUND_BLOCKS`, packed."""
+
+
+def _infer_quantized(rows: Node, weights: Node, *, packing: RowPacking) -> Inferred:
+    return Type(weights.dtype, (*rows.shape[:-1], weights.shape[1])), ()
+
+
+def _evaluate_quantized(rows: Array, weights: Array, *, packing: RowPacking) -> Any:
+    blocks = rows.reshape(*rows.shape[:-1], len(weights) // packing.block, packing.words)
+    ordered, scales = blocks[..., :-3].view(packing.dtype), blocks[..., -3:-2].view(np.float32)
+    values = np.take(ordered, np.argsort(packing.order(packing.block)), -1) * scales
+    return MATMUL.evaluate(values.reshape(*rows.shape[:-1], len(weights)), weights)
+
+
+QUANTIZED_MATMUL = Op("quantized_matmul", "product", _infer_quantized, _evaluate_quantized)
+"""Packed rows times weights in blocks. Each block is summed in integers, and then scaled."""
 
 
 class Transforms(NamedTuple):

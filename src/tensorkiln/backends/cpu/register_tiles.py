@@ -37,15 +37,15 @@ class Tiling:
         if weights.op is not ops.DECODE:
             return Tiling.plain(contraction.dtype, target)
         parameters = (each.dtype for each in weights.inputs[1:])
-        return Tiling._of(
-            contraction.dtype, target, x.dtype, weights.attrs["encoding"], *parameters
-        )
+        left = contraction.attrs.get("packing", x).dtype
+        return Tiling._of(contraction.dtype, target, left, weights.attrs["encoding"], *parameters)
 
     @staticmethod
     def _of(
         dtype: DType, target: Target, left: DType, encoding: Encoding, *parameters: DType
     ) -> "Tiling":
-        microkernel = find_microkernel(target, left, encoding, dtype)
+        accumulator = dtypes.int32 if encoding.block and dtypes.is_integer(left) else dtype
+        microkernel = find_microkernel(target, left, encoding, accumulator)
         assert microkernel, "the back end's passes leave only weights that one can take"
         return Tiling(dtype, target, microkernel, encoding, parameters)
 
@@ -54,6 +54,11 @@ class Tiling:
         details = zlib.crc32(repr((self.encoding, self.parameters)).encode())
         suffix = f"_{details:08x}" if self.microkernel.is_blocked else ""
         return f"{self.microkernel.name}_{self.dtype}_by_{self.encoding.element}{suffix}"
+
+    @property
+    def accumulator(self) -> DType:
+        """What the registers sum in, and what a word of the left operand is loaded as."""
+        return np.dtype(self.microkernel.accumulator)
 
     @property
     def lanes(self) -> int:

@@ -64,18 +64,22 @@ class Total:
         total = None
         for lanes in sorted(self._used, reverse=True):
             partial = self._partials[lanes].get()
-            total = partial if total is None else self._combine(self._fold(total, lanes), partial)
-        return self._identity if total is None else self._fold(total, 1)
+            if total is not None:
+                partial = self._combine(fold(total, self._combine, lanes), partial)
+            total = partial
+        return self._identity if total is None else fold(total, self._combine)
 
-    def _fold(self, vector: Value, lanes: int) -> Value:
-        b = self._b
-        while vector.lanes > lanes:
-            half = vector.lanes // 2
-            if half == 1:
-                return self._combine(b.extract(vector, 0), b.extract(vector, 1))
-            low, high = (b.shuffle(vector, vector, range(n, n + half)) for n in (0, half))
-            vector = self._combine(low, high)
-        return vector
+
+def fold(vector: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+    """Combines a vector's halves until that many lanes are left."""
+    b = vector.builder
+    while vector.lanes > lanes:
+        half = vector.lanes // 2
+        if half == 1:
+            return combine(b.extract(vector, 0), b.extract(vector, 1))
+        low, high = (b.shuffle(vector, vector, range(n, n + half)) for n in (0, half))
+        vector = combine(low, high)
+    return vector
 
 
 def sweep_widths(lanes: int, unroll: int) -> list[int]:

@@ -99,7 +99,7 @@ class Elements:
         )
         shift = b.convert(b.index(index[axis] % count * encoding.bits), dtypes.int32)
         block = ops.with_size(index, axis, index[axis] // encoding.block)
-        scale, *zeros = (b.convert(self.at(x, block), node.dtype) for x in parameters)
+        scale, *zeros = (widened(self.at(x, block), x.dtype.name, node.dtype) for x in parameters)
         value = level_of(byte, shift, encoding)
         return (value - zeros[0] if zeros else value) * scale
 

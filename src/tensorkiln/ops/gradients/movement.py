@@ -8,7 +8,7 @@ from tensorkiln.ops.reductions import Combiner
 from tensorkiln.symbolic import Dim, maximum, may_stretch
 
 
-@differentiates(ops.RESHAPE, ops.COPY, ops.REQUIRE, ops.DETACH)
+@differentiates(ops.RESHAPE, ops.COPY, ops.REQUIRE, ops.DETACH, ops.ROUND_BLOCKS)
 def same_elements(node: Node, g: Node, position: int) -> Node:
     return g
 

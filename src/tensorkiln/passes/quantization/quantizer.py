@@ -4,6 +4,7 @@
     int8-weights        matmul(x, decode(codes)) * scales
     int4-weights        matmul(x, decode(codes, scales)), with a scale for each block
     int8                cast(matmul(cast(counts, int32), decode(codes))) * scales
+    w8a8, w4a8          matmul(round_blocks(x), decode(codes, scales))
 
 A convolution is spelled like a matmul. A table's rows are gathered before they are widened.
 """
@@ -19,10 +20,19 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph import Graph, Node
 from tensorkiln.passes.quantization.calibration import in_steps, safe_levels
 from tensorkiln.passes.quantization.candidates import Weight, find_weights, with_new_bodies
-from tensorkiln.passes.quantization.rounding import BLOCK, Scaled, to_half, to_int4, to_int8
+from tensorkiln.passes.quantization.rounding import (
+    BLOCK,
+    Scaled,
+    to_half,
+    to_int4,
+    to_int8,
+    to_packed_blocks,
+)
 from tensorkiln.passes.rewriting import rewrite
 
 T = TypeVar("T")
+
+BLOCK_BITS = {"w8a8": 8, "w4a8": 4}
 
 
 def quantize(graph: Graph, mode: str, peaks: Mapping[Node, float]) -> Graph:
@@ -65,10 +75,23 @@ class _Quantizer:
             return _look_up(node, halves) if node.op is ops.GATHER else _product(node, halves)
         if self._mode == "int4-weights" and self._suits_int4(weight):
             return node.with_inputs([node.inputs[0], self._once(weight, _in_int4_blocks)])
+        if self._mode in BLOCK_BITS and (product := self._in_blocks(node, weight)):
+            return product
         codes, scales = self._int8(weight)
         if node.op is ops.GATHER:
             return _look_up(node, codes) * _look_up(node, scales)
         return _product(node, codes) * _by_channel(node, scales)
+
+    def _in_blocks(self, node: Node, weight: Weight) -> Node | None:
+        """A table keeps 8 bits, and so does a head that is tied to it."""
+        is_table, spare = weight.identity in self._tables, -len(weight.values) % BLOCK
+        if weight.values.ndim != 2 or (is_table and spare):
+            return None
+        weights = self._once(weight, _in_blocks, 8 if is_table else BLOCK_BITS[self._mode])
+        if node.op is ops.GATHER:
+            return node.with_inputs([ops.swap_last(weights), node.inputs[1]])
+        x = ops.pad(node.inputs[0], [(0, 0)] * (node.rank - 1) + [(0, spare)])
+        return node.with_inputs([ops.ROUND_BLOCKS(x, block=BLOCK), weights])
 
     def _suits_int4(self, weight: Weight) -> bool:
         """A language model's head that is tied to its table shares the table's int8 codes.
@@ -98,6 +121,13 @@ class _Quantizer:
 def _in_int4_blocks(matrix: Array) -> Node:
     codes, scales = to_int4(matrix)
     return ops.decode_blocks(codes.reshape(matrix.shape), scales[:, 0], axis=0, block=BLOCK)
+
+
+def _in_blocks(matrix: Array, bits: int) -> Node:
+    if spare := -len(matrix) % BLOCK:
+        matrix = np.pad(matrix, [(0, spare), (0, 0)])
+    encoding = ops.Encoding(f"uint{bits}", 0, BLOCK, zero=1 << bits - 1)
+    return ops.decode_packed(*to_packed_blocks(matrix, bits), None, encoding)
 
 
 def _product(node: Node, narrow: Array) -> Node:

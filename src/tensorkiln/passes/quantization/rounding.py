@@ -1,5 +1,6 @@
 """Rounds arrays of weights to narrow dtypes."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,9 @@ BLOCK = 32
 # The codes, before rounding, that are tried for a block's largest weight. The usual choice is -8,
 # which wastes no code. The others often suit the remaining 31 weights better.
 PEAK_CODES = (-8.0, -7.0, -7.35, -7.7, -8.3, -8.65, -9.0)
+BYTE_PEAK_CODES = (-128, -127, -126, -125, -124)
 BLOCKS_AT_ONCE = 2048  # so that the search's arrays stay in the L2 cache
+MIN_TILE_WIDTH = 256  # columns, along which NumPy's loops run
 
 
 class Scaled(NamedTuple):
@@ -51,12 +54,59 @@ def to_int4(matrix: Array) -> Scaled:
     rows, _, columns = blocks.shape
     codes = np.empty(blocks.shape, dtypes.named("int4"))
     scales = np.empty((rows, 1, columns), dtypes.float32)
-    height = max(BLOCKS_AT_ONCE // columns, 1)
-    for row in range(0, rows, height):
-        for column in range(0, columns, BLOCKS_AT_ONCE):
-            tile = np.s_[row : row + height, :, column : column + BLOCKS_AT_ONCE]
-            codes[tile], scales[tile] = _search(np.ascontiguousarray(blocks[tile], dtypes.float32))
+    for tile, values in _tiles(blocks):
+        codes[tile], scales[tile] = _search(values)
     return Scaled(codes, scales)
+
+
+def to_packed_blocks(matrix: Array, bits: int) -> Scaled:
+    """Codes of 4 or 8 bits, offset by half their range and in bytes, with bfloat16 scales.
+
+    A scale is rounded before its codes are, so being narrow costs it nearly nothing.
+    """
+    blocks = matrix.reshape(-1, BLOCK, matrix.shape[1])
+    (rows, _, columns), middle = blocks.shape, 1 << bits - 1
+    packed = np.empty((rows, BLOCK * bits // 8, columns), dtypes.uint8)
+    scales = np.empty((rows, 1, columns), dtypes.named("bfloat16"))
+    for tile, values in _tiles(blocks):
+        scales[tile] = _search(values).scales if bits == 4 else _byte_scales(values, scales.dtype)
+        codes = (_codes(values, scales[tile], middle) + middle).astype(dtypes.uint8)
+        packed[tile] = codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes
+    return Scaled(packed.reshape(-1, columns), scales[:, 0])
+
+
+def _tiles(blocks: Array) -> Iterator[tuple[tuple[slice, ...], Array]]:
+    rows, _, columns = blocks.shape
+    width = min(columns, max(BLOCKS_AT_ONCE // rows, MIN_TILE_WIDTH))
+    for column in range(0, columns, width):
+        for row in range(0, rows, height := BLOCKS_AT_ONCE // width):
+            tile = np.s_[row : row + height, :, column : column + width]
+            yield tile, np.ascontiguousarray(blocks[tile], dtypes.float32)
+
+
+def _codes(blocks: Array, scales: Array, middle: int) -> Array:
+    wide = scales.astype(dtypes.float32)
+    codes: Array = blocks / np.where(wide == 0, np.float32(1), wide)
+    np.rint(codes, out=codes).clip(-middle, middle - 1, out=codes)
+    return codes
+
+
+def _signed_peaks(blocks: Array) -> Array:
+    high, low = blocks.max(1, keepdims=True), blocks.min(1, keepdims=True)
+    return np.asarray(np.where(high >= -low, high, low))
+
+
+def _byte_scales(blocks: Array, dtype: DType) -> Array:
+    """Rounding errors are as good as random, so the best of a few scales leaves a fifth less."""
+    peaks = _signed_peaks(blocks)
+    candidates = np.stack([peaks / np.float32(code) for code in BYTE_PEAK_CODES]).astype(dtype)
+    errors = []
+    for scales in candidates:
+        misses = _codes(blocks, scales, 128)
+        misses *= scales.astype(dtypes.float32)
+        misses -= blocks
+        errors.append(_dot(misses, misses))
+    return np.take_along_axis(candidates, np.argmin(errors, axis=0)[None], 0).squeeze(0)
 
 
 def _search(blocks: Array) -> Scaled:
@@ -64,8 +114,7 @@ def _search(blocks: Array) -> Scaled:
 
     For weights w and codes q, the best scale is w·q / q·q, and it leaves w·w - (w·q)² / q·q.
     """
-    high, low = blocks.max(1, keepdims=True), blocks.min(1, keepdims=True)
-    peaks = np.where(high >= -low, high, low)
+    peaks = _signed_peaks(blocks)
     units = blocks / np.where(peaks == 0, np.float32(1), peaks)
 
     def fit(peak_code: Array) -> tuple[Array, Array, Array]:

@@ -12,6 +12,7 @@ from tensorkiln.graph import Node, rebuild, topological
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import ceil_div
 
+INT8_LEVEL = 4
 # What each code of bitsandbytes stands for, as a fraction of its block's largest magnitude.
 _FP4 = tuple(sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3))
 _NF4 = (
@@ -40,7 +41,7 @@ def matmul_n_bits(
     block_size: int,
     weight_prepacked: Literal[0] = 0,
 ) -> Node:
-    """`accuracy_level` is the least precision for `a`, which keeps all that it has."""
+    """`accuracy_level` is the least precision for `a`. Only int8, at level 4, is any faster."""
     check(block_size > 0 and block_size % 8 == 0, f"the block size can't be {block_size}")
     blocks = ceil_div(K, block_size)
     b = ops.reshape(b, (N, blocks * block_size * bits // 8))
@@ -56,6 +57,7 @@ def matmul_n_bits(
         if weights := _encoded(b, scales, zero_points, encoding):
             a = shaped(a, (*a.shape[:-1], K), "its first input")
             a = ops.pad(a, [(0, 0)] * (a.rank - 1) + [(0, blocks * block_size - K)])
+            a = ops.ROUND_BLOCKS(a, block=block_size) if accuracy_level == INT8_LEVEL else a
             return biased(ops.matmul(a, ops.swap_last(weights)), bias)
     rows = ops.narrow(unpacked(b, bits), 1, 0, K)
     if block_of_row is None:
