@@ -22,8 +22,10 @@ FUNCTIONS = {
     "devices": "()",
     "quantize": "(program, mode, *, calibration=None)",
     "quantization_report": "(original, quantized, batches)",
-    "parse_onnx": "(model, *, dims=None, shapes=None, outputs=None)",
-    "compile": "(model, *, target='cpu', threads=None, dims=None, shapes=None, outputs=None)",
+    "parse_onnx": "(model, *, dims=None, shapes=None, outputs=None, share_dim_names=True)",
+    "from_torch": "(module, args, kwargs=None, dynamic_shapes=None)",
+    "compile": "(model, *, target='cpu', threads=None, dims=None, shapes=None, outputs=None, "
+    "share_dim_names=True)",
 }
 PORTS = {"inputs": "property", "outputs": "property", "metadata": "property"}
 CLASSES = {

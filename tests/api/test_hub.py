@@ -14,6 +14,7 @@ from cli.samples import DIGITS
 import tensorkiln as kiln
 from tensorkiln.api import hub
 from tensorkiln.cli import main
+from tensorkiln.cli.model_lookup import find_model
 from tensorkiln.cli.peers import onnxruntime_session
 from tensorkiln.formats import images
 
@@ -119,6 +120,21 @@ def test_external_data_comes_from_the_models_own_commit(local_hub, capsys):
 def test_what_is_missing_is_named(local_hub, name, words):
     with pytest.raises(kiln.ModelError, match=words):
         kiln.parse_onnx(f"hf://{name}")
+
+
+def test_the_command_picks_a_repositorys_one_model(local_hub, monkeypatch):
+    files = ["README.md", "onnx/model.onnx", "onnx/model.onnx_data"]
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: files)
+    assert find_model("hf://owner/repo").name == "model.onnx"
+    files.append("small/model.onnx")
+    assert find_model("hf://owner/repo@v1/onnx/").name == "model.onnx"
+    with pytest.raises(kiln.ModelError, match=f"{MODEL}\n  hf://owner/repo/small/model.onnx"):
+        find_model("hf://owner/repo")
+
+
+def test_no_pickle_is_fetched():
+    with pytest.raises(kiln.ModelError, match="pickles"):
+        kiln.compile("hf://owner/repo/model.pt2")
 
 
 def test_offline_only_what_was_fetched_before_works(local_hub, monkeypatch):

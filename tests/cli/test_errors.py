@@ -58,7 +58,7 @@ def test_a_web_address_is_not_taken_for_a_path(kiln):
         (["-i", "a=model.onnx"], 1, "not a NumPy file"),
         (["-i", "a=cut.npy"], 1, "'cut.npy' can't be read"),
         (["-i", "a=pickled.npy"], 1, "'pickled.npy' can't be read"),
-        (["-i", "a=wide.npy"], 1, "float64"),
+        (["-i", "a=wide.npy"], 1, "can't hold 1e+300"),
         (["-i", "c=good.npy"], 1, "no input 'c'"),
         (["-i", "good.npy"], 1, "NAME=good.npy"),
         (["-i", "a=good.npy", "-i", "a=good.npy"], 1, "twice"),
@@ -68,7 +68,7 @@ def test_a_web_address_is_not_taken_for_a_path(kiln):
 )
 def test_a_bad_option_is_explained(kiln, model, flags, status, words):
     np.save("good.npy", np.zeros(9, np.float32))
-    np.save("wide.npy", np.zeros(9))
+    np.save("wide.npy", np.full(9, 1e300))
     np.save("pickled.npy", np.array([{}]))
     Path("cut.npy").write_bytes(Path("good.npy").read_bytes()[:-4])
     assert words in kiln("run", model(SUM), *flags, status=status).err

@@ -76,7 +76,7 @@ def test_the_suffix_chooses_the_format(kiln, model, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "status", "words"),
-    [("out.npy", 1, "the run gave 2"), ("out.safetensors", 1, "strings"), ("out.csv", 2, ".npz")],
+    [("out.npy", 1, "the run gave 2"), ("out.safetensors", 1, "strings"), ("out.xlsx", 2, ".npz")],
 )
 def test_a_format_that_cannot_hold_the_outputs_is_refused(kiln, model, name, status, words):
     graph = "(float[2] x) => (float[2] y, string[2] z) { y = Neg(x) z = Cast<to = 8>(x) }"

@@ -134,3 +134,32 @@ def test_a_saved_argument_keeps_its_strides(tmp_path):
     migraphx.argument.save(transposed, tmp_path / "a.msgpack")
     loaded = migraphx.argument.load(tmp_path / "a.msgpack")
     assert loaded == transposed and loaded.get_shape() == transposed.get_shape()
+
+
+def test_a_permutation_orders_the_axes_in_memory():
+    channels_last = migraphx.shape(lens=[2, 3, 4, 5], permutation=[0, 2, 3, 1])
+    assert (channels_last.lens(), channels_last.strides()) == ([2, 3, 4, 5], [60, 1, 15, 3])
+    with pytest.raises(kiln.InputError, match="no permutation"):
+        migraphx.shape(lens=[2, 3], permutation=[0, 0])
+
+
+def test_arguments_may_go_to_the_gpu_and_back(path):
+    p = migraphx.parse_onnx(path)
+    params = {name: migraphx.allocate_gpu(s) for name, s in p.get_parameter_shapes().items()}
+    params["x"] = migraphx.to_gpu(np.float32([[3]]))
+    params["scale"][...] = 2
+    assert migraphx.from_gpu(p.run(params)[0]).tolist() == [6]
+
+
+def test_what_is_lacking_fails_by_name(path):
+    uses = {
+        "program()": migraphx.program,
+        "module": migraphx.module,
+        "op": lambda: migraphx.op("pooling", mode=migraphx.op.pooling_mode.max),
+        "parse_tf": lambda: migraphx.parse_tf("model.pb"),
+        "program.get_main_module": migraphx.parse_onnx(path).get_main_module,
+    }
+    for name, use in uses.items():
+        with pytest.raises(kiln.UnsupportedError) as refusal:
+            use()
+        assert f"migraphx.{name} " in str(refusal.value)

@@ -11,6 +11,9 @@ from onnx import TensorProto, helper
 
 import tensorkiln as kiln
 from tensorkiln.compat import onnxruntime as ort
+from tensorkiln.compat.onnxruntime.description import type_of
+from tensorkiln.formats import images
+from tensorkiln.frontend.onnx.element_types import dtype_of
 
 FEEDS = {"a": np.float32([[1, -2], [3, 4]]), "b": np.float32([5, 6])}
 
@@ -274,3 +277,44 @@ def test_bad_data_compiles_nothing_more_when_no_size_is_free():
     with pytest.raises(kiln.InputError, match="must keep the size"):
         session.run(None, {"x": random(6), "s": np.array([2, 4])})
     assert len(session._variants._compiled) == 1
+
+
+def test_a_warm_session_neither_parses_nor_compiles(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(sample())
+    session = ort.InferenceSession(path)
+    session.run(None, FEEDS | {"b": [1]})
+    script = f"""if True:
+        import sys, tensorkiln.compat.onnxruntime as ort
+        session = ort.InferenceSession({str(path)!r})
+        print(session.run(["z"], dict(a=[[1], [2]], b=[3]))[0], session.get_outputs())
+        assert not {{"google.protobuf", "tensorkiln.compiler"}} & sys.modules.keys()"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert (printed, session._model_path) == (f"[-3.] {session.get_outputs()}\n", str(path))
+
+
+def test_a_merged_decoder_is_compiled_once_with_its_names_untied():
+    text = """(float[n] x, float[n] past, bool use) => (float[] y) { y = If(use) <
+        then_branch = t () => (float[] p) { p = Neg(past) },
+        else_branch = e () => (float[] q) { q = Abs(x) }> }"""
+    runs = [(random(3), random(1), False), (random(1), random(4), True)]
+    assert len(assert_runs_like_onnxruntime(text, *runs)._variants._compiled) == 1
+    executable = kiln.compile(parse(text), share_dim_names=False)
+    assert executable.run({"x": [1], "past": [2, 3], "use": True})[0].tolist() == [-2, -3]
+
+
+@pytest.mark.parametrize("name", ["model.kiln", "model.onnx"])
+def test_a_saved_file_opens_but_only_runs_its_code_by_that_name(tmp_path, monkeypatch, name):
+    kiln.save(kiln.compile(sample()), tmp_path / name)
+    loads, decode = [], images.decode_image
+    monkeypatch.setattr(images, "decode_image", lambda x: loads.append(x) or decode(x))
+    session = ort.InferenceSession(tmp_path / name)
+    assert session.run(["z"], FEEDS)[0].tolist() == [-5, -6]
+    assert session.get_inputs()[1] == ort.NodeArg("b", "tensor(float)", ["n"])
+    assert session.get_modelmeta().custom_metadata_map == {"labels": "a,b"}
+    assert len(loads) == (name == "model.kiln")
+
+
+def test_types_have_onnxs_names():
+    for name, code in TensorProto.DataType.items():
+        if not name.startswith(("UNDEFINED", "COMPLEX")):
+            assert type_of(dtype_of(code)) == f"tensor({name.lower()})"

@@ -10,11 +10,16 @@ import pytest
 from frontend.models import graph, model, node, random, run, single
 from onnx import TensorProto, helper, numpy_helper
 
-from tensorkiln import ops
+from tensorkiln import ops, snapshots
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx import external_files, import_model
 
 WEIGHTS = random(40, 50)
+
+
+@pytest.fixture(autouse=True)
+def small_files_are_mapped_too(monkeypatch):
+    monkeypatch.setattr(snapshots, "MAX_COPIED_BYTES", 0)
 
 
 def holding_weights(place):

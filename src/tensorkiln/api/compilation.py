@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from tensorkiln.abi import MAX_POOL_THREADS
 from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
 from tensorkiln.api.progress import progress_bar
 from tensorkiln.errors import ModelError
+from tensorkiln.snapshots import Snapshot
 
 if TYPE_CHECKING:
     import onnx
@@ -24,8 +25,19 @@ if TYPE_CHECKING:
     from tensorkiln.api.model_cache import CachedModel
     from tensorkiln.runtime.image import Image
 
-ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
+ModelSource: TypeAlias = (
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Snapshot"
+)
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
+
+
+class ReadOptions(NamedTuple):
+    """The keywords of `parse_onnx`, which are part of a cache entry's key."""
+
+    dims: Mapping[str, int] | None = None
+    shapes: Shapes | None = None
+    outputs: Sequence[str] | None = None
+    share_dim_names: bool = True
 
 
 def parse_onnx(
@@ -34,19 +46,55 @@ def parse_onnx(
     dims: Mapping[str, int] | None = None,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
+    share_dim_names: bool = True,
 ) -> Program:
     """Read an ONNX model from a path, an `hf://` name, bytes or a `ModelProto`.
 
+    PyTorch's `ExportedProgram` and its `.pt2` file are read too.
+
     `dims` pins named dimensions, and `shapes` gives inputs' shapes in numbers and names. Sizes that
     are left symbolic may differ from run to run. `outputs` keeps only those values, of any node.
+    Without `share_dim_names`, two inputs may give one name two sizes, as a merged decoder's do.
     """
+    return read_model(_opened(model), ReadOptions(dims, shapes, outputs, share_dim_names))
+
+
+def from_torch(
+    module: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> Program:
+    """Read a `torch.nn.Module`, by tracing it on example arguments as `torch.export.export` does.
+
+    The sizes that `dynamic_shapes` names stay symbolic. The weights are copied.
+    """
+    from tensorkiln.frontend.pytorch import export
+
+    args = tuple(args) if isinstance(args, tuple | list) else (args,)
+    exported = export(module, args, kwargs=kwargs and dict(kwargs), dynamic_shapes=dynamic_shapes)
+    return read_model(exported.model_proto, ReadOptions())
+
+
+def as_onnx(source: Snapshot | onnx.ModelProto) -> Snapshot | onnx.ModelProto:
+    """An `ExportedProgram`, or a `.pt2` file of one, goes through PyTorch's exporter."""
+    is_file = isinstance(source, Snapshot) and source.path and source.path.suffix == ".pt2"
+    if not is_file and not hasattr(source, "graph_signature"):
+        return source
+    from tensorkiln.frontend.pytorch import export, load_exported
+
+    program = load_exported(source) if isinstance(source, Snapshot) else source
+    model: onnx.ModelProto = export(program).model_proto
+    return model
+
+
+def read_model(source: Snapshot | onnx.ModelProto, options: ReadOptions) -> Program:
     from tensorkiln.frontend.onnx import import_model
     from tensorkiln.passes import unify_sizes
 
-    source = _on_disk(model)
-    _refuse_saved(source)
+    source = as_onnx(source)
     with progress_bar("Reading the model"), _without_collections():
-        return Program(unify_sizes(import_model(source, dims=dims, shapes=shapes, outputs=outputs)))
+        return Program(unify_sizes(import_model(source, **options._asdict())))
 
 
 def compile(
@@ -57,6 +105,7 @@ def compile(
     dims: Mapping[str, int] | None = None,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
+    share_dim_names: bool = True,
 ) -> Executable:
     """Compile a program, or anything that `parse_onnx` takes along with its options.
 
@@ -66,20 +115,21 @@ def compile(
     from tensorkiln.api.model_cache import CachedModel
 
     threads = thread_count(threads)
+    options = ReadOptions(dims, shapes, outputs, share_dim_names)
     if isinstance(model, Program):
-        if (dims, shapes, outputs) != (None, None, None):
+        if options != ReadOptions():
             raise TypeError(
-                "a Program is already read: give dims, shapes and outputs to parse_onnx"
+                "a Program is already read: give dims, shapes, outputs and share_dim_names to "
+                "parse_onnx"
             )
         return Executable(_compiled(model, target), threads)
     if target != "cpu":
         from tensorkiln.compiler import find_target
 
         find_target(target)  # a mistyped target should cost no download
-    source = _on_disk(model)
-    cached = CachedModel.of(source, target, dims, shapes, outputs)
-    read = partial(parse_onnx, source, dims=dims, shapes=shapes, outputs=outputs)
-    return find_or_compile(cached, read, target, threads)
+    source = _opened(model)
+    cached = CachedModel.of(source, target, *options)
+    return find_or_compile(cached, partial(read_model, source, options), target, threads)
 
 
 def compile_on(gpu: str | None, model: Program | ModelSource, **options: Any) -> Executable:
@@ -102,7 +152,7 @@ def find_or_compile(
     threads: int,
     overwrites: Mapping[str, str] = {},
 ) -> Executable:
-    """`cached` must have been made before the model is read, in case the file changes."""
+    """`read` must read the very bytes that `cached` was made from."""
     if cached and (image := cached.find()):
         return Executable(image, threads)
     executable = Executable(_compiled(read(), target, overwrites), threads)
@@ -111,18 +161,18 @@ def find_or_compile(
     return executable
 
 
-def _on_disk(model: ModelSource) -> ModelSource:
+def _opened(model: ModelSource) -> Snapshot | onnx.ModelProto:
     from tensorkiln.api.hub import local_path
-
-    return local_path(model) if isinstance(model, str) else model
-
-
-def _refuse_saved(source: ModelSource) -> None:
-    """A saved file may hold code, and only `load` is known to run that."""
     from tensorkiln.formats.files import is_saved_file
 
-    if isinstance(source, os.PathLike) and is_saved_file(Path(source)):
-        raise ModelError(f"'{source}' is not an ONNX model. Open a saved file with kiln.load")
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Snapshot(model)
+    if not isinstance(model, str | os.PathLike):
+        return model
+    path = local_path(model) if isinstance(model, str) else Path(model)
+    if is_saved_file(path):  # it may hold code, and only `load` is known to run that
+        raise ModelError(f"'{path}' is not an ONNX model. Open a saved file with kiln.load")
+    return Snapshot(path)
 
 
 def _compiled(program: Program, target: str, overwrites: Mapping[str, str] = {}) -> Image:

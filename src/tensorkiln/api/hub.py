@@ -100,6 +100,11 @@ def local_path(name: str) -> Path:
     from tensorkiln.frontend.onnx import external_files
 
     model = HubFile.parse(name)
+    if model.path.endswith(".pt2"):
+        raise ModelError(
+            f"'{name}' may hold pickles, and no code from the hub is ever run.\n"
+            "  If you trust it, download it and give its path."
+        )
     path = _download(model)
     if is_saved_file(path):
         return path
@@ -110,6 +115,21 @@ def local_path(name: str) -> Path:
         beside = posixpath.normpath(posixpath.join(posixpath.dirname(model.path), location))
         _download(replace(model, revision=commit, path=beside))
     return path
+
+
+def files_under(name: str) -> list[str] | None:
+    """The files in a repository or in a folder of one, relative to it. None if it names a file."""
+    name = name.rstrip("/")
+    place = HubFile.parse(f"{name}/*") if names_repo(name) else HubFile.parse(name)
+    folder = "" if names_repo(name) else f"{place.path}/"
+    try:
+        with _fetching(replace(place, path=folder)) as (client, _):
+            files = client.list_repo_files(place.repo, revision=place.revision)
+    except ModelError:
+        if folder:
+            return None  # it may be a file that is in the cache
+        raise
+    return [path.removeprefix(folder) for path in files if path.startswith(folder)] or None
 
 
 def _download(file: HubFile) -> Path:

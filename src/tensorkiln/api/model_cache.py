@@ -17,11 +17,12 @@ from tensorkiln.errors import KilnError
 from tensorkiln.formats import images
 from tensorkiln.formats.disk_cache import Entry
 from tensorkiln.formats.document import decoding
-from tensorkiln.formats.hashing import buffer_digest, file_digest
+from tensorkiln.formats.hashing import contents_digest
 from tensorkiln.runtime import cpuid, system
 from tensorkiln.runtime.gpu.discovery import exact_target
 from tensorkiln.runtime.host_target import is_native
 from tensorkiln.runtime.image import Image
+from tensorkiln.snapshots import Snapshot
 from tensorkiln.targets import wants_bounds_checks
 
 # Writing this much takes a few milliseconds. A larger entry is left to a thread, which waits for
@@ -42,17 +43,24 @@ def note_python_operator() -> None:
     _python_operators += 1
 
 
+def digest_of(snapshot: Snapshot, location: str | None = None) -> str:
+    """Of the model's own file, or of the one at that location beside it."""
+    if location not in snapshot.digests:
+        data = snapshot.data if location is None else snapshot.beside(location)
+        snapshot.check_unchanged()
+        snapshot.digests[location] = contents_digest(data)
+    return snapshot.digests[location]
+
+
 class CachedModel:
     """A model's entry. The key covers the model's bytes, and the entry lists its external files.
 
     Those are checked when the entry is read, since finding them would take parsing the model.
     """
 
-    def __init__(self, source: Path | bytes | bytearray, target: str, options: Any) -> None:
-        self._began, self._python_operators = time.time_ns(), _python_operators
-        self._path = source.absolute() if isinstance(source, Path) else None
-        is_path = isinstance(source, Path)
-        digest = file_digest(source) if is_path else buffer_digest(memoryview(source))  # type: ignore[arg-type]
+    def __init__(self, snapshot: Snapshot, target: str, options: Any) -> None:
+        self._snapshot, self._python_operators = snapshot, _python_operators
+        digest = digest_of(snapshot)
         machine = (cpuid.feature_words(), system.cache_bytes(1), system.cache_bytes(2))
         # A GPU's code comes with a driver for this machine's architecture.
         host = machine if is_native(target) else system.architecture()
@@ -62,11 +70,11 @@ class CachedModel:
     @staticmethod
     def of(source: object, target: str, *options: Any) -> CachedModel | None:
         """The model's entry, or None if it has no key. The importer reports a caller's fault."""
-        with contextlib.suppress(OSError, TypeError, ValueError, OverflowError):
-            if isinstance(source, bytes | bytearray):
+        if isinstance(source, bytes):
+            source = Snapshot(source)
+        if isinstance(source, Snapshot):
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
                 return CachedModel(source, target, options)
-            if isinstance(source, os.PathLike):
-                return CachedModel(Path(source), target, options)
         return None
 
     def find(self) -> Image | None:
@@ -75,7 +83,7 @@ class CachedModel:
         with contextlib.suppress(KilnError), decoding("a cache entry"):
             document = self._entry.read()
             if document and all(
-                self._path and file_digest(self._path.parent / location) == digest
+                digest_of(self._snapshot, location) == digest
                 for location, digest in document.content["external_files"]
             ):
                 return images.decode_image(document)
@@ -98,16 +106,10 @@ class CachedModel:
                 weakref.finalize(owner, writer.finish)
 
     def write(self, image: Image) -> None:
-        from tensorkiln.frontend.onnx import external_files
-
         with contextlib.suppress(OSError, KilnError):
-            document, digests = images.encode_image(image), []
-            if self._path:
-                paths = {name: self._path.parent / name for name in external_files(self._path)}
-                digests = [(name, file_digest(path)) for name, path in paths.items()]
-                # A file that has changed since may not have given the bytes that were compiled.
-                if any(x.stat().st_ctime_ns > self._began for x in (self._path, *paths.values())):
-                    return
+            document, snapshot = images.encode_image(image), self._snapshot
+            digests = [(name, digest_of(snapshot, name)) for name in sorted(snapshot.external)]
+            snapshot.check_unchanged()  # or these may not be the bytes that were compiled
             content = document.content | {"external_files": digests}
             self._entry.write(document._replace(content=content))
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tensorkiln.errors import InputError
 from tensorkiln.signature import TensorSpec, input_specs, output_specs, with_forced_sizes
+from tensorkiln.snapshots import refuse_overwritten
 
 if TYPE_CHECKING:
     from tensorkiln.graph import Graph
@@ -16,7 +19,14 @@ class Program:
     """A portable graph, as `parse_onnx` gives it. Printing it shows its nodes."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+        self._unchecked = graph
+
+    @property
+    def _graph(self) -> Graph:
+        """Weights may view a mapped file, so each use first checks that they are still there."""
+        values = (node.attrs.get("value") for node in self._unchecked.all_nodes())
+        refuse_overwritten(x for x in values if isinstance(x, np.ndarray))
+        return self._unchecked
 
     @property
     def inputs(self) -> list[TensorSpec]:

@@ -6,7 +6,7 @@ import copyreg
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import FormatError
+from tensorkiln.snapshots import Snapshot
 from tensorkiln.targets import TARGETS
 
 if TYPE_CHECKING:
@@ -68,6 +69,16 @@ def load_buffer(
     from tensorkiln.formats import files
 
     return _decode(files.read_buffer(buffer, _BUFFER), _BUFFER, thread_count(threads), recompile)
+
+
+def load_model(snapshot: Snapshot, threads: int | None, *, recompile: bool) -> Executable:
+    """A saved program or executable, ready to run. It keeps no view of the file."""
+    from tensorkiln.formats import files
+
+    document = files.read_buffer(snapshot.data, snapshot.name)
+    if document.kind == "executable" and not recompile:
+        return cast(Executable, _decode(document, snapshot.name, thread_count(threads), False))
+    return compile(_program_in(document, snapshot.name), threads=threads)
 
 
 def load_array(path: str | os.PathLike[str]) -> Array:

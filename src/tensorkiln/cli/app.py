@@ -14,6 +14,7 @@ from tensorkiln.cli.bench import bench
 from tensorkiln.cli.compile import compile
 from tensorkiln.cli.console import complain
 from tensorkiln.cli.devices import devices
+from tensorkiln.cli.exec import EXEC_SETTINGS, exec
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
 from tensorkiln.cli.serve import serve
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 for command in (run, compile, inspect, bench, verify, serve, devices):
     app.command()(command)
+app.command(context_settings=EXEC_SETTINGS)(exec)
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -36,6 +36,7 @@ def bench(
     profile: Profile = False,
     rounds: Rounds = 15,
     inputs: options.Inputs = None,
+    image: options.Image = None,
     dims: options.Dims = None,
     shapes: options.Shapes = None,
     target: options.Target = "cpu",
@@ -45,7 +46,7 @@ def bench(
     """Measure a model's latency."""
     if against:
         peers.import_onnxruntime()  # if it is missing, say so before a long compile
-    job = prepare(options.choose_model(model, dims, shapes), inputs, target, threads)
+    job = prepare(options.choose_model(model, dims, shapes), inputs, target, threads, image=image)
     contenders: dict[str, Callable[[], object]] = {"kiln": partial(job.executable.run, job.feeds)}
     if against:
         contenders[against] = _onnxruntime_call(job)

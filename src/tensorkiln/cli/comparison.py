@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.cli.tensor_files import tensors_in
+from tensorkiln.cli.files.inputs import tensors_in
 from tensorkiln.dtypes import Array
 
 

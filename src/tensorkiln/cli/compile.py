@@ -13,9 +13,9 @@ import tensorkiln as kiln
 from tensorkiln.api.quantizing import Mode, QuantizationReport
 from tensorkiln.cli import options
 from tensorkiln.cli.console import format_bytes, format_seconds, print_json, print_table, say
+from tensorkiln.cli.files.inputs import read_inputs
 from tensorkiln.cli.synthetic_inputs import complete_feeds
-from tensorkiln.cli.tensor_files import read_inputs
-from tensorkiln.signature import ANY_RANK, TensorSpec, input_slots
+from tensorkiln.signature import ANY_RANK, TensorSpec
 
 SAMPLES_PER_BATCH = 8  # so that a long file needs no more workspace than a short one
 MAX_OUTPUTS_SHOWN = 8
@@ -137,7 +137,7 @@ def quantize(program: kiln.Program, mode: Mode, calibration: Path | None) -> Qua
 def _read_batches(path: Path, program: kiln.Program) -> list[dict[str, Any]]:
     """The file is one batch, unless every input is a plain tensor with as many samples."""
     specs = {spec.name: spec for spec in program.inputs}
-    arrays = read_inputs([str(path)], input_slots(program._graph.inputs, program._graph.interface))
+    arrays = read_inputs([str(path)], program._graph.inputs, program._graph.interface).values
     if missing := [name for name, x in specs.items() if name not in arrays and not x.optional]:
         raise kiln.InputError(f"'{path}' has no array for the input '{missing[0]}'.")
     are_plain = all(x.kind == "tensor" and x.shape != ANY_RANK for x in specs.values())

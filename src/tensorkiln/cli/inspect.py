@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import asdict
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +10,6 @@ import typer
 import tensorkiln as kiln
 from tensorkiln.cli import options
 from tensorkiln.cli.console import counted, format_bytes, print_json, print_table, say
-from tensorkiln.formats.files import is_saved_file
 from tensorkiln.signature import TensorSpec, input_slots, specs_of
 from tensorkiln.symbolic import format_shape
 
@@ -50,7 +48,7 @@ def inspect(
     choice = options.choose_model(model, dims, shapes)
     program = choice.parse()
     if show is None:
-        summary = _summary(choice.path, program)
+        summary = _summary(choice, program)
         if kind in ("amdgpu", "cuda"):
             summary["kernels"] = _gpu_kernels(program, target)
         (print_json if as_json else _print_summary)(summary)
@@ -75,7 +73,7 @@ def _listing(program: kiln.Program, stage: Stage, target_name: str) -> str:
     return "\n\n".join(map(loops.format_function, compiler.loop_functions(fused, target)))
 
 
-def _summary(path: Path, program: kiln.Program) -> dict[str, Any]:
+def _summary(model: options.ModelChoice, program: kiln.Program) -> dict[str, Any]:
     from tensorkiln import ops
     from tensorkiln.frontend.onnx.files import open_model
     from tensorkiln.frontend.onnx.protos import text
@@ -88,10 +86,10 @@ def _summary(path: Path, program: kiln.Program) -> dict[str, Any]:
     with_defaults = [slot for slot in slots if slot.default is not None]
     constants = [*weights.values(), *(slot.default for slot in slots if slot.default is not None)]
     calls = (node for node in nodes if node.op is ops.HOST_CALL)
-    if is_saved_file(path):
+    if not model.is_onnx:
         operators = Counter(node.op.name for node in nodes if node.op.kind != "source")
     else:
-        operators = Counter(text(node.op_type) for node in open_model(path).model.graph.node)
+        operators = Counter(text(x.op_type) for x in open_model(model.snapshot).model.graph.node)
     return {
         "inputs": list(map(_describe, program.inputs)),
         "defaults": list(map(_describe, specs_of(with_defaults, graph.inputs))),

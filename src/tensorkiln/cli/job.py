@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import tensorkiln as kiln
 from tensorkiln.cli.console import counted, format_seconds, print_table, say
-from tensorkiln.cli.options import ModelChoice
+from tensorkiln.cli.files.inputs import read_inputs, tensors_in
+from tensorkiln.cli.options import ModelChoice, image_options
 from tensorkiln.cli.synthetic_inputs import complete_feeds
-from tensorkiln.cli.tensor_files import read_inputs, tensors_in
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime.arguments import input_arrays
 from tensorkiln.runtime.gpu.device import HARDWARE
@@ -34,6 +34,7 @@ class Job:
     executable: kiln.Executable
     feeds: dict[str, Any]
     given: frozenset[str]  # the names of tensors, as `tensors_in` has them
+    notes: dict[str, str]  # how files were read
     compile_seconds: float
 
     @property
@@ -54,6 +55,7 @@ class Job:
             "compile_seconds": self.compile_seconds,
             "inputs": [
                 {"name": name, "dtype": str(x.dtype), "shape": x.shape, "given": name in self.given}
+                | ({"read_as": self.notes[name]} if name in self.notes else {})
                 for name, x in tensors_in(self.feeds.items()).items()
             ],
         }
@@ -66,7 +68,12 @@ class Job:
             place = f"{gpu.name} ({gpu.model})"
         say(f"Compiled for {self.executable.target} in {took}. Running on {place}.\n")
         rows: list[tuple[object, ...]] = [
-            (name, x.dtype, x.shape, "given" if name in self.given else "made up")
+            (
+                name,
+                x.dtype,
+                x.shape,
+                self.notes.get(name, "given" if name in self.given else "made up"),
+            )
             for name, x in tensors_in(self.feeds.items()).items()
         ]
         if len(rows) > MAX_INPUTS_SHOWN + 1:
@@ -80,9 +87,11 @@ def prepare(
     target: str,
     threads: int | None,
     *,
+    image: list[str] | None = None,
     use_cache: bool = False,
 ) -> Job:
     """Without `use_cache`, there is a fresh compile, which `bench` times and `verify` checks."""
+    image_settings = image_options(image)
     if target.partition(":")[0] in HARDWARE:
         from tensorkiln.compiler import find_target
 
@@ -94,10 +103,11 @@ def prepare(
     seconds = time.perf_counter() - start
     # Before compiling, so that a misspelt file is reported at once.
     slots = input_slots(declared.inputs, declared.interface)
-    given = read_inputs(inputs or (), slots)
+    given, notes = read_inputs(inputs or (), declared.inputs, declared.interface, image_settings)
     start = time.perf_counter()
     executable = saved or model.compile(parse(), cached, target, threads)
     seconds += time.perf_counter() - start
     feeds = complete_feeds(executable, given)
     in_order = {slot.name: feeds[slot.name] for slot in slots if slot.name in feeds}
-    return Job(model, parse, executable, in_order, frozenset(tensors_in(given.items())), seconds)
+    names = frozenset(tensors_in(given.items()))
+    return Job(model, parse, executable, in_order, names, notes, seconds)

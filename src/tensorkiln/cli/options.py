@@ -1,7 +1,9 @@
 """The arguments and options that subcommands share."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -9,18 +11,22 @@ import typer
 
 import tensorkiln as kiln
 from tensorkiln.abi import MAX_POOL_THREADS
-from tensorkiln.api.compilation import find_or_compile, thread_count
-from tensorkiln.api.hub import SCHEME, local_path
+from tensorkiln.api.compilation import ReadOptions, find_or_compile, thread_count
+from tensorkiln.api.hub import SCHEME
 from tensorkiln.api.model_cache import CachedModel
 from tensorkiln.api.saving import load_program
+from tensorkiln.cli.files import images
+from tensorkiln.cli.model_lookup import find_model
 from tensorkiln.formats.files import is_saved_file
+from tensorkiln.snapshots import Snapshot
 
 T = TypeVar("T")
 
 Model = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="An .onnx or .kiln file, or hf://OWNER/REPO[@REVISION]/PATH."
+        metavar="MODEL",
+        help="An .onnx, .kiln or .pt2 file, a folder with one, or hf://OWNER/REPO[@REVISION]/PATH.",
     ),
 ]
 Inputs = Annotated[
@@ -28,8 +34,19 @@ Inputs = Annotated[
     typer.Option(
         "--input",
         "-i",
-        metavar="NAME=FILE.npy",
-        help="Read an input from a file, or several from FILE.npz. The rest are made up.",
+        metavar="NAME=FILE",
+        help="Give an input as a NumPy, image, sound, CSV or JSON file, or as values such as 1,2. "
+        "The rest are made up.",
+    ),
+]
+Image = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--image",
+        metavar="KEY=VALUE",
+        help="How an image becomes a tensor: size=HEIGHTxWIDTH, "
+        f"layout={'|'.join(images.LAYOUTS)}, "
+        f"channels={'|'.join(images.CHANNELS)} or scale={'|'.join(images.SCALES)}.",
     ),
 ]
 Dims = Annotated[
@@ -64,14 +81,24 @@ class ModelChoice:
     path: Path
     dims: dict[str, int]
     shapes: dict[str, tuple[int | str, ...]]
-    is_saved: bool = False  # rather than ONNX
+    is_saved: bool = False
     is_downloaded: bool = False
+
+    @property
+    def is_onnx(self) -> bool:
+        return not self.is_saved and self.path.suffix != ".pt2"
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.path)
 
     def cached(self, target: str) -> CachedModel | None:
         """The entry that `kiln.compile` would use for the same file and sizes."""
         if self.is_saved:
             return None
-        return CachedModel.of(self.path, target, self.dims or None, self.shapes or None, None)
+        return CachedModel.of(
+            self.snapshot, target, *ReadOptions(self.dims or None, self.shapes or None)
+        )
 
     def saved_executable(self, target: str, threads: int | None) -> kiln.Executable | None:
         """A saved executable's own code is used, unless it was downloaded or a target is named."""
@@ -90,19 +117,37 @@ class ModelChoice:
     def parse(self, outputs: list[str] | None = None) -> kiln.Program:
         if self.is_saved:
             return load_program(self.path)
-        return kiln.parse_onnx(self.path, dims=self.dims, shapes=self.shapes, outputs=outputs)
+        return kiln.parse_onnx(self.snapshot, dims=self.dims, shapes=self.shapes, outputs=outputs)
 
 
 def choose_model(model: str, dims: list[str] | None, shapes: list[str] | None) -> ModelChoice:
     """The options are checked first, so that a slip costs no download."""
     pinned = _assignments("--dim", dims or (), _size, "batch=8")
     reshaped = _assignments("--shape", shapes or (), _shape, "x=1,3,48,width")
-    path = local_path(model)
+    path = find_model(model)
     is_saved = is_saved_file(path)
     if is_saved and (pinned or reshaped):
         message = "a saved model's sizes are settled. Compile it again from the ONNX file."
         raise typer.BadParameter(message, param_hint="--dim" if pinned else "--shape")
     return ModelChoice(path, pinned, reshaped, is_saved, model.startswith(SCHEME))
+
+
+def image_options(texts: list[str] | None) -> images.ImageOptions:
+    words = [word for text in texts or () for word in text.replace(",", " ").split()]
+    given = _assignments("--image", words, str.lower, "scale=imagenet")
+    choices = {"layout": images.LAYOUTS, "channels": images.CHANNELS, "scale": images.SCALES}
+    size = None
+    if (text := given.pop("size", None)) is not None:
+        if not (match := re.fullmatch(r"([1-9]\d{0,3})(?:x([1-9]\d{0,3}))?", text)):
+            message = f"{text!r} is not a size below 10,000. Write it like size=224x224."
+            raise typer.BadParameter(message, param_hint="--image")
+        size = int(match[1]), int(match[2] or match[1])
+    for key, value in given.items():
+        if value not in choices.get(key, ()):
+            known = ", ".join(choices.get(key, ["size", *choices]))
+            wrong = value if key in choices else key
+            raise typer.BadParameter(f"{wrong!r} is none of {known}.", param_hint="--image")
+    return images.ImageOptions(size, **given)
 
 
 def _assignments(

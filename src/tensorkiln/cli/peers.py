@@ -18,13 +18,15 @@ def import_onnxruntime() -> Any:
         import onnxruntime
     except ImportError:
         raise KilnError("ONNX Runtime isn't installed. Run: pip install onnxruntime") from None
+    if onnxruntime.__name__ != "onnxruntime":
+        raise KilnError("`onnxruntime` is tensorkiln's stand-in here. Compare outside `kiln exec`.")
     onnxruntime.disable_telemetry_events()
     return onnxruntime
 
 
 def onnxruntime_session(path: Path, threads: int, extra_outputs: Sequence[str] = ()) -> Any:
     """An `InferenceSession` on the CPU. The `extra_outputs` may be any of the model's values."""
-    if is_saved_file(path):
+    if is_saved_file(path) or path.suffix == ".pt2":
         raise KilnError(f"ONNX Runtime can't read '{path}'. Give the ONNX model instead.")
     onnxruntime = import_onnxruntime()
     settings = onnxruntime.SessionOptions()

@@ -9,9 +9,12 @@ import typer
 
 from tensorkiln.cli import options
 from tensorkiln.cli.console import format_seconds, print_json, print_table, say
+from tensorkiln.cli.files.inputs import tensors_in
+from tensorkiln.cli.files.outputs import check_suffix, write_outputs
 from tensorkiln.cli.job import prepare
-from tensorkiln.cli.tensor_files import check_suffix, tensors_in, write_outputs
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError
+from tensorkiln.runtime.arguments import unknown_name
 
 VALUES_SHOWN = 4
 STATISTICS = ("min", "mean", "max")
@@ -22,15 +25,25 @@ Output = Annotated[
         "--output",
         "-o",
         metavar="FILE",
-        help="Save the outputs as .npz, .npy, .json or .safetensors.",
+        help="Save the outputs as .npz, .npy, .json, .safetensors, .csv, an image or .wav.",
     ),
+]
+Select = Annotated[
+    list[str] | None, typer.Option("--select", metavar="NAME", help="Keep only this output.")
+]
+SampleRate = Annotated[
+    int | None,
+    typer.Option("--sample-rate", metavar="HZ", min=1, max=1_000_000, help="For a .wav output."),
 ]
 
 
 def run(
     model: options.Model,
     inputs: options.Inputs = None,
+    image: options.Image = None,
     output: Output = None,
+    select: Select = None,
+    sample_rate: SampleRate = None,
     dims: options.Dims = None,
     shapes: options.Shapes = None,
     target: options.Target = "cpu",
@@ -39,16 +52,24 @@ def run(
 ) -> None:
     """Run a model. Inputs that aren't given are made up."""
     if output:
-        check_suffix(output)
+        check_suffix(output, sample_rate)
     job = prepare(
-        options.choose_model(model, dims, shapes), inputs, target, threads, use_cache=True
+        options.choose_model(model, dims, shapes),
+        inputs,
+        target,
+        threads,
+        image=image,
+        use_cache=True,
     )
+    names = [spec.name for spec in job.executable.outputs]
+    for name in set(select or ()).difference(names):
+        raise InputError(unknown_name("output", name, names))
     start = time.perf_counter()
     outputs = job.executable.run(job.feeds)
     seconds = time.perf_counter() - start
-    results = tensors_in(outputs.items())
+    results = tensors_in((name, outputs[name]) for name in select or names)
     if output:
-        write_outputs(output, results)
+        write_outputs(output, results, sample_rate)
 
     summaries = [_summarize(name, array) for name, array in results.items()]
     if as_json:

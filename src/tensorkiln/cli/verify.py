@@ -56,6 +56,7 @@ def verify(
     against: Against = Reference.INTERPRETER,
     tolerance: Tolerance = 1e-3,
     inputs: options.Inputs = None,
+    image: options.Image = None,
     dims: options.Dims = None,
     shapes: options.Shapes = None,
     target: options.Target = "cpu",
@@ -67,11 +68,11 @@ def verify(
         raise typer.BadParameter("it must be finite, and not negative.", param_hint="--tolerance")
     if against is Reference.ONNXRUNTIME:
         peers.import_onnxruntime()  # if it is missing, say so before a long compile
-    job = prepare(options.choose_model(model, dims, shapes), inputs, target, threads)
+    job = prepare(options.choose_model(model, dims, shapes), inputs, target, threads, image=image)
     check = _Check(job, against, tolerance)
     differences = check.compare(job.program, job.executable)
     wrong = list(check.too_large(differences))
-    can_blame = wrong and not job.model.is_saved  # only an ONNX file has values to probe by name
+    can_blame = wrong and job.model.is_onnx  # only an ONNX file has values to probe by name
     culprit = first_difference(job.model.path, wrong, check.probe) if can_blame else None
 
     if as_json:

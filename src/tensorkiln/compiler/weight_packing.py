@@ -13,6 +13,7 @@ from tensorkiln.formats.mapped_arrays import forget_source, pieces_of
 from tensorkiln.graph import Graph, Layout
 from tensorkiln.runtime import system
 from tensorkiln.runtime.image import Encoded
+from tensorkiln.snapshots import refuse_overwritten
 from tensorkiln.symbolic import hint
 
 
@@ -28,6 +29,7 @@ def pack_weights(plan: MemoryPlan, program: Graph) -> tuple[memoryview, Encoded 
         for part, stored in parts:
             _copy(part, stored)
         packed.append(Packed(value, parts))
+    refuse_overwritten(weight.value for weight in packed)
     try:
         return memory, encode_graph(program, ArrayWriter(memory, packed, forget_source))
     except UnsupportedError as error:  # it can still be run

@@ -37,7 +37,7 @@ class Entry:
 
     def read(self) -> Document | None:
         try:
-            document = files.read_file(self.path)
+            document = files.read_file(self.path, is_watched=False)  # each reader touches it
         except FormatError:
             return None  # a damaged one is about to be replaced
         with contextlib.suppress(OSError):

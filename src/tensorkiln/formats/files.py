@@ -12,6 +12,7 @@ from tensorkiln.errors import FormatError
 from tensorkiln.formats import binary_format, json_format
 from tensorkiln.formats.document import Document
 from tensorkiln.runtime import system
+from tensorkiln.snapshots import LFS_POINTER, watch
 
 Pieces = Iterable[bytes | memoryview]
 
@@ -21,7 +22,6 @@ ENCODERS: dict[str, Callable[[Document], Pieces]] = {
 }
 
 DRAFT_SUFFIX = ".draft"
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def encode(document: Document, format: str) -> Pieces:
@@ -38,13 +38,16 @@ def is_saved_file(path: Path) -> bool:
         if path.is_file():
             with path.open("rb") as file:
                 start = file.read(binary_format.HEADER_BYTES)
-            return binary_format.is_binary(start) or (
-                json_format.is_text(start) and b'"format"' in start
-            )
+            return is_saved_data(start)
     return False
 
 
-def read_file(path: Path) -> Document:
+def is_saved_data(data: bytes | mmap.mmap) -> bool:
+    start = data[: binary_format.HEADER_BYTES]
+    return binary_format.is_binary(start) or (json_format.is_text(start) and b'"format"' in start)
+
+
+def read_file(path: Path, *, is_watched: bool = True) -> Document:
     """A binary file stays mapped for as long as one of the blobs is in use."""
     name = f"'{path}'"
     try:
@@ -53,6 +56,8 @@ def read_file(path: Path) -> Document:
             raise FormatError(f"{name} is not a regular file")
         with path.open("rb") as file:
             memory = system.map_file(file.fileno()) if status.st_size else memoryview(b"")
+            if is_watched and isinstance(memory, mmap.mmap):
+                watch(memory, file.fileno(), path)
     except FileNotFoundError:
         raise FormatError(f"{name} does not exist") from None
     except (OSError, ValueError) as error:
@@ -78,7 +83,7 @@ def _decode(memory: mmap.mmap | memoryview, name: str) -> Document:
         return binary_format.decode(memory, name)
     if json_format.is_text(start):
         return json_format.decode(memory, name)
-    if start.startswith(_LFS_POINTER):
+    if start.startswith(LFS_POINTER):
         raise FormatError(f"{name} is a Git LFS pointer. Fetch the real file with `git lfs pull`")
     raise FormatError(
         f"{name} is not a file that tensorkiln saved. If it is an ONNX model, compile it instead"

@@ -45,11 +45,13 @@ def buffer_digest(data: memoryview, *, forget: mmap.mmap | None = None) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(chunk_digests(data, forget=forget)))
 
 
+def contents_digest(data: bytes | mmap.mmap) -> str:
+    """Of a file's contents. If they are mapped, their pages are let go again."""
+    return buffer_digest(memoryview(data), forget=data if isinstance(data, mmap.mmap) else None)
+
+
 def file_digest(path: Path) -> str:
     if not path.is_file():  # opening a pipe would wait
         raise FileNotFoundError(path)
-    if not path.stat().st_size:
-        return buffer_digest(memoryview(b""))
     with path.open("rb") as file:
-        mapping = system.map_file(file.fileno())
-    return buffer_digest(memoryview(mapping), forget=mapping)
+        return contents_digest(system.map_file(file.fileno()) if path.stat().st_size else b"")

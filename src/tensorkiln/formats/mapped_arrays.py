@@ -1,6 +1,5 @@
 """Goes through a weight that views a mapped file, without ever holding all of its pages."""
 
-import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.runtime import system
+from tensorkiln.snapshots import mapping_under
 
 PIECE_BYTES = 16 << 20
 
@@ -27,9 +27,7 @@ def pieces_of(value: Array) -> Iterator[Any]:
 
 def forget_source(value: Array) -> None:
     """A weight that is a view of the model's file would otherwise be held in memory twice."""
-    owner: object = value
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and value.size and memoryview(owner).readonly:
+    owner = mapping_under(value)
+    if owner is not None and value.size and memoryview(owner).readonly:
         start, end = np.lib.array_utils.byte_bounds(value)
         system.forget_file_pages(owner, start - system.address_of(owner), end - start)

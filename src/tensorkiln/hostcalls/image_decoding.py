@@ -18,7 +18,9 @@ def import_pillow() -> Any:
     try:
         from PIL import Image
     except ImportError:
-        message = "ImageDecoder without Pillow (run: pip install 'tensorkiln[image]')"
+        message = (
+            "decoding or encoding an image without Pillow (run: pip install 'tensorkiln[image]')"
+        )
         raise UnsupportedError(message) from None
     return Image
 

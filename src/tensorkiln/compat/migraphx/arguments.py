@@ -105,3 +105,20 @@ def create_argument(s: Shape, values: Sequence[float]) -> argument:
 def argument_from_pointer(shape: Shape, address: int) -> argument:
     """The memory must be the host's, and the caller keeps it alive."""
     return _over((ctypes.c_char * shape.bytes()).from_address(address), shape)
+
+
+def to_gpu(arg: Any, host: bool = False) -> argument:
+    """A copy. It stays in the host's memory, since a run on a GPU moves its own arguments."""
+    return argument(np.array(argument(arg)))
+
+
+def from_gpu(arg: Any) -> argument:
+    return to_gpu(arg)
+
+
+def allocate_gpu(s: Shape, host: bool = False) -> argument:
+    return fill_argument(s, 0)
+
+
+def gpu_sync() -> None:
+    """A run is over when it returns, so there is nothing to wait for."""

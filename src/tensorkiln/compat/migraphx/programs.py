@@ -13,7 +13,8 @@ import tensorkiln as kiln
 from tensorkiln.api.hub import local_path
 from tensorkiln.compat.migraphx.arguments import argument
 from tensorkiln.compat.migraphx.shapes import dynamic_dimension, shape, shape_of, size_for
-from tensorkiln.errors import DeviceError, FormatError
+from tensorkiln.compat.migraphx.unsupported import USE_THE_BUILDER, Unsupported
+from tensorkiln.errors import DeviceError, FormatError, UnsupportedError
 from tensorkiln.runtime.gpu.discovery import exact_target
 
 
@@ -45,7 +46,15 @@ def _first_gpu() -> str:
 
 
 class program:
-    def __init__(self, model: kiln.Program | kiln.Executable) -> None:
+    get_main_module = Unsupported("program.get_main_module", USE_THE_BUILDER)
+    create_module = Unsupported("program.create_module", USE_THE_BUILDER)
+    run_async = Unsupported("program.run_async", "Use run, which waits for its results.")
+
+    def __init__(self, model: kiln.Program | kiln.Executable | None = None) -> None:
+        if model is None:
+            raise UnsupportedError(
+                f"An empty migraphx.program() isn't supported.\n  {USE_THE_BUILDER}"
+            )
         self._model = model
 
     def _portable(self) -> kiln.Program:

@@ -87,7 +87,9 @@ class shape:
         lens: Sequence[int] = (),
         strides: Sequence[int] | None = None,
         dyn_dims: Sequence[Any] = (),
+        permutation: Sequence[int] | None = None,
     ) -> None:
+        """`permutation` lists the axes as they lie in memory, with the outermost first."""
         # A type may go by its name in C++, as in "int64_t".
         name = (
             re.sub("(_t|_type)?$", "_type", type, count=1)
@@ -100,6 +102,11 @@ class shape:
         if not len(lens) and not dyn_dims:
             lens, strides = [1], [0]
         self._lens = tuple(map(int, lens))
+        if permutation is not None and strides is None:
+            if sorted(order := list(permutation)) != list(range(len(self._lens))):
+                raise InputError(f"{permutation} is no permutation of the axes of {lens}.")
+            steps = _row_major([self._lens[axis] for axis in order])
+            strides = [steps[order.index(axis)] for axis in range(len(order))]
         self._strides = _row_major(self._lens) if strides is None else tuple(map(int, strides))
         if len(self._strides) != len(self._lens) or min(self._lens + self._strides, default=0) < 0:
             raise InputError(f"no shape has the lengths {lens} and the strides {strides}.")

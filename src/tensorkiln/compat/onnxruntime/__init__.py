@@ -2,7 +2,7 @@
 
     import tensorkiln.compat.onnxruntime as onnxruntime
 
-For a library that imports it itself, first set `sys.modules["onnxruntime"]` to this module.
+For a library that imports it itself, first call `install()`.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import tensorkiln
 from tensorkiln.compat.onnxruntime import capi
 from tensorkiln.compat.onnxruntime.description import ModelMetadata, NodeArg
+from tensorkiln.compat.onnxruntime.installation import install
 from tensorkiln.compat.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -45,6 +46,7 @@ __all__ = [
     "get_build_info",
     "get_device",
     "get_version_string",
+    "install",
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",

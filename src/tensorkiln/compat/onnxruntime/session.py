@@ -3,8 +3,8 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import partial
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
 from typing import Any
 
 from tensorkiln.abi import MAX_POOL_THREADS
@@ -13,15 +13,13 @@ from tensorkiln.compat.onnxruntime import description
 from tensorkiln.compat.onnxruntime.description import ModelMetadata, NodeArg
 from tensorkiln.compat.onnxruntime.options import RunOptions, SessionOptions
 from tensorkiln.compat.onnxruntime.providers import ProviderOptions, Providers, choose_provider
+from tensorkiln.compat.onnxruntime.saved_models import SavedModel, is_saved_model
 from tensorkiln.compat.onnxruntime.values import IOBinding, OrtValue, unwrapped
 from tensorkiln.compat.onnxruntime.variants import Variants
-from tensorkiln.errors import InputError, KilnError
-from tensorkiln.frontend.onnx.files import open_model
-from tensorkiln.frontend.onnx.importer import FIRST_IR_VERSION_WITH_DEFAULTS
-from tensorkiln.frontend.onnx.protos import ValueInfoProto, text
-from tensorkiln.frontend.onnx.toposort import weight_names
+from tensorkiln.errors import InputError, KilnError, ModelError
 from tensorkiln.runtime.arguments import unknown_name
 from tensorkiln.runtime.cancellation import cancelled_when
+from tensorkiln.snapshots import Snapshot
 
 Names = Sequence[str] | None
 Feeds = Mapping[str, Any]
@@ -40,31 +38,30 @@ class InferenceSession:
     ) -> None:
         self._choice = choose_provider(providers, provider_options)
         self._options = options = sess_options or SessionOptions()
-        source = _lasting(path_or_bytes)
-        model = open_model(source).model
-        self._metadata = description.metadata_of(model)
+        if not isinstance(path_or_bytes, str | os.PathLike | bytes):
+            raise TypeError(f"expected a path or bytes, not {type(path_or_bytes).__name__}")
+        source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        # ONNX Runtime's sessions have these two, and libraries read them.
+        self._model_path = source if isinstance(source, str) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
 
-        weights = weight_names(model.graph)
-        required = [value for value in model.graph.input if value.name not in weights]
-        defaulted = [value for value in model.graph.input if value.name in weights]
-        if model.ir_version < FIRST_IR_VERSION_WITH_DEFAULTS:
-            defaulted = []
-        self._inputs, self._overridable, self._outputs = (
-            [description.declared(value, options) for value in values]
-            for values in (required, defaulted, model.graph.output)
-        )
-        self._output_names = dict.fromkeys(output.name for output in self._outputs)
-
-        unranked = [text(value.name) for value in required if _is_unranked(value)]
-        threads = min(max(options.intra_op_num_threads, 0), MAX_POOL_THREADS)
-        self._variants_on = partial(Variants, source, self._inputs, unranked, threads)
+        snapshot = Snapshot(local_path(source) if isinstance(source, str) else source)
+        threads = min(max(options.intra_op_num_threads, 0), MAX_POOL_THREADS) or None
+        self._variants_on: Callable[[str | None], Variants | SavedModel]
+        if is_saved_model(snapshot):
+            saved = SavedModel.load(snapshot, self._model_path, threads)
+            model, self._variants_on = description.of_executable(saved.usual), saved.on
+        else:
+            model = description.of_file(snapshot).overridden_by(options)
+            for location in model.external_files:  # a later variant must get these very files
+                with suppress(ModelError):  # the importer reports one that is needed
+                    snapshot.beside(location)
+            self._variants_on = partial(Variants, snapshot, model, threads)
         self._variants = self._variants_on(self._choice.device)
-        if self._variants.usual:
-            inferred = {spec.name: spec for spec in self._variants.usual.outputs}
-            names = {size for each in self._inputs for size in each.shape}
-            self._outputs = [
-                description.completed(each, inferred[each.name], names) for each in self._outputs
-            ]
+
+        self._metadata, self._overridable = model.metadata, model.overridable
+        self._inputs, self._outputs = model.inputs, model.outputs
+        self._output_names = dict.fromkeys(output.name for output in self._outputs)
 
     def run(
         self, output_names: Names, input_feed: Feeds, run_options: RunOptions | None = None
@@ -130,7 +127,15 @@ class InferenceSession:
         return list(self._inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self._outputs)
+        return list(self._completed_outputs)
+
+    @cached_property
+    def _completed_outputs(self) -> list[NodeArg]:
+        if not self._variants.usual:
+            return list(self._outputs)
+        inferred = {spec.name: spec for spec in self._variants.usual.outputs}
+        names = {size for each in self._inputs for size in each.shape}
+        return [description.completed(x, inferred[x.name], names) for x in self._outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return list(self._overridable)
@@ -164,16 +169,3 @@ class InferenceSession:
     def end_profiling(self) -> str:
         """No profile is written, so it has no name. `kiln bench --profile` makes one."""
         return ""
-
-
-def _lasting(source: str | bytes | os.PathLike[str]) -> str | bytes:
-    """What can be read again later, even from another working directory."""
-    if isinstance(source, str | os.PathLike):
-        return str(local_path(os.fspath(source)).absolute())
-    if not isinstance(source, bytes):
-        raise TypeError(f"expected a path or bytes, not {type(source).__name__}")
-    return source
-
-
-def _is_unranked(value: ValueInfoProto) -> bool:
-    return value.type.HasField("tensor_type") and not value.type.tensor_type.HasField("shape")

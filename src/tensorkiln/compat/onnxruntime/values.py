@@ -7,10 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorkiln.compat.onnxruntime.description import tensor_type
+from tensorkiln.compat.onnxruntime.description import type_of
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DeviceError, InputError
-from tensorkiln.frontend.onnx.element_types import code_of, dtype_of
 from tensorkiln.runtime.dlpack import from_dlpack
 
 
@@ -21,7 +20,12 @@ def _check_device(device_type: str) -> None:
 
 def _dtype(element_type: Any) -> DType:
     """From NumPy's type, or from ONNX's number for it."""
-    return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+    if not isinstance(element_type, int):
+        dtype: DType = np.dtype(element_type)
+        return dtype
+    from tensorkiln.frontend.onnx.element_types import dtype_of
+
+    return dtype_of(element_type)
 
 
 def _array_at(address: int, shape: Sequence[int], element_type: Any) -> Array:
@@ -74,10 +78,12 @@ class OrtValue:
         return list(self.numpy().shape)
 
     def element_type(self) -> int:
+        from tensorkiln.frontend.onnx.element_types import code_of
+
         return code_of(self.numpy().dtype)
 
     def data_type(self) -> str:
-        return tensor_type(self.element_type())
+        return type_of(self.numpy().dtype)
 
     def data_ptr(self) -> int:
         return self.numpy().ctypes.data

@@ -1,21 +1,19 @@
 """Opens a model and the files beside it, and says what is wrong with one that can't be read."""
 
-import mmap
 import os
-import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.protos import GraphProto, ModelProto, NodeProto, TensorProto, text
-from tensorkiln.frontend.onnx.wire import Buffer, CutShortError, MalformedError, Span, slim_model
+from tensorkiln.frontend.onnx.wire import CutShortError, MalformedError, Span, slim_model
+from tensorkiln.snapshots import Snapshot
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto | Snapshot
 
-_LFS_POINTER = b"version https://git-lfs"
 _IR_VERSION_TAG = b"\x08"  # what every exporter writes first
 
 
@@ -24,9 +22,8 @@ class ModelFile:
     """A parsed model, and the places where the bytes of its tensors really are."""
 
     model: ModelProto
-    folder: Path | None = None
+    snapshot: Snapshot = field(default_factory=lambda: Snapshot(b""))
     spans: dict[bytes, Span] = field(default_factory=dict)
-    _external: dict[str, Buffer] = field(default_factory=dict)
 
     def bytes_of(self, tensor: TensorProto, expected: int) -> Span | None:
         """The tensor's raw data, or None if it keeps its values in lists of numbers instead."""
@@ -39,14 +36,7 @@ class ModelFile:
 
     def _external_span(self, entries: dict[str, str], expected: int) -> Span:
         location = _checked_location(entries)
-        if self.folder is None:
-            raise ModelError(
-                f"its data is in the file '{location}', which can't be found from a model in "
-                "memory. Pass the model's path instead"
-            )
-        if location not in self._external:
-            self._external[location] = _map_file(self.folder / location)
-        buffer = self._external[location]
+        buffer = self.snapshot.beside(location)
         offset, length = _byte_count(entries, "offset", 0), _byte_count(entries, "length", expected)
         if offset + length > len(buffer):
             raise ModelError(
@@ -59,12 +49,10 @@ class ModelFile:
 def open_model(source: Source | ModelFile) -> ModelFile:
     if isinstance(source, ModelFile):
         return source
-    if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        return _parse(_map_file(path), f"'{path}'", path.absolute().parent)
-    if isinstance(source, bytes | bytearray | memoryview):
-        # `bytes` copies only a buffer that could change under the constants that view it.
-        return _parse(bytes(source), "the buffer", None)
+    if isinstance(source, Snapshot):
+        return _parse(source)
+    if isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        return _parse(Snapshot(source))
     if not hasattr(source, "opset_import"):
         raise TypeError(f"expected a path, bytes or a ModelProto, not {type(source).__name__}")
     if not source.HasField("graph"):
@@ -72,43 +60,20 @@ def open_model(source: Source | ModelFile) -> ModelFile:
     return ModelFile(source)
 
 
-def external_files(path: str | os.PathLike[str]) -> list[str]:
+def external_files(source: Source | ModelFile) -> list[str]:
     """The files that hold the model's weights, relative to its folder. They need not exist yet."""
-    model = open_model(path).model
+    model = open_model(source).model
     tensors = [*_graph_tensors(model.graph)]
     tensors += [tensor for function in model.functions for tensor in _node_tensors(function.node)]
     external = (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
     return sorted({_checked_location(_external_entries(tensor)) for tensor in external})
 
 
-def _map_file(path: Path) -> Buffer:
-    try:
-        status = path.stat()
-        if stat.S_ISDIR(status.st_mode):
-            raise ModelError(f"'{path}' is a directory, not a file")
-        if not stat.S_ISREG(status.st_mode):
-            raise ModelError(f"'{path}' is not a regular file")
-        if status.st_size == 0:
-            return b""  # an empty file can't be mapped
-        with path.open("rb") as file:
-            buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except FileNotFoundError:
-        raise ModelError(f"'{path}' does not exist") from None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"'{path}' can't be read: {getattr(error, 'strerror', error)}") from None
-    _refuse_pointer(buffer, f"'{path}'")
-    return buffer
-
-
-def _refuse_pointer(buffer: Buffer, name: str) -> None:
-    if buffer[: len(_LFS_POINTER)] == _LFS_POINTER:
-        raise ModelError(f"{name} is a Git LFS pointer. Fetch the real file with `git lfs pull`")
-
-
-def _parse(buffer: Buffer, name: str, folder: Path | None) -> ModelFile:
+def _parse(snapshot: Snapshot) -> ModelFile:
+    snapshot.check_unchanged()
+    buffer, name = snapshot.data, snapshot.name
     if len(buffer) == 0:
         raise ModelError(f"{name} is empty")
-    _refuse_pointer(buffer, name)
     starts_well = buffer[:1] == _IR_VERSION_TAG
     truncated = f"{name} is truncated: it stops after {len(buffer)} bytes, in mid-model"
     foreign = f"{name} is not an ONNX model"
@@ -123,7 +88,7 @@ def _parse(buffer: Buffer, name: str, folder: Path | None) -> ModelFile:
         raise ModelError(f"{foreign}, or is truncated: it has no graph")
     if not model.opset_import and model.ir_version >= 3:  # the opsets are written after the graph
         raise ModelError(f"{name} is truncated or damaged: it names no opset")
-    return ModelFile(model, folder, spans)
+    return ModelFile(model, snapshot, spans)
 
 
 def _external_entries(tensor: TensorProto) -> dict[str, str]:

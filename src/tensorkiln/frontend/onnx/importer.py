@@ -57,7 +57,7 @@ def import_model(
 
     `dims` pins named dimensions, and `shapes` gives inputs' shapes in numbers and names. `outputs`
     picks the values to compute, which may be intermediate ones; the inputs stay the same. A fault
-    in any of these is an `InputError`. Large constants view the file, so it must not change.
+    in any of these is an `InputError`. Large constants view the file.
 
     Without `share_dim_names`, two inputs may give one name two sizes. An initializer that is also
     an input is that input's default, unless `fold_defaults` makes it a constant.

@@ -50,6 +50,7 @@ class Ports:
         """`shape` is that of the tensor, or of each tensor in a sequence."""
         value: Value
         if default is not None:
+            default = default.copy()  # an executable keeps it, and must not view the model's file
             value = self._port(name, default.dtype, _shape_for(default, shape))
         elif _kind(declared) == "map":
             value = self._map_input(name, declared)

@@ -4,13 +4,12 @@ A message is a run of fields, each a tag and a value, and a nested message is a 
 A small field can hold no large weights and is stepped over whole, so little of a file is read.
 """
 
-import mmap
 import os
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-Buffer = bytes | mmap.mmap
+from tensorkiln.snapshots import Buffer
 
 # Anything under a page shares its memory with its neighbours, so nothing is gained by mapping it.
 MIN_MAPPED_BYTES = 4096
