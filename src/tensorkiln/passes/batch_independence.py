@@ -4,6 +4,7 @@ Requests can then be joined along axis 0 without changing their answers. The pro
 through the graph. It errs only one way: whatever it can't follow counts as mixing the rows.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -50,10 +51,14 @@ class Mixed:
 State = Rows | Common | Mixed
 
 
-def find_row_mixing(graph: Graph) -> str | None:
-    """Why the rows of a batch may affect each other, or None if they can't."""
+def find_row_mixing(graph: Graph, axes: Mapping[str, int] | None = None) -> str | None:
+    """Why the rows of a batch may affect each other, or None if they can't.
+
+    `axes` names the inputs and outputs that have the rows along another axis than 0.
+    """
+    axes = defaultdict(int, axes or {})
     batched = with_rows(graph.inputs)
-    sizes = [port.shape[0] for port in batched]
+    sizes = [port.shape[axes[port.name]] for port in batched]
     if not sizes:
         return "no input has an axis for the batch"
     if all(size == 1 for size in sizes):
@@ -64,12 +69,14 @@ def find_row_mixing(graph: Graph) -> str | None:
     inputs: dict[str, State] = {
         x.name: Common(frozenset(range(len(x.shape)))) for x in graph.inputs
     }
-    states = analysis.run(graph, inputs | {port.name: Rows(0) for port in batched})
+    states = analysis.run(graph, inputs | {x.name: Rows(axes[x.name]) for x in batched})
     for (name, node), state in zip(graph.outputs.items(), states, strict=True):
         if isinstance(state, Mixed):
             return state.reason
-        if analysis.shape_of(node)[:1] != (batch,) or _join(state, Rows(0), node) != Rows(0):
-            return f"the output '{name}', from {_name(node)}, doesn't have the rows along axis 0"
+        rows = Rows(axis := axes[name])
+        if analysis.shape_of(node)[axis:][:1] != (batch,) or _join(state, rows, node) != rows:
+            output = f"the output '{name}', from {_name(node)},"
+            return f"{output} doesn't have the rows along axis {axis}"
     return None
 
 
