@@ -9,6 +9,7 @@ import textwrap
 import threading
 import time
 
+import onnx
 import tritonclient.grpc
 import tritonclient.http
 import uvloop
@@ -128,6 +129,9 @@ class Served:
             reply = connection.getresponse()
             return reply.status, reply.read()
 
+    def metrics(self):
+        return self.fetch("/metrics", port=self.endpoints.metrics_port)[1].decode()
+
     def reason(self, name):
         return self.server.reasons[name]
 
@@ -142,6 +146,23 @@ def _loop():
 
 def on_loop(coroutine):
     return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result(PATIENCE)
+
+
+def answers(served, name, requests, cancelled=()):
+    """The responses to requests that all reach a model in one turn of the event loop."""
+
+    async def ask():
+        futures = [served.server.model(name).ask(request) for request in requests]
+        for position in cancelled:
+            requests[position].cancel()
+        return await asyncio.gather(*futures)
+
+    return on_loop(ask())
+
+
+def parsed_model(text):
+    header = '<ir_version: 10, opset_import: ["" : 21]>'
+    return onnx.parser.parse_model(header + text).SerializeToString()
 
 
 @contextlib.contextmanager

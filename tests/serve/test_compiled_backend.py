@@ -1,19 +1,55 @@
 """Batching, queue limits and optional inputs, for ONNX models."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx
 import pytest
 from numpy.testing import assert_array_equal
-from serving import negation, on_loop, onnx_model, serving, write_model
+from serving import (
+    answers,
+    eventually,
+    negation,
+    on_loop,
+    onnx_model,
+    parsed_model,
+    serving,
+    write_model,
+)
 
 from tensorkiln.serve.protocol import Request, Status
 
 BATCHING = "max_batch_size: 4 dynamic_batching {{ max_queue_delay_microseconds: 50000000 {} }}"
 DEFAULTED = """
-    <ir_version: 10, opset_import: ["" : 21]>
     g (float[n] x, float[1] bias) => (float[n] y) <float[1] bias = {10}> { y = Add(x, bias) }
+"""
+WARMUP = """
+    model_warmup { batch_size: 2 inputs { key: "x" value {
+        data_type: TYPE_FP32 dims: 3 random_data: true } } }
+"""
+# `total` is each request's sum, from the running sum at the ends that the server gives.
+RAGGED = """
+    g (float[n] x, int32[b] ends, int32[b] counts) => (float[n] twice, float[b, 1] total) {
+      twice = Add(x, x)
+      zero = Constant <value = float[1] {0}> ()
+      first = Constant <value = int64 {0}> ()
+      second = Constant <value = int64[1] {1}> ()
+      led = Concat <axis = 0> (zero, x)
+      running = CumSum(led, first)
+      after = Gather(running, ends)
+      starts = Sub(ends, counts)
+      before = Gather(running, starts)
+      flat = Sub(after, before)
+      total = Unsqueeze(flat, second)
+    }
+"""
+RAGGED_CONFIG = """
+    input { name: "x" dims: -1 allow_ragged_batch: true }
+    batch_input [
+      { kind: BATCH_ACCUMULATED_ELEMENT_COUNT target_name: "ends" source_input: "x" },
+      { kind: BATCH_ELEMENT_COUNT target_name: "counts" source_input: "x" }
+    ]
+    batch_output { target_name: "twice" source_input: "x" }
 """
 
 
@@ -31,20 +67,17 @@ def served(tmp_path_factory):
     write_model(models, "lookup", lookup, BATCHING.format(""))
     free = onnx_model(lambda op, x: {"y": op.Neg(x)}, x=("float32", ("batch", "n")))
     write_model(models, "ordered", free, BATCHING.format("preserve_ordering: true"))
-    defaulted = onnx.parser.parse_model(DEFAULTED).SerializeToString()
+    pad = """parameters { key: "pad" value { string_value: '{"x": 0}' } }"""
+    write_model(models, "padded", free, BATCHING.format("") + pad)
+    write_model(models, "preferring", negation(), BATCHING.format("preferred_batch_size: [2, 3]"))
+    levels = "priority_levels: 2 priority_queue_policy { key: 2 value { max_queue_size: 3 } }"
+    write_model(models, "ranked", free, BATCHING.format(levels))
+    write_model(models, "warm", negation(), BATCHING.format("") + WARMUP)
+    write_model(models, "ragged", parsed_model(RAGGED), BATCHING.format("") + RAGGED_CONFIG)
+    defaulted = parsed_model(DEFAULTED)
     write_model(models, "defaulted", defaulted, 'input { name: "bias" optional: true }')
     with serving(models) as served:
         yield served
-
-
-def answers(served, name, requests, cancelled=()):
-    async def ask():
-        futures = [served.server.model(name).ask(request) for request in requests]
-        for position in cancelled:
-            requests[position].cancel()
-        return await asyncio.gather(*futures)
-
-    return on_loop(ask())
 
 
 def row(value, **fields):
@@ -57,6 +90,55 @@ def test_requests_are_joined_and_each_gets_its_own_rows(served):
     report = served.server.model("joined").statistics.report()
     assert (report["inference_count"], report["execution_count"]) == (8, 2)
     assert [batch["batch_size"] for batch in report["batch_stats"]] == [4]
+
+
+def batch_sizes(served, name):
+    return {
+        rows: count for rows, (count, _) in served.server.model(name).statistics.batches.items()
+    }
+
+
+def test_requests_of_different_lengths_share_a_run_by_padding(served):
+    xs = [np.arange(1, n + 2, dtype=np.float32)[None] for n in range(4)]
+    for x, response in zip(
+        xs, answers(served, "padded", [Request({"x": x}) for x in xs]), strict=True
+    ):
+        assert_array_equal(response.outputs["y"], -x, strict=True)
+    assert batch_sizes(served, "padded") == {4: 1}
+
+
+def test_ragged_requests_share_a_run_that_is_told_where_each_ends(served):
+    xs = [np.arange(n, dtype=np.float32)[None] + 1 for n in (3, 0, 1, 5)]
+    for x, response in zip(
+        xs, answers(served, "ragged", [Request({"x": x}) for x in xs]), strict=True
+    ):
+        assert_array_equal(response.outputs["twice"], 2 * x, strict=True)
+        assert response.outputs["total"].tolist() == [[x.sum()]]
+    assert batch_sizes(served, "ragged") == {4: 1}
+
+
+def test_a_preferred_size_starts_without_waiting(served):
+    assert all(x.outputs for x in answers(served, "preferring", [row(0), row(1)]))
+    assert batch_sizes(served, "preferring") == {2: 1}
+
+
+def test_a_higher_priority_goes_first_and_each_level_has_its_own_queue(served):
+    model, order = served.server.model("ranked"), []
+
+    async def submit():
+        for n, (rows, priority) in enumerate([(1, 0), (1, 2), (1, 7), (1, 2), (3, 1), (2, 1)]):
+            request = Request({"x": np.ones((rows, 1), np.float32)}, (), {"priority": priority})
+            model.submit(request, lambda got, n=n: order.append((n, got.error is None)))
+            while n == 4 and len(order) < 3:
+                await asyncio.sleep(0.01)
+        await model.idle()
+
+    on_loop(submit())
+    assert order == [(3, False), (4, True), (0, True), (5, True), (1, True), (2, True)]
+
+
+def test_a_warm_up_waits_for_no_batch_and_is_not_counted(served):
+    assert served.server.model("warm").statistics.report()["execution_count"] == 0
 
 
 def test_a_full_queue_refuses_and_a_waiting_request_may_expire_or_be_cancelled(served):
@@ -102,7 +184,6 @@ def test_an_input_with_a_default_may_be_optional(client):
 
 
 ENDLESS = """
-    <ir_version: 10, opset_import: ["" : 21]>
     g (int64[1] n, float[1] x) => (float[1] y) {
       y = Loop(n, "", x) <body = b (int64 i, bool c, float[1] u) => (bool c, float[1] v) {
         v = Neg(u)
@@ -111,11 +192,24 @@ ENDLESS = """
 """
 
 
-def test_a_run_in_flight_ends_with_its_request_or_the_drain(tmp_path):
-    write_model(tmp_path, "loop", onnx.parser.parse_model(ENDLESS).SerializeToString())
+def looping(trips):
+    return Request({"n": np.int64([trips]), "x": np.float32([2])})
 
-    def looping(trips):
-        return Request({"n": np.int64([trips]), "x": np.float32([2])})
+
+def test_a_long_run_shows_in_readiness_and_ends_at_its_deadline(tmp_path):
+    write_model(tmp_path, "loop", parsed_model(ENDLESS))
+    with (
+        serving(tmp_path, request_timeout=1.5, worker_timeout=0.05) as served,
+        ThreadPoolExecutor() as pool,
+    ):
+        endless = pool.submit(answers, served, "loop", [looping(2**62)])
+        eventually(lambda: not served.server.is_serving)
+        assert endless.result()[0].error.status == Status.DEADLINE_EXCEEDED
+        eventually(lambda: served.server.is_serving and not served.server.model("loop").requests)
+
+
+def test_a_run_in_flight_ends_with_its_request_or_the_drain(tmp_path):
+    write_model(tmp_path, "loop", parsed_model(ENDLESS))
 
     async def start(model, request):
         answer = model.ask(request)

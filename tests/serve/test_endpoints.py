@@ -16,10 +16,13 @@ import pytest
 import trustme
 from serving import GATE, GATE_CONFIG, PATIENCE, Client, eventually, on_loop, serving, write_model
 from tritonclient.utils import InferenceServerException
+from typer.testing import CliRunner
 
 from tensorkiln import KilnError
+from tensorkiln.cli.app import app
 from tensorkiln.serve.endpoints import Endpoints, listening
 from tensorkiln.serve.server import Server
+from tensorkiln.serve.settings import Settings
 
 
 @contextlib.contextmanager
@@ -115,3 +118,19 @@ def test_a_port_that_is_taken_is_named(tmp_path, position):
         context = listening(Server(tmp_path), Endpoints("127.0.0.1", *ports))
         with pytest.raises(KilnError, match=f"Can't listen on 127.0.0.1:{max(ports)}"):
             on_loop(context.__aenter__())
+
+
+def test_every_flag_has_a_variable(tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr("tensorkiln.serve.endpoints.run", lambda *given: started.extend(given))
+    monkeypatch.setattr("tensorkiln.serve.logs.configure", lambda *_, **__: None)
+    variables = {"HTTP_PORT": "9", "MAX_HEADER": "8K", "LOAD_MODEL": "a,b c", "POLL": "1"}
+    variables |= {"STRICT_READINESS": "true", "EXIT_ON_ERROR": "0", "TOKEN": "t", "THREADS": "1"}
+    environment = {f"KILN_{name}": value for name, value in variables.items()}
+    environment["GRPC_ENABLE_FORK_SUPPORT"] = None  # which the command sets
+    result = CliRunner().invoke(app, ["serve", str(tmp_path), "--poll=2"], env=environment)
+    assert result.exit_code == 0, result.output
+    server, endpoints = started
+    expected = {"max_header": 8192, "load_model": ["a", "b", "c"], "poll": 2, "token": "t"}
+    assert server.settings == Settings(**expected, strict_readiness=True, threads=1, cors_origin=[])
+    assert endpoints.http_port == 9

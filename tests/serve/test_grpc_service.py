@@ -83,7 +83,10 @@ def test_bytes_that_are_no_message_are_the_client_s_fault(channel):
 
 def test_a_stream_outlives_a_bad_request(stub):
     replies = streamed(stub, message("absent", X, id="a"), message("negate", X, id="b"))
-    assert replies == [("a", "Unknown model 'absent'.", True), ("b", -1, True)]
+    assert replies == [
+        ("a", "Request for unknown model: 'absent' is not found.", True),
+        ("b", -1, True),
+    ]
 
 
 def test_a_stream_may_ask_to_end_with_the_first_error(stub):

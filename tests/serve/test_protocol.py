@@ -115,7 +115,7 @@ def test_classification_ranks_each_row_and_adds_labels(client):
 @pytest.mark.parametrize(
     ("model", "inputs", "outputs", "status", "cause"),
     [
-        ("absent", {"x": X}, [], "404", "Unknown model 'absent'"),
+        ("absent", {"x": X}, [], "404", "Request for unknown model: 'absent'"),
         ("broken", {"x": X}, [], "404", "'broken' isn't available.*ONNX"),
         ("negate", {"xx": X}, [], "400", "no input 'xx'.*did you mean 'x'"),
         ("subtract", {"a": X}, [], "400", "'b' is missing"),

@@ -26,8 +26,12 @@ def ensemble(*steps, outputs=("out",), datatype="FP32"):
 
 
 FAULTS = {
-    "sequences": ("sequence_batching {}", "isn't implemented: sequence_batching"),
-    "ragged": ('input { name: "x" allow_ragged_batch: true }', "input.allow_ragged_batch"),
+    "iterative": ("sequence_batching { iterative_sequence: true }", "iterative_sequence"),
+    "control": ('sequence_batching { control_input { name: "x" control {} } }', "needs two values"),
+    "state": ('sequence_batching { state { input_name: "s" output_name: "y" } }', "no input 's'"),
+    "source": ('max_batch_size: 2 batch_output { target_name: "y" }', "must be one of ['x']"),
+    "pad": ('parameters { key: "pad" value { string_value: "x=0" } }', "pad must be JSON"),
+    "warmup": ('model_warmup { name: "w" }', "model_warmup 'w' failed: The input 'x' is missing"),
     "agents": ('model_repository_agents { agents { name: "a" } }', "model_repository_agents"),
     "backend": ('platform: "tensorrt_plan"', "'tensorrt_plan' isn't implemented"),
     "typo": ("max_batch: 4", 'no field named "max_batch"'),
@@ -40,7 +44,7 @@ FAULTS = {
     "version": ("version_policy { specific { versions: 2 } }", "version 2, which is missing"),
     "file": ('default_model_filename: "../../plain/1/model.onnx"', "not a file inside"),
     "labels": ('output { name: "y" label_filename: "../x" }', "outside the model's folder"),
-    "absent": (ensemble(step("nothing", {}, {})), "Unknown model 'nothing'"),
+    "absent": (ensemble(step("nothing", {}, {})), "Request for unknown model: 'nothing'"),
     "itself": (ensemble(step("itself", {}, {})), "among its own steps"),
     "unfed": (ensemble(step("plain", {}, {"y": "out"})), "lacks 'x'"),
     "loose": (ensemble(step("plain", {"x": "t"}, {"y": "out"})), "'t' is neither an input"),
@@ -112,7 +116,7 @@ def test_one_file_needs_no_configuration(tmp_path):
     (file := tmp_path / "minus.onnx").write_bytes(negation())
     with serving(file) as served:
         assert_array_equal(served.client("grpc").run("minus", {"x": X}).as_numpy("y"), -X)
-        with pytest.raises(InferenceServerException, match="Unknown model"):
+        with pytest.raises(InferenceServerException, match="Request for unknown model"):
             served.client("grpc").run("model", {"x": X})
 
 

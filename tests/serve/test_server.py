@@ -74,7 +74,7 @@ def test_a_request_that_is_running_outlives_its_model(served, tmp_path):
 
 def test_a_reload_that_fails_leaves_the_model_serving(client, tmp_path):
     write_model(tmp_path, "m", b"not a model", version=2)
-    with pytest.raises(InferenceServerException, match="'m' failed to load"):
+    with pytest.raises(InferenceServerException, match="failed to load 'm'"):
         client.load_model("m")
     with pytest.raises(InferenceServerException, match="no model 'absent'"):
         client.load_model("absent")

@@ -17,8 +17,6 @@ from tensorkiln.signature import TensorSpec
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from tensorkiln.runtime.runner.scheduler import Replica
-
 
 class Runner:
     """Queues requests, and runs them on replicas that share one copy of the code and the weights.
@@ -60,16 +58,12 @@ class Runner:
         self._executable = executable
         self._admission = Admission(engine.image, batching)
         self._scheduler = Scheduler(
-            list(map(self._watched, replicas_of(engine, batching, replicas))),
+            replicas_of(engine, batching, replicas),
             max_batch=batching.limit if batching else None,
             max_wait=_seconds("max_wait", max_wait),
             max_queue=_count("max_queue", max_queue),
         )
         weakref.finalize(self, self._scheduler.close_soon).atexit = False
-
-    def _watched(self, replica: Replica) -> Replica:
-        """The server overrides this, to see each batch as it runs."""
-        return replica
 
     @property
     def inputs(self) -> list[TensorSpec]:

@@ -30,7 +30,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (run, compile, inspect, bench, verify, serve, devices):
-    app.command()(command)
+    # Each of the server's flags has a variable, such as KILN_HTTP_PORT.
+    variables = {"auto_envvar_prefix": "KILN"} if command is serve else {}
+    app.command(context_settings=variables)(command)
 app.command(context_settings=EXEC_SETTINGS)(exec)
 
 

@@ -1,15 +1,15 @@
 """`kiln serve`."""
 
-import logging
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import tensorkiln as kiln
 from tensorkiln.cli.options import Threads
+from tensorkiln.serve import logs
 from tensorkiln.serve.settings import Settings
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -32,6 +32,14 @@ def _seconds(help: str) -> Any:
     return typer.Option(metavar="SECONDS", min=0, help=help)
 
 
+def _size(help: str) -> Any:
+    return typer.Option(metavar="BYTES", help=help)
+
+
+def _switch(flag: str, help: str) -> Any:
+    return typer.Option(flag, help=help)
+
+
 def serve(
     path: Annotated[
         str,
@@ -48,25 +56,62 @@ def serve(
     http_port: Annotated[int, _port("HTTP")] = 8000,
     grpc_port: Annotated[int, _port("gRPC")] = 8001,
     metrics_port: Annotated[int, _port("Prometheus")] = 8002,
+    load_model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Load only these models. It may be repeated, and have *."
+        ),
+    ] = None,
+    poll: Annotated[float, _seconds("Look this often for changes in the repository.")] = 0,
+    load_on_demand: Annotated[
+        bool, _switch("--load-on-demand", "Load a model when it is first asked for.")
+    ] = False,
+    memory_limit: Annotated[
+        str | None, _size("Evict models that loaded on demand, above this.")
+    ] = None,
+    strict_readiness: Annotated[
+        bool, _switch("--strict-readiness", "Be unready while any model has failed to load.")
+    ] = False,
+    exit_on_error: Annotated[
+        bool, _switch("--exit-on-error", "Exit if any model fails to load at start-up.")
+    ] = False,
     allow_client_shm: Annotated[
-        bool, typer.Option("--allow-client-shm", help="Let clients register shared memory.")
+        bool, _switch("--allow-client-shm", "Let clients register shared memory.")
     ] = False,
     allow_model_control: Annotated[
-        bool, typer.Option("--allow-model-control", help="Let clients load and unload models.")
+        bool, _switch("--allow-model-control", "Let clients load and unload models.")
     ] = False,
-    token: Annotated[
-        str | None,
+    cors_origin: Annotated[
+        list[str] | None,
         typer.Option(
-            "--token", metavar="TOKEN", envvar="KILN_TOKEN", help="Require this bearer token."
+            metavar="ORIGIN", help="Let this site's pages call. It may be repeated, or be *."
         ),
+    ] = None,
+    token: Annotated[
+        str | None, typer.Option("--token", metavar="TOKEN", help="Require this bearer token.")
     ] = None,
     tls_cert: Annotated[Path | None, _file("Use TLS, with this certificate chain in PEM.")] = None,
     tls_key: Annotated[Path | None, _file("The certificate's private key.")] = None,
     max_body: Annotated[
-        str, typer.Option(metavar="BYTES", help="The largest request, as in 65536 or 1G.")
+        str, _size("The largest request, as in 65536 or 1G.")
     ] = f"{_DEFAULTS.max_body >> 20}M",
+    max_header: Annotated[
+        str, _size("The most that a request's headers may take.")
+    ] = f"{_DEFAULTS.max_header >> 10}K",
+    max_connections: Annotated[
+        int, _count("How many each port holds.")
+    ] = _DEFAULTS.max_connections,
     max_nesting: Annotated[int, _count("How deep JSON data may nest.")] = _DEFAULTS.max_nesting,
     max_queue: Annotated[int, _count("How many may wait for a model.")] = _DEFAULTS.max_queue,
+    client_timeout: Annotated[
+        float, _seconds("Drop a client that stalls this long; 0 for never.")
+    ] = _DEFAULTS.client_timeout,
+    idle_timeout: Annotated[
+        float, _seconds("Close a connection that is unused this long; 0 for never.")
+    ] = _DEFAULTS.idle_timeout,
+    request_timeout: Annotated[
+        float, _seconds("Fail and cancel a request that takes this long; 0 for never.")
+    ] = _DEFAULTS.request_timeout,
     worker_timeout: Annotated[
         float, _seconds("Replace a Python worker that is stuck this long.")
     ] = _DEFAULTS.worker_timeout,
@@ -74,6 +119,20 @@ def serve(
         float, _seconds("How long requests may take to finish after SIGTERM.")
     ] = _DEFAULTS.drain_timeout,
     threads: Threads = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        typer.Option(case_sensitive=False, help="The least that is logged."),
+    ] = "info",
+    log_format: Annotated[
+        Literal["text", "json"], typer.Option(case_sensitive=False, help="How the log is written.")
+    ] = "text",
+    log_requests: Annotated[
+        bool, _switch("--log-requests", "Log a line for each request.")
+    ] = False,
+    trace_endpoint: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Send OpenTelemetry traces there, by OTLP over HTTP."),
+    ] = None,
 ) -> None:
     """Serve models over HTTP and gRPC, to Triton's clients."""
     if tls_key and not tls_cert:
@@ -82,8 +141,29 @@ def serve(
         raise typer.BadParameter(
             "it must be printable ASCII, without spaces.", param_hint="--token"
         )
+    if memory_limit and not load_on_demand:
+        raise typer.BadParameter("it needs --load-on-demand too.", param_hint="--memory-limit")
+    if trace_endpoint and not trace_endpoint.startswith(("http://", "https://")):
+        raise typer.BadParameter(
+            "it must be a URL, such as http://localhost:4318/v1/traces.",
+            param_hint="--trace-endpoint",
+        )
     settings = Settings(
-        max_body=_byte_count(max_body),
+        max_body=_byte_count(max_body, "--max-body"),
+        max_header=_byte_count(max_header, "--max-header"),
+        max_connections=max_connections,
+        client_timeout=client_timeout,
+        idle_timeout=idle_timeout,
+        request_timeout=request_timeout,
+        load_model=_items(load_model),
+        poll=poll,
+        load_on_demand=load_on_demand,
+        memory_limit=_byte_count(memory_limit, "--memory-limit") if memory_limit else None,
+        strict_readiness=strict_readiness,
+        exit_on_error=exit_on_error,
+        log_requests=log_requests,
+        trace_endpoint=trace_endpoint,
+        cors_origin=_items(cors_origin),
         max_nesting=max_nesting,
         max_queue=max_queue,
         worker_timeout=worker_timeout,
@@ -103,15 +183,19 @@ def serve(
             f"Serving needs {error.name}, which isn't installed.\n"
             "  Install tensorkiln's `serve` extra."
         ) from None
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tensorkiln.serve").setLevel(logging.INFO)
+    logs.configure(log_level, is_json=log_format == "json")
     endpoints = Endpoints(host, http_port, grpc_port, metrics_port, tls_cert, tls_key)
     run(Server(path, settings, name=name), endpoints)
 
 
-def _byte_count(text: str) -> int:
+def _items(given: list[str] | None) -> list[str]:
+    """A flag that may be repeated also takes a list with commas."""
+    return [item.strip() for text in given or () for item in text.split(",") if item.strip()]
+
+
+def _byte_count(text: str, flag: str) -> int:
     match = re.fullmatch(r"([1-9]\d*) ?(?:([kmg])i?)?b?", text.lower())
     if not match:
         message = f"{text!r} is not a size. Write it like 65536, 64K, 256M or 1G."
-        raise typer.BadParameter(message, param_hint="--max-body")
+        raise typer.BadParameter(message, param_hint=flag)
     return int(match[1]) * _UNITS[match[2] or ""]

@@ -13,7 +13,12 @@ from tensorkiln.serve.settings import Settings
 # Ray's own default would leave a replica's batcher next to nothing to join.
 ONGOING_REQUESTS = 128
 
-_SETTINGS = ("max_body", "max_nesting", "max_queue", "worker_timeout", "drain_timeout", "token")
+# The rest of the settings are for the ports, which are Ray's, or have a keyword of their own.
+_SETTINGS = (
+    *("max_body", "max_nesting", "max_queue", "worker_timeout", "drain_timeout", "request_timeout"),
+    *("load_model", "poll", "load_on_demand", "memory_limit", "strict_readiness", "exit_on_error"),
+    *("token", "cors_origin", "trace_endpoint"),
+)
 
 
 def deployment(
@@ -22,7 +27,8 @@ def deployment(
     """An application for `ray.serve.run`, whose replicas each serve what `kiln serve PATH` does.
 
     Every node must see the same files at `path`. A replica reserves `threads` cores. `options` are
-    the command's limits and `token`, and any of `ray.serve.deployment`, such as `num_replicas`.
+    the command's flags for models and limits, and any of `ray.serve.deployment`, such as
+    `num_replicas`.
     """
     for switch in ("allow_client_shm", "allow_model_control"):
         if switch in options:

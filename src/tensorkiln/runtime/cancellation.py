@@ -15,8 +15,9 @@ class RunCancelledError(KilnError):
 
 @contextmanager
 def cancelled_when(is_cancelled: Callable[[], bool]) -> Iterator[None]:
-    """Runs that this thread makes inside ask this about ten times a second."""
-    token = _is_cancelled.set(is_cancelled)
+    """Runs that this thread makes inside ask this about ten times a second. It may be nested."""
+    outer = _is_cancelled.get()
+    token = _is_cancelled.set((lambda: is_cancelled() or outer()) if outer else is_cancelled)
     try:
         yield
     finally:

@@ -102,6 +102,12 @@ def total_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
+def resident_memory(pid: int) -> int:
+    """The bytes that a process has in memory, or 0 if it is gone."""
+    pages = _read(Path(f"/proc/{pid}/statm")).split()
+    return int(pages[1]) * mmap.PAGESIZE if pages else 0
+
+
 def allocate(size: int, purpose: str) -> mmap.mmap:
     """Zeroed pages, which go back to the system as soon as the result is dropped."""
     # Linux may promise more than it has, and kill the process when the pages are touched.
@@ -165,6 +171,21 @@ def open_unnamed(folder: Path) -> int | None:
         if os.path.isdir("/proc/self/fd"):
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
     return None
+
+
+def shared_file(name: str) -> int:
+    """Memory that has no path and no size limit, and is gone once no process holds it.
+
+    A Python that was built for an old C library, as conda-forge's and uv's are, has neither
+    `os.memfd_create` nor these constants.
+    """
+    close_on_exec, allow_sealing, add_seals, seal_shrink = 1, 2, 1033, 2
+    descriptor: int = _libc.memfd_create(name.encode(), close_on_exec | allow_sealing)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    # If one process could shrink the file, the other would crash on touching what was cut off.
+    fcntl.fcntl(descriptor, add_seals, seal_shrink)
+    return descriptor
 
 
 def give_name(descriptor: int, path: Path) -> None:

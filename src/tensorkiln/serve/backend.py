@@ -4,10 +4,11 @@ Everything here is used on the server's one event loop, and none of it is thread
 """
 
 import time
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from prometheus_client import CollectorRegistry
 
@@ -15,7 +16,12 @@ from tensorkiln.serve.model_config import ModelConfig
 from tensorkiln.serve.protocol import Request, Respond, ServeError, Status
 from tensorkiln.serve.settings import Settings
 
+if TYPE_CHECKING:
+    from tensorkiln.serve.tracing import Tracer
+
 REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")  # Triton's, for a failure
+# The upper bounds of the histograms' buckets, in nanoseconds: 0.1, 0.25, 0.5 and 1 ms, up to 50 s.
+BUCKETS = tuple(step * 10**power for power in range(4, 10) for step in (10, 25, 50))
 
 
 class Statistics:
@@ -27,6 +33,10 @@ class Statistics:
         self.failures = dict.fromkeys(REASONS, 0)
         self.last_inference = 0.0  # seconds since 1970
         self.batches: dict[int, list[int]] = {}  # the count and the time, by rows
+        # The successes in each bucket, and then those beyond the last.
+        self.success_times, self.queue_times, self.compute_times = (
+            [0] * (len(BUCKETS) + 1) for _ in range(3)
+        )
 
     @property
     def executions(self) -> int:
@@ -44,12 +54,15 @@ class Statistics:
             self.failures[_reason(request, error)] += 1
             self.failure_time += now - arrival
             return
-        started = max(request.started, arrival)
+        started = request.started if request.started > arrival else arrival
         self.successes += 1
         self.rows += request.rows
-        self.success_time += now - arrival
-        self.queue_time += started - arrival
-        self.compute_time += now - started
+        self.success_time += (total := now - arrival)
+        self.queue_time += (waiting := started - arrival)
+        self.compute_time += (running := now - started)
+        self.success_times[bisect_left(BUCKETS, total)] += 1
+        self.queue_times[bisect_left(BUCKETS, waiting)] += 1
+        self.compute_times[bisect_left(BUCKETS, running)] += 1
 
     def report(self) -> dict[str, Any]:
         """In the protocol's terms. Moving tensors counts as part of the inference."""
@@ -104,6 +117,10 @@ class Backend(Protocol):
     @property
     def is_ready(self) -> bool: ...
 
+    @property
+    def resident_bytes(self) -> int:
+        """What it holds in memory between requests, which counts towards --memory-limit."""
+
     def submit(self, request: Request, respond: Respond) -> None:
         """Start on a request, without blocking. It may call `respond` before it returns.
 
@@ -121,11 +138,17 @@ class Host(Protocol):
     def settings(self) -> Settings: ...
 
     @property
+    def tracer(self) -> "Tracer | None": ...
+
+    @property
     def metrics(self) -> CollectorRegistry:
         """Collectors that are registered here appear on the metrics port."""
 
     def submit(self, name: str, version: int | None, request: Request, respond: Respond) -> None:
         """Check a request and pass it to a model. Every failure goes to `respond`."""
+
+    async def demand(self, name: str, version: int | None = None) -> object:
+        """Load a model, if models load on demand. Raises `ServeError` if it isn't loaded then."""
 
     def is_ready(self, name: str, version: int | None = None) -> bool: ...
 

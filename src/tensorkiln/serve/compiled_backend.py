@@ -1,33 +1,40 @@
-"""The backend for ONNX and saved models: compile, then hand requests to a Runner."""
+"""The backend for ONNX and saved models: compile, then run requests on a Runner's parts."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from tensorkiln import api
 from tensorkiln.api.saving import load_program
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import ClosedError, InputError, ModelError, QueueFullError, UnsupportedError
+from tensorkiln.errors import ClosedError, InputError, KilnError, ModelError, QueueFullError
 from tensorkiln.formats.files import is_saved_file
-from tensorkiln.runtime.arguments import unknown_name
 from tensorkiln.runtime.cancellation import RunCancelledError
 from tensorkiln.runtime.runner import queue
-from tensorkiln.runtime.runner.scheduler import Execute, Replica
+from tensorkiln.runtime.runner.admission import Admission
+from tensorkiln.runtime.runner.batching import Batching
+from tensorkiln.runtime.runner.replicas import replicas_of
+from tensorkiln.runtime.runner.scheduler import Execute, Replica, Scheduler
 from tensorkiln.serve import model_config
 from tensorkiln.serve.backend import Host, Source
-from tensorkiln.serve.datatypes import DATATYPES
-from tensorkiln.serve.model_config import ModelConfig, Port, port_datatype
+from tensorkiln.serve.collation import Collator
+from tensorkiln.serve.compiled_config import complete_config
+from tensorkiln.serve.in_place_state import InPlaceState
+from tensorkiln.serve.model_config import ModelConfig
 from tensorkiln.serve.protocol import Request, Respond, Response, ServeError, Status
-from tensorkiln.serve.served_model import MICROSECOND, as_serve_error
-from tensorkiln.signature import ANY_RANK, TensorSpec, input_slots, specs_of
+from tensorkiln.serve.scheduling import batch_policy
+from tensorkiln.serve.served_model import as_serve_error
+from tensorkiln.serve.settings import Settings
+from tensorkiln.signature import with_rows
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +54,34 @@ async def load_compiled(source: Source, host: Host, *, recompile: bool) -> "Comp
         log.warning("'%s' runs on its GPUs alone, without its other instances", config.name)
     opening = _COMPILER.submit(_open, source.file, gpus, threads, recompile)
     executable = await asyncio.wrap_future(opening)
-    complete_config(config, executable)
+    axes = complete_config(config, executable)
+    model_config.check_batch_rules(config)
+    if axes:
+        mixing = await asyncio.wrap_future(_COMPILER.submit(_row_mixing, executable, axes))
+    else:
+        mixing = executable._image.row_mixing
     replicas = gpus or sum(group.count for group in config.instance_group)
-    return CompiledBackend(source, executable, replicas, host.settings.max_queue)
+    return CompiledBackend(source, executable, replicas, host.settings, axes, mixing)
+
+
+def _row_mixing(executable: api.Executable, axes: Mapping[str, int]) -> str | None:
+    """An executable only has the verdict for rows that lie along axis 0."""
+    from tensorkiln import passes
+
+    try:
+        return passes.find_row_mixing(passes.unify_sizes(executable._program()._graph), axes)
+    except KilnError as error:  # it has no portable graph
+        return str(error)
+
+
+def _padding(config: ModelConfig) -> dict[str, Any]:
+    if "pad" not in config.parameters:
+        return {}
+    try:
+        return msgspec.json.decode(config.parameters["pad"].string_value, type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        example = '{"input_ids": 0}'
+        raise ModelError(f"The parameter pad must be JSON, such as {example}: {error}") from None
 
 
 def _thread_count(config: ModelConfig) -> int:
@@ -72,107 +104,174 @@ def _open(file: Path, gpus: list[str], threads: int | None, recompile: bool) -> 
     return api.compile(thing, target=target, threads=threads)
 
 
-class _Runner(api.Runner):
-    """A runner whose replicas pass each batch through `watch`."""
-
-    def __init__(self, executable: api.Executable, watch: Callable[..., None], **options: Any):
-        self._watch = watch
-        super().__init__(executable, **options)
-
-    def _watched(self, replica: Replica) -> Replica:
-        watch = self._watch
-
-        @contextmanager
-        def watched() -> Iterator[Execute]:
-            with replica() as execute:
-                yield partial(watch, execute)
-
-        return watched
-
-
 class CompiledBackend:
-    is_ready = True
+    """`axes` are from `complete_config`, and `mixing` says why rows may affect each other."""
 
     def __init__(
-        self, source: Source, executable: api.Executable, replicas: int | list[str], max_queue: int
+        self,
+        source: Source,
+        executable: api.Executable,
+        replicas: int | list[str],
+        settings: Settings,
+        axes: Mapping[str, int],
+        mixing: str | None,
     ) -> None:
-        self.config, self._statistics = source.config, source.statistics
+        config, engine = source.config, executable._loaded()
+        image = self._image = engine.image
+        self.config, self._statistics, self._settings = config, source.statistics, settings
         self.target = executable.target
+        self.resident_bytes = image.weights.nbytes + sum(map(len, image.code))
         self._post = asyncio.get_running_loop().call_soon_threadsafe
-        self._unanswered: dict[Future[Any], tuple[Request, Respond]] = {}
-        self._running: set[Future[Any]] = set()
-        self._runner = self._start_runner(executable, replicas, max_queue)
+        self._unanswered: dict[queue.Request, tuple[Request, Respond]] = {}
+        self._running: set[queue.Request] = set()
+        self._run_starts: dict[queue.Request, int] = {}  # by the first request of each batch
 
-    def _start_runner(
-        self, executable: api.Executable, replicas: int | list[str], max_queue: int
-    ) -> api.Runner:
-        config, batching = self.config, self.config.dynamic_batching
-        runner = partial(
-            _Runner,
-            executable,
-            self._run_batch,
-            replicas=replicas,
-            max_queue=batching.default_queue_policy.max_queue_size or max_queue,
-            max_wait=batching.max_queue_delay_microseconds * MICROSECOND,
+        ranks = {port.name: len(port.shape) for port in image.inputs}
+        controls = [port.name for port in config.sequence_batching.control_input]
+        self._control_shapes = {name: (1,) * ranks.get(name, 1) for name in controls}
+        scalars = (x.name for x in config.input if ranks.get(x.name) == 0)
+        self._scalars = list(scalars) if config.max_batch_size else []
+
+        policy = batch_policy(config, settings.max_queue)
+        self._collator: Collator | None = None
+        batching, max_batch = self._plan_batches(policy.max_batch, axes, mixing)
+        self._admission = Admission(image, batching)
+        self._state = InPlaceState(config, image, self._admission)
+        self.overwrites_state = self._state.overwrites
+        places = replicas_of(engine, batching, replicas)
+        self._replica_count = len(places)
+        self._scheduler = Scheduler(
+            [partial(self._watched, replica) for replica in places],
+            max_batch=max_batch,
+            max_wait=policy.max_wait,
+            max_queue=policy.capacity,
+            preferred=policy.preferred,
         )
+
+    def _plan_batches(
+        self, max_batch: int | None, axes: Mapping[str, int], mixing: str | None
+    ) -> tuple[Batching | None, int | None]:
+        """The runner's batcher, unless a collator joins the requests, and the rows in a batch."""
+        config, image, pad = self.config, self._image, _padding(self.config)
+        is_ragged = bool(config.max_batch_size) and (
+            any(port.allow_ragged_batch for port in config.input)
+            or bool(config.batch_input or config.batch_output)
+        )
+        if pad and (is_ragged or not max_batch or config.sequence_batching.state):
+            raise ModelError(
+                "The parameter pad needs max_batch_size and dynamic_batching, "
+                "and can't go with ragged inputs or a sequence's state."
+            )
+        batched = with_rows(image.inputs)
+        is_fixed = any(isinstance(x.shape[axes.get(x.name, 0)], int) for x in batched)
+        if is_ragged or axes:
+            shared = {port.name for port in image.inputs if port not in batched}
+            self._collator = Collator(config, axes, shared, self._admit)
+            if is_ragged:  # the model tells the requests apart, in a way that no proof can follow
+                return None, max_batch
+            mixing = mixing or ("its batch is fixed" if is_fixed else None)
+            if not mixing:
+                return None, max_batch
         # The batcher is also what lets a model with a fixed batch take any number of rows.
-        is_fixed = any(x.shape and isinstance(x.shape[0], int) for x in executable.inputs)
-        if config.max_batch_size and (config.HasField("dynamic_batching") or is_fixed):
+        elif not (max_batch or (config.max_batch_size and is_fixed)):
+            return None, None
+        elif not mixing:
             try:
-                return runner(max_batch=config.max_batch_size)
+                batching = Batching(image, config.max_batch_size, pad, allow_row_mixing=False)
+                return batching, batching.limit
             except InputError as error:
-                reason = str(error).partition("\n")[0]
-                log.warning("'%s' runs each request by itself: %s", config.name, reason)
-        return runner()
+                if pad:
+                    raise
+                mixing = str(error).partition("\n")[0]
+        log.warning("'%s' runs each request by itself: %s", config.name, mixing)
+        return None, None
+
+    @property
+    def is_ready(self) -> bool:
+        """It isn't while every replica has been in one run for over --worker-timeout."""
+        since = time.monotonic_ns() - self._settings.worker_timeout * 1e9
+        return sum(x < since for x in list(self._run_starts.values())) < self._replica_count
+
+    def incarnation(self, instance: int) -> int:
+        return 0
 
     def submit(self, request: Request, respond: Respond) -> None:
-        inputs = {name: x if x.flags.aligned else x.copy() for name, x in request.inputs.items()}
+        inputs = self._as_taken(request.inputs)
         try:
-            future = self._runner.submit(inputs, timeout=request.timeout)
+            collator = self._collator
+            work = collator.request(inputs, request.rows) if collator else self._admit(inputs)
+            work.priority = request.priority
+            if request.is_warmup:
+                work.key = None
+            self._unanswered[work] = request, respond
+            if not work.done():
+                self._scheduler.submit(work, request.timeout)
         except (QueueFullError, ClosedError) as error:
+            del self._unanswered[work]
             raise self._explained(error) from None
-        self._unanswered[future] = request, respond
-        request.on_cancel = cast(queue.Request, future).abandon
-        future.add_done_callback(self._on_done)
+        request.on_cancel = work.abandon
+        work.add_done_callback(self._on_done)
+
+    def _as_taken(self, given: Mapping[str, Array]) -> dict[str, Array]:
+        inputs = {name: x if x.flags.aligned else x.copy() for name, x in given.items()}
+        for name, shape in self._control_shapes.items():
+            inputs[name] = inputs[name].reshape(shape)
+        for name in self._scalars:
+            if (values := inputs.get(name)) is not None:
+                if len(np.unique(values)) != 1:
+                    raise ServeError(f"'{name}' is a scalar, so all its rows must have one value.")
+                inputs[name] = values.ravel()[:1].reshape(())
+        return inputs
+
+    def _admit(self, inputs: dict[str, Array]) -> queue.Request:
+        return self._admission.request(inputs, self._state.buffers(inputs))
+
+    @contextmanager
+    def _watched(self, replica: Replica) -> Iterator[Execute]:
+        with replica() as run:
+            execute = partial(self._collator.execute, run) if self._collator else run
+            yield partial(self._run_batch, execute)
 
     def _run_batch(self, execute: Execute, batch: Sequence[queue.Request]) -> None:
         """Runs on a replica's thread, and wakes the event loop once for the whole batch."""
         self._running.update(batch)
-        started = time.monotonic_ns()
-        self._mark_started(batch, started)
+        started = self._run_starts[batch[0]] = time.monotonic_ns()
+        requests = [pair[0] for work in batch if (pair := self._unanswered.get(work))]
+        for request in requests:
+            request.started = started
         try:
             execute(batch)
         finally:
-            self._post(self._finish_batch, list(batch), started, time.monotonic_ns() - started)
+            del self._run_starts[batch[0]]
+            self._post(self._finish_batch, list(batch), requests, time.monotonic_ns() - started)
 
-    def _mark_started(self, batch: Sequence[Future[Any]], started: int) -> list[Request]:
-        requests = [pair[0] for future in batch if (pair := self._unanswered.get(future))]
-        for request in requests:
-            request.started = started
-        return requests
+    def _on_done(self, work: Future[Any]) -> None:
+        if work not in self._running:
+            self._post(self._answer, work)
 
-    def _on_done(self, future: Future[Any]) -> None:
-        if future not in self._running:
-            self._post(self._answer, future)
-
-    def _finish_batch(self, batch: Sequence[Future[Any]], started: int, duration: int) -> None:
+    def _finish_batch(
+        self, batch: Sequence[queue.Request], requests: Sequence[Request], duration: int
+    ) -> None:
         self._running.difference_update(batch)
-        requests = self._mark_started(batch, started)  # the replica may have outrun `submit`
-        self._statistics.count_execution(sum(request.rows for request in requests), duration)
-        for future in batch:
-            if future.done():
-                self._answer(future)
+        if requests and not requests[0].is_warmup:
+            self._statistics.count_execution(sum(request.rows for request in requests), duration)
+        for work in batch:
+            if work.done():
+                self._answer(work)
 
-    def _answer(self, future: Future[Any]) -> None:
-        if future not in self._unanswered:
+    def _answer(self, work: Any) -> None:
+        if work not in self._unanswered:
             return
-        request, respond = self._unanswered.pop(future)
-        if future.cancelled() or isinstance(future.exception(), RunCancelledError):
+        request, respond = self._unanswered.pop(work)
+        if work.cancelled() or isinstance(work.exception(), RunCancelledError):
             respond(Response(error=ServeError("The request was cancelled.", Status.CANCELLED)))
-        elif error := future.exception():
+        elif error := work.exception():
             respond(Response(error=self._explained(error)))
+        elif self._collator and (uncut := set(request.outputs) - work.result().keys()):
+            message = f"The model's '{min(uncut)}' hasn't the size that its requests add up to."
+            respond(Response(error=ServeError(message, Status.INTERNAL)))
         else:
-            outputs = future.result()
+            outputs = work.result()
             given = ((name, outputs[name]) for name in request.outputs)
             respond(Response({name: _as_sent(x) for name, x in given if x is not None}))
 
@@ -193,84 +292,13 @@ class CompiledBackend:
 
     async def close(self) -> None:
         """Any request that is left has outlasted the drain timeout."""
-        for future in list(self._unanswered):
-            cast(queue.Request, future).abandon()
-        await asyncio.to_thread(self._runner.close, cancel_pending=True)
-        del self._runner  # breaks a cycle, which would keep the weights until a collection
+        for work in list(self._unanswered):
+            work.abandon()
+        await asyncio.to_thread(self._scheduler.close, cancel_pending=True)
+        # That breaks the cycles, which would keep the weights until a collection.
+        del self._scheduler, self._image, self._admission, self._state
+        self._collator = None
 
 
 def _as_sent(array: Array) -> Array:
     return np.asarray(_encoded(array), object) if array.dtype.hasobject else array
-
-
-def complete_config(config: ModelConfig, executable: api.Executable) -> None:
-    """Adds missing inputs, and checks the rest. If it lists outputs, only those are served."""
-    image = executable._image
-    every_input = specs_of(input_slots(image.inputs, image.interface), image.inputs)
-    required = {spec.name for spec in executable.inputs if not spec.optional}
-    for port in config.input:
-        if port.optional and port.name in required:
-            raise ModelError(f"The input '{port.name}' is optional, but the model needs it.")
-    listed = {port.name for port in config.input}
-    for spec in executable.inputs:
-        if spec.name not in listed and (_can_be_sent(spec) or not spec.optional):
-            config.input.add(name=spec.name, optional=spec.optional)
-    if not config.output:
-        for spec in executable.outputs:
-            if _can_be_sent(spec):
-                config.output.add(name=spec.name)
-            else:
-                log.warning("'%s' can't send its output %s", config.name, spec)
-        if not config.output:
-            raise UnsupportedError("None of its outputs is a tensor that the protocol can carry.")
-    _complete_ports(config, "input", config.input, every_input)
-    _complete_ports(config, "output", config.output, executable.outputs)
-
-
-def _can_be_sent(spec: TensorSpec) -> bool:
-    return spec.kind == "tensor" and spec.dtype in DATATYPES
-
-
-def _complete_ports(
-    config: ModelConfig, kind: str, ports: Any, specs: Sequence[TensorSpec]
-) -> None:
-    by_name = {spec.name: spec for spec in specs}
-    for port in ports:
-        if port.name not in by_name:
-            raise ModelError(f"In the config: {unknown_name(kind, port.name, list(by_name))}")
-        spec = by_name[port.name]
-        if not _can_be_sent(spec):
-            raise UnsupportedError(f"The protocol can't carry the {kind} {spec}.")
-        datatype = DATATYPES[spec.dtype]
-        port.data_type = port.data_type or model_config.config_datatype(datatype)
-        if port_datatype(port) != datatype:
-            raise ModelError(
-                f"The config's data_type for '{port.name}' is {port_datatype(port)}, "
-                f"but the model's is {datatype}."
-            )
-        if spec.shape != ANY_RANK:
-            _complete_dims(config, port, spec)
-        elif not port.dims:
-            port.dims.append(-1)
-
-
-def _complete_dims(config: ModelConfig, port: Port, spec: TensorSpec) -> None:
-    sizes = [size if isinstance(size, int) else -1 for size in spec.shape]
-    if config.max_batch_size:
-        if not sizes:
-            raise ModelError(f"max_batch_size needs a batch axis, which {spec} lacks.")
-        del sizes[0]
-    if not port.dims:
-        port.dims.extend(sizes or [1])
-    if not sizes and set(port.dims) == {1}:
-        port.reshape.SetInParent()  # Triton's clients know no scalars
-    declared = list(port.reshape.shape if port.HasField("reshape") else port.dims)
-    agrees = len(declared) == len(sizes) and all(
-        ours == theirs or -1 in (ours, theirs) for ours, theirs in zip(declared, sizes, strict=True)
-    )
-    if not agrees:
-        shape = list(model_config.full_shape(config, declared))
-        raise ModelError(
-            f"The config's dims give '{port.name}' the shape {shape}, "
-            f"with a max_batch_size of {config.max_batch_size}, but the model has {spec}."
-        )

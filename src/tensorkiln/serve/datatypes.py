@@ -40,6 +40,16 @@ def element_count(name: str, datatype: str, shape: Sequence[int]) -> int:
     return math.prod(shape)
 
 
+def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
+    return len(shape) == len(declared) and all(
+        wanted in (size, -1) for size, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    return np.full(shape, b"", object) if dtype.hasobject else np.zeros(shape, dtype)
+
+
 def shaped(name: str, flat: Array, shape: Sequence[int]) -> Array:
     try:
         return flat.reshape(shape)

@@ -4,22 +4,27 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
+import resource
 import signal
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import grpc
 import uvloop
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from tensorkiln.errors import KilnError
+from tensorkiln.serve.grpc_health import Health
 from tensorkiln.serve.grpc_service import Service
 from tensorkiln.serve.http.asgi import App, find_metrics_route
 from tensorkiln.serve.http.connection import Connection
 from tensorkiln.serve.server import Server
+from tensorkiln.serve.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +51,10 @@ class Endpoints:
 
 def run(server: Server, endpoints: Endpoints) -> None:
     """SIGTERM or Ctrl-C lets the requests finish. A second signal gives up on them."""
+    # The usual soft limit, of 1,024 open files, would be reached long before --max-connections.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = min(soft + 3 * server.settings.max_connections, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     uvloop.run(_run(server, endpoints))
 
 
@@ -83,13 +92,13 @@ async def listening(server: Server, endpoints: Endpoints) -> AsyncIterator[Endpo
         rpc, grpc_port = _rpc_server(server, endpoints)
         ports = main.getsockname()[1], grpc_port, other.getsockname()[1]
         listeners: list[asyncio.Server] = []
-        # Idle connections stay open: Triton's HTTP clients would fail rather than reconnect.
-        connections: set[Connection] = set()
+        clients: dict[App, set[Connection]] = {app: set() for app in apps.values()}
+        timekeeper = asyncio.create_task(_keep_time(server.settings, clients.values()))
         try:
             await server.start()
             await rpc.start()
             for bound, app in apps.items():
-                accept = partial(Connection, app, connections)
+                accept = partial(Connection, app, clients[app])
                 listeners.append(
                     await loop.create_server(accept, sock=bound, ssl=tls, backlog=BACKLOG)
                 )
@@ -100,13 +109,23 @@ async def listening(server: Server, endpoints: Endpoints) -> AsyncIterator[Endpo
             server.stopping.set()
             for listener in listeners:
                 listener.close()
-            for connection in list(connections):
+            connections = [x for group in clients.values() for x in group]
+            for connection in connections:
                 connection.drain()
             grace = server.settings.drain_timeout + FLUSH_TIMEOUT
             callers = asyncio.gather(rpc.stop(grace), *(x.closed for x in connections))
             await server.close(callers)
             await asyncio.wait([callers], timeout=FLUSH_TIMEOUT)
+            timekeeper.cancel()
             await rpc.stop(None)
+
+
+async def _keep_time(settings: Settings, clients: Iterable[set[Connection]]) -> None:
+    interval = min(x / 4 for x in (4, settings.client_timeout, settings.idle_timeout) if x)
+    while True:
+        await asyncio.sleep(interval)
+        for connection in [x for group in clients for x in group]:
+            connection.check_time(interval)
 
 
 @contextlib.contextmanager
@@ -135,12 +154,22 @@ def _tls_context(endpoints: Endpoints) -> ssl.SSLContext | None:
 
 
 def _rpc_server(server: Server, endpoints: Endpoints) -> tuple[grpc.aio.Server, int]:
+    settings = server.settings
+    limits = {
+        "grpc.max_receive_message_length": settings.max_body,
+        "grpc.max_metadata_size": settings.max_header,
+        "grpc.absolute_max_metadata_size": settings.max_header,
+        "grpc.max_allowed_incoming_connections": settings.max_connections,
+        "grpc.server_handshake_timeout_ms": settings.client_timeout * 1000,
+        "grpc.max_connection_idle_ms": settings.idle_timeout * 1000,
+    }
     options = {
-        "grpc.max_receive_message_length": min(server.settings.max_body, MAX_MESSAGE_BYTES),
+        **{name: math.ceil(min(x, MAX_MESSAGE_BYTES)) for name, x in limits.items() if x},
         "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
         "grpc.so_reuseport": 0,  # or a second server would quietly share the port
     }
     rpc = grpc.aio.server(handlers=[Service(server).handler()], options=list(options.items()))
+    add_HealthServicer_to_server(Health(server), rpc)
     address = endpoints.address(endpoints.grpc_port)
     try:
         if endpoints.certificate is None:

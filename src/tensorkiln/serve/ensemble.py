@@ -125,6 +125,8 @@ class _StepSelection:
 
 
 class EnsembleBackend:
+    resident_bytes = 0
+
     def __init__(self, source: Source, host: Host) -> None:
         self.config, self.statistics, self.host = source.config, source.statistics, host
         self._steps = ordered_steps(self.config, host)
@@ -195,6 +197,7 @@ class _Run:
         if step is not self._plan.client:
             outer = self._request
             call = Request(inputs, tuple(step.outputs), outer.parameters, outer.id)
+            call.window, call.trace = outer.window, outer.trace
             self._calls.add(call)
             respond = partial(self._on_response, step, number, call)
             self._host.submit(step.model, step.version, call, respond)

@@ -1,6 +1,7 @@
 """The protocol over gRPC: what each method does, and its messages."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from functools import partial
@@ -13,8 +14,10 @@ from tritonclient.grpc import service_pb2
 
 from tensorkiln.dtypes import Array
 from tensorkiln.serve import datatypes, inference, introspection
+from tensorkiln.serve.flow_control import Window
 from tensorkiln.serve.inference import OutputOptions, parse_version
 from tensorkiln.serve.introspection import Report
+from tensorkiln.serve.logs import log_request
 from tensorkiln.serve.protocol import Parameters, Request, Response, ServeError, Status
 from tensorkiln.serve.served_model import Model, as_serve_error
 from tensorkiln.serve.server import Server
@@ -118,8 +121,6 @@ _QUERIES: dict[str, Callable[[Server, Message], Report]] = {
     "ServerReady": lambda server, _: {"ready": server.is_serving},
     "ServerMetadata": lambda server, _: introspection.server_metadata(server),
     "ModelReady": lambda server, x: {"ready": server.is_ready(*_model(x))},
-    "ModelMetadata": lambda server, x: introspection.model_metadata(server, *_model(x)),
-    "ModelConfig": lambda server, x: {"config": server.config(*_model(x))},
     "ModelStatistics": lambda server, x: introspection.statistics(server, *_model(x)),
     "RepositoryIndex": lambda server, x: {"models": introspection.index(server, x.ready)},
     "SystemSharedMemoryStatus": lambda server, x: {
@@ -146,50 +147,81 @@ class Service:
         return grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)
 
     def _unary(self, method: Any) -> Callable[[bytes, Context], Awaitable[bytes]]:
+        server = self._server
         act: Any = getattr(self, method.name, None)
         parse = partial(_parsed, getattr(service_pb2, method.input_type.name))
         reply_type = getattr(service_pb2, method.output_type.name)
 
         async def handle(data: bytes, context: Context) -> bytes:
+            arrival, message, status = time.monotonic(), None, "CANCELLED"
             try:
                 if method.name not in _OPEN_TO_ALL:
                     self._authorize(context)
                 message = parse(data)
-                reply = await act(message) if act else _QUERIES[method.name](self._server, message)
+                if method.name == "ModelInfer":
+                    reply = await act(message, self._trace(context))
+                else:
+                    reply = await act(message) if act else _QUERIES[method.name](server, message)
                 reply = reply_type(**reply) if isinstance(reply, dict) else reply
                 serialized: bytes = reply.SerializeToString()
+                status = "OK"
                 return serialized
-            except Exception as error:
-                _fail(context, as_serve_error(error))
+            except Exception as cause:
+                _fail(context, error := as_serve_error(cause))
+                status = error.status.grpc
                 return b""
+            finally:
+                if server.settings.log_requests:
+                    model, id = getattr(message, "model_name", ""), getattr(message, "id", "")
+                    client = context.peer()
+                    log_request(
+                        arrival, status, client=client, method=method.name, model=model, id=id
+                    )
 
         return handle
 
     async def _stream(self, incoming: AsyncIterator[bytes], context: Context) -> None:
         requests = (_parsed(service_pb2.ModelInferRequest, data) async for data in incoming)
-        stream = Stream(self._server, _metadata(context, "triton_grpc_error") == "true")
+        ends_on_error = _metadata(context, "triton_grpc_error") == "true"
+        stream = Stream(self._server, ends_on_error, context.peer(), self._trace(context))
+        patience = self._server.settings.client_timeout or None
         try:
             self._authorize(context)
             async with aclosing(stream.replies(requests)) as replies:
                 async for reply in replies:
-                    await context.write(reply.SerializeToString())
+                    async with asyncio.timeout(patience):
+                        await context.write(reply)
+        except TimeoutError:
+            message = "The replies weren't read in time. The server's --client-timeout sets that."
+            _fail(context, ServeError(message, Status.DEADLINE_EXCEEDED))
         except ServeError as error:
             _fail(context, error)
+
+    def _trace(self, context: Context) -> str:
+        return _metadata(context, "traceparent") if self._server.tracer else ""
 
     def _authorize(self, context: Context) -> None:
         if self._server.settings.token:  # or reading the metadata would be wasted
             self._server.authorize(_metadata(context, "authorization").encode())
 
-    async def ModelInfer(self, message: Message) -> Message:
-        model = self._server.model(message.model_name, parse_version(message.model_version))
+    async def ModelInfer(self, message: Message, trace: str) -> Message:
+        model = await self._server.demand(message.model_name, parse_version(message.model_version))
         inference.refuse_decoupled(model)
         request, wanted = decode_request(message, self._server.regions)
+        request.trace = trace
         response = await model.ask(request)
         if response.error:
             raise as_serve_error(response.error)
         reply = service_pb2.ModelInferResponse(id=request.id)
         encode_response(reply, model, wanted, response)
         return reply
+
+    async def ModelMetadata(self, message: Message) -> Report:
+        await self._server.demand(*_model(message))
+        return introspection.model_metadata(self._server, *_model(message))
+
+    async def ModelConfig(self, message: Message) -> Report:
+        return {"config": (await self._server.demand(*_model(message))).config}
 
     async def RepositoryModelLoad(self, message: Message) -> Report:
         given = message.parameters
@@ -239,14 +271,15 @@ def _fail(context: Context, error: ServeError) -> None:
 class Stream:
     """One streaming call. A request's error is one more reply, unless it `ends_on_error`."""
 
-    def __init__(self, server: Server, ends_on_error: bool) -> None:
+    def __init__(self, server: Server, ends_on_error: bool, client: str, trace: str) -> None:
         self._server, self._ends_on_error = server, ends_on_error
+        self._client, self._trace = client, trace
         self._requests: set[Request] = set()
         # None only asks `replies` to look at the state again.
-        self._outbox: asyncio.Queue[Message | ServeError | None] = asyncio.Queue()
-        self._has_room = asyncio.Event()
+        self._outbox: asyncio.Queue[bytes | ServeError | None] = asyncio.Queue()
+        self._has_room, self._window = asyncio.Event(), Window()
 
-    async def replies(self, incoming: AsyncIterator[Message]) -> AsyncGenerator[Message, None]:
+    async def replies(self, incoming: AsyncIterator[Message]) -> AsyncGenerator[bytes, None]:
         """Ends once all is answered, if the client has finished or the server is stopping."""
         reading = asyncio.create_task(self._read(incoming))
         stopping = asyncio.create_task(self._server.stopping.wait())
@@ -259,6 +292,7 @@ class Stream:
                 if isinstance(reply, ServeError):
                     raise reply
                 if reply is not None:
+                    self._window.remove(len(reply))
                     yield reply
             if not reading.done():
                 raise ServeError("The server is stopping.", Status.UNAVAILABLE)
@@ -271,25 +305,30 @@ class Stream:
 
     async def _read(self, incoming: AsyncIterator[Message]) -> None:
         async for message in incoming:
+            arrival = time.monotonic()
             try:
-                self._submit(message)
-            except Exception as error:
-                self._send_error(message.id, as_serve_error(error), is_final=True)
+                await self._submit(message, arrival)
+            except Exception as cause:
+                self._send_error(message.id, error := as_serve_error(cause), is_final=True)
+                self._log(arrival, message.model_name, message.id, error)
             # A client that doesn't read its replies is made to wait.
-            while self._outbox.qsize() > self._server.settings.max_queue:
+            while (
+                self._outbox.qsize() > self._server.settings.max_queue or not self._window.is_open
+            ):
                 self._has_room.clear()
                 await self._has_room.wait()
 
-    def _submit(self, message: Message) -> None:
+    async def _submit(self, message: Message, arrival: float) -> None:
         server = self._server
         if server.stopping.is_set():
             raise ServeError("The server is stopping.", Status.UNAVAILABLE)
-        model = server.model(message.model_name, parse_version(message.model_version))
+        model = await server.demand(message.model_name, parse_version(message.model_version))
         parameters = read_parameters(message.parameters)
         marks_end = inference.flag(parameters, "triton_enable_empty_final_response")
         request, wanted = decode_request(message, server.regions)
+        request.window, request.trace = self._window, self._trace
         self._requests.add(request)
-        model.submit(request, partial(self._respond, model, request, wanted, marks_end))
+        model.submit(request, partial(self._respond, model, request, wanted, marks_end, arrival))
 
     def _respond(
         self,
@@ -297,10 +336,14 @@ class Stream:
         request: Request,
         wanted: dict[str, OutputOptions],
         marks_end: bool,
+        arrival: float,
         response: Response,
     ) -> None:
         if response.is_final:
             self._requests.discard(request)
+            self._log(arrival, model.name, request.id, response.error)
+        if request.is_cancelled and not response.is_final:
+            return
         if response.error:
             self._send_error(request.id, response.error, response.is_final)
         elif response.outputs is not None or marks_end or not model.is_decoupled:
@@ -310,14 +353,26 @@ class Stream:
             except Exception as error:
                 self._send_error(request.id, as_serve_error(error), response.is_final)
             else:
-                self._outbox.put_nowait(reply)
+                self._send(reply)
         else:
             self._outbox.put_nowait(None)
 
     def _send_error(self, id: str, error: ServeError, is_final: bool) -> None:
-        reply = _reply(id, is_final)
-        reply.error_message = status_text(error) or error.status.grpc
-        self._outbox.put_nowait(error if self._ends_on_error else reply)
+        if self._ends_on_error:
+            self._outbox.put_nowait(error)
+        else:
+            reply = _reply(id, is_final)
+            reply.error_message = status_text(error) or error.status.grpc
+            self._send(reply)
+
+    def _send(self, reply: Message) -> None:
+        self._window.add(len(serialized := reply.SerializeToString()))
+        self._outbox.put_nowait(serialized)
+
+    def _log(self, arrival: float, model: str, id: str, error: ServeError | None) -> None:
+        if self._server.settings.log_requests:
+            status, method = error.status.grpc if error else "OK", "ModelStreamInfer"
+            log_request(arrival, status, client=self._client, method=method, model=model, id=id)
 
 
 def status_text(error: ServeError) -> str:

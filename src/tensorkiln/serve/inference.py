@@ -9,7 +9,8 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.serve.datatypes import encode_raw
 from tensorkiln.serve.protocol import Parameters, Request, ServeError
-from tensorkiln.serve.served_model import MICROSECOND, Model
+from tensorkiln.serve.scheduling import MICROSECOND
+from tensorkiln.serve.served_model import Model
 from tensorkiln.serve.shared_memory import REGION, Regions, Span, whole_number
 
 _MAX_TIMEOUT = 2**64
@@ -84,7 +85,9 @@ def parse_version(text: str | None) -> int | None:
 
 def refuse_decoupled(model: Model) -> None:
     if model.is_decoupled:
-        raise ServeError(f"'{model.name}' is decoupled, so it can only answer on a gRPC stream.")
+        raise ServeError(
+            f"'{model.name}' is decoupled, so call it on a gRPC stream, or by generate_stream."
+        )
 
 
 def _classified(model: Model, name: str, scores: Array, most: int) -> Array:

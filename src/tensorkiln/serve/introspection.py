@@ -15,10 +15,13 @@ NO_CUDA_MEMORY = "CUDA shared memory isn't implemented. Use system shared memory
 _EXTENSIONS = (
     "binary_tensor_data",
     "classification",
+    "generate",
     "model_configuration",
     "model_repository",
     "model_repository(unload_dependents)",
     "parameters",
+    "schedule_policy",
+    "sequence",
     "statistics",
 )
 
@@ -71,6 +74,8 @@ def _index_rows(server: Server, name: str) -> Iterator[Report]:
             if not model.backend.is_ready:
                 row |= {"state": "UNAVAILABLE", "reason": "a worker or a step isn't running"}
             yield row
+    elif name in server.loading:
+        yield {"name": name, "state": "LOADING"}
     elif name in server.reasons:
         yield {"name": name, "state": "UNAVAILABLE", "reason": server.reasons[name]}
     else:

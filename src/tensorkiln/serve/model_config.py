@@ -21,9 +21,7 @@ Port = Any  # one of a config's inputs or outputs
 
 # Ignoring one of these would change a model's results.
 _REFUSED = (
-    "sequence_batching",
-    "batch_input",
-    "batch_output",
+    "sequence_batching.iterative_sequence",
     "model_operations.op_library_filename",
     "model_repository_agents.agents",
     "input.is_shape_tensor",
@@ -35,15 +33,11 @@ _REFUSED = (
 # These settings only bear on speed or on monitoring.
 _IGNORED = (
     "optimization",
-    "model_warmup",
     "response_cache.enable",
     "model_metrics",
     "metric_tags",
     "cc_model_filenames",
     "instance_group.rate_limiter",
-    "dynamic_batching.preferred_batch_size",
-    "dynamic_batching.priority_levels",
-    "dynamic_batching.priority_queue_policy",
     "ensemble_scheduling.max_inflight_requests",
 )
 
@@ -54,6 +48,15 @@ def read_text(path: Path) -> str:
     Bytes that aren't valid are kept, so that they do no harm in a comment.
     """
     return path.read_text(json.detect_encoding(path.read_bytes()), "surrogateescape")
+
+
+def file_inside(folder: Path, name: str) -> Path:
+    """A file that a config names."""
+    if name.startswith("/") or ".." in name.split("/"):
+        raise ModelError(
+            f"The config names the file '{name}', which is outside the model's folder."
+        )
+    return folder / name
 
 
 def read_config(path: Path) -> ModelConfig:
@@ -93,6 +96,21 @@ def complete_instances(config: ModelConfig) -> None:
         group.name, group.count = group.name or f"{config.name}_{position}", group.count or 1
         if group.kind == group.KIND_AUTO:
             group.kind = group.KIND_GPU if group.gpus else group.KIND_CPU
+
+
+def instance_count(config: ModelConfig) -> int:
+    groups = config.instance_group
+    return sum(x.count * (len(x.gpus) or 1 if x.kind == x.KIND_GPU else 1) for x in groups)
+
+
+def supplied_inputs(config: ModelConfig) -> set[str]:
+    """The model's inputs that come from the server, and not from the client."""
+    sequences = config.sequence_batching
+    return {
+        *(port.name for port in sequences.control_input),
+        *(state.input_name for state in sequences.state),
+        *(name for rule in config.batch_input for name in rule.target_name),
+    }
 
 
 def config_as_json(config: ModelConfig) -> dict[str, Any]:
@@ -139,12 +157,33 @@ def check_completed(config: ModelConfig) -> None:
             if not port.name or names.count(port.name) > 1:
                 raise ModelError(f"Each {kind} needs a name of its own, unlike '{port.name}'.")
             _check_port(f"The {kind} '{port.name}'", port)
+    if twice := supplied_inputs(config) & {port.name for port in config.input}:
+        raise ModelError(f"The server supplies '{min(twice)}', so it can't be listed as an input.")
+
+
+def check_batch_rules(config: ModelConfig) -> None:
+    """Check `batch_input` and `batch_output`, once the inputs and outputs are complete."""
+    sources = {port.name: port for port in config.input if not port.optional}
+    for rule in (*config.batch_input, *config.batch_output):
+        if not config.max_batch_size:
+            raise ModelError("batch_input and batch_output need a max_batch_size.")
+        if len(rule.source_input) != 1 or rule.source_input[0] not in sources:
+            raise ModelError(
+                f"The source_input for {list(rule.target_name)} must be one of {list(sources)}."
+            )
+    ranks = {port.name: len(port.dims) for port in config.output}
+    for rule in config.batch_output:
+        for name in rule.target_name:
+            if ranks.get(name) != len(sources[rule.source_input[0]].dims):
+                raise ModelError(
+                    f"The batch_output '{name}' must be an output, with as many dims as its source."
+                )
 
 
 def _refuse_unimplemented(config: ModelConfig) -> None:
     refused = _present(config, _REFUSED)
-    if config.backend != "python":  # which is given each request by itself in any case
-        refused += _present(config, ["input.allow_ragged_batch"])
+    if config.backend == "python":  # which is given each request by itself
+        refused += _present(config, ["batch_input", "batch_output"])
     if refused:
         raise UnsupportedError(f"The config uses what isn't implemented: {', '.join(refused)}.")
     if config.max_batch_size < 0:

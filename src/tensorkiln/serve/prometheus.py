@@ -1,14 +1,20 @@
 """Shows the models' statistics to Prometheus, under Triton's names."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import cast
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from tensorkiln.serve.backend import Statistics
+from tensorkiln.serve.backend import BUCKETS, Statistics
 from tensorkiln.serve.served_model import Model
 
 _LABELS = ("model", "version")
@@ -22,6 +28,13 @@ _COUNTERS: dict[str, tuple[str, Callable[[Statistics], int]]] = {
     "compute_infer_duration_us": ("Time that requests ran", lambda x: x.compute_time // 1000),
     "compute_output_duration_us": ("Counted as part of the inference", lambda x: 0),
 }
+_HISTOGRAMS: dict[str, tuple[str, Callable[[Statistics], tuple[list[int], int]]]] = {
+    "request": ("Time from request to answer", lambda x: (x.success_times, x.success_time)),
+    "queue": ("Time that requests waited to start", lambda x: (x.queue_times, x.queue_time)),
+    "compute": ("Time that requests ran", lambda x: (x.compute_times, x.compute_time)),
+}
+_BOUNDS = [*(str(bound / 1e9) for bound in BUCKETS), "+Inf"]
+_STATES = ("ready", "unready", "loading", "failed", "unloaded")
 
 
 class ModelMetrics(Collector):
@@ -29,7 +42,7 @@ class ModelMetrics(Collector):
         self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        models = {(model.name, str(model.version)): model for model in self._models()}
+        models = {(_label(model.name), str(model.version)): model for model in self._models()}
         for name, (meaning, read) in _COUNTERS.items():
             counter = CounterMetricFamily(f"nv_inference_{name}", meaning, labels=_LABELS)
             for labels, model in models.items():
@@ -46,6 +59,42 @@ class ModelMetrics(Collector):
                 failures.add_metric((*labels, reason), count)
             pending.add_metric(labels, sum(not request.started for request in model.requests))
         yield from (failures, pending)
+        for name, (meaning, times) in _HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(
+                f"kiln_{name}_duration_seconds", meaning, labels=_LABELS
+            )
+            for labels, model in models.items():
+                counts, total = times(model.statistics)
+                buckets = list(zip(_BOUNDS, accumulate(counts), strict=True))
+                histogram.add_metric(labels, buckets, total / 1e9)
+            yield histogram
+
+
+class StateMetrics(Collector):
+    """These cover the models that aren't loaded too, which are the ones to raise an alarm about."""
+
+    def __init__(
+        self, states: Callable[[], Mapping[str, str]], failures: Mapping[str, int]
+    ) -> None:
+        self._states, self._failures = states, failures
+
+    def collect(self) -> Iterator[Metric]:
+        states = GaugeMetricFamily(
+            "kiln_model_state", "1 for the state that a model is in", labels=("model", "state")
+        )
+        failures = CounterMetricFamily(
+            "kiln_model_load_failures", "Loads and reloads that failed", labels=("model",)
+        )
+        for name, current in self._states().items():
+            for state in _STATES:
+                states.add_metric((_label(name), state), int(state == current))
+            failures.add_metric((_label(name),), self._failures.get(name, 0))
+        yield from (states, failures)
+
+
+def _label(name: str) -> str:
+    """A folder's name needn't be UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def exposition(collector: Collector) -> bytes:

@@ -4,11 +4,13 @@ import struct
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import KilnError
+from tensorkiln.serve.flow_control import Window
 
 Parameters = Mapping[str, bool | int | float | str]
 
@@ -29,6 +31,7 @@ class Status(Enum):
     UNKNOWN = 500, "UNKNOWN"
     UNSUPPORTED = 501, "UNIMPLEMENTED"
     UNAVAILABLE = 503, "UNAVAILABLE"
+    DEADLINE_EXCEEDED = 504, "DEADLINE_EXCEEDED"
 
     def __init__(self, http: int, grpc: str) -> None:
         self.http, self.grpc = http, grpc
@@ -40,6 +43,13 @@ class ServeError(KilnError):
     def __init__(self, message: str, status: Status = Status.INVALID) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Slot(NamedTuple):
+    """Where a request must run: on which of a model's instances, and at what place in a batch."""
+
+    instance: int
+    position: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +70,11 @@ class Request:
     started: int = 0
     is_cancelled: bool = False
     on_cancel: Callable[[], object] | None = None  # the backend may set it, in `submit`
+    priority: int = 0  # lower goes first
+    slot: Slot | None = None
+    is_warmup: bool = False  # it waits for no batch, and isn't counted
+    window: Window | None = None  # while it is shut, a decoupled model should send no more
+    trace: str = ""  # a W3C traceparent
 
     def cancel(self) -> None:
         """Nobody wants the answer any more. The backend must still send a final response."""

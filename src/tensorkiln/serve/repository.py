@@ -1,13 +1,14 @@
 """Finds models on disk: in a Triton repository, in one model's folder, or in one file."""
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tensorkiln.api.hub import SCHEME, HubFile, local_path
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import KilnError, ModelError, UnsupportedError
 from tensorkiln.serve.model_config import (
     ModelConfig,
     check_settings,
@@ -70,8 +71,37 @@ class Repository:
         folders = (x.name for x in self._path.iterdir() if x.is_dir())
         return sorted(name for name in folders if not name.startswith((".", "__")))
 
+    def _location(self, name: str) -> Path:
+        return self._path if self._only else self._path / name
+
+    def fingerprints(self) -> dict[str, int]:
+        """For each model, a number that changes when any of its files does."""
+        return {name: hash(frozenset(_stamps(self._location(name)))) for name in self.names()}
+
+    def size(self, name: str) -> int:
+        """The bytes in the files of the versions that are served."""
+        with contextlib.suppress(KilnError, OSError):  # loading it will report that
+            entry = self.read(name, is_quiet=True)
+            files = entry.files.values()
+            places = files if self._path.is_file() or entry.steps else {x.parent for x in files}
+            return sum(size for place in places for _, size, _ in _stamps(place))
+        return 0
+
+    def with_steps(self, name: str) -> list[str]:
+        """A model, and if it is an ensemble, all that it is made of."""
+        found = [name]
+        for part in found:
+            with contextlib.suppress(KilnError, OSError):
+                found += {*self.read(part, is_quiet=True).steps} - {*found}
+        return found
+
     def read(
-        self, name: str, override: str | None = None, files: Mapping[str, bytes] | None = None
+        self,
+        name: str,
+        override: str | None = None,
+        files: Mapping[str, bytes] | None = None,
+        *,
+        is_quiet: bool = False,
     ) -> Entry:
         """`override` is a config in JSON, and `files` stand in for the model's folder."""
         if files and override is None:
@@ -79,7 +109,7 @@ class Repository:
         if not files and name not in self.names():
             raise ServeError(f"The repository has no model '{name}'.", Status.NOT_FOUND)
         uploads = _written(files) if files else None
-        path = Path(uploads.name) if uploads else self._path if self._only else self._path / name
+        path = Path(uploads.name) if uploads else self._location(name)
         if override is not None:
             config = config_from_json(override)
         else:
@@ -92,10 +122,23 @@ class Repository:
             entry = Entry(config, path.parent, {1: path}, self._is_downloaded)
         else:
             entry = Entry(config, path, _find_files(config, path), uploads=uploads)
-        check_settings(config)
+        if not is_quiet:
+            check_settings(config)
         if config.platform != "ensemble":
             complete_instances(config)
         return entry
+
+
+def _stamps(path: Path) -> Iterator[tuple[Path, int, int]]:
+    """The size and the time of each file. Links are followed, since a rollout may switch one."""
+    with contextlib.suppress(OSError):  # it went in the meantime, or is a link to nothing
+        status, real = path.stat(), path.resolve()
+        if not path.is_dir():
+            yield real, status.st_size, status.st_mtime_ns
+        elif not path.parent.resolve().is_relative_to(real):  # or it leads in a circle
+            for inner in path.iterdir():
+                if not inner.name.startswith(".") and inner.name != "__pycache__":
+                    yield from _stamps(inner)
 
 
 def check_name(name: str) -> None:

@@ -8,17 +8,15 @@ from collections.abc import Collection
 from functools import partial
 
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import ModelError
 from tensorkiln.runtime.arguments import unknown_name
 from tensorkiln.serve import model_config
-from tensorkiln.serve.backend import Backend, Source
-from tensorkiln.serve.datatypes import DATATYPES, DTYPES
+from tensorkiln.serve.backend import Backend, Host, Source
+from tensorkiln.serve.datatypes import DATATYPES, DTYPES, fits
 from tensorkiln.serve.model_config import ModelConfig, Port, full_shape
 from tensorkiln.serve.protocol import Request, Respond, Response, ServeError, Status
+from tensorkiln.serve.scheduling import QueuePolicy
 
 log = logging.getLogger(__name__)
-
-MICROSECOND = 1e-6
 
 Shape = tuple[int, ...]
 
@@ -26,7 +24,7 @@ Shape = tuple[int, ...]
 class Model:
     """Checks each request, passes it to the backend, and counts it."""
 
-    def __init__(self, source: Source, backend: Backend) -> None:
+    def __init__(self, source: Source, backend: Backend, host: Host) -> None:
         config = self.config = backend.config
         model_config.check_completed(config)
         self.name: str = config.name
@@ -35,7 +33,9 @@ class Model:
         self.is_batched: bool = config.max_batch_size > 0
         self.is_decoupled: bool = config.model_transaction_policy.decoupled
         self.labels = {
-            port.name: _read_labels(source, port.label_filename)
+            port.name: model_config.read_text(
+                model_config.file_inside(source.folder, port.label_filename)
+            ).splitlines()
             for port in config.output
             if port.label_filename
         }
@@ -44,23 +44,27 @@ class Model:
         self._is_idle = asyncio.Event()
         self._has_given_up = False
 
-        policy = config.dynamic_batching.default_queue_policy
-        rejects = policy.timeout_action == policy.REJECT
-        self._timeout = rejects * policy.default_timeout_microseconds * MICROSECOND or None
-        self._takes_timeouts = rejects and policy.allow_timeout_override
-        is_ordered = config.dynamic_batching.preserve_ordering and not self.is_decoupled
-        self._order = _Order() if is_ordered else None
+        self._policy = QueuePolicy(config)
+        self._tracer, self._time_limit = host.tracer, host.settings.request_timeout
+        is_ordered = (
+            config.dynamic_batching.preserve_ordering
+            or config.sequence_batching.oldest.preserve_ordering
+        )
+        self._order = _Order() if is_ordered and not self.is_decoupled else None
 
     def submit(self, request: Request, respond: Respond) -> None:
         """Every failure goes to `respond`."""
         self.requests.add(request)
         arrival = time.monotonic_ns()
+        if self._tracer:
+            respond = self._tracer.traced(self.name, self.version, request, respond)
         try:
             self.contract.admit(request)
-            asked = request.timeout if self._takes_timeouts else None
-            request.timeout = min(asked, self._timeout or asked) if asked else self._timeout
+            self._policy.admit(request, self.requests)
             if self._order:
                 respond = self._order.take_turn(respond)
+            if self._time_limit:
+                respond = _Deadline(request, respond, self._time_limit).respond
             self.backend.submit(request, partial(self._respond, request, arrival, respond))
         except Exception as error:
             self._respond(request, arrival, respond, Response(error=as_serve_error(error)))
@@ -124,6 +128,26 @@ class _Order:
             respond(ready.pop())
 
 
+class _Deadline:
+    """Fails a request that takes too long, without waiting for the model to give it up."""
+
+    def __init__(self, request: Request, respond: Respond, seconds: float) -> None:
+        self._respond, self._has_passed = respond, False
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._expire, request, seconds)
+
+    def respond(self, response: Response) -> None:
+        if response.is_final:
+            self._timer.cancel()
+        if not self._has_passed:
+            self._respond(response)
+
+    def _expire(self, request: Request, seconds: float) -> None:
+        message = f"The request took over {seconds:g} s. The server's --request-timeout sets that."
+        self._has_passed = True
+        self._respond(Response(error=ServeError(message, Status.DEADLINE_EXCEEDED)))
+        request.cancel()
+
+
 def _resolve(answer: asyncio.Future[Response], response: Response) -> None:
     if not answer.done():
         answer.set_result(response)
@@ -135,18 +159,6 @@ def as_serve_error(error: BaseException) -> ServeError:
         return ServeError(str(error), error.status)
     log.error("A request failed unexpectedly", exc_info=error)
     return ServeError(f"{type(error).__name__}: {error}", Status.INTERNAL)
-
-
-def _read_labels(source: Source, name: str) -> list[str]:
-    if name.startswith("/") or ".." in name.split("/"):
-        raise ModelError(f"label_filename '{name}' is outside the model's folder.")
-    return model_config.read_text(source.folder / name).splitlines()
-
-
-def fits(shape: Shape, declared: Shape) -> bool:
-    return len(shape) == len(declared) and all(
-        wanted in (size, -1) for size, wanted in zip(shape, declared, strict=True)
-    )
 
 
 class DeclaredTensor:

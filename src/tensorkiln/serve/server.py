@@ -5,11 +5,12 @@ import contextlib
 import hmac
 import logging
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, cast
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
@@ -18,13 +19,20 @@ from tensorkiln.serve.backend import Backend, Host, Source, Statistics
 from tensorkiln.serve.compiled_backend import load_compiled
 from tensorkiln.serve.ensemble import EnsembleBackend, version_of
 from tensorkiln.serve.model_config import ModelConfig, assign_gpus
-from tensorkiln.serve.prometheus import ModelMetrics
+from tensorkiln.serve.on_demand import OnDemand
+from tensorkiln.serve.polling import poll
+from tensorkiln.serve.prometheus import ModelMetrics, StateMetrics
 from tensorkiln.serve.protocol import Request, Respond, Response, ServeError, Status
 from tensorkiln.serve.python.python_backend import PythonBackend
 from tensorkiln.serve.repository import Entry, Repository, check_name
+from tensorkiln.serve.sequence_batcher import SequenceBatcher, StatefulBackend
 from tensorkiln.serve.served_model import Model, as_serve_error
 from tensorkiln.serve.settings import Settings
 from tensorkiln.serve.shared_memory import Regions
+from tensorkiln.serve.warmup import warm_up
+
+if TYPE_CHECKING:
+    from tensorkiln.serve.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +44,10 @@ class LoadedModel:
     entry: Entry
     versions: dict[int, Model]
     latest: Model
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(model.backend.resident_bytes for model in self.versions.values())
 
     async def close(self) -> None:
         """Each version first finishes its requests."""
@@ -54,8 +66,12 @@ async def load_entry(entry: Entry, host: Host, others: Mapping[str, LoadedModel]
             source = Source(deepcopy(entry.config), version, entry.folder, file, statistics)
             backend = await _load_backend(source, host, entry.is_downloaded)
             on_failure.push_async_callback(backend.close)
-            model = versions[version] = Model(source, backend)
+            if backend.config.HasField("sequence_batching"):
+                stateful = cast(StatefulBackend, backend)
+                backend = SequenceBatcher(source, stateful, host.settings.max_queue)
+            model = versions[version] = Model(source, backend, host)
             model.labels = dict(_labels_of_steps(model.config, others)) | model.labels
+            await warm_up(model, entry.folder)
         on_failure.pop_all()
     return LoadedModel(entry, versions, versions[max(versions)])
 
@@ -81,6 +97,26 @@ def _labels_of_steps(
         yield from ((outer, labels[x]) for x, outer in step.output_map.items() if x in labels)
 
 
+def _tracer(endpoint: str) -> "Tracer":
+    try:
+        from tensorkiln.serve.tracing import Tracer
+    except ModuleNotFoundError as error:
+        raise KilnError(
+            f"Traces need {error.name}, which isn't installed.\n"
+            "  Install tensorkiln's `trace` extra."
+        ) from None
+    return Tracer(endpoint)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _unknown(name: str, fault: str) -> ServeError:
+    """Triton's clients recognize this by its opening."""
+    return ServeError(f"Request for unknown model: '{name}' {fault}", Status.NOT_FOUND)
+
+
 class Server:
     """`location` is a repository, a model's folder or file, or an `hf://` name.
 
@@ -99,22 +135,44 @@ class Server:
         self.regions = Regions(self.settings)
         self.loaded: dict[str, LoadedModel] = {}
         self.reasons: dict[str, str] = {}  # why each model that isn't loaded is unavailable
+        self.loading: set[str] = set()
         self.stopping = asyncio.Event()
+        endpoint = self.settings.trace_endpoint
+        self.tracer = _tracer(endpoint) if endpoint else None
+        self._load_failures: Counter[str] = Counter()
         self.metrics = CollectorRegistry()
         self.metrics.register(ModelMetrics(self.models))
+        self.metrics.register(StateMetrics(self._states, self._load_failures))
         ProcessCollector(registry=self.metrics)
         self._has_started = False
         self._draining: asyncio.Task[None] | None = None
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._retiring: dict[asyncio.Task[None], LoadedModel] = {}
+        self._on_demand = OnDemand(self) if self.settings.load_on_demand else None
+        self._polling: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Load every model. A failure is only raised if there is no other model to serve."""
-        names = self.repository.names()
-        await asyncio.gather(*(self._load_if_new(name, ()) for name in names))
-        if self.repository.has_one_model and not self.loaded:
-            raise ModelError(self.reasons[names[0]])
+        """Load the models that are wanted. By default only a lone model's failure is raised."""
+        settings, present = self.settings, self.repository.names()
+        for pattern in settings.load_model:
+            is_future = settings.poll or pattern == "*"
+            if not (is_future or any(_matches(name, pattern) for name in present)):
+                raise ModelError(f"--load-model: the repository has no model '{pattern}'.")
+        fingerprints = self.repository.fingerprints() if settings.poll else {}
+        await asyncio.gather(*(self._load_if_new(x, ()) for x in present if self.is_wanted(x)))
+        if self.repository.has_one_model and self.reasons:
+            raise ModelError(self.reasons[present[0]])
+        if settings.exit_on_error and self.reasons:
+            failures = (f"failed to load '{name}': {why}" for name, why in self.reasons.items())
+            raise ModelError("\n".join(failures))
         self._has_started = True
+        if settings.poll:
+            self._polling = asyncio.create_task(poll(self, settings.poll, fingerprints))
+
+    def is_wanted(self, name: str) -> bool:
+        """Whether a model is to be loaded without being asked for."""
+        patterns = self.settings.load_model or ([] if self._on_demand else ["*"])
+        return any(_matches(name, pattern) for pattern in patterns)
 
     async def close(self, callers: asyncio.Future[Any] | None = None) -> None:
         """Let the requests finish, within the drain timeout, and unload everything.
@@ -122,6 +180,9 @@ class Server:
         `callers` is done once no more can arrive, and all the answers have been sent.
         """
         self.stopping.set()
+        if self._polling:
+            self._polling.cancel()
+            await asyncio.wait([self._polling])
         self._draining = asyncio.create_task(self._drain(callers))
         await asyncio.wait([self._draining], timeout=self.settings.drain_timeout)
         self.give_up()
@@ -130,6 +191,8 @@ class Server:
         for model in self._all_models():
             model.give_up()
         await asyncio.gather(*self._retiring)
+        if self.tracer:
+            await asyncio.to_thread(self.tracer.close)
 
     async def _drain(self, callers: asyncio.Future[Any] | None) -> None:
         if callers:
@@ -162,14 +225,19 @@ class Server:
         if (loaded := self.loaded.get(name)) is None:
             check_name(name)
             reason = self.reasons.get(name)
-            fault = f"'{name}' isn't available: {reason}" if reason else f"Unknown model '{name}'."
-            raise ServeError(fault, Status.NOT_FOUND)
+            raise _unknown(name, f"isn't available: {reason}" if reason else "is not found.")
         if version is None:
             return loaded.latest
         if version not in loaded.versions:
             served = ", ".join(map(str, loaded.versions))
-            raise ServeError(f"'{name}' has no version {version}, only {served}.", Status.NOT_FOUND)
+            raise _unknown(name, f"has no version {version}, only {served}.")
         return loaded.versions[version]
+
+    async def demand(self, name: str, version: int | None = None) -> Model:
+        """`model`, for what needs it loaded. Submit to it before awaiting anything else."""
+        if self._on_demand:
+            await self._on_demand.ensure(name)
+        return self.model(name, version)
 
     def config(self, name: str, version: int | None = None) -> ModelConfig:
         return self.model(name, version).config
@@ -182,10 +250,20 @@ class Server:
 
     @property
     def is_serving(self) -> bool:
-        """A model that never loaded doesn't count, unless none did."""
-        has_only_failures = not self.loaded and {*self.reasons.values()} - {UNLOADED}
-        is_open = self._has_started and not self.stopping.is_set() and not has_only_failures
+        """Unless readiness is strict, a model that failed to load doesn't count, unless all did."""
+        failed = any(why != UNLOADED and self.is_wanted(x) for x, why in self.reasons.items())
+        if failed and (self.settings.strict_readiness or not self.loaded):
+            return False
+        is_open = self._has_started and not self.stopping.is_set()
         return is_open and all(model.backend.is_ready for model in self.models())
+
+    def _states(self) -> dict[str, str]:
+        states = {x: "unloaded" if why == UNLOADED else "failed" for x, why in self.reasons.items()}
+        states |= dict.fromkeys(self.loading, "loading")
+        for name, loaded in self.loaded.items():
+            is_ready = all(model.backend.is_ready for model in loaded.versions.values())
+            states[name] = "ready" if is_ready else "unready"
+        return states
 
     def submit(self, name: str, version: int | None, request: Request, respond: Respond) -> None:
         try:
@@ -193,7 +271,34 @@ class Server:
         except ServeError as error:
             respond(Response(error=as_serve_error(error)))
         else:
+            if self._on_demand:
+                self._on_demand.note_use(name)
             model.submit(request, respond)
+
+    async def ensure_loaded(self, name: str) -> None:
+        await self._load(name, ())
+
+    async def refresh(self, name: str) -> None:
+        """The model's files are new, or have changed."""
+        if name in self.loaded or self.is_wanted(name):
+            await self._load(name, (), is_reload=True)
+
+    async def forget(self, name: str) -> None:
+        """The model's files are gone."""
+        async with self._locks[name]:
+            self.reasons.pop(name, None)
+            self._load_failures.pop(name, None)
+            if name in self.loaded:
+                log.info("'%s' is unloaded, since it has left the repository", name)
+                self._retire(name)
+
+    async def evict(self, name: str) -> None:
+        """Unload a model, and wait until it has finished its requests and freed its memory."""
+        async with self._locks[name]:
+            if loaded := self.loaded.get(name):
+                self.reasons[name] = UNLOADED
+                self._retire(name)
+                await asyncio.wait([task for task, x in self._retiring.items() if x is loaded])
 
     async def load(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
@@ -206,7 +311,7 @@ class Server:
     async def unload(self, name: str, dependents: bool = False) -> None:
         self._check_control(name)
         if name not in self.loaded and name not in self.repository.names():
-            raise ServeError(f"Unknown model '{name}'.", Status.NOT_FOUND)
+            raise _unknown(name, "is not found.")
         async with self._locks[name]:
             steps = self.loaded[name].entry.steps if dependents and name in self.loaded else []
             self.reasons[name] = UNLOADED
@@ -251,7 +356,11 @@ class Server:
             async with self._locks[name]:
                 if is_settled():
                     return
-                loaded = await load_entry(entry, self, self.loaded)
+                self.loading.add(name)
+                try:
+                    loaded = await load_entry(entry, self, self.loaded)
+                finally:
+                    self.loading.discard(name)
                 if self.stopping.is_set():
                     await loaded.close()
                     raise ModelError("The server is stopping.")
@@ -259,12 +368,15 @@ class Server:
                 self.loaded[name] = loaded
         except Exception as error:
             if isinstance(error, ServeError) and error.status is Status.NOT_FOUND:
-                raise
+                raise ServeError(f"failed to load '{name}': {error}", error.status) from None
             reason = str(error) if isinstance(error, KilnError | OSError) else repr(error)
             log.error("'%s' failed to load: %s", name, reason)
             if name not in self.loaded and not files:
                 self.reasons[name] = reason
-            raise ServeError(f"'{name}' failed to load: {reason}") from None
+            if name in self.loaded or name in self.reasons:
+                self._load_failures[name] += 1
+            # Triton's clients recognize this by its opening.
+            raise ServeError(f"failed to load '{name}': {reason}") from None
         self.reasons.pop(name, None)
         log.info("'%s' is ready, as version %s", name, ", ".join(map(str, loaded.versions)))
         if retirement:

@@ -1,11 +1,12 @@
 """The limits and switches of a server."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Sizes are in bytes, and times in seconds."""
+    """Sizes are in bytes, and times in seconds. Each is the flag of `kiln serve` with its name."""
 
     max_body: int = 256 << 20  # of a request, after decompression too
     max_nesting: int = 32  # of the arrays in JSON data
@@ -16,3 +17,21 @@ class Settings:
     allow_client_shm: bool = False
     allow_model_control: bool = False
     token: str | None = field(default=None, repr=False)
+
+    max_header: int = 64 << 10  # a request's line and headers together
+    max_connections: int = 10_000  # on each port
+    # A timeout of 0 is none.
+    client_timeout: float = 60  # for a client that stalls in sending a request or reading a reply
+    idle_timeout: float = 0  # Triton's HTTP clients would fail rather than reconnect
+    request_timeout: float = 0
+
+    load_model: Sequence[str] = ()  # patterns, for those that load at start-up
+    poll: float = 0
+    load_on_demand: bool = False
+    memory_limit: int | None = None  # for the models, when they load on demand
+    strict_readiness: bool = False
+    exit_on_error: bool = False
+
+    log_requests: bool = False
+    trace_endpoint: str | None = None
+    cors_origin: Sequence[str] = ()

@@ -185,3 +185,65 @@ def test_the_token_guards_the_fast_path(tmp_path):
         for token in ("secret", "secret", "sacred", "sacred", "secret", ""):
             send(post("negate", row(1), f"Authorization: Bearer {token}\r\n" if token else ""))
             assert read(replies)[0] == (200 if token == "secret" else 401)
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    write_model(models := tmp_path_factory.mktemp("models"), "negate", negation())
+    with serving(models, max_header=1000, client_timeout=0.4, idle_timeout=0.4) as served:
+        yield served
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"GET /v2 HTTP/1.1\r\nCookie: %s\r\n\r\n" % (b"a" * 1000),
+        b"GET /v2 HTTP/1.1\r\n" + b"A: b\r\n" * 200 + b"\r\n",
+        b"GET /" + b"a" * 2000,
+        b"GET /v2 HTTP/1.1\r\nCookie: " + b"a" * 4_000_000,
+        b"POST /v2/repository/index HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nA: "
+        + b"a" * 1_000_000,
+    ],
+    ids=["long", "many", "path", "endless", "trailer"],
+)
+def test_headers_are_limited(strict, data):
+    with connected(strict) as (send, replies):
+        send(data)
+        status, _, body = read(replies)
+        assert status == 431 and b"--max-header" in body and replies.read() == b""
+
+
+@pytest.mark.parametrize("length", [0, 20, -5])
+def test_a_half_sent_request_is_not_held_for_ever(strict, length):
+    with connected(strict) as (send, replies):
+        send(post("negate", row(1))[:length])
+        assert read(replies)[0] == 408 and replies.read() == b""
+
+
+def test_an_idle_connection_closes_only_if_that_is_asked_for(strict, served):
+    with connected(served) as kept, connected(strict) as closed:
+        for send, replies in (kept, closed):
+            send(post("negate", row(1)))
+            assert read(replies)[0] == 200
+        assert closed[1].read() == b""
+        kept[0](post("negate", row(1)))
+        assert read(kept[1])[0] == 200
+
+
+def test_connections_are_limited_on_each_port(tmp_path):
+    with serving(tmp_path, max_connections=1) as served:
+        with connected(served) as (send, replies):
+            send(b"GET /v2 HTTP/1.1\r\n\r\n")
+            assert read(replies)[0] == 200
+            assert served.fetch("/v2")[0] == 503 and "process_" in served.metrics()
+        eventually(lambda: served.fetch("/v2")[0] == 200)
+
+
+def test_a_hang_up_behind_pipelined_requests_is_noticed(served, tmp_path):
+    model = served.server.model("gate")
+    with connected(served) as (send, _):
+        send(3 * post("gate", gate(tmp_path / "open")))
+        eventually((tmp_path / "open.waiting").exists)
+    eventually(lambda: all(request.is_cancelled for request in model.requests))
+    (tmp_path / "open").touch()
+    eventually(lambda: not model.requests)

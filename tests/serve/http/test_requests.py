@@ -1,5 +1,6 @@
 """Requests as people write them, without Triton's client."""
 
+import asyncio
 import gzip
 import json
 import socket
@@ -7,7 +8,9 @@ import zlib
 
 import numpy as np
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from serving import eventually
+from tritonclient.http import aio
 
 INFER = "/v2/models/echo/infer"
 LENGTH = "Inference-Header-Content-Length"
@@ -189,3 +192,31 @@ def test_an_offer_of_http_2_is_declined(served):
     text = "\r\nUpgrade: h2c"
     status, reply = served.fetch(INFER, request("BYTES", (1, 1), data=[text]), headers)
     assert status == 200 and json.loads(reply)["outputs"][0]["data"] == [text]
+
+
+def test_the_asyncio_client_reads_metadata_and_an_empty_output_keeps_its_dtype(served):
+    async def ask():
+        async with aio.InferenceServerClient(f"127.0.0.1:{served.endpoints.http_port}") as client:
+            empty = aio.InferInput("INT8", [0, 2], "INT8").set_data_from_numpy(
+                np.ones((0, 2), "int8")
+            )
+            return await client.get_model_metadata("echo"), await client.infer("echo", [empty])
+
+    metadata, result = asyncio.run(ask())
+    assert metadata["name"] == "echo"
+    assert (result.as_numpy("INT8").dtype, result.as_numpy("INT8").shape) == (np.int8, (0, 2))
+
+
+def test_health_checks_have_the_protocols_bodies(served):
+    assert served.fetch("/v2/health/live") == (200, b'{"live":true}')
+    assert served.fetch("/v2/models/echo/ready") == (200, b'{"name":"echo","ready":true}')
+
+
+def test_a_histogram_counts_every_success(served):
+    served.client("http").run("negate", {"x": np.ones((1, 3), np.float32)})
+    families = {x.name: x for x in text_string_to_metric_families(served.metrics())}
+    for stage in ("request", "queue", "compute"):
+        samples = families[f"kiln_{stage}_duration_seconds"].samples
+        counts = [x.value for x in samples if x.labels["model"] == "negate" and "le" in x.labels]
+        assert counts == sorted(counts)
+        assert counts[-2] == counts[-1] == served.server.model("negate").statistics.successes

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorkiln.errors import OutOfMemoryError
+from tensorkiln.runtime.system import shared_file
 from tensorkiln.serve.python.channel import DTYPES, STRING, Channel, Parcel, Reply
 from tensorkiln.serve.python.shared_pool import (
     LARGE_BLOCK_BYTES,
     MAX_SPARE_BYTES,
     Pool,
-    shared_file,
 )
 
 

@@ -52,6 +52,12 @@ class Admission:
             key = key, self._batching.shared_values(task.inputs)
         return Request(task, task.form.rows, key)
 
+    def output_shapes(self, inputs: Mapping[str, Array]) -> dict[str, tuple[Any, ...]]:
+        """For a model that takes only tensors. A size is None if it depends on data."""
+        form = self._form(tuple([inputs[port.name].shape for port in self._ports.inputs]))
+        names = (port.name for port in self._ports.outputs)
+        return dict(zip(names, form.output_shapes, strict=True))
+
     def _task(self, given: Mapping[str, Any], out: Mapping[str, Any] | None) -> Task:
         if interface := self._image.interface:
             check_out(interface, out)

@@ -10,7 +10,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from concurrent.futures import Future
 from typing import Any
 
@@ -23,6 +23,8 @@ class Request(Future[Any]):
 
     The `payload` is dropped just before the future is done, so its buffers are free from then on.
     """
+
+    priority = 0  # from 1, which goes first, if the queue's requests have priorities
 
     def __init__(self, payload: Any, rows: int = 1, key: Hashable = None) -> None:
         super().__init__()
@@ -68,11 +70,13 @@ class Request(Future[Any]):
 
 
 class RequestQueue:
-    def __init__(self, max_batch: int | None, max_wait: float, capacity: int) -> None:
+    def __init__(
+        self, max_batch: int | None, max_wait: float, capacity: int, preferred: Collection[int] = ()
+    ) -> None:
         self._capacity = capacity
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._waiting: Backlog[Request] = Backlog(max_batch, max_wait)
+        self._waiting: Backlog[Request] = Backlog(max_batch, max_wait, preferred)
         self._started: dict[int, list[Request]] = {}  # by the thread that took them
         self.is_closed = False
 

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from queue import Empty, SimpleQueue
 
@@ -30,9 +30,15 @@ class Scheduler:
     """Each replica takes the next batch as soon as it is free. One more thread minds deadlines."""
 
     def __init__(
-        self, replicas: Sequence[Replica], *, max_batch: int | None, max_wait: float, max_queue: int
+        self,
+        replicas: Sequence[Replica],
+        *,
+        max_batch: int | None,
+        max_wait: float,
+        max_queue: int,
+        preferred: Collection[int] = (),
     ) -> None:
-        self.queue = RequestQueue(max_batch, max_wait, max_queue)
+        self.queue = RequestQueue(max_batch, max_wait, max_queue, preferred)
         self._replicas = replicas
         self._forget_threads()
         self._start()

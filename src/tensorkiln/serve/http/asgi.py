@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import re
+import time
 import zlib
 from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import lru_cache
@@ -23,8 +24,11 @@ from tensorkiln.serve.http.call import (
     error_reply,
     unless_client_goes,
 )
+from tensorkiln.serve.http.cors import Cors
+from tensorkiln.serve.http.generate import generate, generate_stream
 from tensorkiln.serve.http.json_codec import Reply, decode_json, json_reply
 from tensorkiln.serve.inference import flag, parse_version, refuse_decoupled
+from tensorkiln.serve.logs import log_request
 from tensorkiln.serve.model_config import config_as_json
 from tensorkiln.serve.prometheus import exposition
 from tensorkiln.serve.protocol import Request, Response, ServeError, Status
@@ -47,8 +51,9 @@ class Route(NamedTuple):
 
 
 async def infer(call: Call) -> Reply:
-    model = call.server.model(call.name, call.version)
+    model = await call.server.demand(call.name, call.version)
     decoded = decode_inference(call.server, model, call.headers, call.body)
+    call.request_id = decoded.request.id
     watcher: asyncio.TimerHandle | asyncio.Task[None]
 
     def watch() -> None:
@@ -57,9 +62,11 @@ async def infer(call: Call) -> Reply:
 
     watcher = asyncio.get_running_loop().call_later(_WATCH_DELAY, watch)
     try:
-        return inference_reply(model, decoded, await model.ask(decoded.request))
+        reply = inference_reply(model, decoded, await model.ask(decoded.request))
     finally:
         watcher.cancel()
+    reply.may_compress = reply.status == 200  # Triton's clients never decompress an error
+    return reply
 
 
 async def _cancel_on_hang_up(request: Request, receive: Receive) -> None:
@@ -73,8 +80,14 @@ def decode_inference(
     refuse_decoupled(model)
     json_size = header_number(headers, json_codec.HEADER_LENGTH)
     if json_size == 0:
-        return json_codec.decode_bare_request(body, model)
-    return json_codec.decode_request(body, json_size, server.regions, server.settings.max_nesting)
+        decoded = json_codec.decode_bare_request(body, model)
+    else:
+        decoded = json_codec.decode_request(
+            body, json_size, server.regions, server.settings.max_nesting
+        )
+    if server.tracer:
+        decoded.request.trace = headers.get(b"traceparent", b"").decode("latin-1")
+    return decoded
 
 
 def inference_reply(model: Model, decoded: json_codec.Decoded, response: Response) -> Reply:
@@ -87,19 +100,32 @@ def inference_reply(model: Model, decoded: json_codec.Decoded, response: Respons
 
 
 async def live(call: Call) -> Reply:
-    return Reply()
+    return json_reply({"live": True})
 
 
 async def ready(call: Call) -> Reply:
-    if not call.server.is_serving:
-        raise ServeError("The server isn't ready.")  # the protocol says no with a 4xx
-    return Reply()
+    return _readiness({}, call.server.is_serving, "The server")
 
 
 async def model_ready(call: Call) -> Reply:
-    if not call.server.model(call.name, call.version).backend.is_ready:
-        raise ServeError(f"'{call.name}' isn't ready.")
-    return Reply()
+    is_ready = call.server.model(call.name, call.version).backend.is_ready
+    return _readiness({"name": call.name}, is_ready, f"'{call.name}'")
+
+
+def _readiness(fields: dict[str, str], is_ready: bool, subject: str) -> Reply:
+    """The protocol says no with a 4xx."""
+    if is_ready:
+        return json_reply({**fields, "ready": True})
+    return json_reply({**fields, "ready": False, "error": f"{subject} isn't ready."}, 400)
+
+
+async def model_metadata(call: Call) -> Reply:
+    await call.server.demand(call.name, call.version)
+    return json_reply(introspection.model_metadata(call.server, call.name, call.version))
+
+
+async def config(call: Call) -> Reply:
+    return json_reply(config_as_json((await call.server.demand(call.name, call.version)).config))
 
 
 def _reporting(report: Callable[[Call], object]) -> Handler:
@@ -157,8 +183,6 @@ async def register_cuda_region(call: Call) -> Reply:
 
 
 server_metadata = _reporting(lambda x: introspection.server_metadata(x.server))
-model_metadata = _reporting(lambda x: introspection.model_metadata(x.server, x.name, x.version))
-config = _reporting(lambda x: config_as_json(x.server.config(x.name, x.version)))
 statistics = _reporting(lambda x: introspection.statistics(x.server, x.name, x.version))
 index = _reporting(lambda x: introspection.index(x.server, _options(x).ready))
 region_status = _reporting(lambda x: x.server.regions.status(x.name))
@@ -168,6 +192,8 @@ _MODEL = "/v2/models/(?P<name>.+?)(/versions/(?P<version>[^/]+))?"
 _REGION = "/region/(?P<name>.+)"
 _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", f"{_MODEL}/infer", infer),
+    ("POST", f"{_MODEL}/generate", generate),
+    ("POST", f"{_MODEL}/generate_stream", generate_stream),
     ("GET", "/v2", server_metadata),
     ("GET", "/v2/health/live", live),
     ("GET", "/v2/health/ready", ready),
@@ -205,29 +231,44 @@ def find_metrics_route(path: str) -> Route:
 async def _metrics(call: Call) -> Reply:
     if call.name.removesuffix("/") != "/metrics":
         raise ServeError("This port only has /metrics.", Status.NOT_FOUND)
-    return Reply([exposition(call.server.metrics)], b"text/plain; version=0.0.4; charset=utf-8")
+    kind = b"text/plain; version=0.0.4; charset=utf-8"
+    return Reply([exposition(call.server.metrics)], kind, may_compress=True)
 
 
 class App:
     """Under a host that sends no lifespan events, start and close the server yourself."""
 
     def __init__(self, server: Server, router: Callable[[str], Route] = find_route) -> None:
-        self.server, self._router = server, router
+        self.server, self._router, settings = server, router, server.settings
+        self._cors = Cors(settings.cors_origin) if settings.cors_origin else None
+        self._has_fast_path = not (settings.log_requests or settings.load_on_demand)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._lifespan(receive, send)
         elif scope["type"] == "http":
-            headers = dict(scope["headers"])
-            try:
-                reply = await self._answer(scope, headers, receive)
-            except Exception as error:
-                reply = error_reply(error)
-            if reply.stream is None:
-                await send_reply(send, reply, headers.get(b"accept-encoding"))
-            else:
-                with contextlib.suppress(ServeError):  # the client has gone
-                    await unless_client_goes(receive, send_stream(send, reply, reply.stream))
+            await self._serve(scope, receive, send)
+
+    async def _serve(self, scope: Message, receive: Receive, send: Send) -> None:
+        arrival, headers, cors = time.monotonic(), dict(scope["headers"]), self._cors
+        call = Call(self.server, headers, b"", receive, "", None)
+        try:
+            preflight = cors.preflight(scope["method"], headers) if cors else None
+            reply = preflight or await self._answer(scope, call)
+        except Exception as error:
+            reply = error_reply(error)
+        if cors:
+            cors.permit(headers, reply)
+        if reply.stream is None:
+            await send_reply(send, reply, headers.get(b"accept-encoding"))
+        else:
+            with contextlib.suppress(ServeError):  # the client has gone
+                await unless_client_goes(receive, send_stream(send, reply, reply.stream))
+        if self.server.settings.log_requests:
+            client, method, path = (scope.get("client") or [""])[0], scope["method"], scope["path"]
+            log_request(
+                arrival, reply.status, client=client, method=method, path=path, id=call.request_id
+            )
 
     def _authorized_route(self, path: str, headers: Headers) -> Route:
         route = self._router(path)
@@ -235,22 +276,24 @@ class App:
             self.server.authorize(headers.get(b"authorization", b""))
         return route
 
-    async def _answer(self, scope: Message, headers: Headers, receive: Receive) -> Reply:
+    async def _answer(self, scope: Message, call: Call) -> Reply:
         path, given = scope["path"].removeprefix(scope.get("root_path", "")), scope["method"]
-        method, handler, name, version = self._authorized_route(path, headers)
+        method, handler, call.name, call.version = self._authorized_route(path, call.headers)
         if method and given != method and (given, method) != ("HEAD", "GET"):
             refusal = json_reply({"error": f"{path} takes {method}, not {given}."}, 405)
             refusal.headers = [(b"allow", method.encode())]
             return refusal
-        body = await receive_body(receive, headers, self.server.settings.max_body)
-        return await handler(Call(self.server, headers, body, receive, name, version))
+        call.body = await receive_body(call.receive, call.headers, self.server.settings.max_body)
+        return await handler(call)
 
     def fast_route(self, method: str, path: str, headers: Headers, max_size: int) -> Route | None:
         """The route of an authorized inference that is small, and neither chunked nor compressed.
 
         `start_inference` can answer those. All others, and so every refusal, go through ASGI.
         """
-        if method != "POST" or not _NEEDS_ASGI.isdisjoint(headers):
+        if method != "POST" or not (self._has_fast_path and _NEEDS_ASGI.isdisjoint(headers)):
+            return None
+        if self._cors and b"origin" in headers:
             return None
         if (accepted := headers.get(b"accept-encoding")) and preferred_encoding(accepted):
             return None
@@ -343,8 +386,7 @@ async def send_reply(send: Send, reply: Reply, accepted: bytes | None) -> None:
     """`accepted` is the request's Accept-Encoding."""
     parts, size = reply.parts, sum(map(len, reply.parts))
     headers = [(b"content-type", reply.content_type), *reply.headers]
-    # Triton's clients read an error without decompressing it.
-    if accepted and size and reply.status == 200 and (encoding := preferred_encoding(accepted)):
+    if accepted and reply.may_compress and (encoding := preferred_encoding(accepted)):
         if size > _PIECE:
             parts = [await asyncio.to_thread(_compress, parts, encoding)]
         else:

@@ -27,6 +27,7 @@ class Call:
     receive: Receive
     name: str  # of the model or the region, if the path has one
     version: int | None
+    request_id: str = ""  # for the request log, if the handler finds one
 
 
 Handler = Callable[[Call], Awaitable[Reply]]

@@ -6,6 +6,7 @@ small inference request takes a fast path, straight from the parser's callbacks 
 
 import asyncio
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,18 +19,32 @@ import httptools
 
 from tensorkiln.serve.http.asgi import App, Route
 from tensorkiln.serve.http.call import Headers, Message
-from tensorkiln.serve.http.json_codec import Reply
+from tensorkiln.serve.http.json_codec import Reply, json_reply
 from tensorkiln.serve.protocol import Request
 
 log = logging.getLogger(__name__)
 
 MAX_BUFFERED = 1 << 16  # bytes of a body. Reading then pauses until the application takes them.
+MAX_PIPELINED = 16  # requests. Reading goes on up to this many, since it is what finds a hang-up.
+MIN_PROGRESS = 1 << 16  # bytes that a client must send, or read, within each --client-timeout
+LINGER = (
+    2  # seconds for which a refused client's data is discarded, so that it can read the refusal
+)
 MAX_JOINED = 4096  # bytes. Copying so few behind a head costs less than a gathering write.
 
 _END_OF_HEAD = b"\r\n\r\n"
 _LAST_CHUNK = b"0\r\n\r\n"
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _MALFORMED = Reply([b"Invalid HTTP request received."], b"text/plain; charset=utf-8", status=400)
+
+
+def _refusal(status: int, fault: str, flag: str) -> Reply:
+    return json_reply({"error": f"{fault} The server's {flag} sets that."}, status)
+
+
+_HEAD_TOO_LARGE = _refusal(431, "The headers are too large.", "--max-header")
+_TOO_SLOW = _refusal(408, "The request took too long to arrive.", "--client-timeout")
+_TOO_MANY = _refusal(503, "There are too many connections.", "--max-connections")
 
 
 class RequestHead(NamedTuple):
@@ -69,19 +84,33 @@ class Connection(asyncio.Protocol):
         self._last_head: RequestHead | None = None
         self._repeatable, self._repeatable_size = b"", -1  # the last head, and its request's size
         self._is_reading = self._is_writable = True
+        self._settings = app.server.settings
+        self._head_size = 0
+        self._unparsed = 0  # bytes since the parser last got anywhere. It may be holding them.
+        self._is_new, self._is_refused = True, False
+        # What `check_time` counts: seconds of waiting for the client, and its progress in bytes.
+        self._idle = self._sending = self._reading = 0.0
+        self._received = self._unsent = 0
         self._changed = asyncio.Event()
         self.closed: asyncio.Future[None] = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._is_encrypted = transport.get_extra_info("sslcontext") is not None
+        self._client = transport.get_extra_info("peername")
         self._connections.add(self)
         if self._app.server.stopping.is_set():  # its TLS handshake outlasted the port
             transport.close()
+        elif len(self._connections) > self._settings.max_connections:
+            self._connections.discard(self)
+            self._refuse(_TOO_MANY)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self)
         self.closed.set_result(None)
+        self._abandon_requests()
+
+    def _abandon_requests(self) -> None:
         self._changed.set()
         while self._queue:
             exchange = self._queue.pop()
@@ -96,24 +125,48 @@ class Connection(asyncio.Protocol):
         else:
             self._transport.close()
 
+    def check_time(self, elapsed: float) -> None:
+        """Drop a client that stalls. Regular calls of this spare each request a timer."""
+        limit = self._settings.client_timeout or math.inf
+        unsent = self._transport.get_write_buffer_size()
+        if not unsent or abs(self._unsent - unsent) >= MIN_PROGRESS:
+            self._reading, self._unsent = 0, unsent
+        self._reading += elapsed
+        is_sending = self._is_new or not self._is_between_requests
+        if is_sending and self._is_reading:
+            self._sending += elapsed
+        elif not (self._queue or unsent):
+            self._idle += elapsed
+        if unsent and self._reading > limit + elapsed:
+            self._transport.abort()
+        elif is_sending and self._sending > limit + elapsed:
+            self._refuse(_TOO_SLOW)
+        elif self._idle > (self._settings.idle_timeout or math.inf) + elapsed:
+            self._transport.close()
+
     def pause_writing(self) -> None:
         self._is_writable = False
 
     def resume_writing(self) -> None:
-        self._is_writable = True
+        self._is_writable, self._reading = True, 0
         self._changed.set()
 
     def data_received(self, data: bytes) -> None:
         """Clients mostly repeat a request's head to the byte, and then it needn't be parsed."""
-        head = self._last_head
+        head, self._idle = self._last_head, 0
         is_repeat = len(data) == self._repeatable_size and data.startswith(self._repeatable)
         if is_repeat and head and self._is_writable and not self._queue:
             exchange = Exchange(head, [data[len(self._repeatable) :]], True)
             self._queue.append(exchange)
             self._infer(exchange)
             return
+        if self._is_refused:
+            return
         began_here, self._repeatable_size, self._last_head = self._is_between_requests, -1, None
+        self._unparsed += len(data)
         self._parse(data)
+        if self._unparsed > self._settings.max_header:
+            self._refuse(_HEAD_TOO_LARGE)
         head = self._last_head
         if began_here and self._is_between_requests and head and head.fast_route:
             end = data.find(_END_OF_HEAD) + len(_END_OF_HEAD)
@@ -139,32 +192,44 @@ class Connection(asyncio.Protocol):
                 self._parser = httptools.HttpRequestParser(self)
             except httptools.HttpParserError:
                 break
-        self._refuse_malformed()
+        is_large = self._head_size > self._settings.max_header
+        self._refuse(_HEAD_TOO_LARGE if is_large else _MALFORMED)
 
-    def _refuse_malformed(self) -> None:
-        """Nothing further can be parsed, but the whole requests before it are still answered."""
-        self._last_head = None
+    def _refuse(self, reply: Reply) -> None:
+        """Nothing further is parsed, but the whole requests before it are still answered."""
+        if self._is_refused or self._transport.is_closing():
+            return
+        self._last_head, self._is_refused = None, True
         if whole := [exchange for exchange in self._queue if exchange.is_received]:
             whole[-1].keep_alive = False
             return
-        log.warning("Invalid HTTP request received.")
+        log.warning("An HTTP request was refused: %s.", _PHRASES[reply.status].decode())
         if not (self._queue and self._queue[0].unsent_head == b""):
-            self._write_reply(_MALFORMED, keep_alive=False)
-        self._transport.close()
+            self._write_reply(reply, keep_alive=False)
+        self._abandon_requests()
+        if self._transport.can_write_eof():
+            self._transport.write_eof()
+        self._loop.call_later(LINGER, self._transport.close)
 
     def on_message_begin(self) -> None:
-        self._is_between_requests, self._url = False, b""
+        self._is_between_requests = self._is_new = False
+        self._url, self._head_size, self._received, self._sending = b"", 0, 0, 0
         self._headers: dict[bytes, bytes] = {}
 
     def on_url(self, url: bytes) -> None:
         self._url += url
+        self._head_size += len(url)
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_size += len(name) + len(value) + len(b": \r\n")
         if not self._incoming:  # later headers are trailers
             self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers
+        self._unparsed = 0
+        if self._head_size > self._settings.max_header:
+            raise OverflowError  # which stops the parser
         if parser.should_upgrade():
             return
         method, path = parser.get_method().decode(), _path_of(self._url)
@@ -180,6 +245,9 @@ class Connection(asyncio.Protocol):
             self._start(exchange)
 
     def on_body(self, body: bytes) -> None:
+        self._unparsed, self._received = 0, self._received + len(body)
+        if self._received >= MIN_PROGRESS:
+            self._received = self._sending = 0
         if self._incoming and not self._incoming.is_over:
             self._incoming.body.append(body)
             self._incoming.buffered += len(body)
@@ -193,14 +261,14 @@ class Connection(asyncio.Protocol):
 
     def _pace_reading(self) -> None:
         queue, transport = self._queue, self._transport
-        has_room = not queue or (len(queue) == 1 and queue[0].buffered <= MAX_BUFFERED)
+        has_room = len(queue) < MAX_PIPELINED and sum(x.buffered for x in queue) <= MAX_BUFFERED
         if has_room != self._is_reading and not transport.is_closing():
             self._is_reading = has_room
             (transport.resume_reading if has_room else transport.pause_reading)()
 
     def _start(self, exchange: Exchange) -> None:
         head = exchange.head
-        if self._transport.is_closing():
+        if exchange.is_over or self._transport.is_closing():
             return
         if head.fast_route and self._is_writable:  # only ASGI can wait for a slow reader
             exchange.is_fast = True
@@ -228,7 +296,7 @@ class Connection(asyncio.Protocol):
             exchange.inference = inference
 
     def _send_fast_reply(self, exchange: Exchange, reply: Reply) -> None:
-        if not self._transport.is_closing():
+        if not (exchange.is_over or self._transport.is_closing()):
             self._write_reply(reply, exchange.keep_alive)
             self._finish(exchange)
 
@@ -244,6 +312,7 @@ class Connection(asyncio.Protocol):
     async def _run_app(self, exchange: Exchange) -> None:
         method, path, headers, _ = exchange.head
         scope = {"type": "http", "method": method, "path": path, "headers": headers.items()}
+        scope["client"] = self._client
         try:
             await self._app(scope, partial(self._receive, exchange), partial(self._send, exchange))
         except Exception:
@@ -251,7 +320,7 @@ class Connection(asyncio.Protocol):
             self._transport.close()
 
     async def _receive(self, exchange: Exchange) -> Message:
-        if exchange.expects_continue and not self._transport.is_closing():
+        if exchange.expects_continue and not (exchange.is_over or self._transport.is_closing()):
             exchange.expects_continue = False
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         await self._until(

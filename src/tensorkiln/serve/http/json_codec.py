@@ -77,6 +77,8 @@ class Reply:
     headers: Sequence[tuple[bytes, bytes]] = ()
     status: int = 200
     stream: AsyncGenerator[bytes, None] | None = None  # in place of `parts`, sent as it is made
+    # Triton's asyncio client accepts gzip for every call, but only undoes it for an inference.
+    may_compress: bool = False
 
 
 def json_reply(value: object, status: int = 200) -> Reply:
@@ -196,7 +198,8 @@ def _output(
     }
     if delivery.span:
         return output  # to Triton's C++ client, any parameters mean that binary data follows
-    if delivery.is_binary:
+    # Triton's Python client would take any empty binary tensor for float64.
+    if delivery.is_binary and array.size:
         binaries.append(datatypes.encode_raw(array))
         output["parameters"] = {BINARY_SIZE: len(binaries[-1])}
     else:

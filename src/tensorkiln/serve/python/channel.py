@@ -59,6 +59,7 @@ class Job(Struct, array_like=True, gc=False):
     outputs: list[str]
     id: str
     parameters: dict[str, Any]
+    trace: str = ""
 
 
 class Reply(Message):
@@ -73,6 +74,13 @@ class Reply(Message):
 
 class Cancel(Message):
     number: int
+
+
+class Acknowledge(Message):
+    """The client has room for more responses to a job. `size` includes their overhead."""
+
+    number: int
+    size: int
 
 
 class Ask(Message):
@@ -113,7 +121,7 @@ class Call(Message):
     is_decoupled: bool
 
 
-ToWorker = Execute | Reply | Cancel | Ask | Answer
+ToWorker = Execute | Reply | Cancel | Acknowledge | Ask | Answer
 ToServer = Executed | Reply | Call | Cancel | Ask | Answer
 
 

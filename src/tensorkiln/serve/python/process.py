@@ -9,11 +9,12 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
 from tensorkiln.errors import KilnError, ModelError
+from tensorkiln.runtime.system import shared_file
 from tensorkiln.serve.backend import Host
 from tensorkiln.serve.protocol import Request, Response, ServeError, Status
 from tensorkiln.serve.python.channel import (
@@ -30,7 +31,6 @@ from tensorkiln.serve.python.channel import (
     ToServer,
 )
 from tensorkiln.serve.python.custom_metrics import CustomMetrics
-from tensorkiln.serve.python.shared_pool import shared_file
 
 log = logging.getLogger(__name__)
 
@@ -236,7 +236,26 @@ class Services:
         request = self._calls[job.number] = Request(
             payload.arrays(job.inputs), job.outputs, job.parameters, job.id, timeout=call.timeout
         )
-        respond = partial(self._relay, job.number)
+        request.trace = job.trace
+        if self._host.settings.load_on_demand:
+            self._start(self._submit_once_loaded(call, request))
+        else:
+            self._submit(call, request)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _submit_once_loaded(self, call: Call, request: Request) -> None:
+        try:
+            await self._host.demand(call.model, call.version)
+        except ServeError as error:
+            self._relay(call.job.number, Response(error=error))
+        else:
+            self._submit(call, request)
+
+    def _submit(self, call: Call, request: Request) -> None:
+        respond = partial(self._relay, call.job.number)
         try:
             config = self._host.config(call.model, call.version)
             if config.model_transaction_policy.decoupled and not call.is_decoupled:
@@ -266,8 +285,7 @@ class Services:
             self._answer(Answer(ask.number, error=str(error)))
             return
         if inspect.isawaitable(value):
-            self._tasks.add(task := asyncio.create_task(self._answer_later(ask.number, value)))
-            task.add_done_callback(self._tasks.discard)
+            self._start(self._answer_later(ask.number, value))
         else:
             self._answer(Answer(ask.number, value))
 

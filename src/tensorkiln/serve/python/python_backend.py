@@ -1,30 +1,32 @@
-"""A loaded Python model: its queue, and its instances, each of which keeps one worker alive."""
+"""A loaded Python model: its instances, each of which keeps one worker alive."""
 
 from __future__ import annotations
 
 import asyncio
-import itertools
 import json
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from google.protobuf.json_format import ParseError
 from tritonclient.grpc.model_config_pb2 import DataType
 
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.runtime.runner.backlog import Backlog
+from tensorkiln.runtime.system import resident_memory
 from tensorkiln.serve.backend import Host, Source
+from tensorkiln.serve.flow_control import MAX_UNACKNOWLEDGED_BYTES, RESPONSE_OVERHEAD_BYTES
 from tensorkiln.serve.model_config import ModelConfig, config_as_json, config_from_json
 from tensorkiln.serve.protocol import Request, Respond, Response, ServeError, Status
 from tensorkiln.serve.python.channel import (
+    Acknowledge,
     Cancel,
     Execute,
     Executed,
-    Job,
     Parcel,
     Payload,
     Reply,
@@ -32,12 +34,11 @@ from tensorkiln.serve.python.channel import (
 )
 from tensorkiln.serve.python.custom_metrics import CustomMetrics
 from tensorkiln.serve.python.process import Process, Services
+from tensorkiln.serve.python.queue import Queue, Ticket, in_slots
+from tensorkiln.serve.scheduling import batch_policy
+from tensorkiln.serve.sequence_tensors import Controls
 
 log = logging.getLogger(__name__)
-
-# A lone worker is sent some batches ahead if they are so quick, in nanoseconds, that it would
-# otherwise spend much of its time waiting to be woken.
-QUICK_BATCH_NS, MAX_BATCHES_AHEAD = 1_000_000, 16
 
 # These times are in seconds.
 CHECK_INTERVAL = 0.25
@@ -45,18 +46,15 @@ MIN_BACKOFF, MAX_BACKOFF = 0.1, 30.0
 START_TIMEOUT = 600.0  # or --worker-timeout, if longer: `initialize` may have weights to download
 EXIT_TIMEOUT = 2.0  # after `finalize`, for threads that the model left running
 
-_numbers = itertools.count(1)
-
 
 class PythonBackend:
+    overwrites_state = False
+
     def __init__(self, source: Source, host: Host) -> None:
         self.source, self.host, self.config = source, host, source.config
         self.metrics = CustomMetrics(host.metrics)
         self.instances: list[Instance] = []
-        self._backlog: Backlog[Ticket] = Backlog(None, 0)
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_time = math.inf
-        self._problem = "Its worker has died."
+        self._queues: list[Queue] = []
 
     @classmethod
     async def load(cls, source: Source, host: Host) -> Self:
@@ -90,14 +88,16 @@ class PythonBackend:
             instance.supervise()
 
     def _configure(self, config: ModelConfig) -> None:
-        batching = config.dynamic_batching
-        self._is_batched = config.HasField("dynamic_batching") and config.max_batch_size > 0
-        if self._is_batched:
-            max_wait = batching.max_queue_delay_microseconds / 1e6
-            self._backlog = Backlog(config.max_batch_size, max_wait)
-        policy = batching.default_queue_policy
-        self._capacity = policy.max_queue_size or self.host.settings.max_queue
-        self._ragged = {port.name for port in config.input if port.allow_ragged_batch}
+        """Instances share a queue, except that a sequence must keep to one of them."""
+        policy = batch_policy(config, self.host.settings.max_queue)
+        has_sequences = config.HasField("sequence_batching")
+        for group in [[x] for x in self.instances] if has_sequences else [self.instances]:
+            self._queues.append(queue := Queue(config, policy, group))
+            for instance in group:
+                instance.queue = queue
+        is_direct = has_sequences and not config.sequence_batching.HasField("oldest")
+        self.direct_controls = Controls(config) if is_direct else None
+        self._state = {state.output_name for state in config.sequence_batching.state}
         self._types = {port.name: port.data_type for port in config.output}
         self.is_decoupled: bool = config.model_transaction_policy.decoupled
 
@@ -105,102 +105,27 @@ class PythonBackend:
     def is_ready(self) -> bool:
         return any(instance.is_ready for instance in self.instances)
 
-    def _is_serving(self) -> bool:
-        return any(instance.is_serving for instance in self.instances)
+    @property
+    def resident_bytes(self) -> int:
+        return sum(resident_memory(x.process.pid) for x in self.instances if x.process.is_alive)
+
+    def incarnation(self, instance: int) -> int | None:
+        chosen = self.instances[instance]
+        return chosen.process.pid if chosen.is_serving else None
 
     def submit(self, request: Request, respond: Respond) -> None:
         if request.is_cancelled:
             raise ServeError("The request was cancelled.", Status.CANCELLED)
-        if not (self._is_batched or self._backlog) and (idle := self._idlest()) is not None:
-            idle.execute([Ticket(request, respond, None, self._withdraw)])
-            return
-        if not self._is_serving():
-            message = f"'{self.config.name}' is restarting. {self._problem}"
-            raise ServeError(message, Status.UNAVAILABLE)
-        waiting, batches = len(self._backlog), self.instances[0].batches
-        if len(batches) > 1:
-            waiting += sum(map(len, batches)) - len(batches[0])  # those that were sent ahead
-        if waiting >= self._capacity:
-            message = f"{waiting} requests are waiting for '{self.config.name}' already."
-            raise ServeError(message, Status.UNAVAILABLE)
-        key = self._key(request) if self._is_batched else None
-        ticket = Ticket(request, respond, key, self._withdraw)
-        self._backlog.add(ticket)
-        self.dispatch()
-        if request.timeout is not None:
-            self._wake_by(ticket.deadline)
+        instance = self.instances[request.slot.instance if request.slot else 0]
+        if request.is_warmup and instance.is_serving:
+            instance.execute([Ticket(request, respond, None, lambda _: None)])
+        else:
+            instance.queue.submit(request, respond)
 
-    def _key(self, request: Request) -> Hashable:
-        """Models join the requests of a batch, trusting that only their rows differ."""
-        return frozenset(
-            (name, None if name in self._ragged else array.shape[1:])
-            for name, array in request.inputs.items()
-        )
-
-    def dispatch(self) -> None:
-        backlog = self._backlog
-        while backlog and (instance := self._freest()) is not None:
-            now = time.monotonic()
-            patience = backlog.patience(now)
-            is_early = patience > 0 or instance.batches
-            batch = backlog.full_batch() if is_early else backlog.oldest_batch()
-            # Once a request is with a worker, its time can't run out.
-            if not batch or (instance.batches and any(x.deadline < math.inf for x in batch)):
-                if patience > 0:
-                    self._wake_by(now + patience)
-                return
-            for ticket in batch:
-                backlog.remove(ticket)
-            instance.execute(batch)
-
-    def _freest(self) -> Instance | None:
-        if len(self.instances) == 1:
-            # With several, a request that was sent ahead might wait while another is idle.
-            (only,) = self.instances
-            depth = MAX_BATCHES_AHEAD if only.last_duration < QUICK_BATCH_NS else 1
-            return only if len(only.batches) < depth and only.has_room else None
-        return self._idlest()
-
-    def _idlest(self) -> Instance | None:
-        """The instance that isn't executing and has the fewest requests open."""
-        best = None
-        for instance in self.instances:
-            if not instance.batches and instance.has_room:
-                best = instance if best is None or len(instance) < len(best) else best
-        return best
-
-    def _wake_by(self, when: float) -> None:
-        if when < self._alarm_time:
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm_time = when
-            self._alarm = asyncio.get_running_loop().call_later(when - time.monotonic(), self._wake)
-
-    def _wake(self) -> None:
-        self._alarm_time, now = math.inf, time.monotonic()
-        for ticket in [ticket for ticket in self._backlog if ticket.deadline <= now]:
-            message = f"The request didn't start within {ticket.request.timeout:.3g} s."
-            self._drop(ticket, message, Status.UNAVAILABLE)
-        self.dispatch()
-        self._wake_by(min((ticket.deadline for ticket in self._backlog), default=math.inf))
-
-    def _withdraw(self, ticket: Ticket) -> None:
-        self._drop(ticket, "The request was cancelled.", Status.CANCELLED)
-
-    def _drop(self, ticket: Ticket, message: str, status: Status) -> None:
-        if ticket in self._backlog:  # failing one request may cancel another
-            self._backlog.remove(ticket)
-            ticket.fail(message, status)
-
-    def report_failure(self, problem: str) -> None:
-        """Requests wait for another instance, but not for a restart, which may never succeed."""
-        self._problem = problem
-        if not self._is_serving():
-            self._drop_all(problem)
-
-    def _drop_all(self, message: str) -> None:
-        for ticket in list(self._backlog):
-            self._drop(ticket, message, Status.UNAVAILABLE)
+    def detach_state(self, outputs: dict[str, Array]) -> None:
+        """State lives long, and a view would keep its whole batch's block from being reused."""
+        for name in self._state & outputs.keys():
+            outputs[name] = outputs[name].copy()
 
     def check_dtypes(self, outputs: list[TensorRef] | None) -> None:
         """An output passes as it is, as in Triton, whose own examples rely on that."""
@@ -211,9 +136,8 @@ class PythonBackend:
                 log.warning(message, self.config.name, name, DataType.Name(number), declared)
 
     async def close(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._drop_all("The model was unloaded.")
+        for queue in self._queues:
+            queue.close()
         try:
             await asyncio.gather(*(instance.close() for instance in self.instances))
         finally:
@@ -236,6 +160,8 @@ class InstanceSpec(NamedTuple):
 
 
 class Instance:
+    queue: Queue  # it is set once the config is complete
+
     def __init__(self, model: PythonBackend, placement: InstanceSpec) -> None:
         self._model, self._placement = model, placement
         self._settings = model.host.settings
@@ -305,14 +231,19 @@ class Instance:
         self._supervisor = asyncio.create_task(self._supervise())
 
     def execute(self, batch: list[Ticket]) -> None:
+        if batch and (controls := self._model.direct_controls):
+            batch = in_slots(batch, controls)
         parcel = Parcel()
         try:
             self.process.send(Execute([ticket.job(parcel) for ticket in batch]), parcel)
         except Exception as error:
-            if len(batch) == 1:
-                batch[0].fail(f"The request can't be passed to the model: {error}", Status.INVALID)
+            real = [
+                ticket for ticket in batch if ticket.request.slot or not self._model.direct_controls
+            ]
+            if len(real) == 1:
+                real[0].fail(f"The request can't be passed to the model: {error}", Status.INVALID)
             else:
-                for ticket in batch:
+                for ticket in real:
                     self.execute([ticket])
             return
         now = time.monotonic_ns()
@@ -331,14 +262,14 @@ class Instance:
             self._last_progress = message.end
             if batch := self.batches.popleft():
                 self._count(batch, message)
-            self._model.dispatch()  # first, so that the worker is busy while these are answered
+            self.queue.dispatch()  # first, so that the worker is busy while these are answered
             for reply in message.replies:
                 self._deliver(reply, payload)
-            self._model.dispatch()  # they may have made room
+            self.queue.dispatch()  # they may have made room
         elif type(message) is Reply:
             self._last_progress = time.monotonic_ns()
             self._deliver(message, payload)
-            self._model.dispatch()
+            self.queue.dispatch()
         else:
             self._services.serve(message, payload)
 
@@ -349,7 +280,8 @@ class Instance:
             rows += ticket.rows
         self.last_duration = duration = executed.end - executed.start
         self._backoff = MIN_BACKOFF
-        self._model.source.statistics.count_execution(rows, duration)
+        if not batch[-1].request.is_warmup:
+            self._model.source.statistics.count_execution(rows, duration)
 
     def _deliver(self, reply: Reply, payload: Payload) -> None:
         if ticket := self._open.get(reply.number):
@@ -358,10 +290,28 @@ class Instance:
             error = ServeError(failure[0], Status[failure[1]]) if failure else None
             response = Response(outputs, error, reply.is_final, reply.parameters)
             self._model.check_dtypes(reply.outputs)
+            if outputs and ticket.request.slot:
+                self._model.detach_state(outputs)
             if reply.is_final:
                 self._open.pop(reply.number).finish(response)
             else:
                 ticket.respond(response)
+                self._pace(ticket, payload.size + RESPONSE_OVERHEAD_BYTES)
+
+    def _pace(self, ticket: Ticket, size: int) -> None:
+        """Responses are acknowledged in bulk, and only while the client has room for more."""
+        ticket.unacknowledged += size
+        if ticket.unacknowledged >= MAX_UNACKNOWLEDGED_BYTES // 2 and not ticket.is_held:
+            ticket.is_held = True
+            if window := ticket.request.window:
+                window.when_open(partial(self._acknowledge, ticket.number))
+            else:
+                self._acknowledge(ticket.number)
+
+    def _acknowledge(self, number: int) -> None:
+        if ticket := self._open.get(number):
+            self.process.notify(Acknowledge(number, ticket.unacknowledged))
+            ticket.unacknowledged, ticket.is_held = 0, False
 
     async def _supervise(self) -> None:
         name = self._placement.name
@@ -376,9 +326,9 @@ class Instance:
             problem = f"The worker of '{name}' {self.process.ended.result()}."
             self.batches.clear()
             self._fail_all(problem)
-            self._model.report_failure(problem)
+            self.queue.report_failure(problem)
             await self._restart(problem)
-            self._model.dispatch()
+            self.queue.dispatch()
 
     async def _restart(self, problem: str) -> None:
         while not self._is_initialized:
@@ -392,10 +342,12 @@ class Instance:
             except Exception as error:
                 self.process.kill()
                 problem = f"The worker of '{self._placement.name}' failed to start: {error}"
-                self._model.report_failure(problem)
+                self.queue.report_failure(problem)
 
     def _check_progress(self) -> None:
         limit = self._settings.worker_timeout
+        if any(x.is_held and not x.request.is_cancelled for x in self._open.values()):
+            self._last_progress = time.monotonic_ns()  # it isn't stuck, but waits for a client
         since = self._last_progress if self.batches else time.monotonic_ns()
         oldest = next(iter(self._open.values()), None)
         if oldest and oldest.is_executed and not self._model.is_decoupled:
@@ -436,37 +388,3 @@ class Instance:
             log.error("'%s' didn't finalize within %g s.", self._placement.name, limit)
         except ModelError as error:
             log.error("'%s' failed to finalize: %s", self._placement.name, error)
-
-
-class Ticket:
-    """A request on its way through. Its holder sets `withdraw`, which is told of a cancellation."""
-
-    __slots__ = (
-        *("arrival", "deadline", "is_executed", "key", "number"),
-        *("request", "respond", "rows", "withdraw"),
-    )
-
-    def __init__(
-        self, request: Request, respond: Respond, key: Hashable, withdraw: Callable[[Ticket], None]
-    ) -> None:
-        self.request, self.respond, self.withdraw = request, respond, withdraw
-        self.number, self.rows, self.key = next(_numbers), request.rows, key
-        self.arrival = time.monotonic()
-        self.deadline = math.inf if request.timeout is None else self.arrival + request.timeout
-        self.is_executed = False
-        request.on_cancel = self._cancel
-
-    def _cancel(self) -> None:
-        self.withdraw(self)
-
-    def job(self, parcel: Parcel) -> Job:
-        request = self.request
-        inputs, parameters = parcel.add(request.inputs), dict(request.parameters)
-        return Job(self.number, inputs, list(request.outputs), request.id, parameters)
-
-    def finish(self, response: Response) -> None:
-        self.request.on_cancel = None  # a cycle would keep the inputs until the next collection
-        self.respond(response)
-
-    def fail(self, message: str, status: Status) -> None:
-        self.finish(Response(error=ServeError(message, status)))

@@ -4,7 +4,6 @@ A block's handle is its offset in the pool's file. Only the owner keeps accounts
 in private, so a process that is killed can leave no lock held and no list half written.
 """
 
-import fcntl
 import mmap
 import os
 import threading
@@ -105,11 +104,3 @@ class PoolView:
         if memory is None or len(memory) < end:
             memory = self._memory = mmap.mmap(self._descriptor, 0)
         return memory
-
-
-def shared_file(name: str) -> int:
-    """Memory that has no path and no size limit, and is gone once no process holds it."""
-    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    # If one process could shrink the file, the other would crash on touching what was cut off.
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-    return descriptor

@@ -6,13 +6,17 @@ import select
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any
+from weakref import WeakValueDictionary
 
+from tensorkiln.serve.flow_control import MAX_UNACKNOWLEDGED_BYTES, RESPONSE_OVERHEAD_BYTES
 from tensorkiln.serve.python.channel import (
     READ_SIZE,
+    Acknowledge,
     Answer,
     Ask,
     Cancel,
@@ -49,6 +53,7 @@ class Link:
         self._numbers = itertools.count(1)
         self._listeners: dict[int, Callable[[Any, Payload], None]] = {}
         self._cancelled: dict[int, None] = {}
+        self._streams: WeakValueDictionary[int, Stream] = WeakValueDictionary()  # by the job
         self._spin, self._arrivals = SpinWait(), select.poll()
         self._arrivals.register(work, select.POLLIN)
         self.model_file, self.log_level = Path(), 0
@@ -69,6 +74,10 @@ class Link:
         if _link is not self:
             current()
         os.write(self._outgoing, self._channel.pack(message, parcel))
+
+    def stream(self, number: int) -> "Stream":
+        stream = self._streams[number] = Stream(partial(self.is_cancelled, number))
+        return stream
 
     def expect(self, listener: Callable[[Any, Payload], None]) -> int:
         """A number for a question or a call. What comes back is passed to `listener`."""
@@ -109,8 +118,15 @@ class Link:
         for message, payload in self._read(self._notices):
             if isinstance(message, Cancel):
                 self._note_cancellation(message.number)
+                self._make_room(message.number, 0)
+            elif isinstance(message, Acknowledge):
+                self._make_room(message.number, message.size)
             elif listener := self._listeners.get(message.number):
                 listener(message, payload)
+
+    def _make_room(self, number: int, size: int) -> None:
+        if stream := self._streams.get(number):
+            stream.acknowledge(size)
 
     def _note_cancellation(self, number: int) -> None:
         """A cancellation may overtake its job, or come after its end, so it is kept for a while."""
@@ -137,6 +153,26 @@ class Link:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             for pipe in (self._work, self._notices, self._outgoing):
                 os.close(pipe)
+
+
+class Stream:
+    """Keeps a decoupled model from running far ahead of one request's client."""
+
+    def __init__(self, is_cancelled: Callable[[], bool]) -> None:
+        self._is_cancelled, self._changed = is_cancelled, threading.Condition()
+        self._unacknowledged = 0
+
+    def reserve(self, size: int) -> None:
+        """Wait until the client has room for another response, or has gone."""
+        with self._changed:
+            while self._unacknowledged >= MAX_UNACKNOWLEDGED_BYTES and not self._is_cancelled():
+                self._changed.wait()
+            self._unacknowledged += size + RESPONSE_OVERHEAD_BYTES
+
+    def acknowledge(self, size: int) -> None:
+        with self._changed:
+            self._unacknowledged -= size
+            self._changed.notify_all()
 
 
 class SpinWait:

@@ -70,6 +70,7 @@ class InferenceResponseSender:
     def __init__(self, link: Link, job: Job, is_decoupled: bool) -> None:
         self._link, self._number, self._wanted = link, job.number, job.outputs
         self._is_decoupled = is_decoupled
+        self._stream = link.stream(job.number) if is_decoupled else None
         self._lock = threading.Lock()
         self.is_closed = self.has_sent = False
 
@@ -86,6 +87,8 @@ class InferenceResponseSender:
             if self._is_decoupled or not self.has_sent:
                 parcel = Parcel()
                 reply = self.reply(response, parcel, is_final or not self._is_decoupled)
+                if self._stream and not is_final:
+                    self._stream.reserve(parcel.length)
                 self._link.send(reply, parcel)
             self.is_closed, self.has_sent = is_final, True
 
@@ -227,9 +230,12 @@ class PreferredMemory(NamedTuple):
     preferred_device_id: int = 0
 
 
-class InferenceTrace:
-    def get_context(self) -> None:
-        """There is no tracing."""
+class InferenceTrace(NamedTuple):
+    traceparent: str = ""
+
+    def get_context(self) -> str | None:
+        """The W3C headers that continue this request's trace, as JSON. None if it has no trace."""
+        return json.dumps({"traceparent": self.traceparent}) if self.traceparent else None
 
 
 class InferenceRequest:
@@ -253,7 +259,7 @@ class InferenceRequest:
         parameters: dict[str, Any] | str | None = None,
     ) -> None:
         self._id, self._model = as_text(request_id), as_text(model_name)
-        self._version = int(model_version)
+        self._version, self._trace = int(model_version), trace.traceparent if trace else ""
         self._inputs = checked_tensors(inputs, "inputs")
         self._outputs = list(dict.fromkeys(map(as_text, requested_output_names)))
         self._parameters = checked_parameters(parameters or {})
@@ -273,7 +279,7 @@ class InferenceRequest:
             Tensor(name, array) for name, array in payload.arrays(job.inputs).items()
         ]
         request._id, request._outputs, request._parameters = job.id, job.outputs, job.parameters
-        request._sender = sender
+        request._sender, request._trace = sender, job.trace
         return request
 
     def inputs(self) -> list[Tensor]:
@@ -305,7 +311,7 @@ class InferenceRequest:
         return self._parameters.get("timeout", 0)
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace()
+        return InferenceTrace(self._trace)
 
     def is_cancelled(self) -> bool:
         return self._sender is not None and self._sender.is_cancelled()
@@ -333,7 +339,7 @@ class InferenceRequest:
     def _start(self, is_decoupled: bool) -> ResponseIterator:
         parcel = Parcel()
         inputs = parcel.add({tensor.name(): tensor.as_numpy() for tensor in self._inputs})
-        job = Job(0, inputs, self._outputs, self._id, self._parameters)
+        job = Job(0, inputs, self._outputs, self._id, self._parameters, self._trace)
         version = self._version if self._version >= 0 else None
         call = Call(job, self._model, version, self.timeout() / 1e6 or None, bool(is_decoupled))
         return ResponseIterator(call, parcel)
