@@ -45,9 +45,9 @@ class HubFile:
         return f"{SCHEME}{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.path}"
 
 
-def names_repo(name: str) -> bool:
-    """Whether it is a whole repository's name, rather than a file's."""
-    return bool(re.fullmatch(_REPO + "/?", name))
+def repo_name(name: str) -> str | None:
+    """OWNER/REPO, if it names a whole repository rather than a file."""
+    return match["repo"] if (match := re.fullmatch(_REPO + "/?", name)) else None
 
 
 class HubRepo:

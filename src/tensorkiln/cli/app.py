@@ -11,6 +11,7 @@ import typer
 
 import tensorkiln as kiln
 from tensorkiln.cli.bench import bench
+from tensorkiln.cli.chat import chat
 from tensorkiln.cli.compile import compile
 from tensorkiln.cli.console import complain
 from tensorkiln.cli.devices import devices
@@ -29,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, compile, inspect, bench, verify, serve, devices):
+for command in (run, compile, inspect, bench, verify, serve, chat, devices):
     # Each of the server's flags has a variable, such as KILN_HTTP_PORT.
     variables = {"auto_envvar_prefix": "KILN"} if command is serve else {}
     app.command(context_settings=variables)(command)

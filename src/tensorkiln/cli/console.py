@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -16,6 +17,11 @@ PIPE_WIDTH = 10_000  # so that a row stays on one line, for grep
 
 def say(text: str = "") -> None:
     typer.echo(_printable(text))
+
+
+def say_piece(text: str) -> None:
+    """Part of a line, shown at once. Only the characters that control a terminal are escaped."""
+    typer.echo(re.sub(r"[\0-\b\v-\x1f\x7f-\x9f]", lambda x: ascii(x[0])[1:-1], text), nl=False)
 
 
 def complain(kind: str, message: str) -> None:

@@ -119,6 +119,12 @@ def serve(
         float, _seconds("How long requests may take to finish after SIGTERM.")
     ] = _DEFAULTS.drain_timeout,
     threads: Threads = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="MODE", help="For text models, such as w8a8 or w4a8.")
+    ] = None,
+    cache_bytes: Annotated[
+        str | None, _size("The most for each language model's key/value cache.")
+    ] = None,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
         typer.Option(case_sensitive=False, help="The least that is logged."),
@@ -134,7 +140,7 @@ def serve(
         typer.Option(metavar="URL", help="Send OpenTelemetry traces there, by OTLP over HTTP."),
     ] = None,
 ) -> None:
-    """Serve models over HTTP and gRPC, to Triton's clients."""
+    """Serve models over HTTP and gRPC, to Triton's and OpenAI's clients."""
     if tls_key and not tls_cert:
         raise typer.BadParameter("it needs --tls-cert too.", param_hint="--tls-key")
     if token is not None and not re.fullmatch(r"[!-~]+", token):
@@ -169,6 +175,8 @@ def serve(
         worker_timeout=worker_timeout,
         drain_timeout=drain_timeout,
         threads=threads,
+        quantize=quantize,
+        cache_bytes=_byte_count(cache_bytes, "--cache-bytes") if cache_bytes else None,
         allow_client_shm=allow_client_shm,
         allow_model_control=allow_model_control,
         token=token,

@@ -17,7 +17,7 @@ ONGOING_REQUESTS = 128
 _SETTINGS = (
     *("max_body", "max_nesting", "max_queue", "worker_timeout", "drain_timeout", "request_timeout"),
     *("load_model", "poll", "load_on_demand", "memory_limit", "strict_readiness", "exit_on_error"),
-    *("token", "cors_origin", "trace_endpoint"),
+    *("token", "cors_origin", "trace_endpoint", "quantize", "cache_bytes"),
 )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from tensorkiln.api.hub import SCHEME, HubFile, local_path
+from tensorkiln.api.hub import SCHEME, HubFile, local_path, repo_name
 from tensorkiln.errors import KilnError, ModelError, UnsupportedError
 from tensorkiln.serve.model_config import (
     ModelConfig,
@@ -46,15 +46,22 @@ class Repository:
         """`name` is for a location that holds only one model."""
         location = os.fspath(location)
         self._is_downloaded = location.startswith(SCHEME)
-        self._path = Path(os.path.abspath(local_path(location)))
+        if repo := repo_name(location):
+            from tensorkiln.text.loading import download
+
+            self._path = download(location)
+        else:
+            self._path = Path(os.path.abspath(local_path(location)))
         self._only: str | None = None
         if not self._path.exists():
             raise ModelError(f"There is no file or folder '{location}'.")
-        if self._is_downloaded:
+        if repo:
+            self._only = name or repo.partition("/")[2]
+        elif self._is_downloaded:
             self._only = name or HubFile.parse(location).repo.partition("/")[2]
         elif self._path.is_file():
             self._only = name or self._path.stem
-        elif _is_one_model(self._path):
+        elif _is_one_model(self._path) or _is_text_model(self._path):
             self._only = name or self._path.name
         elif name:
             raise ModelError(
@@ -120,6 +127,8 @@ class Repository:
         if path.is_file():
             _settle_backend(config, path.name)
             entry = Entry(config, path.parent, {1: path}, self._is_downloaded)
+        elif _is_text_model(path) and not (config.platform or config.ensemble_scheduling.step):
+            config.backend, entry = "text", Entry(config, path, {1: path}, uploads=uploads)
         else:
             entry = Entry(config, path, _find_files(config, path), uploads=uploads)
         if not is_quiet:
@@ -150,6 +159,14 @@ def _is_one_model(folder: Path) -> bool:
     names = [name for names in _FILES.values() for name in names]
     files = (version / name for version in _versions(folder).values() for name in names)
     return (folder / CONFIG_FILE).exists() or any(file.is_file() for file in files)
+
+
+def _is_text_model(folder: Path) -> bool:
+    """A folder as the Hugging Face hub has them, unless it also holds models in Triton's layout."""
+    has_config = (folder / "config.json").is_file() or (folder / "genai_config.json").is_file()
+    has_more = (folder / "tokenizer.json").is_file() or any(folder.glob("*.safetensors"))
+    inner = (x for x in folder.iterdir() if x.is_dir())
+    return has_config and has_more and not _versions(folder) and not any(map(_is_one_model, inner))
 
 
 def _versions(folder: Path) -> dict[int, Path]:

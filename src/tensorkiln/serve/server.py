@@ -79,6 +79,10 @@ async def load_entry(entry: Entry, host: Host, others: Mapping[str, LoadedModel]
 async def _load_backend(source: Source, host: Host, is_downloaded: bool) -> Backend:
     if source.config.platform == "ensemble":
         return EnsembleBackend(source, host)
+    if source.config.backend == "text":
+        from tensorkiln.serve.openai.backend import TextBackend
+
+        return await TextBackend.load(source, host)
     if source.config.backend == "python":
         try:
             await asyncio.to_thread(assign_gpus, source.config)

@@ -14,6 +14,8 @@ class Settings:
     worker_timeout: float = 300  # a Python model's worker that is stuck this long is replaced
     drain_timeout: float = 30  # for the requests that are running when the server is told to stop
     threads: int | None = None  # for each compiled model
+    quantize: str | None = None  # the mode for text models
+    cache_bytes: int | None = None  # for each language model's keys and values
     allow_client_shm: bool = False
     allow_model_control: bool = False
     token: str | None = field(default=None, repr=False)

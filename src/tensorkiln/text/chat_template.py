@@ -97,15 +97,14 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may fail in any way
             raise ParameterError("messages", f"the chat template refuses them: {error}") from None
 
-    def unmarked(self, rendered: str) -> str:
-        return rendered.replace(_MARK, "")
-
     def encode(self, rendered: str) -> list[int]:
         if _MARK not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False)
         tokenizer, respelled, ids = self._literal
         pieces = self._anywhere.split(rendered)  # text and control tokens, by turns
-        text = "".join(respelled[x] if n % 2 else self.unmarked(x) for n, x in enumerate(pieces))
+        text = "".join(
+            respelled[x] if n % 2 else x.replace(_MARK, "") for n, x in enumerate(pieces)
+        )
         return [ids.get(x, x) for x in tokenizer.encode(text, add_special_tokens=False)]
 
     @cached_property

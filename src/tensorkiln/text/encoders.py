@@ -27,11 +27,8 @@ from tensorkiln.text.tokenizer import Tokenizer, checked_tokens
 
 # The tokenizer's results take far more memory than their ids, so it is given a few at a time.
 TEXTS_TOKENIZED_AT_ONCE = 256
-
-
-class _Module(msgspec.Struct):
-    type: str
-    path: str = ""
+# It also reads all of a text before it truncates, so what lies far past the limit is cut first.
+MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class _SentenceSettings(msgspec.Struct):
@@ -87,6 +84,10 @@ class _EncoderModel:
         self._packer = Packer(executable)
         self._finalizer = weakref.finalize(self, self._packer.close)
 
+    def _trimmed(self, text: str) -> str:
+        text = text.strip()[: self._max_length * MAX_CHARACTERS_PER_TOKEN]
+        return text.lower() if self._settings.do_lower_case else text
+
     def _encoded(self, texts: Sequence[str] | Sequence[tuple[str, str]]) -> list[Encoded]:
         has_types, encoded = self._config.type_vocab_size > 1, []
         for start in range(0, len(texts), TEXTS_TOKENIZED_AT_ONCE):
@@ -128,9 +129,8 @@ class Embedder(_EncoderModel):
         super().__init__(model)
         self._pooling, dense, weights, is_normalized = pooling.Pooling(), [], [], False
         folder = self._folder
-        modules = folder.json("modules.json", list[_Module]) if folder.has("modules.json") else []
-        for module in modules:
-            kind, file = module.type.rpartition(".")[2], f"{module.path}/config.json"
+        for module in folder.modules:
+            kind, file = module.kind, f"{module.path}/config.json"
             if kind == "Pooling":
                 self._pooling = pooling.Pooling.read(folder.json(file), file)
             elif kind == "Dense" and not is_normalized:
@@ -166,23 +166,24 @@ class Embedder(_EncoderModel):
         Each text follows the `prompt`, or the model's own of that name, or else its default.
         `dimensions` keeps only the first features, before any normalizing.
         """
-        future, _ = self._submit(texts, "texts", prompt_name, prompt, dimensions)
-        return np.ascontiguousarray(_result(future)[:, :dimensions])
+        encoded, settings = self._prepare(texts, "texts", prompt_name, prompt, dimensions)
+        rows = _result(self._packer.submit(encoded, **settings))
+        return np.ascontiguousarray(rows[:, :dimensions])
 
-    def _submit(
+    def _prepare(
         self,
         texts: Any,
         parameter: str,
         prompt_name: str | None,
         prompt: str | None,
         dimensions: int | None,
-    ) -> tuple[Future[Array], int]:
-        """Also gives the number of tokens."""
+    ) -> tuple[list[Encoded], dict[str, int]]:
+        """What the packer is to be given."""
         kept = self.dimensions if dimensions is None else converted("dimensions", dimensions, int)
         if not 1 <= kept <= self.dimensions:
             raise ParameterError("dimensions", f"expected 1 to {self.dimensions}, not {kept}.")
         texts, prefix = _listed(texts, parameter), self._prompt(prompt_name, prompt)
-        strings = [self._cased(prefix + x).strip() for x in texts if isinstance(x, str)]
+        strings = [self._trimmed(prefix + x) for x in texts if isinstance(x, str)]
         tokenized, vocabulary = iter(self._encoded(strings)), self._config.vocab_size
         encoded = [
             next(tokenized)
@@ -192,14 +193,8 @@ class Embedder(_EncoderModel):
         ]
         self._check(encoded, parameter)
         # All of the prompt's tokens but the separator that follows it when it is alone.
-        skipped = (
-            max(len(self._tokenizer.encode(self._cased(prefix).strip())) - 1, 0) if prefix else 0
-        )
-        future = self._packer.submit(encoded, dimensions=kept, skipped=skipped)
-        return future, sum(len(x.ids) for x in encoded)
-
-    def _cased(self, text: str) -> str:
-        return text.lower() if self._settings.do_lower_case else text
+        skipped = max(len(self._tokenizer.encode(self._trimmed(prefix))) - 1, 0) if prefix else 0
+        return encoded, {"dimensions": kept, "skipped": skipped}
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         name, prompts = name or self._settings.default_prompt_name, self._settings.prompts
@@ -239,15 +234,14 @@ class Reranker(_EncoderModel):
 
     def score(self, query: str, documents: Iterable[str]) -> Array:
         """A raw logit for each document, as float32. Higher is more relevant."""
-        return _result(self._submit(query, documents)[0])[:, 0].copy()
+        return _result(self._packer.submit(self._prepare(query, documents)))[:, 0].copy()
 
-    def _submit(self, query: str, documents: Iterable[str]) -> tuple[Future[Array], int]:
-        """Each row has a logit and its sigmoid. Also gives the number of tokens."""
-        query = converted("query", query, str).strip()
+    def _prepare(self, query: str, documents: Iterable[str]) -> list[Encoded]:
+        query = self._trimmed(converted("query", query, str))
         texts = converted("documents", _listed(documents, "documents"), list[str])
-        encoded = self._encoded([(query, text.strip()) for text in texts])
+        encoded = self._encoded([(query, self._trimmed(text)) for text in texts])
         self._check(encoded, "documents")
-        return self._packer.submit(encoded), sum(len(x.ids) for x in encoded)
+        return encoded
 
 
 def is_classifier(folder: ModelFolder) -> bool:

@@ -27,6 +27,17 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+class Module(msgspec.Struct):
+    """One of those that a sentence-transformers model applies in turn."""
+
+    type: str
+    path: str = ""
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
+
+
 class ModelFolder:
     """A file on the hub is fetched when it is first asked for."""
 
@@ -79,6 +90,10 @@ class ModelFolder:
         if genai := self.settings("genai_config.json"):
             return self.settings("config.json") or dict(genai.get("model", {}))
         return dict(self.json("config.json"))
+
+    @property
+    def modules(self) -> list[Module]:
+        return self.json("modules.json", list[Module]) if self.has("modules.json") else []
 
     def has(self, name: str) -> bool:
         """Fetches nothing."""

@@ -1,5 +1,6 @@
 """Generating text."""
 
+import json
 import operator
 import queue
 import weakref
@@ -22,6 +23,7 @@ from tensorkiln.text.options import (
     ContextLengthError,
     Options,
     ParameterError,
+    converted,
     generation_settings,
     model_defaults,
 )
@@ -30,7 +32,7 @@ from tensorkiln.text.pages import Pages
 from tensorkiln.text.replies import Generation, Reply
 from tensorkiln.text.scheduler import MAX_RUNNING, Scheduler
 from tensorkiln.text.sequence import LanguageModel, Sequence
-from tensorkiln.text.tokenizer import Detokenizer, Tokenizer, checked_tokens
+from tensorkiln.text.tokenizer import INCOMPLETE, Detokenizer, Tokenizer, checked_tokens
 from tensorkiln.text.tool_calls import ToolUse
 
 Prompt: TypeAlias = str | SequenceOf[int]
@@ -39,6 +41,7 @@ Messages: TypeAlias = SequenceOf[Mapping[str, Any]]
 # Without `cache_bytes`, the cache may take this share of the memory, but grows by no more than
 # this many tokens for the sake of prefixes that no request is using.
 DEFAULT_CACHE_SHARE, DEFAULT_IDLE_TOKENS = 0.25, 8192
+ALWAYS_TOKENIZED_CHARACTERS = 1 << 16
 
 
 class Generator:
@@ -98,6 +101,14 @@ class Generator:
         generation = (self._answer if is_chat else self._completion)(prompt, options)
         return (part.text for part in self._parts(generation, is_streamed=True) if part.text)
 
+    def encode(self, text: str) -> list[int]:
+        """The tokens that `generate` would take this prompt as."""
+        return self._tokenizer.encode(text)
+
+    def decode(self, tokens: SequenceOf[int]) -> str:
+        """Their text, with any control tokens spelled out."""
+        return self._tokenizer.decode(checked_tokens(tokens, self._model.vocabulary, "tokens"))
+
     def close(self) -> None:
         """Fails the requests in flight, and refuses any more."""
         self._finalizer()
@@ -107,6 +118,14 @@ class Generator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _token_bytes(self, token: int) -> bytes:
+        """As it would follow other text. It may be only part of a character."""
+        before = self._tokenizer.anchor
+        text = self._tokenizer.decode([*before, token]).removeprefix(self._tokenizer.decode(before))
+        return (
+            self._grammars.tokenizer.decode_bytes([token]) if INCOMPLETE in text else text.encode()
+        )
 
     def _whole(self, generation: Generation) -> Reply:
         reply = Reply()
@@ -131,6 +150,8 @@ class Generator:
         if isinstance(prompt, str):
             tokens = self._tokenizer.encode(self._not_too_long(prompt, "prompt"))
         else:
+            if isinstance(prompt, list):
+                self._require_room(len(prompt), "prompt")  # before each of millions is checked
             tokens = checked_tokens(prompt, self._model.vocabulary, "prompt")
         return self._generation(tokens, options, "prompt", Detokenizer(self._tokenizer, tokens))
 
@@ -140,18 +161,30 @@ class Generator:
             tools = ToolUse(self._template.source(has_tools=True), options)
         elif options.tool_choice not in ("none", "auto"):
             raise ParameterError("tool_choice", "there are no tools to choose from.")
-        text = self._template.render(messages, options.tools, options.chat_template_kwargs)
-        self._not_too_long(self._template.unmarked(text), "messages")
+        messages = converted("messages", messages, Any)
+        shown = messages, options.tools, options.chat_template_kwargs
+        if len(spelled := json.dumps(shown, ensure_ascii=False)) > ALWAYS_TOKENIZED_CHARACTERS:
+            self._not_too_long(spelled, "messages")
+        text = self._template.render(*shown)
         tokens = self._template.encode(text + tools.prefill if tools else text)
         return self._generation(tokens, options, "messages", Detokenizer(self._tokenizer), tools)
 
     def _not_too_long(self, text: str, parameter: str) -> str:
         """Refuses a text that can't fit, without the time and the memory of tokenizing it."""
         limit = self.context_length
-        if len(text) > limit and len(text) > limit * self._tokenizer.max_token_length:
+        if (
+            len(text) > ALWAYS_TOKENIZED_CHARACTERS
+            and len(text) > limit * self._tokenizer.max_token_length
+        ):
             reason = f"{len(text)} characters don't fit in the context of {limit} tokens."
             raise ContextLengthError(parameter, reason)
         return text
+
+    def _require_room(self, count: int, parameter: str) -> None:
+        if count >= (limit := self.context_length):
+            whose = "model" if limit == self._model.context_length else "key/value cache"
+            reason = f"{count} tokens leave no room for a reply in the {whose}'s context of"
+            raise ContextLengthError(parameter, f"{reason} {limit} tokens.")
 
     def _generation(
         self,
@@ -164,10 +197,7 @@ class Generator:
         vocabulary, limit = self._model.vocabulary, self.context_length
         if not prompt:
             raise ParameterError(parameter, "it has no tokens.")
-        if len(prompt) >= limit:
-            whose = "model" if limit == self._model.context_length else "key/value cache"
-            reason = f"{len(prompt)} tokens leave no room for a reply in the {whose}'s context of"
-            raise ContextLengthError(parameter, f"{reason} {limit} tokens.")
+        self._require_room(len(prompt), parameter)
         if (highest := max(prompt)) >= vocabulary:
             raise ParameterError(parameter, f"the model lacks its tokenizer's token {highest}.")
         checked_tokens(list(options.logit_bias), vocabulary, "logit_bias")

@@ -41,7 +41,7 @@ class Packer:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self.width = int(executable.outputs[0].shape[1])
-        self.tokens = 0
+        self.prompt_tokens = 0
         self._names = [spec.name for spec in executable.inputs]
         self._jobs: deque[_Job] = deque()
         self._step_texts: list[tuple[_Job, int]] = []
@@ -76,7 +76,7 @@ class Packer:
         for name in taken[0][0].settings:
             inputs[name] = np.array([job.settings[name] for job, _ in taken], np.int32)
         (rows,) = self.executable.run({name: inputs[name] for name in self._names})
-        self.tokens += count
+        self.prompt_tokens += count
         for (job, number), row in zip(taken, rows, strict=True):
             job.rows[number] = row
             if number == len(job.texts) - 1:

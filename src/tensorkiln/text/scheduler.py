@@ -16,6 +16,26 @@ MAX_RUNNING = 64
 PREFILL_TOKENS, PREFILL_TOKENS_BESIDE_REPLIES = 512, 128
 
 
+class Rate:
+    """Events a second, over the last few seconds."""
+
+    SECONDS = 5
+
+    def __init__(self) -> None:
+        self._counts: deque[list[int]] = deque(maxlen=self.SECONDS + 1)  # with each one's second
+
+    def add(self, count: int) -> None:
+        now = int(time.monotonic())
+        if not self._counts or self._counts[-1][0] != now:
+            self._counts.append([now, 0])
+        self._counts[-1][1] += count
+
+    def per_second(self) -> float:
+        now = time.monotonic()
+        start = int(now) - self.SECONDS
+        return sum(count for second, count in list(self._counts) if second >= start) / (now - start)
+
+
 class Scheduler:
     """When pages run out, the newest sequence gives its own up, and is computed again later.
 
@@ -27,6 +47,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.prompt_tokens = self.reused_tokens = self.generated_tokens = self.preemptions = 0
+        self.page_bytes, self.rate = model.token_bytes * PAGE_TOKENS, Rate()
         self.on_first_token: Callable[[float], object] = lambda seconds: None
         self._arrivals: deque[Sequence] = deque()
         self._has_cancellations = False
@@ -59,6 +80,7 @@ class Scheduler:
             return False
         chunks = self._chunks()
         logits, likeliest = self.model.step(chunks)
+        self.rate.add(len(likeliest))
         row = 0
         for sequence, size in chunks:
             sequence.computed += size

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Collection
 from typing import Literal, NamedTuple, Protocol
 
+from tensorkiln.api import Executable
 from tensorkiln.dtypes import Array
 from tensorkiln.text.sampler import Sampler
 
@@ -46,6 +47,7 @@ class Chunk(NamedTuple):
 
 
 class LanguageModel(Protocol):
+    executable: Executable
     vocabulary: int
     context_length: int
     token_bytes: int  # of the cache

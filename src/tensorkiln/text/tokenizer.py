@@ -10,6 +10,7 @@ import tokenizers
 
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.text.folder import ModelFolder
+from tensorkiln.text.options import ParameterError
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # A character takes at most this many tokens, since it takes at most as many bytes.
@@ -67,6 +68,11 @@ class Tokenizer:
         return found
 
     @cached_property
+    def anchor(self) -> list[int]:
+        """A word, after which a token is decoded with any space that it starts with."""
+        return self.encode("a", add_special_tokens=False)
+
+    @cached_property
     def max_token_length(self) -> int:
         """In characters."""
         return max(map(len, self._library.get_vocab()))
@@ -76,12 +82,11 @@ def checked_tokens(given: object, vocabulary: int, name: str) -> list[int]:
     tokens = given.tolist() if isinstance(given, np.ndarray) else given
     if not isinstance(tokens, list | tuple):
         kind = type(given).__name__
-        raise InputError(f"{name} must be a text or a list of token ids, not {kind}.")
+        raise ParameterError(name, f"expected a text or a list of token ids, not {kind}.")
     for token in tokens:
         if not (type(token) is int or isinstance(token, np.integer)) or not 0 <= token < vocabulary:
-            raise InputError(
-                f"{name} has {token!r:.40}, but a token id is from 0 to {vocabulary - 1}."
-            )
+            reason = f"it has {token!r:.40}, but a token id is from 0 to {vocabulary - 1}."
+            raise ParameterError(name, reason)
     return list(map(int, tokens))
 
 

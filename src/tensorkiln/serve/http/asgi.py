@@ -216,7 +216,10 @@ _ROUTES: list[tuple[str, str, Handler]] = [
 
 @lru_cache(1024)
 def find_route(path: str) -> Route:
-    for method, pattern, handler in _ROUTES:
+    routes = _ROUTES
+    if path.startswith("/v1/"):
+        from tensorkiln.serve.openai.routes import ROUTES as routes
+    for method, pattern, handler in routes:
         if match := re.fullmatch(pattern, path.removesuffix("/")):
             name, version = map(match.groupdict().get, ("name", "version"))
             return Route(method, handler, name or "", parse_version(version))
@@ -257,6 +260,8 @@ class App:
             reply = preflight or await self._answer(scope, call)
         except Exception as error:
             reply = error_reply(error)
+        if reply.status >= 400:
+            _suit_refusal(reply, scope)
         if cors:
             cors.permit(headers, reply)
         if reply.stream is None:
@@ -329,6 +334,14 @@ class App:
         await receive()
         await self.server.close()
         await send({"type": "lifespan.shutdown.complete"})
+
+
+def _suit_refusal(reply: Reply, scope: Message) -> None:
+    """OpenAI's clients expect errors in a shape of their own."""
+    if scope["path"].removeprefix(scope.get("root_path", "")).startswith("/v1/"):
+        from tensorkiln.serve.openai.routes import reshape_refusal
+
+        reshape_refusal(reply)
 
 
 def header_number(headers: Headers, name: bytes) -> int | None:
