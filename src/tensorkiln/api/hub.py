@@ -120,8 +120,8 @@ def local_path(name: str) -> Path:
 def files_under(name: str) -> list[str] | None:
     """The files in a repository or in a folder of one, relative to it. None if it names a file."""
     name = name.rstrip("/")
-    place = HubFile.parse(f"{name}/*") if names_repo(name) else HubFile.parse(name)
-    folder = "" if names_repo(name) else f"{place.path}/"
+    place = HubFile.parse(f"{name}/*") if repo_name(name) else HubFile.parse(name)
+    folder = "" if repo_name(name) else f"{place.path}/"
     try:
         with _fetching(replace(place, path=folder)) as (client, _):
             files = client.list_repo_files(place.repo, revision=place.revision)

@@ -193,7 +193,11 @@ def serve(
         ) from None
     logs.configure(log_level, is_json=log_format == "json")
     endpoints = Endpoints(host, http_port, grpc_port, metrics_port, tls_cert, tls_key)
-    run(Server(path, settings, name=name), endpoints)
+    server = Server(path, settings, name=name)
+    if quantize and server.repository.has_one_model and not server.repository.has_text_model:
+        message = "it is for text models. Serve what `kiln compile --quantize` saves for another."
+        raise typer.BadParameter(message, param_hint="--quantize")
+    run(server, endpoints)
 
 
 def _items(given: list[str] | None) -> list[str]:

@@ -72,6 +72,10 @@ class Repository:
     def has_one_model(self) -> bool:
         return self._only is not None
 
+    @property
+    def has_text_model(self) -> bool:
+        return any(_is_text_model(self._location(name)) for name in self.names())
+
     def names(self) -> list[str]:
         if self._only:
             return [self._only]
@@ -164,9 +168,10 @@ def _is_one_model(folder: Path) -> bool:
 def _is_text_model(folder: Path) -> bool:
     """A folder as the Hugging Face hub has them, unless it also holds models in Triton's layout."""
     has_config = (folder / "config.json").is_file() or (folder / "genai_config.json").is_file()
+    if not has_config or _versions(folder):
+        return False
     has_more = (folder / "tokenizer.json").is_file() or any(folder.glob("*.safetensors"))
-    inner = (x for x in folder.iterdir() if x.is_dir())
-    return has_config and has_more and not _versions(folder) and not any(map(_is_one_model, inner))
+    return has_more and not any(_is_one_model(x) for x in folder.iterdir() if x.is_dir())
 
 
 def _versions(folder: Path) -> dict[int, Path]:
