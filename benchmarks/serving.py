@@ -34,8 +34,10 @@ from benchmarks import zoo
 
 HOST = "127.0.0.1"
 PATIENCE = 300  # seconds for a server to start
+MIN_RATIO = 1.5  # to Triton's requests a second
 MIN_SHARE = 0.9  # of the throughput in process
-MINILM_LOADS = [(1, 128, 1), (1, 128, 4), (1, 16, 16), (16, 128, 2)]  # rows, tokens, connections
+# Rows, tokens and connections.
+MINILM_LOADS = [(1, 128, 1), (1, 128, 4), (1, 128, 16), (1, 16, 16), (16, 128, 2)]
 
 ADD_ONE = """\
 import triton_python_backend_utils as pb_utils
@@ -162,7 +164,7 @@ def python_model(venv: Path | None, seconds: int, rounds: int) -> bool:
             rate, *rivals = medians(contenders, rounds)
             against = "".join(f", Triton {x:,.0f} ({rate / x:.2f}x)" for x in rivals)
             print(f"{connections:2} connections: {rate:,.0f} requests/s{against}")
-            is_met &= all(rate >= x for x in rivals)
+            is_met &= all(rate >= MIN_RATIO * x for x in rivals)
     return is_met
 
 
