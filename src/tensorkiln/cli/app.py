@@ -20,6 +20,7 @@ from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
 from tensorkiln.cli.serve import serve
 from tensorkiln.cli.verify import verify
+from tensorkiln.cli.view import view
 
 FAILURE = 1
 
@@ -30,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, compile, inspect, bench, verify, serve, chat, devices):
+for command in (run, compile, inspect, view, bench, verify, serve, chat, devices):
     # Each of the server's flags has a variable, such as KILN_HTTP_PORT.
     variables = {"auto_envvar_prefix": "KILN"} if command is serve else {}
     app.command(context_settings=variables)(command)

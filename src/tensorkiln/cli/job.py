@@ -1,4 +1,4 @@
-"""What `run`, `bench` and `verify` all start with: a compiled model, and inputs for it."""
+"""What `run`, `bench`, `verify` and `view` start with: a compiled model, and inputs for it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import tensorkiln as kiln
+from tensorkiln.api.compilation import thread_count
 from tensorkiln.cli.console import counted, format_seconds, print_table, say
 from tensorkiln.cli.files.inputs import read_inputs, tensors_in
 from tensorkiln.cli.options import ModelChoice, image_options
@@ -89,8 +90,12 @@ def prepare(
     *,
     image: list[str] | None = None,
     use_cache: bool = False,
+    compiler: Callable[[kiln.Program, str, int], kiln.Executable] | None = None,
 ) -> Job:
-    """Without `use_cache`, there is a fresh compile, which `bench` times and `verify` checks."""
+    """Without `use_cache`, there is a fresh compile, which `bench` times and `verify` checks.
+
+    A `compiler` is used even for a saved executable.
+    """
     image_settings = image_options(image)
     if target.partition(":")[0] in HARDWARE:
         from tensorkiln.compiler import find_target
@@ -98,14 +103,18 @@ def prepare(
         open_device(find_target(target))  # if it is missing, say so before a long compile
     start = time.perf_counter()
     cached = model.cached(target) if use_cache else None
-    parse, saved = cache(model.parse), model.saved_executable(target, threads)
+    parse = cache(model.parse)
+    saved = None if compiler else model.saved_executable(target, threads)
     declared = saved._image if saved else parse()._graph
     seconds = time.perf_counter() - start
     # Before compiling, so that a misspelt file is reported at once.
     slots = input_slots(declared.inputs, declared.interface)
     given, notes = read_inputs(inputs or (), declared.inputs, declared.interface, image_settings)
     start = time.perf_counter()
-    executable = saved or model.compile(parse(), cached, target, threads)
+    if compiler:
+        executable = compiler(parse(), target, thread_count(threads))
+    else:
+        executable = saved or model.compile(parse(), cached, target, threads)
     seconds += time.perf_counter() - start
     feeds = complete_feeds(executable, given)
     in_order = {slot.name: feeds[slot.name] for slot in slots if slot.name in feeds}

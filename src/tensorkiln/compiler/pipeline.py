@@ -106,11 +106,13 @@ def compile_graph(
     progress: Progress = lambda *_: None,
     verify: bool = False,
     overwrites: Mapping[str, str] = {},
+    lowered: Callable[[FusedGraph, Mapping[Group, Launch]], None] = lambda *_: None,
 ) -> Image:
     """With `verify`, each stage's result is checked. That is for finding faults in the compiler.
 
     `overwrites` gives, for some outputs, an input of the same type. Each run writes the output into
     the array that it was given for that input, which must be contiguous and overlap no other.
+    `lowered` is shown the groups and their kernels, which the image doesn't keep.
     """
     progress("Optimizing the graph", 0.0)
     fused = fused_graph(program, target, verify=verify, overwrites=overwrites)
@@ -120,6 +122,7 @@ def compile_graph(
     with ParallelCodegen(backend.host) as objects:
         progress("Writing kernels", 0.3)
         launches, driver = _lower(fused, backend, objects)
+        lowered(fused, launches)
         if verify:
             for function in driver.functions:
                 loops.verify(function)

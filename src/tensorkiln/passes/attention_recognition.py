@@ -13,7 +13,7 @@ from tensorkiln.ops.evaluation import evaluate_region
 from tensorkiln.ops.nn.attention import Visibility
 from tensorkiln.passes.causal_masks import recover_visibility
 from tensorkiln.passes.elementwise_chains import Chain, as_region, chain_from
-from tensorkiln.passes.rewriting import Declined, log, rewrite
+from tensorkiln.passes.rewriting import Declined, rewrite
 from tensorkiln.symbolic import product
 
 MAX_DIVISOR = 2.0**12  # so that its reciprocal is a normal number in any float dtype
@@ -28,7 +28,7 @@ def recognize_attention(graph: Graph) -> Graph:
             if isinstance(result, Node):
                 replacements[node] = result
             else:
-                log.debug("no attention ends in %s: %s", node.origin, result.reason)
+                result.report("recognize_attention", node)
     return rewrite(graph, replacements=replacements) if replacements else graph
 
 

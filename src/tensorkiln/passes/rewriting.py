@@ -16,6 +16,12 @@ class Declined:
 
     reason: str
 
+    def report(self, rule: str, node: Node) -> None:
+        """The record's `declined` is for `kiln view`."""
+        if log.isEnabledFor(logging.DEBUG):
+            extra = {"declined": (rule, node, self.reason)}
+            log.debug("%s declined %s: %s", rule, node.origin or node, self.reason, extra=extra)
+
 
 Rule = Callable[[Node], Node | Declined]
 
@@ -45,7 +51,7 @@ class Rules:
             result = rule(node)
             if isinstance(result, Node):
                 return result
-            log.debug("%s declined %s: %s", rule.__name__, node.origin or node, result.reason)
+            result.report(rule.__name__, node)
         return None
 
 

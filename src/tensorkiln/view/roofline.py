@@ -1,0 +1,61 @@
+"""What this machine could do at best: multiply-adds in registers, and reading from memory."""
+
+import ctypes
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln import codegen, dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.loops import Builder, pointer_to
+from tensorkiln.runtime.host_target import host_target
+from tensorkiln.runtime.linker import Library
+
+CHAINS = 12  # enough independent sums to fill any processor's pipelines
+STREAMS = 8  # one core only reaches memory's speed while it reads several
+BYTES_PER_THREAD = 1 << 28
+MAX_BYTES = 1 << 30  # of all threads together, which is more than any cache holds
+TRIES = 10
+
+
+class Limits(NamedTuple):
+    flops: float  # in float32, each second
+    bytes: float
+
+
+def measure(threads: int, tries: int = TRIES) -> Limits:
+    lanes = host_target().lanes(dtypes.float32)
+    size = min(BYTES_PER_THREAD, MAX_BYTES // threads)
+    arrays = [np.ones(size // 4, np.float32) for _ in range(threads)]
+    trips = size // 4 // lanes // STREAMS
+    adding = _best_seconds(arrays, CHAINS, 8 * trips, tries, reads=False)
+    reading = _best_seconds(arrays, STREAMS, trips, tries, reads=True)
+    flops = 2 * lanes * CHAINS * 8 * trips
+    return Limits(threads * flops / adding, threads * size / reading)
+
+
+def _best_seconds(
+    arrays: list[Array], chains: int, trips: int, tries: int, *, reads: bool
+) -> float:
+    b, target = Builder("chains"), host_target()
+    data, lanes = b.parameter("data", pointer_to(dtypes.float32)), target.lanes(dtypes.float32)
+    totals = [b.variable(b.load(data, b.lanes(n * lanes, lanes))) for n in range(chains)]
+    one = b.load(data, b.lanes(0, lanes))
+    with b.range(trips) as i:
+        for n, total in enumerate(totals):
+            factor = b.load(data, b.lanes((n * trips + i) * lanes, lanes)) if reads else one
+            total.set(b.fma(factor, one, total.get()))
+    for n, total in enumerate(totals, 1):
+        b.store(data, b.lanes(n * lanes, lanes), total.get())
+    library = Library([codegen.object_code(codegen.llvm_module([b.function], target), target)])
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("chains"))
+
+    def seconds(pool: ThreadPoolExecutor) -> float:
+        start = time.perf_counter()
+        list(pool.map(function, [array.ctypes.data for array in arrays]))
+        return time.perf_counter() - start
+
+    with ThreadPoolExecutor(len(arrays)) as pool:
+        return min(seconds(pool) for _ in range(tries))
