@@ -16,6 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-ray conformance fuzz lint format wheel models test-models test-gpu bench clean
 .PHONY: test-checked test-sim gpu-tools gpu-compile
+.PHONY: test-browser test-libraries test-torch bench-torch
 
 demo: $(VENV)/.base
 	$(BIN)/kiln run examples/digits/digits.onnx --input images=examples/digits/images.npy
@@ -40,6 +41,21 @@ test-sim: $(VENV)/.dev
 # By default Ray reports its use and looks for cloud services, so it gets no network but loopback.
 test-ray: $(VENV)/.ray
 	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/python -m pytest tests/ray'
+
+# It needs `chromium` on the PATH.
+test-browser: $(VENV)/.dev
+	$(INSTALL) playwright
+	$(BIN)/python -m pytest tests/browser
+
+test-libraries: $(VENV)/libraries/.installed
+	$(VENV)/libraries/bin/python -m pytest tests/libraries
+
+test-torch: $(VENV)/.torch
+	$(BIN)/python -m pytest tests/pytorch
+
+bench-torch: $(VENV)/.torch
+	$(INSTALL) -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks.torch_compile
 
 conformance: $(VENV)/.dev
 	$(BIN)/python tools/conformance.py
@@ -101,6 +117,15 @@ $(VENV)/.dev: pyproject.toml $(VENV)/.created
 
 $(VENV)/.ray: $(VENV)/.dev
 	$(INSTALL) --editable '.[dev,ray]'
+	touch $@
+
+$(VENV)/.torch: $(VENV)/.dev
+	$(INSTALL) --editable '.[dev,torch]'
+	touch $@
+
+$(VENV)/libraries/.installed: pyproject.toml tests/libraries/requirements.txt $(VENV)/.created
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable . -r tests/libraries/requirements.txt
 	touch $@
 
 # Besides NumPy, its only dependency is its telemetry client, and it works without that.

@@ -2,6 +2,7 @@
 
 A start runs from the engine's import to its first result, in a new process. `ratio` is that of the
 saved file over ONNX Runtime's. PSS counts each page of memory once, divided among its users.
+`session` is the warm start of the ONNX Runtime stand-in, over the `cached` one of `kiln.compile`.
 """
 
 import argparse
@@ -40,6 +41,11 @@ if engine == "onnxruntime":
     options.intra_op_num_threads = int(threads)
     model = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     model.run(None, feeds)
+elif engine == "session":
+    import tensorkiln.compat.onnxruntime as onnxruntime
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(threads)
+    onnxruntime.InferenceSession(path, options).run(None, feeds)
 else:
     import tensorkiln
     model = getattr(tensorkiln, engine)(path, threads=int(threads))
@@ -77,12 +83,14 @@ def measure(model: str, folder: Path, threads: int, rounds: int) -> float:
     kiln.save(kiln.compile(program), saved)
 
     cold = start_seconds("compile", source, folder, threads)
-    starts = [("compile", source), ("load", saved), ("onnxruntime", source)]
+    start_seconds("session", source, folder, threads)  # which caches the model's description
+    starts = [("compile", source), ("session", source), ("load", saved), ("onnxruntime", source)]
     samples = [[start_seconds(*start, folder, threads) for start in starts] for _ in range(rounds)]
-    cached, ours, theirs = map(median, zip(*samples, strict=True))
+    cached, session, ours, theirs = map(median, zip(*samples, strict=True))
     one, many = (total_pss_mib(count, saved, folder, threads) for count in (1, PROCESSES))
     seconds = [f"{x:.2f} s" for x in (cold, cached, ours, theirs)]
-    print_row(model, [*seconds, f"{ours / theirs:.2f}", f"{one:.0f} MiB", f"{many / one:.2f} x"])
+    memory = [f"{one:.0f} MiB", f"{many / one:.2f} x"]
+    print_row(model, [*seconds, f"{ours / theirs:.2f}", *memory, f"{session / cached:.2f} x"])
     return ours / theirs
 
 
@@ -95,7 +103,7 @@ def main() -> None:
     if unknown := set(arguments.models) - WORKLOADS.keys():
         parser.error(f"there is no model {min(unknown)}. Choose from {', '.join(WORKLOADS)}")
     starts = ["empty cache", "cached", "saved", "onnxruntime", "ratio"]
-    print_row("", [*starts, "PSS of 1", f"PSS of {PROCESSES}"])
+    print_row("", [*starts, "PSS of 1", f"PSS of {PROCESSES}", "session"])
     ratios = []
     for model in arguments.models or WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:

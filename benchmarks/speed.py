@@ -21,6 +21,7 @@ from benchmarks.chart import chart
 from benchmarks.engines import ENGINES
 from tensorkiln.cli.timing import race
 from tensorkiln.runtime.system import usable_cores
+from tensorkiln.view import roofline
 
 ONE = {"batch 1": {}}
 DECODE = {"1 token, 256 cached": {"tokens": 1, "cached": 256}}
@@ -72,18 +73,18 @@ def print_latencies(models: list[str], threads: int, rounds: int) -> dict[str, f
             print_row(label, milliseconds, f"{ratios[label]:.2f}")
             if model not in suite.MODELS:
                 best_cases[label] = limits.work_of(executable, feeds), min(ours.calls)
-                measured.append(limits.measure(threads))
+                measured.append(roofline.measure(threads))
     print_row("geometric mean", [], f"{geometric_mean(ratios.values()):.2f}")
     if measured:
-        print_shares(limits.Limits(*map(max, zip(*measured, strict=True))), best_cases)
+        print_shares(roofline.Limits(*map(max, zip(*measured, strict=True))), best_cases)
     return ratios
 
 
-def print_shares(best: limits.Limits, cases: dict[str, tuple[limits.Work, float]]) -> None:
+def print_shares(best: roofline.Limits, cases: dict[str, tuple[limits.Work, float]]) -> None:
     """The machine's speed drifts, so its best moment is compared with each workload's best call."""
     print(f"\nshare of {best.flops / 1e9:.0f} GFLOP/s, or of {best.bytes / 1e9:.1f} GB/s")
-    for label, case in cases.items():
-        print_row(label, [f"{best.share(*case):.0%}"])
+    for label, (work, seconds) in cases.items():
+        print_row(label, [f"{work.share_of(best, seconds):.0%}"])
 
 
 def cold_start(engine: str, path: Path, feeds: zoo.Feeds, threads: int) -> str:

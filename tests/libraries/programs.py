@@ -110,17 +110,37 @@ def chromadb(folder):
     return {"embeddings": ONNXMiniLM_L6_V2()(TEXTS)}
 
 
-def kokoro_onnx(folder):
-    """The voice is made up. Phases are chaotic in this model, so the spectrum is compared."""
+def _spoken(folder, edit=lambda path: path):
+    """The voice is made up."""
     from huggingface_hub import hf_hub_download
     from kokoro_onnx import Kokoro
 
     style = np.random.default_rng(0).normal(0, 0.1, (510, 1, 256)).astype(np.float32)
     np.savez(voices := folder / "voices.npz", made_up=style)
-    model = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    samples, _ = Kokoro(model, str(voices)).create("Hello there.", "made_up", trim=False)
-    frames = samples[: len(samples) // 600 * 600].reshape(-1, 600) * np.hanning(600)
-    return {"length": len(samples), "spectrum": np.abs(np.fft.rfft(frames))}
+    model = edit(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    return Kokoro(model, str(voices)).create("Hello there.", "made_up", trim=False)[0]
+
+
+def kokoro_onnx(folder):
+    """The model takes the phase of bins that hold only rounding noise, so samples must differ.
+
+    Adding 1e-7 to the voice changes ONNX Runtime's own waveform by half of its size.
+    """
+    samples = _spoken(folder)
+    return {"length": len(samples), "loudness": samples.std()}
+
+
+def kokoro_onnx_without_phases(folder):
+    def edit(path):
+        import onnx
+
+        model = onnx.load(path)
+        (joining,) = (x for x in model.graph.node if x.name.endswith("generator/Concat_3"))
+        joining.input[1] = joining.input[0]  # the magnitudes again
+        onnx.save(model, folder / "edited.onnx")
+        return str(folder / "edited.onnx")
+
+    return {"samples": _spoken(folder, edit)}
 
 
 def nudenet(folder):

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial, update_wrapper
 
 from tensorkiln.graph import Graph, Node, Op, attribute_key, topological
 
@@ -32,10 +33,15 @@ class Rules:
     def __init__(self) -> None:
         self._by_op: dict[Op | None, list[Rule]] = defaultdict(list)
 
-    def __call__(self, *operators: Op) -> Callable[[Rule], Rule]:
-        def add(rule: Rule) -> Rule:
+    def __call__(
+        self, *operators: Op, **settings: object
+    ) -> Callable[[Callable[..., Node | Declined]], Rule]:
+        """The rule is called with the `settings`, and keeps its name for reports."""
+
+        def add(rule: Callable[..., Node | Declined]) -> Rule:
+            bound = update_wrapper(partial(rule, **settings), rule) if settings else rule
             for op in operators or [None]:
-                self._by_op[op].append(rule)
+                self._by_op[op].append(bound)
             return rule
 
         return add

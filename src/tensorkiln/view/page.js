@@ -7,6 +7,7 @@ const SPINE = 72; // where the graph's nodes are drawn; edges that skip rows swi
 const LANE = 8;
 const LANES = 8;
 const MAX_LISTED = 300;
+const LIMITS = { arithmetic: "peak arithmetic", memory: "memory bandwidth" };
 
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("report").textContent);
@@ -57,7 +58,9 @@ const terms = (pairs) =>
 
 function shareOfLimit(group) {
   const known = group.filter((step) => step.share !== null);
-  return known.length ? percent(sum(known, (x) => x.share * x.seconds) / secondsOf(known)) : "";
+  if (!known.length) return "";
+  const share = sum(known, (step) => Math.min(step.share, 1) * step.seconds) / secondsOf(known);
+  return known.every((step) => step.share > 1) ? ">100%" : percent(share); // caches and Winograd beat it
 }
 
 // Rows. One may stand for a group of steps: the same one in every layer, or a kernel's launches.
@@ -232,10 +235,10 @@ function reveal(step) {
   choose({ group: [step] });
 }
 
-function listing(title, items, drawItem) {
+function listing(title, items, drawItem, open = true) {
   const more = items.length > MAX_LISTED ? [make("li", "faint", `and ${items.length - MAX_LISTED} more`)] : [];
   const list = make("ul", "", ...items.slice(0, MAX_LISTED).map(drawItem), ...more);
-  return items.length ? [make("h3", "", title), list] : [];
+  return items.length ? [Object.assign(make("details", "", make("summary", "", title), list), { open })] : [];
 }
 
 function nodeItem(number) {
@@ -244,6 +247,8 @@ function nodeItem(number) {
   if (step) item.onclick = () => reveal(step);
   return item;
 }
+
+const declinedItem = ({ rule, reason }) => make("li", "", make("span", "name", rule), `: ${reason}`);
 
 const nodeDetails = ({ node }) => [
   make("h2", "", node[1]),
@@ -263,10 +268,10 @@ function stepDetails({ group }) {
   const facts = terms([
     ["Result", step.type],
     ["Launches", group.length > 1 && `${group.length}`],
-    ["Time", seconds && `${time(seconds)}, ${percent(seconds / totalSeconds)} of all kernels'`],
+    ["Time", seconds && `${time(seconds)}, ${percent(seconds / totalSeconds)} of the run`],
     ["Arithmetic", step.flops && flops(rate((x) => x.flops))],
     ["Traffic", !step.depth && seconds && step.moved_bytes && `${bytes(rate((x) => x.moved_bytes))}/s`],
-    ["Of the limit", step.limit && `${shareOfLimit(group)} of ${step.limit}'s`],
+    ["Of the limit", step.limit && `${shareOfLimit(group)} of ${LIMITS[step.limit]}`],
     ["Live memory", bytes(step.live_bytes)],
     ["Primitives", [...new Set(step.primitives)].join(", ")],
   ]);
@@ -276,7 +281,7 @@ function stepDetails({ group }) {
     make("h2", "", step.name),
     make("dl", "", ...facts.flat()),
     ...listing(group.length > 1 ? "Nodes of its first launch" : "Nodes", step.nodes, nodeItem),
-    ...listing("Declined rewrites", declined, (x) => make("li", "", make("span", "name", x.rule), `: ${x.reason}`)),
+    ...listing(counted(declined.length, "declined rewrite"), declined, declinedItem, false),
     ...(step.kind === "kernel" ? codeOf(step) : []),
   ];
 }

@@ -141,7 +141,11 @@ class _Timeline:
         if any(node.op is ops.GATHER for node in group.nodes):
             read = [min(size, written) for size in read]  # little of a table is read
         numbers = self.node_numbers
-        origins = origins_of(node for node in group.nodes if node.inputs)
+        # Equal constants are merged across layers, so their views have origins in all of those.
+        origins = origins_of(node for node in group.nodes if ops.uniform_value(node) is None)
+        origins = tuple(
+            origin for origin in origins if _ORIGIN.fullmatch(origin) or origin in numbers
+        )
         return Step(
             "kernel" if launch else "control",
             launch.kernel.function.name if launch else group.root.op.name,

@@ -29,12 +29,12 @@ MAX_DECODING_NODES = 64  # a thin product repeats their code for each line that 
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules = Rules()
-    rules(ops.CONV)(lambda node: use_winograd(node, target))
+    rules(ops.CONV, target=target)(use_winograd)
     rules(ops.MATMUL)(use_gemv)
-    rules(ops.MATMUL)(lambda node: use_integer_blocks(node, target))
-    rules(ops.MATMUL, ops.CONV)(lambda node: use_integer_dot(node, target))
+    rules(ops.MATMUL, target=target)(use_integer_blocks)
+    rules(ops.MATMUL, ops.CONV, target=target)(use_integer_dot)
     rules(ops.MATMUL, ops.CONV)(scale_the_sums)
-    rules(ops.MATMUL, ops.CONV)(lambda node: widen_weights(node, target))
+    rules(ops.MATMUL, ops.CONV, target=target)(widen_weights)
     rules(ops.CONV)(pad_short_rows)
     graph = rewrite(graph, rules)
     if any(node.op is ops.ROUND_BLOCKS for node in graph.nodes):  # no product took it as codes
