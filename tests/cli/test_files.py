@@ -59,7 +59,7 @@ def test_a_table_however_it_was_saved(name, data):
         ("a.csv", b"1,2\n3,\n", "line 2 has an empty cell"),
         ("a.csv", b"1,2\n3\n", "line 2 has 1 cells"),
         ("a.csv", b"1,x\n3,4\n", "line 1 has 'x'"),
-        ("a.csv", b"Title,\na,b\n3,4\n", "line 2 has 'a'"),
+        ("a.csv", b"Title,\na,b\n3,4\n", "line 2 has no numbers"),
         ("a.csv", b"1.234;2\n", "decimals or for thousands"),
         ("a.csv", b'"1,234",2\n', "decimals or for thousands"),
         ("a.csv", b"1,5;1.234\n", "'1.234', which is not a plain number"),
@@ -84,7 +84,7 @@ def test_a_file_in_doubt_is_refused_with_the_cause(name, data, words):
 
 
 def test_columns_go_to_the_inputs_that_head_them():
-    Path("a.csv").write_text('id,age,town\n7,31,"Ayr, N."\n8,45,007\n')
+    Path("a.csv").write_text('id,Age,town\n7,31,"Ayr, N."\n8,45,007\n')
     ports = [port("town", ("n", 1), object), port("age", ("n",), "int64")]
     values = read_inputs(["a.csv"], ports, None).values
     assert (values["town"].tolist(), values["age"].tolist()) == ([["Ayr, N."], ["007"]], [31, 45])

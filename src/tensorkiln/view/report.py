@@ -13,7 +13,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph import FusedGraph, Group, Node, bodies_of, origins_of
 from tensorkiln.loops.ir import reachable
 from tensorkiln.runtime import system
-from tensorkiln.symbolic import Dim, evaluate, format_shape, symbols_of
+from tensorkiln.symbolic import Atom, Dim, evaluate, format_shape, symbols_of
 from tensorkiln.view import roofline
 from tensorkiln.view.recording import Recording
 from tensorkiln.view.repeats import find_repeats
@@ -84,7 +84,7 @@ class _Timeline:
     """The steps in the order that they run, with a body's ahead of the step that holds it."""
 
     def __init__(
-        self, recording: Recording, sizes: Mapping[Any, int], origins: Iterable[str]
+        self, recording: Recording, sizes: dict[Atom, int], origins: Iterable[str]
     ) -> None:
         self._launches, self._sizes = recording.launches, sizes
         self.steps: list[Step] = []

@@ -180,13 +180,21 @@ class _Reader:
         if len(fitted) > 1 or any(fits(x.shape, self.spec(key).shape) for key, x in fitted.items()):
             self.notes.update(dict.fromkeys(fitted, "the column of that name"))
             return fitted
+        if name is None and len(self.required) != 1:
+            raise InputError(
+                f"The first row of '{file}' names none of the inputs: {', '.join(self.specs)}.\n"
+                f"  Head the columns with those names, or give it to one: --input NAME={file}"
+            )
         spec = self._wanted(name, file)
         array, self.notes[spec.name] = table.whole(spec)
         return {spec.name: with_rank(array, spec.shape)}
 
     def _json(self, name: str | None, source: str, text: str) -> dict[str, Array]:
         """An object gives inputs by name, unless it is itself the value of a map."""
-        content = json.loads(text)
+        try:
+            content = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not valid JSON. {error}") from None
         is_map = name is not None and self.spec(name).kind == "map"
         if isinstance(content, dict) and not is_map:
             values = _chosen(name, source, content)

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
@@ -16,6 +17,8 @@ from tensorkiln.dtypes import Array
 from tensorkiln.signature import TensorSpec
 
 SUFFIXES = (".csv", ".tsv", ".txt")
+MAX_HEADINGS_SHOWN = 60  # characters
+ONE_HEADER = "Above the values there may only be one row, of headings"
 
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.I | re.ASCII)
 _TRUTHS = {"true": 1, "false": 0}
@@ -38,10 +41,12 @@ class Table:
     def by_heading(self, specs: Mapping[str, TensorSpec]) -> dict[str, Array]:
         """The columns that are headed by an input's name, as a data frame's pipeline takes them."""
         headings = [cell.strip() for cell in self.rows[0].cells]
+        in_any_case = {name.casefold(): name for name in specs}
+        names = [x if x in specs else in_any_case.get(x.casefold()) for x in headings]
         return {
-            name: self._values([n for n, x in enumerate(headings) if x == name], 1, specs[name])
-            for name in headings
-            if name in specs
+            name: self._values([n for n, x in enumerate(names) if x == name], 1, specs[name])
+            for name in names
+            if name is not None
         }
 
     def whole(self, spec: TensorSpec) -> tuple[Array, str]:
@@ -53,12 +58,16 @@ class Table:
             has_header = not any(is_number(cell.replace(",", ".")) for cell in first)
             has_header &= len(self.rows) > 1
         values = self._values(range(len(first)), int(has_header), spec)
-        return values, f"{len(values)} by {len(first)}{', under a header' if has_header else ''}"
+        headings = textwrap.shorten(", ".join(first), MAX_HEADINGS_SHOWN, placeholder=" ...")
+        return values, f"columns in the file's order: {headings}" if has_header else "no header"
 
     def _values(self, columns: Collection[int], start: int, spec: TensorSpec) -> Array:
-        rows = [Row(line, [cells[n] for n in columns]) for line, cells in self.rows[start:]]
+        rows = [Row(line, [cells[n].strip() for n in columns]) for line, cells in self.rows[start:]]
         if spec.dtype == dtypes.string:
             return np.array([row.cells for row in rows], object).reshape(len(rows), len(columns))
+        for line, cells in rows:
+            if len(cells) > 1 and all(re.match(r"[^\W\d]", x) and not is_number(x) for x in cells):
+                raise ValueError(f"line {line} has no numbers. {ONE_HEADER}")
         mark = self._decimal_mark(rows)
         numbers = [[_number(cell, mark, line) for cell in cells] for line, cells in rows]
         return np.array(numbers).reshape(len(rows), len(columns))
@@ -128,8 +137,7 @@ def read_table(data: bytes, suffix: str) -> Table:
     for line, cells in rows:
         if len(cells) < right:
             raise ValueError(
-                f"line {line} has {len(cells)} cells, where others have {right}. "
-                "Above the values there may only be one row, of headings"
+                f"line {line} has {len(cells)} cells, where others have {right}. {ONE_HEADER}"
             )
     return Table([Row(line, cells[left:right]) for line, cells in rows], delimiter)
 
