@@ -2,7 +2,6 @@
 
 import importlib.util
 import io
-import logging
 from typing import Any
 
 from tensorkiln.errors import ModelError, UnsupportedError
@@ -21,10 +20,6 @@ def export(model: Any, args: Any = (), **options: Any) -> Any:
     """The `ONNXProgram` of a module or an `ExportedProgram`. The options are the exporter's."""
     if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    # It logs each library whose operators it can't register, such as torchvision, in every export.
-    log = logging.getLogger("torch.onnx")
-    level = log.level
-    log.setLevel(logging.ERROR)
     try:
         # Its optimizer would only do slowly what our own passes do.
         return torch.onnx.export(model, args, dynamo=True, optimize=False, verbose=False, **options)
@@ -34,8 +29,6 @@ def export(model: Any, args: Any = (), **options: Any) -> Any:
             cause = cause.__cause__
         reason = str(cause).strip().partition("\n")[0]
         raise UnsupportedError(f"PyTorch can't export this model to ONNX: {reason}") from error
-    finally:
-        log.setLevel(level)
 
 
 def load_exported(snapshot: Snapshot) -> Any:
