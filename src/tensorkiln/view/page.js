@@ -367,4 +367,5 @@ byId("memory-caption").textContent =
   `Live tensors over the run: at most ${bytes(peak)}. The workspace takes ${bytes(report.workspace_bytes)}.`;
 refresh();
 const [slowest] = state.rows.filter((row) => !row.isHeading).sort((a, b) => b.seconds - a.seconds);
+byId("list").scrollTop = (state.rows.indexOf(slowest) + 4) * ROW - byId("list").clientHeight;
 choose(slowest);

@@ -19,7 +19,6 @@ from tensorkiln.view.recording import Recording
 from tensorkiln.view.repeats import find_repeats
 
 PROFILED_RUNS = 9
-LIMIT_TRIES = 3
 # A rule that declines more kinds of operator than this is tried on everything, and tells little.
 MAX_OPERATORS_OF_A_SPECIFIC_RULE = 3
 
@@ -58,7 +57,7 @@ def build_report(
     for group, timings in zip(recording.launches, profiles, strict=True):
         step = steps[timeline.step_of[group]]
         step.seconds, step.flops = median(x.seconds for x in timings), timings[0].flops
-    limits = None if image.device_code else roofline.measure(executable.threads, LIMIT_TRIES)
+    limits = None if image.device_code else roofline.measure(executable.threads)
     if limits:
         is_cached = len(image.weights) <= (system.cache_bytes(3) or 0)
         for step in steps:

@@ -25,20 +25,18 @@ class Limits(NamedTuple):
     bytes: float
 
 
-def measure(threads: int, tries: int = TRIES) -> Limits:
+def measure(threads: int) -> Limits:
     lanes = host_target().lanes(dtypes.float32)
     size = min(BYTES_PER_THREAD, MAX_BYTES // threads)
     arrays = [np.ones(size // 4, np.float32) for _ in range(threads)]
     trips = size // 4 // lanes // STREAMS
-    adding = _best_seconds(arrays, CHAINS, 8 * trips, tries, reads=False)
-    reading = _best_seconds(arrays, STREAMS, trips, tries, reads=True)
+    adding = _best_seconds(arrays, CHAINS, 8 * trips, reads=False)
+    reading = _best_seconds(arrays, STREAMS, trips, reads=True)
     flops = 2 * lanes * CHAINS * 8 * trips
     return Limits(threads * flops / adding, threads * size / reading)
 
 
-def _best_seconds(
-    arrays: list[Array], chains: int, trips: int, tries: int, *, reads: bool
-) -> float:
+def _best_seconds(arrays: list[Array], chains: int, trips: int, *, reads: bool) -> float:
     b, target = Builder("chains"), host_target()
     data, lanes = b.parameter("data", pointer_to(dtypes.float32)), target.lanes(dtypes.float32)
     totals = [b.variable(b.load(data, b.lanes(n * lanes, lanes))) for n in range(chains)]
@@ -58,4 +56,4 @@ def _best_seconds(
         return time.perf_counter() - start
 
     with ThreadPoolExecutor(len(arrays)) as pool:
-        return min(seconds(pool) for _ in range(tries))
+        return min(seconds(pool) for _ in range(TRIES))
