@@ -7,6 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import KilnError
@@ -84,8 +85,7 @@ class Request:
                 self.on_cancel()
 
 
-@dataclass(slots=True)
-class Response:
+class Response(Struct):
     """The arrays must stay valid for as long as anything refers to them.
 
     `outputs` is None if there is an error, or if the response only marks the end of a stream.

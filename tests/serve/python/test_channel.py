@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 
 from tensorkiln.errors import OutOfMemoryError
 from tensorkiln.runtime.system import shared_file
-from tensorkiln.serve.python.channel import DTYPES, STRING, Channel, Parcel, Reply
+from tensorkiln.serve.python.channel import (
+    DTYPES,
+    MAX_INLINE_BYTES,
+    STRING,
+    Channel,
+    Parcel,
+    Reply,
+    arrays_in,
+)
 from tensorkiln.serve.python.shared_pool import (
     LARGE_BLOCK_BYTES,
     MAX_SPARE_BYTES,
@@ -26,12 +34,12 @@ class Pair:
     def carry(self, **arrays):
         parcel = Parcel()
         words = self.sender.pack(Reply(1, parcel.add(arrays)), parcel)
-        assert len(words) == 8
-        ((reply, block),) = self.receiver.unpack(words)
-        return block.arrays(reply.outputs)
+        assert len(words) <= 8 + MAX_INLINE_BYTES
+        ((reply, payload),) = self.receiver.unpack(bytearray(words))
+        return arrays_in(payload, reply.outputs)
 
     def blocks_in_use(self):
-        assert not list(self.sender.unpack(self.receiver.receipts()))
+        assert not list(self.sender.unpack(bytearray(self.receiver.receipts())))
         return len(self.sender.pool)
 
     def resident_bytes(self):
@@ -50,8 +58,9 @@ NUMERIC = [dtype for number, dtype in DTYPES.items() if number != STRING] + [ml_
 
 
 @pytest.mark.parametrize("dtype", NUMERIC, ids=str)
-def test_numbers_cross_in_any_shape_and_order(pair, dtype):
-    whole = np.arange(24).astype(dtype).reshape(2, 3, 4)
+@pytest.mark.parametrize("count", [24, 1200])
+def test_numbers_cross_in_any_shape_and_order(pair, dtype, count):
+    whole = np.arange(count).astype(dtype).reshape(2, 3, -1)
     sent = {
         "whole": whole,
         "turned": whole.T[::-2],
@@ -60,7 +69,20 @@ def test_numbers_cross_in_any_shape_and_order(pair, dtype):
     }
     for name, array in pair.carry(**sent).items():
         np.testing.assert_array_equal(array, sent[name], strict=True)
-        assert array.flags.aligned
+        assert array.flags.aligned and array.flags.writeable
+
+
+@pytest.mark.parametrize("piece", [1, 13, 4096])
+def test_messages_survive_being_read_in_any_pieces(pair, piece):
+    sent, sizes = b"", [0, 1, 500, 3, 0, 120]
+    for size in sizes:
+        parcel = Parcel()
+        sent += pair.sender.pack(Reply(size, parcel.add({"x": np.arange(size)})), parcel)
+    unread, got = bytearray(), []
+    for start in range(0, len(sent), piece):
+        unread += sent[start : start + piece]
+        got += [arrays_in(y, x.outputs)["x"].tolist() for x, y in pair.receiver.unpack(unread)]
+    assert got == [list(range(size)) for size in sizes] and not unread
 
 
 def test_strings_keep_every_byte(pair):
@@ -72,9 +94,9 @@ def test_strings_keep_every_byte(pair):
 
 
 def test_a_block_lives_as_long_as_any_view_of_it(pair):
-    kept = pair.carry(x=np.arange(100))["x"][10:].reshape(9, 10).T[0]
+    kept = pair.carry(x=np.arange(200))["x"][10:100].reshape(9, 10).T[0]
     assert not kept.flags.owndata
-    for size in (100, 100, 2 * LARGE_BLOCK_BYTES):  # the last makes the pool grow
+    for size in (200, 200, 2 * LARGE_BLOCK_BYTES):  # the last makes the pool grow
         pair.carry(x=np.zeros(size, np.int64))
         assert pair.blocks_in_use() == 1
     assert kept.tolist() == list(range(10, 100, 10))
@@ -83,7 +105,7 @@ def test_a_block_lives_as_long_as_any_view_of_it(pair):
 
 
 def test_a_view_outlives_its_channel(pair):
-    kept = pair.carry(x=np.arange(5))["x"]
+    kept = pair.carry(x=np.arange(500))["x"][:5]
     pair.receiver.close()
     pair.sender.close()
     assert kept.tolist() == [0, 1, 2, 3, 4]

@@ -9,13 +9,13 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import NamedTuple, cast
 from urllib.parse import unquote
 
 import httptools
+from msgspec import Struct, field
 
 from tensorkiln.serve.http.asgi import App, Route
 from tensorkiln.serve.http.call import Headers, Message
@@ -54,8 +54,7 @@ class RequestHead(NamedTuple):
     fast_route: Route | None  # if the request may take the fast path
 
 
-@dataclass(slots=True, eq=False)
-class Exchange:
+class Exchange(Struct, eq=False):
     """One request and its response."""
 
     head: RequestHead
@@ -302,8 +301,7 @@ class Connection(asyncio.Protocol):
 
     def _write_reply(self, reply: Reply, keep_alive: bool) -> None:
         parts, size = reply.parts, sum(map(len, reply.parts))
-        headers = (b"content-type", reply.content_type), (b"content-length", b"%d" % size)
-        head = _response_head(reply.status, (*headers, *reply.headers), keep_alive)
+        head = _head_of(reply.status, reply.content_type, size, keep_alive, *reply.headers)
         if size <= MAX_JOINED:
             self._transport.write(b"".join([head, *parts]))
         else:
@@ -365,6 +363,14 @@ class Connection(asyncio.Protocol):
 @lru_cache(1024)
 def _path_of(url: bytes) -> str:
     return unquote(httptools.parse_url(url).path.decode("ascii"))
+
+
+@lru_cache(1024)
+def _head_of(
+    status: int, content_type: bytes, size: int, keep_alive: bool, *others: tuple[bytes, bytes]
+) -> bytes:
+    headers = (b"content-type", content_type), (b"content-length", b"%d" % size), *others
+    return _response_head(status, headers, keep_alive)
 
 
 @lru_cache(1024)

@@ -5,7 +5,6 @@ import math
 import operator
 import struct
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any, TypeVar
 
@@ -70,8 +69,7 @@ class Decoded(msgspec.Struct):
     default: OutputOptions  # for when no output is named
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(msgspec.Struct):
     parts: Sequence[bytes | memoryview] = ()
     content_type: bytes = b"application/json"
     headers: Sequence[tuple[bytes, bytes]] = ()
@@ -190,7 +188,8 @@ def encode_response(model: Model, decoded: Decoded, response: Response) -> Reply
 def _output(
     model: Model, name: str, array: Array, delivery: OutputOptions, binaries: list[memoryview]
 ) -> dict[str, Any]:
-    array = delivery.prepare(model, name, array)
+    if delivery.classes or delivery.span:
+        array = delivery.prepare(model, name, array)
     output: dict[str, Any] = {
         "name": name,
         "datatype": datatypes.datatype_of(name, array),

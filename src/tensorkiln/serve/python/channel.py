@@ -1,9 +1,13 @@
 """Passes messages and their tensors between two processes, each writing in a pool of its own.
 
-Pipes carry only 8-byte words: the handle of a block to read, or that handle plus 1, which returns
-the block to its owner. In a block, a string is a 32-bit length and its bytes:
+Pipes carry 8-byte words: the handle of a block to read, or that handle plus 1, which returns the
+block to its owner. In a block, a string is a 32-bit length and its bytes:
 
     length of the data | the message, as a string | padding | data: each tensor, aligned
+
+A small message costs less to copy than a block does to keep account of, so it follows its word:
+
+    2 + (length of the message << 16) + (length of the data << 32) | data | the message
 """
 
 import struct
@@ -30,6 +34,10 @@ MetricKind = Literal["counter", "gauge", "histogram"]
 
 ALIGNMENT = 64
 READ_SIZE = 4096
+
+# A write of up to 4,096 bytes is never mixed with another thread's. These two together fit in that.
+MAX_INLINE_BYTES, MAX_RECEIPTS_AT_ONCE = 1024, 256
+_RECEIPT, _INLINE = 1, 2
 
 # Receipts ride with the next message, unless they stand for this many blocks or one this large.
 MAX_HELD_RECEIPTS = 64
@@ -141,7 +149,7 @@ class Parcel:
     def add(self, arrays: Mapping[str, Array]) -> list[TensorRef]:
         placed: list[TensorRef] = []
         for name, array in arrays.items():
-            number, shape = type_number(array.dtype), array.shape
+            number, shape = _NUMBERS.get(array.dtype) or type_number(array.dtype), array.shape
             if number is None:
                 raise TypeError(f"'{name}' has dtype {array.dtype}, which Triton has no type for.")
             if number == STRING:
@@ -153,28 +161,32 @@ class Parcel:
         return placed
 
 
-class Payload(np.ndarray[Any, Any]):
-    """A message's data. Every array that views it keeps it alive, and then it is given back."""
+class Block(np.ndarray[Any, Any]):
+    """A message's data, in a pool. It is given back once no array views it any more."""
 
     __slots__ = ("channel", "handle")
     channel: "Channel"
     handle: int
 
-    def arrays(self, placed: list[TensorRef]) -> dict[str, Array]:
-        arrays: dict[str, Array] = {}
-        for name, number, shape, offset, length in placed:
-            if number == STRING:
-                raw = self.data[offset : offset + length]
-                arrays[name] = split_strings(name, raw).reshape(shape)
-            else:
-                dtype = DTYPES[number] if number != BFLOAT16 else dtypes.named("bfloat16")
-                arrays[name] = np.ndarray(shape, dtype, self, offset)
-        return arrays
-
     def __del__(self) -> None:
         # A model could reach this as an array's `base`, and make a slice or a copy, of this class.
         if channel := getattr(self, "channel", None):
             channel.release(self.handle, self.size)
+
+
+Payload = Block | bytearray
+
+
+def arrays_in(payload: Payload, placed: list[TensorRef]) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for name, number, shape, offset, length in placed:
+        if number == STRING:
+            raw = memoryview(payload)[offset : offset + length]  # type: ignore[arg-type]
+            arrays[name] = split_strings(name, raw).reshape(shape)
+        else:
+            dtype = DTYPES[number] if number != BFLOAT16 else dtypes.named("bfloat16")
+            arrays[name] = np.ndarray(shape, dtype, payload, offset)
+    return arrays
 
 
 class Channel:
@@ -191,9 +203,19 @@ class Channel:
         self._remind = remind
 
     def pack(self, message: Message, parcel: Parcel | None = None) -> bytes:
-        """Write a message into the pool, and return the words to send."""
+        """What to send for a message, in one write."""
         text = self._encode(message)
         length = parcel.length if parcel else 0
+        if len(text) + length > MAX_INLINE_BYTES:
+            handle = self._store(text, length, parcel)
+            return self.receipts() + _WORD.pack(handle)
+        data = bytearray(length)
+        for offset, array in parcel.pieces if parcel else ():
+            data[offset : offset + array.nbytes] = array.tobytes()
+        sent = _WORD.pack(_INLINE | len(text) << 16 | length << 32) + data + text
+        return self.receipts() + sent if self._receipts else sent
+
+    def _store(self, text: bytes, length: int, parcel: Parcel | None) -> int:
         end = _HEADER.size + len(text)
         start = end + -end % ALIGNMENT
         handle = self.pool.allocate(start + length)
@@ -204,21 +226,32 @@ class Channel:
         except BaseException:
             self.pool.free(handle)
             raise
-        return self.receipts() + _WORD.pack(handle)
+        return handle
 
     def receipts(self) -> bytes:
         words = b""
         try:
-            while self._receipts:
+            for _ in range(min(len(self._receipts), MAX_RECEIPTS_AT_ONCE)):
                 words += self._receipts.popleft()
         except IndexError:  # another thread took the last one
             pass
         return words
 
-    def unpack(self, words: bytes) -> Iterator[tuple[Any, Payload]]:
-        for (word,) in _WORD.iter_unpack(words):
-            if word & 1:
-                self.pool.free(word - 1)
+    def unpack(self, unread: bytearray) -> Iterator[tuple[Any, Payload]]:
+        """Takes the whole messages out of what has been read from a pipe."""
+        while len(unread) >= 8:
+            (word,) = _WORD.unpack_from(unread)
+            if word & _INLINE:
+                text = 8 + (word >> 32)
+                if len(unread) < (end := text + (word >> 16 & 0xFFFF)):
+                    return
+                found = self._decode(unread[text:end]), unread[8:text]
+                del unread[:end]
+                yield found
+                continue
+            del unread[:8]
+            if word & _RECEIPT:
+                self.pool.free(word - _RECEIPT)
             else:
                 yield self._open(word)
 
@@ -230,12 +263,12 @@ class Channel:
         start = end + -end % ALIGNMENT
         if start + length > len(memory):
             memory = self._theirs.up_to(start + length)
-        payload = Payload(length, dtypes.uint8, memory, start)
+        payload = Block(length, dtypes.uint8, memory, start)
         payload.channel, payload.handle = self, handle
         return self._decode(memory[text:end]), payload
 
     def release(self, handle: int, length: int) -> None:
-        self._receipts.append(_WORD.pack(handle + 1))
+        self._receipts.append(_WORD.pack(handle + _RECEIPT))
         if length >= URGENT_BYTES or len(self._receipts) % MAX_HELD_RECEIPTS == 0:
             self._remind()
 

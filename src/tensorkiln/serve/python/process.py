@@ -29,6 +29,7 @@ from tensorkiln.serve.python.channel import (
     Payload,
     Reply,
     ToServer,
+    arrays_in,
 )
 from tensorkiln.serve.python.custom_metrics import CustomMetrics
 
@@ -103,6 +104,7 @@ class Process:
                 ours.callback(self._loop.remove_writer, descriptor)
             self._descriptors = ours.pop_all()
         self._work, self._notices = Pipe(work[1]), Pipe(notices[1])
+        self._unread = bytearray()
         os.set_blocking(self._incoming, False)
         self._loop.add_reader(self._incoming, self._read)
         self.name, self.pid, self.is_alive = name, self._child.pid, True
@@ -169,7 +171,8 @@ class Process:
         try:
             if not (words := os.read(self._incoming, READ_SIZE)):
                 self.kill()
-            for message, payload in self._channel.unpack(words):
+            self._unread += words
+            for message, payload in self._channel.unpack(self._unread):
                 if type(message) is not Answer:
                     self._receive(message, payload)
                 elif answer := self._questions.get(message.number):
@@ -234,7 +237,11 @@ class Services:
     def _call(self, call: Call, payload: Payload) -> None:
         job = call.job
         request = self._calls[job.number] = Request(
-            payload.arrays(job.inputs), job.outputs, job.parameters, job.id, timeout=call.timeout
+            arrays_in(payload, job.inputs),
+            job.outputs,
+            job.parameters,
+            job.id,
+            timeout=call.timeout,
         )
         request.trace = job.trace
         if self._host.settings.load_on_demand:

@@ -31,6 +31,7 @@ from tensorkiln.serve.python.channel import (
     Payload,
     Reply,
     TensorRef,
+    arrays_in,
 )
 from tensorkiln.serve.python.custom_metrics import CustomMetrics
 from tensorkiln.serve.python.process import Process, Services
@@ -285,7 +286,7 @@ class Instance:
 
     def _deliver(self, reply: Reply, payload: Payload) -> None:
         if ticket := self._open.get(reply.number):
-            outputs = None if reply.outputs is None else payload.arrays(reply.outputs)
+            outputs = None if reply.outputs is None else arrays_in(payload, reply.outputs)
             failure = reply.failure
             error = ServeError(failure[0], Status[failure[1]]) if failure else None
             response = Response(outputs, error, reply.is_final, reply.parameters)
@@ -296,7 +297,7 @@ class Instance:
                 self._open.pop(reply.number).finish(response)
             else:
                 ticket.respond(response)
-                self._pace(ticket, payload.size + RESPONSE_OVERHEAD_BYTES)
+                self._pace(ticket, len(payload) + RESPONSE_OVERHEAD_BYTES)
 
     def _pace(self, ticket: Ticket, size: int) -> None:
         """Responses are acknowledged in bulk, and only while the client has room for more."""

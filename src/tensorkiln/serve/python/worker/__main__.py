@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine
+from itertools import repeat
 from pathlib import Path
 from types import CoroutineType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -146,13 +147,18 @@ class Executor:
 
     def run(self, jobs: list[Job], payload: Payload) -> None:
         start, link, parcel = time.monotonic_ns(), self._link, Parcel()
-        jobs = [job for job in jobs if not self._drop_if_cancelled(job)]
-        senders = [InferenceResponseSender(link, job, self._is_decoupled) for job in jobs]
+        senders: Senders = []
         try:
-            requests = [
-                InferenceRequest.received(job, payload, sender)
-                for job, sender in zip(jobs, senders, strict=True)
-            ]
+            taken = []
+            for job in jobs:
+                if link.is_cancelled(job.number):  # it was sent ahead, and has waited here
+                    link.send(
+                        Reply(job.number, failure=("The request was cancelled.", "CANCELLED"))
+                    )
+                else:
+                    senders.append(InferenceResponseSender(link, job, self._is_decoupled))
+                    taken.append(job)
+            requests = list(map(InferenceRequest.received, taken, repeat(payload), senders))
             result = self._execute(requests) if requests else None
             if self._is_decoupled and (self._loop or type(result) is CoroutineType):
                 result = self._begin(result, senders)
@@ -163,18 +169,12 @@ class Executor:
         except BaseException as error:
             link.send(Executed(_failures(error, senders), start, time.monotonic_ns()))
 
-    def _drop_if_cancelled(self, job: Job) -> bool:
-        """A job that was sent ahead may have waited here."""
-        if is_cancelled := self._link.is_cancelled(job.number):
-            self._link.send(Reply(job.number, failure=("The request was cancelled.", "CANCELLED")))
-        return is_cancelled
-
     def _replies(self, result: Any, senders: Senders, parcel: Parcel) -> list[Reply]:
         if result is None:
             return []  # the model answers through the senders
         if self._is_decoupled:
             raise TritonModelException("A decoupled model's execute must return None.")
-        if not isinstance(result, list | tuple):
+        if not isinstance(result, (list, tuple)):
             raise TritonModelException(f"execute must return a list, not {type(result).__name__}.")
         if len(result) != len(senders):
             raise TritonModelException(

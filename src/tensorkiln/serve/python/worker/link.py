@@ -47,6 +47,7 @@ class Link:
         global _link
         _link = self
         self._work, self._notices, self._outgoing = work, notices, outgoing
+        self._unread = {work: bytearray(), notices: bytearray()}
         # The garbage collector may interrupt any code that holds a lock, so it leaves work here.
         self.chores: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._channel = Channel(own, theirs, ToWorker, lambda: self.chores.put(self._send_receipts))
@@ -105,7 +106,9 @@ class Link:
     def _read(self, pipe: int) -> Iterator[tuple[Any, Payload]]:
         if not (words := os.read(pipe, READ_SIZE)):
             os.killpg(os.getpid(), signal.SIGKILL)  # the server is gone
-        return self._channel.unpack(words)
+        unread = self._unread[pipe]
+        unread += words
+        return self._channel.unpack(unread)
 
     def _listen(self) -> None:
         try:

@@ -7,9 +7,10 @@ import json
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple, Self
 
-from tensorkiln.serve.python.channel import Call, Cancel, Job, Parcel, Payload, Reply
+from tensorkiln.serve.python.channel import Call, Cancel, Job, Parcel, Payload, Reply, arrays_in
 from tensorkiln.serve.python.worker.errors import Code, TritonError, TritonModelException, as_text
 from tensorkiln.serve.python.worker.link import Link, current
 from tensorkiln.serve.python.worker.tensors import Tensor, checked_tensors, named
@@ -132,7 +133,7 @@ class Inbox:
     def receive(self, reply: Reply, payload: Payload) -> None:
         if reply.is_final:
             self._link.forget(reply.number)
-        tensors = [Tensor(*pair) for pair in payload.arrays(reply.outputs or []).items()]
+        tensors = [Tensor(*pair) for pair in arrays_in(payload, reply.outputs or []).items()]
         message, status = reply.failure or (None, "")
         code = Code.__members__.get(status, Code.INVALID)
         error = None if message is None else TritonError(message, code)
@@ -275,9 +276,7 @@ class InferenceRequest:
         cls, job: Job, payload: Payload, sender: InferenceResponseSender
     ) -> InferenceRequest:
         request = cls.__new__(cls)
-        request._inputs = [
-            Tensor(name, array) for name, array in payload.arrays(job.inputs).items()
-        ]
+        request._inputs = list(starmap(Tensor, arrays_in(payload, job.inputs).items()))
         request._id, request._outputs, request._parameters = job.id, job.outputs, job.parameters
         request._sender, request._trace = sender, job.trace
         return request

@@ -82,7 +82,7 @@ def _sendable(name: str, value: Any) -> Array:
 
 
 def checked_tensors(tensors: Any, role: str) -> list[Tensor]:
-    if not isinstance(tensors, list | tuple):
+    if not isinstance(tensors, (list, tuple)):
         raise TritonModelException(f"{role} must be a list, not {type(tensors).__name__}.")
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
