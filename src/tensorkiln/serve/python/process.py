@@ -32,6 +32,7 @@ from tensorkiln.serve.python.channel import (
     arrays_in,
 )
 from tensorkiln.serve.python.custom_metrics import CustomMetrics
+from tensorkiln.serve.python.spin_wait import SpinWait
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,8 @@ class Process:
                 ours.callback(self._loop.remove_writer, descriptor)
             self._descriptors = ours.pop_all()
         self._work, self._notices = Pipe(work[1]), Pipe(notices[1])
-        self._unread = bytearray()
+        self._unread, self._spin = bytearray(), SpinWait()
+        self._is_awaited = self._is_polling = False
         os.set_blocking(self._incoming, False)
         self._loop.add_reader(self._incoming, self._read)
         self.name, self.pid, self.is_alive = name, self._child.pid, True
@@ -113,6 +115,18 @@ class Process:
     def send(self, message: Message, parcel: Parcel | None = None) -> None:
         if self.is_alive:
             self._work.write(self._channel.pack(message, parcel))
+
+    def await_reply(self) -> None:
+        """Keep the event loop from sleeping, if replies have been quick. It serves all the same."""
+        self._is_awaited = True
+        if self._spin.begin() and not self._is_polling:
+            self._is_polling = True
+            self._loop.call_soon(self._poll)
+
+    def _poll(self) -> None:
+        self._is_polling = self._is_awaited and self._spin.go_on()
+        if self._is_polling:
+            self._loop.call_soon(self._poll)
 
     def notify(self, message: Message, parcel: Parcel | None = None) -> None:
         if self.is_alive:
@@ -168,6 +182,9 @@ class Process:
             self.ended.set_result(reason or _cause(self._child.returncode))
 
     def _read(self) -> None:
+        if self._is_awaited:
+            self._is_awaited = False
+            self._spin.end()
         try:
             if not (words := os.read(self._incoming, READ_SIZE)):
                 self.kill()

@@ -250,6 +250,7 @@ class Instance:
         now = time.monotonic_ns()
         if not self.batches:
             self._last_progress = now
+            self.process.await_reply()
         self.batches.append(batch)
         for ticket in batch:
             ticket.request.started, ticket.withdraw = now, self._cancel

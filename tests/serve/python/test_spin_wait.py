@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tensorkiln.serve.python.worker import link
-from tensorkiln.serve.python.worker.link import MAX_SPIN_SECONDS, REST_FACTOR, SpinWait
+from tensorkiln.serve.python import spin_wait
+from tensorkiln.serve.python.spin_wait import MAX_SPIN_SECONDS, REST_FACTOR, SpinWait
 
 STEP = MAX_SPIN_SECONDS / 20
 
@@ -14,7 +14,7 @@ STEP = MAX_SPIN_SECONDS / 20
 def polling(monkeypatch):
     """For a series of waits, how long each polls."""
     clock = SimpleNamespace(now=1.0)
-    monkeypatch.setattr(link, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(spin_wait, "monotonic", lambda: clock.now)
 
     def wait(spin, duration):
         start, is_polling = clock.now, spin.begin()
