@@ -16,6 +16,7 @@ from serving import (
     serving,
     write_model,
 )
+from tritonclient.utils import InferenceServerException
 
 from tensorkiln.serve.protocol import Request, Status
 
@@ -206,6 +207,15 @@ def test_a_long_run_shows_in_readiness_and_ends_at_its_deadline(tmp_path):
         eventually(lambda: not served.server.is_serving)
         assert endless.result()[0].error.status == Status.DEADLINE_EXCEEDED
         eventually(lambda: served.server.is_serving and not served.server.model("loop").requests)
+
+
+def test_a_grpc_deadline_stops_the_run(tmp_path):
+    write_model(tmp_path, "loop", parsed_model(ENDLESS))
+    with serving(tmp_path) as served:
+        client = served.client("grpc")
+        with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+            client.run("loop", looping(2**62).inputs, client_timeout=0.3)
+        assert client.run("loop", looping(3).inputs, client_timeout=60).as_numpy("y") == [-2]
 
 
 def test_a_run_in_flight_ends_with_its_request_or_the_drain(tmp_path):

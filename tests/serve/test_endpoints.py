@@ -120,6 +120,16 @@ def test_a_port_that_is_taken_is_named(tmp_path, position):
             on_loop(context.__aenter__())
 
 
+def test_grpc_has_the_limits_on_headers_and_connections_too(tmp_path):
+    with serving(tmp_path, max_header=2000, max_connections=1) as served:
+        client = served.client("grpc")
+        assert client.is_server_live(headers={"cookie": "a" * 1000})
+        with socket.create_connection(("127.0.0.1", served.endpoints.grpc_port), PATIENCE) as other:
+            assert other.recv(1) == b""
+        with pytest.raises(InferenceServerException, match="RESOURCE_EXHAUSTED"):
+            client.is_server_live(headers={"cookie": "a" * 3000})
+
+
 def test_every_flag_has_a_variable(tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr("tensorkiln.serve.endpoints.run", lambda *given: started.extend(given))

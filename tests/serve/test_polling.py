@@ -12,6 +12,8 @@ from serving import PATIENCE, eventually, negation, serving, write_model
 
 from tensorkiln import ModelError
 
+PORTS = [("input", "x"), ("output", "y")]
+
 
 @pytest.fixture
 def models(tmp_path):
@@ -57,6 +59,17 @@ def test_a_bad_rollout_fails_every_probe_until_it_is_mended(models):
         assert next(changes).status == HealthCheckResponse.SERVING
         assert served.fetch("/v2/health/ready") == (200, b'{"ready":true}')
         assert 'kiln_model_state{model="bad",state="ready"} 1.0' in served.metrics()
+
+
+def test_an_ensemble_loads_once_its_missing_step_arrives(tmp_path):
+    ports = [f'{kind} {{ name: "{x}" data_type: TYPE_FP32 dims: [-1, 3] }}' for kind, x in PORTS]
+    maps = [f'{kind}_map {{ key: "{x}" value: "{x}" }}' for kind, x in PORTS]
+    step = f'ensemble_scheduling {{ step {{ model_name: "late" {" ".join(maps)} }} }}'
+    write_model(tmp_path, "wrapper", None, " ".join([*ports, step]))
+    with serving(tmp_path, poll=0.02, load_model=["wrapper"]) as served:
+        assert not served.server.is_serving
+        write_model(tmp_path, "late", negation())
+        eventually(lambda: served.server.is_ready("wrapper"))
 
 
 def test_polling_follows_new_changed_and_removed_models(models):

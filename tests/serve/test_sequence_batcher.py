@@ -31,6 +31,13 @@ CACHE = """
       y = ReduceSum(new, last)
     }
 """
+TABLE = """
+    g (int64[1, 1] x, float[4] old) => (float y, float[4] new) {
+      one = Constant <value = float[1] {1}> ()
+      new = ScatterND <reduction = "add"> (old, x, one)
+      y = ReduceMax <keepdims = 0> (new)
+    }
+"""
 FLAGGED = """
     g (float[b, 1] x, float[b] start, int64[b, 1] id) => (float[b] began, int64[b, 1] who) {
       began = Identity(start)
@@ -67,6 +74,7 @@ SLOTS = """
             outputs = dict(y=self.sums[slot], new=new, who=given["id"], pid=pid)
             return pb.InferenceResponse([pb.Tensor(*pair) for pair in outputs.items()])
 """
+WARMUP = 'model_warmup { inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 } } }'
 SLOTS_CONFIG = f"""
     max_batch_size: 2  instance_group {{ count: 2 }}
     input {{ name: "x" data_type: TYPE_FP32 dims: 1 }}
@@ -97,8 +105,9 @@ def served(tmp_path_factory):
     mixing = STREAMING.replace("Mul(x, rate)", "Softmax <axis = 0> (x)")
     add("mixing", mixing, f"{LONG} oldest {{ {WAIT} }} {STATE % ''}")
     add("cache", CACHE, f"{LONG} {STATE % 'initial_state { dims: 0 zero_data: true }'}")
+    add("table", TABLE, f"{LONG} {STATE % ''}", rows=0)
     add("flagged", FLAGGED, f"{LONG} {CONTROLS % 'INT64'}")
-    write_model(models, "slots", SLOTS, SLOTS_CONFIG)
+    write_model(models, "slots", SLOTS, SLOTS_CONFIG + WARMUP)
     with serving(models) as served:
         yield served
 
@@ -157,6 +166,18 @@ def test_a_cache_grows_where_it_lies(served):
         addresses.append(sequences[1].state["old"].ctypes.data)
     assert np.count_nonzero(np.diff(addresses)) <= 4
     assert results(served, "cache", [step(1, 1, "]")]) == [33]
+
+
+def test_a_scatter_writes_its_state_where_it_lies_and_so_a_failure_ends_it(served):
+    def count(position, marks=""):
+        request = step(1, 0, marks)
+        request.inputs["x"] = np.int64([[position]])
+        return results(served, "table", [request])[0]
+
+    assert count(2, "[") == 1
+    table = served.server.model("table").backend._sequences[1].state["old"]
+    assert [count(0), count(2)] == [1, 2] and table.tolist() == [1, 0, 2, 0]
+    assert [count(9), count(0), count(0, "[]")] == [Status.INVALID, Status.INVALID, 1]
 
 
 def test_controls_have_the_configured_values(served):

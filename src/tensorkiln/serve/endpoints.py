@@ -89,6 +89,10 @@ async def listening(server: Server, endpoints: Endpoints) -> AsyncIterator[Endpo
     ):
         apps = {main: App(server), other: App(server, find_metrics_route)}
         tls, loop = _tls_context(endpoints), asyncio.get_running_loop()
+        handshake = (server.settings.client_timeout or None) if tls else None
+        listen = partial(
+            loop.create_server, ssl=tls, ssl_handshake_timeout=handshake, backlog=BACKLOG
+        )
         rpc, grpc_port = _rpc_server(server, endpoints)
         ports = main.getsockname()[1], grpc_port, other.getsockname()[1]
         listeners: list[asyncio.Server] = []
@@ -99,9 +103,7 @@ async def listening(server: Server, endpoints: Endpoints) -> AsyncIterator[Endpo
             await rpc.start()
             for bound, app in apps.items():
                 accept = partial(Connection, app, clients[app])
-                listeners.append(
-                    await loop.create_server(accept, sock=bound, ssl=tls, backlog=BACKLOG)
-                )
+                listeners.append(await listen(accept, sock=bound))
             addresses = map(endpoints.address, ports)
             log.info("Serving HTTP on %s, gRPC on %s and metrics on %s", *addresses)
             yield Endpoints(endpoints.host, *ports, endpoints.certificate, endpoints.key)

@@ -150,7 +150,8 @@ class SequenceBatcher:
 
     def _forget(self, sequence: _Sequence) -> None:
         sequence.idle_timer = None
-        self._sequences.pop(sequence.id, None)
+        if self._sequences.get(sequence.id) is sequence:
+            del self._sequences[sequence.id]
         self._backlog.pop(sequence, None)
         if sequence.slot:
             self._taken[sequence.slot.instance].remove(sequence.slot.position)

@@ -255,8 +255,7 @@ class Server:
     @property
     def is_serving(self) -> bool:
         """Unless readiness is strict, a model that failed to load doesn't count, unless all did."""
-        failed = any(why != UNLOADED and self.is_wanted(x) for x, why in self.reasons.items())
-        if failed and (self.settings.strict_readiness or not self.loaded):
+        if (self.settings.strict_readiness or not self.loaded) and self._failed():
             return False
         is_open = self._has_started and not self.stopping.is_set()
         return is_open and all(model.backend.is_ready for model in self.models())
@@ -283,9 +282,15 @@ class Server:
         await self._load(name, ())
 
     async def refresh(self, name: str) -> None:
-        """The model's files are new, or have changed."""
+        """The model's files are new, or have changed. That may mend an ensemble too."""
         if name in self.loaded or self.is_wanted(name):
             await self._load(name, (), is_reload=True)
+        for other in self._failed():
+            if name in self.repository.with_steps(other)[1:]:
+                await self._load_if_new(other, ())
+
+    def _failed(self) -> list[str]:
+        return [x for x, why in self.reasons.items() if why != UNLOADED and self.is_wanted(x)]
 
     async def forget(self, name: str) -> None:
         """The model's files are gone."""
@@ -297,12 +302,16 @@ class Server:
                 self._retire(name)
 
     async def evict(self, name: str) -> None:
-        """Unload a model, and wait until it has finished its requests and freed its memory."""
+        """Unload a model, and wait until it has finished its requests and freed its memory.
+
+        The wait has a limit, since one of those requests may be what needs the room.
+        """
         async with self._locks[name]:
             if loaded := self.loaded.get(name):
                 self.reasons[name] = UNLOADED
                 self._retire(name)
-                await asyncio.wait([task for task, x in self._retiring.items() if x is loaded])
+                closing = [task for task, x in self._retiring.items() if x is loaded]
+                await asyncio.wait(closing, timeout=self.settings.drain_timeout)
 
     async def load(
         self, name: str, config: str | None = None, files: Mapping[str, bytes] | None = None
