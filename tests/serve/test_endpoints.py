@@ -137,6 +137,7 @@ def test_every_flag_has_a_variable(tmp_path, monkeypatch):
     variables = {"HTTP_PORT": "9", "MAX_HEADER": "8K", "LOAD_MODEL": "a,b c", "POLL": "1"}
     variables |= {"STRICT_READINESS": "true", "EXIT_ON_ERROR": "0", "TOKEN": "t", "THREADS": "1"}
     environment = {f"KILN_{name}": value for name, value in variables.items()}
+    environment["KILN_CACHE_BYTES"] = "0"  # which is for the compile cache, and for no flag
     environment["GRPC_ENABLE_FORK_SUPPORT"] = None  # which the command sets
     result = CliRunner().invoke(app, ["serve", str(tmp_path), "--poll=2"], env=environment)
     assert result.exit_code == 0, result.output

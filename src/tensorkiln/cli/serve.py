@@ -123,7 +123,13 @@ def serve(
         str | None, typer.Option(metavar="MODE", help="For text models, such as w8a8 or w4a8.")
     ] = None,
     cache_bytes: Annotated[
-        str | None, _size("The most for each language model's key/value cache.")
+        str | None,
+        typer.Option(
+            metavar="BYTES",
+            help="The most for each language model's key/value cache.",
+            envvar="KILN_KV_CACHE_BYTES",
+            allow_from_autoenv=False,  # KILN_CACHE_BYTES is the compile cache's
+        ),
     ] = None,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
