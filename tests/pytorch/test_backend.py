@@ -111,3 +111,18 @@ def test_other_dtypes_and_strides(dtype):
 
     x = torch.arange(6).reshape(2, 3).to(dtype).T
     assert_close(compiled(function)(x), function(x))
+
+
+def test_graphs_without_inputs_or_without_results():
+    def function(x):
+        with torch.no_grad():
+            torch.compiler.disable(lambda: None)()
+            x.sum()
+        torch.compiler.disable(lambda: None)()
+        counts = torch.arange(3)
+        torch.compiler.disable(lambda: None)()
+        return x[counts > 0], x
+
+    x = torch.randn(3)
+    assert_close(compiled(function)(x), function(x))
+    assert torch.is_grad_enabled()

@@ -53,7 +53,7 @@ def test_an_exported_program_and_its_file(tmp_path):
     assert_matches(exported)
     assert_matches(path)
     command = [sys.executable, "-m", "tensorkiln", "inspect", path, "--json"]
-    assert json.loads(subprocess.check_output(command))["weights"] == 15
+    assert json.loads(subprocess.check_output(command))["inputs"][1]["name"] == "scale"
     warm = f"import sys, tensorkiln; tensorkiln.compile('{path}'); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", warm]) == b"False\n"
 

@@ -90,6 +90,7 @@ class CompiledGraph:
             for n in weights.stamps
         }
         weights.variants.append(variant := _Variant(_Function(self, frozen, operands), operands))
+        weights.changes.update(variant.written)  # state, which the next call will make an input
         return variant
 
     def _freeze(self, key: tuple[int, ...], operands: Operands) -> _Weights:
@@ -167,7 +168,8 @@ class _Function(torch.nn.Module):  # type: ignore[misc]
         results = self.graph(*(operands[n] for n in range(self.count)))
         _notes.types = list(map(type, results))
         _notes.written = [n for n, x in given.items() if x._version != versions[n]]
-        return [*map(_as_result, results), *(given[n].clone() for n in _notes.written)]
+        outputs = [*map(_as_result, results), *(given[n].clone() for n in _notes.written)]
+        return outputs or [torch.zeros(())]  # a model needs one, and a graph break may leave none
 
 
 _notes = threading.local()  # the exporter undoes whatever `forward` does to its own module
@@ -207,9 +209,9 @@ class _Variant:
                 input_names=list(self._names.values()),
             )
         self._is_number = [kind in _NUMBER_DTYPES for kind in _notes.types]
-        self._written = _notes.written
+        self.written = _notes.written
         signature = exported.exported_program.graph_signature
-        if len(signature.buffers_to_mutate | signature.user_inputs_to_mutate) > len(self._written):
+        if len(signature.buffers_to_mutate | signature.user_inputs_to_mutate) > len(self.written):
             raise UnsupportedError(
                 "The model updates its statistics, as in training, and the tensorkiln back end is "
                 "for inference.\n  Call model.eval() first."
@@ -240,7 +242,7 @@ class _Variant:
             torch.from_dlpack(to_capsule(x) if isinstance(x, np.ndarray) else x)
             for x in self._executable.run(feeds)
         ]
-        for n, value in zip(self._written, tensors[len(self._is_number) :], strict=True):
+        for n, value in zip(self.written, tensors[len(self._is_number) :], strict=False):
             operands[n].detach().copy_(value)
         return [x.item() if y else x for x, y in zip(tensors, self._is_number, strict=False)]
 
