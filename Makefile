@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test test-ray conformance fuzz lint format wheel models test-models test-gpu bench clean
 .PHONY: test-checked test-sim gpu-tools gpu-compile
-.PHONY: test-browser test-libraries test-torch bench-torch
+.PHONY: test-browser test-libraries test-torch test-families bench-torch
 
 demo: $(VENV)/.base
 	$(BIN)/kiln run examples/digits/digits.onnx --input images=examples/digits/images.npy
@@ -52,6 +52,10 @@ test-libraries: $(VENV)/libraries/.installed
 
 test-torch: $(VENV)/.torch
 	$(BIN)/python -m pytest tests/pytorch
+
+test-families: $(VENV)/.torch
+	$(INSTALL) -r benchmarks/requirements.txt
+	$(BIN)/python -m pytest tests/families
 
 bench-torch: $(VENV)/.torch
 	$(INSTALL) -r benchmarks/requirements.txt

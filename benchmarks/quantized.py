@@ -19,10 +19,11 @@ from PIL import Image
 import tensorkiln as kiln
 from benchmarks import zoo
 from benchmarks.zoo import Feeds
-from examples.generate.generate import load_tokenizer
 from tensorkiln.cli.peers import import_onnxruntime, onnxruntime_session
 from tensorkiln.cli.timing import race
 from tensorkiln.runtime.system import usable_cores
+from tensorkiln.text.folder import ModelFolder
+from tensorkiln.text.tokenizer import Tokenizer
 
 WEIGHT_MODES = ("float16", "bfloat16", "int8-weights", "int4-weights")
 TIMED = {
@@ -30,6 +31,7 @@ TIMED = {
     "resnet50": (("int8-weights", "int8"), {}),
 }
 
+SMOLLM2 = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parent.parent / "LICENSE"
 PASSAGES, PASSAGE_TOKENS = 4, 256
 
@@ -41,7 +43,7 @@ IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def passages(program: kiln.Program) -> list[Feeds]:
-    ids = load_tokenizer().encode(" ".join(TEXT.read_text().split())).ids
+    ids = Tokenizer(ModelFolder(SMOLLM2)).encode(" ".join(TEXT.read_text().split()))
     rows = np.reshape(ids[: PASSAGES * PASSAGE_TOKENS], (PASSAGES, 1, PASSAGE_TOKENS))
     return [zoo.make_feeds(program, tokens=PASSAGE_TOKENS) | {"input_ids": row} for row in rows]
 

@@ -22,6 +22,8 @@ from tensorkiln.runtime.system import usable_cores
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CACHED, COMPARED_TOKENS = 256, 32
+PAST = zoo.CACHE_PREFIX
+TEXT = "A kiln is an oven that gets hot enough to harden clay. Potters fire their work twice: once"
 IMAGE_SIDES, COMPARED_STEPS = (28, 8), 5
 
 
@@ -36,29 +38,49 @@ def compare(label: str, ours: Callable, peer: Callable, peer_name: str, rounds: 
     print(f"{label}: {times}, ratio {mine.ratio_to(theirs):.2f}", flush=True)
 
 
+class Export:
+    """Decodes greedily with the ONNX export, whose cache grows in place."""
+
+    def __init__(self) -> None:
+        self._model = kiln.compile(zoo.path_of("gpt2"))
+        self._cache = {
+            x.name.removeprefix(PAST): np.empty((1, x.shape[1], CACHED + 1, x.shape[3]), x.dtype)
+            for x in self._model.inputs
+            if x.name.startswith(PAST)
+        }
+
+    def next_token(self, tokens: list[int], start: int) -> int:
+        stop = start + len(tokens)
+        inputs = {"input_ids": np.array([tokens]), "attention_mask": np.ones((1, stop), np.int64)}
+        inputs |= {PAST + slot: rows[:, :, :start] for slot, rows in self._cache.items()}
+        out = {f"present.{slot}": rows[:, :, :stop] for slot, rows in self._cache.items()}
+        return int(self._model.run(inputs, out=out)["logits"][0, -1].argmax())
+
+
 def gpt2(rounds: int) -> None:
-    written, exported = example("gpt2/gpt2.py"), example("generate/generate.py")
+    written = example("gpt2/gpt2.py")
     model = written["GPT2"](written["Config"]())
     model.load_published(nn.load_safetensors(written["WEIGHTS"]))
-    decoder, executable = written["Decoder"](model), kiln.compile(zoo.path_of("gpt2"))
+    decoder, export = written["Decoder"](model), Export()
 
-    text = written["load_tokenizer"]().encode(exported["CALIBRATION_TEXT"]).ids
+    text = written["load_tokenizer"]().encode(TEXT).ids
     ours = list(decoder.generate(list(text), COMPARED_TOKENS))
-    if ours != (theirs := list(exported["generate"](executable, list(text), COMPARED_TOKENS))):
+    theirs = [export.next_token(list(text), 0)]
+    for position in range(len(text), len(text) + COMPARED_TOKENS - 1):
+        theirs.append(export.next_token(theirs[-1:], position))
+    if ours != theirs:
         sys.exit(f"The tokens differ:\n{ours}\n{theirs}")
     print(f"gpt2: the same {COMPARED_TOKENS} tokens as the ONNX export")
 
     prompt = np.resize(text, CACHED).tolist()
     (token,) = decoder.generate(prompt, 1)
-    context = exported["Context"](executable, CACHED + 1)
-    context.extend(executable, prompt)
+    export.next_token(prompt, 0)
 
     def with_tensors() -> int:
         return decoder.next_token(Tensor([token]), decoder.position.bind(CACHED)).item()
 
     def with_onnx() -> int:
-        context.length = CACHED
-        return context.extend(executable, [token]).argmax()
+        return export.next_token([token], CACHED)
 
     compare(f"gpt2, 1 token, {CACHED} cached", with_tensors, with_onnx, "ONNX export", rounds)
 

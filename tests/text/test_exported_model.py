@@ -1,7 +1,16 @@
 import numpy as np
 import onnx
 import pytest
-from text_models import END, LLAMA, llama_logits, llama_weights, write_json, write_tokenizer
+from text_models import (
+    END,
+    LLAMA,
+    START,
+    llama_logits,
+    llama_weights,
+    write_bert,
+    write_json,
+    write_tokenizer,
+)
 
 import tensorkiln as kiln
 from tensorkiln import text
@@ -103,6 +112,20 @@ def test_an_export_is_fed_what_it_declares(tmp_path, generator, style, file, con
     sampled = {"max_tokens": 10, "temperature": 1, "seed": 1}
     assert model.generate(PROMPT, **sampled) == generator.generate(PROMPT, **sampled)
     assert not model._model._caches
+
+
+def test_an_exported_encoder_is_pooled_as_its_folder_says(tmp_path):
+    b, table = kiln.Builder(), llama_weights()["lm_head.weight"]
+    tokens, mask = (b.input(x, "int64", ("batch", "n")) for x in ("input_ids", "attention_mask"))
+    kept = b.op.Unsqueeze(b.op.Cast(mask, to=1), [2])
+    states = b.op.CumSum(b.op.Mul(b.op.Gather(table, tokens), kept), 1)
+    (write_bert(tmp_path) / "model.safetensors").unlink()
+    write_json(tmp_path, {"config.json": {"model_type": "other", "vocab_size": len(table)}})
+    onnx.save(b.to_onnx({"last_hidden_state": states}), tmp_path / "model.onnx")
+    texts = ["A", "Longer"]
+    means = [table[[START, *x.encode(), END]].cumsum(0).mean(0) for x in texts]
+    expected = [x / np.linalg.norm(x) for x in means]
+    np.testing.assert_allclose(text.Embedder(tmp_path).embed(texts), expected, atol=1e-6)
 
 
 def test_a_graph_that_cant_be_fed_is_refused(tmp_path):

@@ -49,15 +49,9 @@ class Compiler:
         cached = CachedModel.of(key, self.target)
         return find_or_compile(cached, read, self.target, thread_count(self.threads), overwrites)
 
-    def compile_export(
-        self,
-        folder: ModelFolder,
-        extend: Callable[[Graph], Graph] = lambda graph: graph,
-        settings: object = None,
-    ) -> Executable:
-        """The folder's ONNX model, and whatever `extend` adds to it, by those settings."""
+    def compile_export(self, folder: ModelFolder) -> Executable:
         from tensorkiln.frontend.onnx import external_files
 
         path = folder.export_path()
         files = [path, *(path.parent / name for name in external_files(path))]
-        return self.compile(lambda: extend(parse_onnx(path)._graph), ("export", settings), files)
+        return self.compile(lambda: parse_onnx(path)._graph, "export", files)

@@ -15,11 +15,12 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.transformer import pooling
 from tensorkiln.frontend.transformer.checkpoint import Checkpoint
-from tensorkiln.frontend.transformer.encoder import Encoder, EncoderConfig
+from tensorkiln.frontend.transformer.encoder import Encoder, EncoderConfig, PackedTexts, TokenLimits
 from tensorkiln.frontend.transformer.layers import graph_of
 from tensorkiln.frontend.transformer.settings import Count, parsed, unsupported
-from tensorkiln.graph import Graph, Node
+from tensorkiln.graph import Node
 from tensorkiln.text.compiling import Compiler
+from tensorkiln.text.exported_encoder import ExportedEncoder
 from tensorkiln.text.folder import WEIGHTS, Model, ModelFolder
 from tensorkiln.text.options import ContextLengthError, ParameterError, converted
 from tensorkiln.text.packing import Encoded, Packer
@@ -43,7 +44,9 @@ class _EncoderModel:
 
     def __init__(self, model: Model) -> None:
         self._folder = folder = ModelFolder.of(model)
-        self._config = config = EncoderConfig.read(folder.config)
+        if not folder.export:
+            EncoderConfig.read(folder.config)  # a refusal should come before any other fault
+        self._config = config = parsed(folder.config, TokenLimits)
         files = "sentence_bert_config.json", "config_sentence_transformers.json"
         settings = folder.settings(files[0]) | folder.settings(files[1])
         self._settings = parsed(settings, _SentenceSettings, " or ".join(files))
@@ -71,17 +74,21 @@ class _EncoderModel:
     def _start(
         self,
         compiler: Compiler,
-        head: Callable[[Encoder], Node],
+        head: Callable[[PackedTexts], Node],
         settings: object,
         files: Sequence[Path] = (),
     ) -> None:
-        shards = self._folder.shards()
-
-        def build() -> Graph:
-            return graph_of({"rows": head(Encoder(self._config, Checkpoint.open(shards)))})
-
-        executable = compiler.compile(build, (self._config, settings), [*shards, *files])
-        self._packer = Packer(executable)
+        if self._folder.export:
+            export = ExportedEncoder(self._folder, compiler, head, settings, files)
+            self._executable, self._packer = export.executable, Packer(export.head, export.results)
+        else:
+            config, shards = EncoderConfig.read(self._folder.config), self._folder.shards()
+            self._executable = compiler.compile(
+                lambda: graph_of({"rows": head(Encoder(config, Checkpoint.open(shards)))}),
+                (config, settings),
+                [*shards, *files],
+            )
+            self._packer = Packer(self._executable)
         self._finalizer = weakref.finalize(self, self._packer.close)
 
     def _trimmed(self, text: str) -> str:
@@ -141,7 +148,7 @@ class Embedder(_EncoderModel):
             elif kind != "Transformer" or module.path not in ("", "."):
                 raise unsupported("a module's type", module.type, "modules.json")
 
-        def head(encoder: Encoder) -> Node:
+        def head(encoder: PackedTexts) -> Node:
             x = self._pooling.of(encoder)
             for layer, path in zip(dense, weights, strict=True):
                 x = layer.of(x, path)
@@ -226,7 +233,7 @@ class Reranker(_EncoderModel):
         if (labels := config.get("num_labels") or len(config.get("id2label") or "01")) != 1:
             raise unsupported("num_labels", labels)
 
-        def head(encoder: Encoder) -> Node:
+        def head(encoder: PackedTexts) -> Node:
             logits = encoder.class_logits(labels)
             return ops.concat([logits, ops.sigmoid(logits)], 1)
 

@@ -13,7 +13,8 @@ def model_class(model: Model) -> type[Generator | Embedder | Reranker]:
     folder = ModelFolder.of(model)
     if is_classifier(folder):
         return Reranker
-    is_encoder = folder.config.get("model_type") in list(encoder.FAMILIES)
+    names = str(folder.config.get("architectures"))
+    is_encoder = folder.config.get("model_type") in list(encoder.FAMILIES) or "MaskedLM" in names
     return Embedder if is_encoder or folder.has("modules.json") else Generator
 
 

@@ -1,7 +1,7 @@
 """Packs the texts of any number of callers into an encoder's steps, end to end."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import NamedTuple
@@ -36,10 +36,15 @@ class _Job:
 
 
 class Packer:
-    """Jobs take turns, a text at a time, so a small one doesn't wait for thousands of texts."""
+    """Jobs take turns, a text at a time, so a small one doesn't wait for thousands of texts.
 
-    def __init__(self, executable: Executable) -> None:
-        self.executable = executable
+    If the executable is only a head, it also takes the `results` of an exported encoder.
+    """
+
+    def __init__(
+        self, executable: Executable, results: Callable[[Mapping[str, Array]], Array] | None = None
+    ) -> None:
+        self._executable, self._results = executable, results
         self.width = int(executable.outputs[0].shape[1])
         self.prompt_tokens = 0
         self._names = [spec.name for spec in executable.inputs]
@@ -75,7 +80,9 @@ class Packer:
         inputs = packed([job.texts[number] for job, number in taken])
         for name in taken[0][0].settings:
             inputs[name] = np.array([job.settings[name] for job, _ in taken], np.int32)
-        (rows,) = self.executable.run({name: inputs[name] for name in self._names})
+        if self._results:
+            inputs["results"] = self._results(inputs)
+        (rows,) = self._executable.run({name: inputs[name] for name in self._names})
         self.prompt_tokens += count
         for (job, number), row in zip(taken, rows, strict=True):
             job.rows[number] = row

@@ -14,6 +14,8 @@ MAX_RUNNING = 64
 # The prompt tokens of one step. Products are at full speed well below either figure, and replies
 # that are under way wait for the whole step.
 PREFILL_TOKENS, PREFILL_TOKENS_BESIDE_REPLIES = 512, 128
+# Waking a reader takes a core from the step in flight, so tokens that come faster go in groups.
+STREAM_SECONDS = 0.015
 
 
 class Rate:
@@ -177,15 +179,18 @@ class Scheduler:
         elif len(sequence.tokens) == sequence.max_length:
             self._finish(sequence, "length")
         else:
+            sequence.readable += 1
             if len(sequence.tokens) - 1 == self.model.long_after:
                 self._restart(sequence)
-            sequence.readable += 1
-            if sequence.is_streamed:
+            now = time.perf_counter()
+            if sequence.is_streamed and now - sequence.notified_at >= STREAM_SECONDS:
+                sequence.notified_at = now
                 sequence.notify()
 
     def _restart(self, sequence: Sequence) -> None:
         self._release(sequence)
         self.waiting.appendleft(sequence)
+        sequence.notify()  # it may wait long, with tokens that its reader hasn't heard of
 
     def _release(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)

@@ -30,9 +30,9 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.is_cancelled = False
-        self.submitted_at = 0.0
+        self.submitted_at = self.notified_at = 0.0
         self.notify: Callable[[], object] = lambda: None  # called when it ends
-        self.is_streamed = False  # and then after each token too
+        self.is_streamed = False  # and then as its tokens come too
 
     @property
     def pending(self) -> int:

@@ -62,7 +62,8 @@ class Checkpoint:
         return np.frombuffer(stored.data, dtypes.named(_FLOATS[stored.dtype])).reshape(stored.shape)
 
     def vector(self, name: str, size: Dim) -> Node:
-        return ops.cast(ops.constant(self.array(name, size)), dtypes.float32)
+        """A copy, so that the file's pages are let go once the matrices have been quantized."""
+        return ops.constant(self.array(name, size).astype(dtypes.float32))
 
 
 def _read(path: Path) -> dict[str, _Stored]:

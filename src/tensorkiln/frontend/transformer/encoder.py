@@ -8,6 +8,7 @@
 Only attention sees pages, which start afresh with each text, so that its neighbours change no bit.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,18 +32,28 @@ from tensorkiln.symbolic import Symbol
 FAMILIES = {"bert": False, "roberta": True, "xlm-roberta": True}
 
 
-class EncoderConfig(msgspec.Struct, frozen=True):
+class TokenLimits(msgspec.Struct, frozen=True, kw_only=True):
+    """What any encoder's config says of the tokens that it takes."""
+
     model_type: str
     vocab_size: Count
+    max_position_embeddings: Count = 512
+    type_vocab_size: int = 2
+    pad_token_id: int | None = 1
+
+    @property
+    def padding_token(self) -> int | None:
+        """If positions are counted from it. The token itself then takes none."""
+        return self.pad_token_id or 0 if FAMILIES.get(self.model_type) else None
+
+
+class EncoderConfig(TokenLimits, frozen=True, kw_only=True):
     hidden_size: Count
     intermediate_size: Count
     num_hidden_layers: Count
     num_attention_heads: Count
-    max_position_embeddings: Count = 512
-    type_vocab_size: Count = 2
     hidden_act: Activation = "gelu"
     layer_norm_eps: float = 1e-12
-    pad_token_id: int | None = 1
 
     @staticmethod
     def read(config: Mapping[str, Any]) -> "EncoderConfig":
@@ -60,24 +71,32 @@ class EncoderConfig(msgspec.Struct, frozen=True):
             raise ModelError("hidden_size must be a multiple of num_attention_heads")
         return read
 
-    @property
-    def padding_token(self) -> int | None:
-        """If positions are counted from it. The token itself then takes none."""
-        return self.pad_token_id or 0 if FAMILIES[self.model_type] else None
 
+class PackedTexts(ABC):
+    """What a head, such as pooling, may ask of an encoder."""
 
-class Encoder:
-    def __init__(self, config: EncoderConfig, checkpoint: Checkpoint) -> None:
-        self._config, self._checkpoint = config, checkpoint
-        self._model = checkpoint.holding("embeddings.word_embeddings.weight")
+    def __init__(self) -> None:
         count, texts = Symbol("T", 1), Symbol("S", 1)
         self.positions, self.sequences = tensor("positions", count), tensor("sequences", count)
         self.firsts, self.lengths = tensor("firsts", texts), tensor("lengths", texts)
-        self._page_tokens = tensor("page_tokens", Symbol("P", 1), ops.PAGE_TOKENS)
-        self._table = tensor("page_table", texts, Symbol("N", 1))
 
+    @abstractmethod
     def states(self, only: Node | None = None) -> Node:
         """The last layer's result for each token, or `only` for those."""
+
+    @abstractmethod
+    def class_logits(self, labels: int) -> Node: ...
+
+
+class Encoder(PackedTexts):
+    def __init__(self, config: EncoderConfig, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        self._config, self._checkpoint = config, checkpoint
+        self._model = checkpoint.holding("embeddings.word_embeddings.weight")
+        self._page_tokens = tensor("page_tokens", Symbol("P", 1), ops.PAGE_TOKENS)
+        self._table = tensor("page_table", *self.lengths.shape, Symbol("N", 1))
+
+    def states(self, only: Node | None = None) -> Node:
         x, layers = self._embedded(), self._model / "encoder.layer"
         for number in range(last := self._config.num_hidden_layers - 1):
             x = self._layer(x, layers / number, None)

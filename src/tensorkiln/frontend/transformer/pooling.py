@@ -10,7 +10,7 @@ import msgspec
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.transformer.checkpoint import Checkpoint
-from tensorkiln.frontend.transformer.encoder import Encoder
+from tensorkiln.frontend.transformer.encoder import PackedTexts
 from tensorkiln.frontend.transformer.layers import linear, tensor
 from tensorkiln.frontend.transformer.settings import Count, parsed, unsupported
 from tensorkiln.graph import Node
@@ -41,7 +41,7 @@ class Pooling:
             raise unsupported("pooling_mode", named, file)
         return Pooling(modes, bool(config.get("include_prompt", True)))
 
-    def of(self, encoder: Encoder) -> Node:
+    def of(self, encoder: PackedTexts) -> Node:
         """Without the prompt, the graph also takes how many tokens of each text are `skipped`."""
         if self.modes == ("cls",):
             return encoder.states(only=encoder.firsts)

@@ -41,8 +41,8 @@ def error_reply(cause: Exception) -> Reply:
     return answer
 
 
-def event_stream(events: AsyncGenerator[bytes, None]) -> Reply:
-    """Server-sent events, each of one line, such as JSON.
+def event_stream(events: AsyncGenerator[bytes | list[bytes], None]) -> Reply:
+    """Server-sent events, each of one line, such as JSON. A list of them is sent in one piece.
 
     The next event is asked for only when the client has room for it. If the client goes, the
     generator is cancelled or closed, so its `finally` can stop the work.
@@ -51,7 +51,8 @@ def event_stream(events: AsyncGenerator[bytes, None]) -> Reply:
     async def framed() -> AsyncGenerator[bytes, None]:
         async with aclosing(events):
             async for event in events:
-                yield b"data: %s\n\n" % event
+                lines = event if isinstance(event, list) else [event]
+                yield b"".join([b"data: %s\n\n" % line for line in lines])
 
     headers = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # for proxies
     return Reply((), b"text/event-stream; charset=utf-8", headers, stream=framed())

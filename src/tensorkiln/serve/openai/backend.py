@@ -57,7 +57,7 @@ class TextBackend:
     def resident_bytes(self) -> int:
         """Its weights, and as much of its cache as has been used."""
         if not isinstance(self.model, Generator):
-            return self.model._packer.executable._image.weights.nbytes
+            return self.model._executable._image.weights.nbytes
         scheduler = self.model._scheduler
         cache = scheduler.pages.touched * scheduler.page_bytes
         return scheduler.model.executable._image.weights.nbytes + cache

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -23,7 +24,7 @@ from tensorkiln.text.replies import Generation
 
 MAX_CHOICES = 128  # of one request: its prompts times its `n`
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
-PARTS_BETWEEN_TURNS = 256  # a long reply is read in pieces, so that other clients get a turn
+MAX_GROUP = 256  # a long reply is read in pieces, so that other clients get a turn
 
 # Fields that would change the reply, with the values at which they don't. Any others are ignored.
 _UNSUPPORTED: dict[str, list[Any]] = {
@@ -36,7 +37,7 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "web_search_options": [],
 }
 
-Parts = AsyncGenerator[tuple[int, text.Reply] | None, None]
+Parts = AsyncGenerator[list[tuple[int, text.Reply]], None]
 
 
 class _StreamOptions(msgspec.Struct):
@@ -93,13 +94,13 @@ async def _complete(
     parts = _parts(model, prepare, is_streamed)
     await anext(parts)  # any refusal comes now, while it can still have a status
     if is_streamed:
-        return event_stream(_events(parts, head, choices, wants_usage))
+        return event_stream(_events(parts, head, choices, bool(wants_usage)))
     whole = await unless_client_goes(call.receive, _whole(parts, head, choices))
     return Reply([msgspec.json.encode(whole)])
 
 
 async def _parts(model: Model, prepare: Callable[[], list[Generation]], is_streamed: bool) -> Parts:
-    """None once the request is accepted, and then each token's part of a choice, and its index."""
+    """Groups of parts, each a token's, with its choice's index. The first group is empty."""
     loop, has_news = asyncio.get_running_loop(), asyncio.Event()
 
     def notify() -> None:
@@ -113,17 +114,19 @@ async def _parts(model: Model, prepare: Callable[[], list[Generation]], is_strea
             cleanup.callback(generation.cancel)
             generation.start(notify, is_streamed)
         request.started = time.monotonic_ns()
-        yield None
+        yield []
         while unfinished:
             await has_news.wait()
             has_news.clear()
             if request.is_cancelled:
                 raise ServeError("The request was cancelled.", Status.CANCELLED)
             for index, generation in list(unfinished.items()):
-                for count, part in enumerate(iter(generation.read, None), 1):
-                    yield index, part
-                    if count % PARTS_BETWEEN_TURNS == 0:
-                        await asyncio.sleep(0)
+                ready = ((index, part) for part in iter(generation.read, None))
+                if group := list(itertools.islice(ready, MAX_GROUP)):
+                    yield group
+                if len(group) == MAX_GROUP:
+                    has_news.set()
+                    await asyncio.sleep(0)
                 if generation.is_finished:
                     del unfinished[index]
 
@@ -154,28 +157,31 @@ async def _whole(parts: Parts, head: dict[str, Any], choices: Choices) -> dict[s
     replies: dict[int, text.Reply] = {}
     usage = _Usage(choices.copies)
     async with contextlib.aclosing(parts):
-        while found := await anext(parts, None):
-            usage.count(*found)
-            replies.setdefault(found[0], text.Reply()).extend(found[1])
+        async for group in parts:
+            for index, part in group:
+                usage.count(index, part)
+                replies.setdefault(index, text.Reply()).extend(part)
     listed = [choices.whole(index, replies[index]) for index in sorted(replies)]
     return {**head, "object": choices.kind, "choices": listed, "usage": usage.report()}
 
 
 async def _events(
     parts: Parts, head: dict[str, Any], choices: Choices, wants_usage: bool
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[list[bytes], None]:
     usage, encode = _Usage(choices.copies), msgspec.json.encode
     chunk = {**head, "object": choices.chunk_kind} | ({"usage": None} if wants_usage else {})
     try:
         async with contextlib.aclosing(parts):
-            while found := await anext(parts, None):
-                usage.count(*found)
-                for choice in choices.chunks(*found):
-                    chunk["choices"] = [choice]
-                    yield encode(chunk)
+            async for group in parts:
+                events = []
+                for index, part in group:
+                    usage.count(index, part)
+                    events += [
+                        encode(chunk | {"choices": [x]}) for x in choices.chunks(index, part)
+                    ]
+                if events:
+                    yield events
     except Exception as error:
-        yield encode(error_object(error)[0])
+        yield [encode(error_object(error)[0])]
         return
-    if wants_usage:
-        yield encode(chunk | {"choices": [], "usage": usage.report()})
-    yield b"[DONE]"
+    yield [encode(chunk | {"choices": [], "usage": usage.report()})] * wants_usage + [b"[DONE]"]

@@ -1,4 +1,4 @@
-"""Each family against `transformers`, on tiny random models. `make test-transformers` runs these."""
+"""Each family against `transformers`, on tiny random models, for `make test-families`."""
 
 import json
 
