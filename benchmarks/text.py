@@ -142,10 +142,10 @@ def mixed_request(port: int, number: int) -> None:
             body_of(connection)
 
 
-def memory(count: int, mode: str) -> bool:
+def memory(count: int, model: str, mode: str) -> bool:
     metrics_port, samples = free_port(), []
     flags = f"--quantize={mode}", f"--metrics-port={metrics_port}"
-    with served(GENERATOR, *flags) as port, ThreadPoolExecutor(CLIENTS) as pool:
+    with served(model, *flags) as port, ThreadPoolExecutor(CLIENTS) as pool:
         server = next(x for x in psutil.Process().children() if "serve" in x.cmdline())
         for numbers in np.array_split(np.arange(count), SAMPLES):
             list(pool.map(partial(mixed_request, port), numbers.tolist()))
@@ -168,12 +168,13 @@ def main() -> None:
     parser.add_argument("--texts", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--model", default=GENERATOR, help="the language model")
     parser.add_argument("--quantize", default="w4a8", help="of the language model")
     arguments = parser.parse_args()
     if arguments.job == "embeddings":
         is_met = embeddings(arguments.texts, arguments.rounds)
     else:
-        is_met = memory(max(arguments.requests, SAMPLES), arguments.quantize)
+        is_met = memory(max(arguments.requests, SAMPLES), arguments.model, arguments.quantize)
     sys.exit(None if is_met else "The target is missed.")
 
 

@@ -10,6 +10,7 @@ import pytest
 from cli.samples import DIGITS, make_model
 from harness import random
 from serving import onnx_model, serving
+from text_models import write_llama
 
 import tensorkiln as kiln
 
@@ -63,6 +64,7 @@ def folder_with_models(tmp_path, monkeypatch):
     Path("examples").symlink_to(ROOT / "examples")
     pixels = ("float32", ("batch", 3, 224, 224))
     Path("model.onnx").write_bytes(onnx_model(classifier, pixels=pixels))
+    write_llama(Path("llama"))
     onnx.save(make_model(ENCODER), "encoder.onnx")
     onnx.save(onnx.parser.parse_model(CUSTOM), "custom.onnx")
 

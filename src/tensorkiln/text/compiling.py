@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from tensorkiln.api import Executable, Program, parse_onnx, quantize
 from tensorkiln.api.compilation import find_or_compile, thread_count
-from tensorkiln.api.model_cache import CachedModel
+from tensorkiln.api.model_cache import CachedModel, digest_of
 from tensorkiln.api.progress import progress_bar
 from tensorkiln.api.quantizing import MODES, Mode
-from tensorkiln.errors import InputError, ModelError
-from tensorkiln.formats.hashing import file_digest
+from tensorkiln.errors import InputError
+from tensorkiln.formats.mapped_arrays import forget_source
 from tensorkiln.graph import Graph
+from tensorkiln.snapshots import Snapshot
 from tensorkiln.text.folder import ModelFolder
 
 
@@ -33,25 +34,36 @@ class Compiler:
         self,
         build: Callable[[], Graph],
         settings: object,
-        files: Sequence[Path] = (),
+        files: Sequence[Snapshot] = (),
         overwrites: Mapping[str, str] = {},
     ) -> Executable:
         """The graph must depend on nothing but the settings and the files."""
 
         def read() -> Program:
-            with progress_bar("Quantizing" if self.mode else "Reading the model"):
-                return quantize(Program(build()), self.mode) if self.mode else Program(build())
+            program = self._quantized(Program(build()), files)
+            for file in files:
+                file.check_unchanged()
+            return program
 
-        try:
-            key = msgspec.json.encode([settings, self.mode, *map(file_digest, files)])
-        except OSError as error:
-            raise ModelError(f"the model's weights can't be read: {error}") from None
-        cached = CachedModel.of(key, self.target)
+        key = msgspec.json.encode([settings, *map(digest_of, files)])
+        cached = CachedModel.of(key, self.target, self.mode)
         return find_or_compile(cached, read, self.target, thread_count(self.threads), overwrites)
 
     def compile_export(self, folder: ModelFolder) -> Executable:
-        from tensorkiln.frontend.onnx import external_files
+        """A merged decoder gives one name to the lengths of its mask and of its cache."""
+        file = Snapshot(folder.export_path())
 
-        path = folder.export_path()
-        files = [path, *(path.parent / name for name in external_files(path))]
-        return self.compile(lambda: parse_onnx(path)._graph, "export", files)
+        def read() -> Program:
+            return self._quantized(parse_onnx(file, share_dim_names=False), [file])
+
+        cached = CachedModel.of(file, self.target, "text", self.mode)
+        return find_or_compile(cached, read, self.target, thread_count(self.threads))
+
+    def _quantized(self, program: Program, files: Sequence[Snapshot]) -> Program:
+        if not self.mode:
+            return program
+        with progress_bar("Quantizing"):
+            program = quantize(program, self.mode)
+        for data in (x for file in files for x in (file.data, *file.external.values())):
+            forget_source(np.frombuffer(data, np.uint8))  # the wide weights aren't read again
+        return program

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -19,6 +18,7 @@ from tensorkiln.frontend.transformer.encoder import Encoder, EncoderConfig, Pack
 from tensorkiln.frontend.transformer.layers import graph_of
 from tensorkiln.frontend.transformer.settings import Count, parsed, unsupported
 from tensorkiln.graph import Node
+from tensorkiln.snapshots import Snapshot
 from tensorkiln.text.compiling import Compiler
 from tensorkiln.text.exported_encoder import ExportedEncoder
 from tensorkiln.text.folder import WEIGHTS, Model, ModelFolder
@@ -76,7 +76,7 @@ class _EncoderModel:
         compiler: Compiler,
         head: Callable[[PackedTexts], Node],
         settings: object,
-        files: Sequence[Path] = (),
+        files: Sequence[Snapshot] = (),
     ) -> None:
         if self._folder.export:
             export = ExportedEncoder(self._folder, compiler, head, settings, files)
@@ -142,7 +142,7 @@ class Embedder(_EncoderModel):
                 self._pooling = pooling.Pooling.read(folder.json(file), file)
             elif kind == "Dense" and not is_normalized:
                 dense.append(pooling.Dense.read(folder.json(file), file))
-                weights.append(folder.path(f"{module.path}/{WEIGHTS}"))
+                weights.append(Snapshot(folder.path(f"{module.path}/{WEIGHTS}")))
             elif kind == "Normalize":
                 is_normalized = True
             elif kind != "Transformer" or module.path not in ("", "."):
@@ -150,8 +150,8 @@ class Embedder(_EncoderModel):
 
         def head(encoder: PackedTexts) -> Node:
             x = self._pooling.of(encoder)
-            for layer, path in zip(dense, weights, strict=True):
-                x = layer.of(x, path)
+            for layer, file in zip(dense, weights, strict=True):
+                x = layer.of(x, file)
             return pooling.normalized(pooling.shortened(x)) if is_normalized else x
 
         self._start(compiler, head, ("embedder", self._pooling, dense, is_normalized), weights)

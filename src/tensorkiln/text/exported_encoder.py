@@ -1,7 +1,6 @@
 """An encoder that was exported to ONNX."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from tensorkiln.frontend.transformer.encoder import PackedTexts
 from tensorkiln.frontend.transformer.layers import graph_of, tensor
 from tensorkiln.graph import Node
 from tensorkiln.signature import TensorSpec
+from tensorkiln.snapshots import Snapshot
 from tensorkiln.text.compiling import Compiler
 from tensorkiln.text.folder import ModelFolder
 
@@ -50,7 +50,7 @@ class ExportedEncoder:
         compiler: Compiler,
         head: Callable[[PackedTexts], Node],
         settings: object,
-        files: Sequence[Path],
+        files: Sequence[Snapshot],
     ) -> None:
         self.executable = compiler.compile_export(folder)
         self._inputs, output = self.executable.inputs, self.executable.outputs[0]

@@ -10,6 +10,7 @@ import msgspec
 
 from tensorkiln.api import hub
 from tensorkiln.errors import ModelError
+from tensorkiln.snapshots import Snapshot
 
 Model: TypeAlias = str | os.PathLike[str]
 
@@ -119,9 +120,10 @@ class ModelFolder:
             else self.path(self.export)
         )
 
-    def shards(self) -> list[Path]:
+    def shards(self) -> list[Snapshot]:
         if self.has(WEIGHTS):
-            return [self.path(WEIGHTS)]
+            return [Snapshot(self.path(WEIGHTS))]
         if not self.has(INDEX):
             raise ModelError(f"'{self.name}' has neither {WEIGHTS} nor {INDEX}")
-        return list(map(self.path, sorted({*self.json(INDEX, _Index).weight_map.values()})))
+        names = sorted({*self.json(INDEX, _Index).weight_map.values()})
+        return [Snapshot(self.path(name)) for name in names]

@@ -1,10 +1,8 @@
 """A model's weights, as views of its mapped safetensors files."""
 
 import json
-import mmap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import safetensors
@@ -13,6 +11,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.graph import Node
+from tensorkiln.snapshots import Snapshot
 from tensorkiln.symbolic import Dim
 
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -35,8 +34,8 @@ class Checkpoint:
     prefix: str = ""
 
     @classmethod
-    def open(cls, shards: Iterable[Path]) -> "Checkpoint":
-        return cls({name: x for path in shards for name, x in _read(path).items()})
+    def open(cls, shards: Iterable[Snapshot]) -> "Checkpoint":
+        return cls({name: x for file in shards for name, x in _read(file).items()})
 
     def __truediv__(self, part: str | int) -> "Checkpoint":
         return Checkpoint(self.tensors, f"{self.prefix}{part}.")
@@ -62,17 +61,17 @@ class Checkpoint:
         return np.frombuffer(stored.data, dtypes.named(_FLOATS[stored.dtype])).reshape(stored.shape)
 
     def vector(self, name: str, size: Dim) -> Node:
-        """A copy, so that the file's pages are let go once the matrices have been quantized."""
+        """A copy, so that no executable keeps the file mapped for the sake of its norms."""
         return ops.constant(self.array(name, size).astype(dtypes.float32))
 
 
-def _read(path: Path) -> dict[str, _Stored]:
+def _read(file: Snapshot) -> dict[str, _Stored]:
     """The library checks the file, but would copy each tensor out of it."""
     try:
-        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
-            whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        with safetensors.safe_open(str(file.path), "numpy"):
+            whole = memoryview(file.data)
     except (OSError, safetensors.SafetensorError) as error:
-        raise ModelError(f"'{path}' can't be read as safetensors: {error}") from None
+        raise ModelError(f"{file.name} can't be read as safetensors: {error}") from None
     end = 8 + int.from_bytes(whole[:8], "little")
     header, data = json.loads(bytes(whole[8:end])), whole[end:]
     header.pop("__metadata__", None)

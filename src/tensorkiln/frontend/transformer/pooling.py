@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ from tensorkiln.frontend.transformer.encoder import PackedTexts
 from tensorkiln.frontend.transformer.layers import linear, tensor
 from tensorkiln.frontend.transformer.settings import Count, parsed, unsupported
 from tensorkiln.graph import Node
+from tensorkiln.snapshots import Snapshot
 
 # Each mode and its older flag, in the order in which the flags' results are joined.
 MODES = {
@@ -82,7 +82,7 @@ class Dense(msgspec.Struct, frozen=True):
             raise unsupported("activation_function", dense.activation_function, file)
         return dense
 
-    def of(self, x: Node, weights: Path) -> Node:
+    def of(self, x: Node, weights: Snapshot) -> Node:
         y = linear(x, Checkpoint.open([weights]) / "linear", self.out_features, has_bias=self.bias)
         return ops.tanh(y) if self.activation_function.endswith(".Tanh") else y
 
