@@ -18,12 +18,18 @@ from harness import (
 )
 
 from tensorkiln import ops
-from tensorkiln.backends.cpu import microkernels
+from tensorkiln.backends.cpu import microkernels, window_layouts
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.compiler import fused_graph
 from tensorkiln.dtypes import float32, int8, int16, int32, uint8
 
 each_schedule = pytest.mark.parametrize("target", SCHEDULES.values(), ids=SCHEDULES)
+
+
+@pytest.fixture(autouse=True)
+def channels_last(monkeypatch):
+    """These images have so few channels that some would otherwise go planar."""
+    monkeypatch.setattr(window_layouts, "_may_be_planar", lambda _: False)
 
 
 def conv(x, weights, pads=((1, 1), (1, 1)), strides=(1, 1), groups=1):

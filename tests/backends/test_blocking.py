@@ -186,6 +186,17 @@ def test_bands(draw):
             assert_partitions(band_rows, *fixed, threads=draw.threads(), **sizes)
 
 
+def planar_bands(target, halos, planes, axis, height, width):
+    return blocking.planar_bands(target, (height, width), halos, planes, 32)[axis]
+
+
+def test_planar_bands(draw):
+    for _ in range(CASES // 30):
+        fixed = draw.tiling().target, (draw.randint(0, 40), draw.randint(0, 900)), draw.size(1)
+        for axis in (0, 1) * 5:
+            assert_partitions(planar_bands, *fixed, axis, height=draw.size(), width=draw.size())
+
+
 @pytest.mark.parametrize(("lanes", "unroll"), [(2, 2), (4, 4), (8, 1), (16, 2), (16, 4)])
 def test_a_sweep_visits_each_element_once(draw, lanes, unroll):
     b = Builder("visit")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from harness import (
     SCHEDULES,
+    TARGET,
     assert_matches_at,
     assert_matches_interpreter,
     build,
@@ -10,6 +11,7 @@ from harness import (
 )
 
 from tensorkiln import ops
+from tensorkiln.backends.cpu import window_layouts
 from tensorkiln.dtypes import bool_, float64, int8, int32, uint8
 
 
@@ -25,6 +27,16 @@ def conv(x, outputs, kernel, groups=1, **options):
 
 def pool(x, combine, sizes, **options):
     return ops.pool(x, combine, sizes=sizes, **window(len(sizes), **options))
+
+
+@pytest.fixture(autouse=True, params=["channels last", "planar"][: 1 + (TARGET.kind == "cpu")])
+def layout(request, monkeypatch):
+    cost = {"channels last": 1e30, "planar": -1e30}[request.param]
+    monkeypatch.setattr(
+        window_layouts,
+        "_along_rows",
+        lambda node, _: cost if window_layouts._may_be_planar(node) else np.inf,
+    )
 
 
 CONVOLUTIONS = {  # channels, outputs, kernel, options
@@ -142,3 +154,12 @@ def test_a_maximum_keeps_nan():
     x = random(1, 9, 12)
     x[0, ::2, ::5] = np.nan
     assert_matches_interpreter(build(lambda x: pool(x, "maximum", (3,)), x=x.shape), x=x)
+
+
+@pytest.mark.parametrize("schedule", ["avx2, tiny caches", "avx512"])
+def test_images_of_many_bands(schedule):
+    def layers(x):
+        return pool(conv(x, 7, (3, 5), stride=2, dilation=2), "maximum", (9, 7), pad=4)
+
+    model = build(layers, SCHEDULES[schedule], x=(2, 3, "h", "w"))
+    assert_matches_at(model, h=[150], w=[1301])

@@ -149,3 +149,12 @@ def test_a_transpose_goes_by_squares(schedule, dtype):
     )
     assert "masked.gather" not in model.executable.llvm_ir()
     assert_matches_at(model, m=[0, 1, 16, 67], n=[1, 5, 32, 131])
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_a_short_axis_is_interleaved_and_taken_apart(count):
+    def both(planes, pixels):
+        merged = ops.reshape(ops.swap_last(planes), (planes.size,))
+        return merged, ops.swap_last(pixels) + 1, ops.reduce(pixels, "add", [1])
+
+    assert_matches_at(build(both, planes=(count, "n"), pixels=("n", count)), n=[1, 16, 32, 101])

@@ -1,7 +1,9 @@
+import itertools
+
 import pytest
 from harness import HOST, graph_of, weight
 
-from tensorkiln import ops
+from tensorkiln import ops, targets
 from tensorkiln.backends import backend_for
 from tensorkiln.backends.kernels.kernel_cache import KernelCache
 from tensorkiln.compiler import fused_graph
@@ -147,3 +149,19 @@ def test_resampling_an_axis_keeps_the_channels_together():
     fused = fuse(resampled, x=X)
     [between] = [group.root for group in fused.groups if group.root.shape[2] == 4]
     assert fused.layouts[between] == Layout.channels_last(3)
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "expected"),
+    [((4, 8, 8, 3), 128, "ppp"), ((3, 64, 128, 128), 56, "ccc"), ((3, 64, 64, 1), 128, "ccp")],
+)
+def test_windows_with_few_channels_run_along_rows(channels, size, expected):
+    def network(x):
+        for inputs, outputs in itertools.pairwise(channels):
+            window = {"strides": (1, 1), "dilations": (1, 1), "pads": ((1, 1), (1, 1))}
+            x = ops.maximum(ops.conv(x, weight(outputs, inputs, 3, 3), **window), 0)
+        return ops.mean(x, [2, 3])
+
+    fused = fused_graph(graph_of(network, x=("n", channels[0], size, size)), targets.AVX512)
+    anchors = [group.anchor.op.name for group in fused.groups if group.anchor]
+    assert "".join("p" if name == "planar_conv" else "c" for name in anchors) == expected

@@ -100,3 +100,9 @@ EPILOGUES = {
 def test_epilogues(name):
     model = build(lambda x: EPILOGUES[name](ops.matmul(x, weight(5, 24))), x=("batch", "rows", 5))
     assert_matches_at(model, batch=[0, 1, 3], rows=[1, 7, 67])
+
+
+@pytest.mark.parametrize("columns", [1, 4])
+def test_many_rows_and_few_columns(columns):
+    model = build(lambda x: ops.matmul(x, weight(70, columns)) + 1, x=("n", "rows", 70))
+    assert_matches_at(model, n=[0, 3], rows=[1, 700])

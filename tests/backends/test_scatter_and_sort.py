@@ -53,3 +53,18 @@ def test_the_first_few_take_nan_as_largest_and_zeros_as_equal(descending):
     x = np.array([0.0, np.nan, -np.inf, -0.0, 3, -np.nan, np.inf, 0.0], float32)
     for k in range(9):
         assert_matches_interpreter(model, x=x, k=np.array(k))
+
+
+@pytest.mark.parametrize("dtype", [float32, int64, uint64])
+def test_long_rows_are_sorted_stably_whatever_their_range(dtype):
+    model = build(
+        lambda x, picked: ops.argsort(x, 1, count=picked.shape[0], descending=True),
+        x=(dtype, 2, "n"),
+        picked=("count",),
+    )
+    for length, count in (700, 700), (5000, 5000), (5000, 200), (5000, 70):
+        x = random(2, length, dtype=dtype)
+        x[1, ::9] = [np.nan, np.inf, -0.0][length % 3] if dtype == float32 else np.iinfo(dtype).max
+        x[1, 1::9] = -np.inf if dtype == float32 else np.iinfo(dtype).min
+        assert_matches_interpreter(model, x=x, picked=random(count))
+    assert_matches_interpreter(model, x=np.ones((2, 99), dtype), picked=random(99))

@@ -141,6 +141,16 @@ def paged_attention():
     return _program_for(outputs, inputs), inputs
 
 
+def forest():
+    def outputs(x):
+        links, nan = ops.constant(np.uint32([4, 2, 4, 9, 8, 10])), np.nan
+        thresholds = ops.constant(np.float32([0.1, nan, nan, -0.2, nan, nan]))
+        return ops.FIND_LEAVES(x, links, thresholds, trees=2, column_bits=1)
+
+    inputs = {"x": random(9, 2)}
+    return _program_for(outputs, inputs), inputs
+
+
 def intricate_sizes():
     def outputs(x):
         for stride in range(2, 9):
@@ -284,9 +294,10 @@ MODELS = {
     "causal-attention": (causal_attention, ("program",)),
     "intricate-sizes": (intricate_sizes, ("program",)),
     "paged-attention": (paged_attention, ("program",)),
+    "forest": (forest, ("program",)),
     "w4a8": (lambda: quantized("w4a8"), BOTH),
 }
-SINCE_2 = ("causal-attention", "intricate-sizes", "paged-attention", "w4a8")
+SINCE_2 = ("causal-attention", "forest", "intricate-sizes", "paged-attention", "w4a8")
 # For each version of the format, the models that are stored in it: those that use what it added.
 STORED = {
     1: [name for name in MODELS if name not in SINCE_2],

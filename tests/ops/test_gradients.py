@@ -302,4 +302,4 @@ def test_every_portable_operator_on_floats_has_a_rule():
     without = {name for name, op in OPERATORS.items() if op not in RULES and op.kind != "source"}
     on_integers = {name for name in without if name.startswith(("bit", "shift", "less", "equal"))}
     opaque = {"if", "loop", "result", "host_call", "launch", "paged_attention"}
-    assert without - on_integers == {"argsort", "decode", "measure", *opaque}
+    assert without - on_integers == {"argsort", "decode", "find_leaves", "measure", *opaque}

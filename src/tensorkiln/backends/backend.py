@@ -39,8 +39,8 @@ class Backend(ABC):
         """Its own rewrites, which follow the portable ones."""
 
     @abstractmethod
-    def operand_layouts(self, anchor: Node) -> Sequence[Layout]:
-        """How an anchor's first few operands must lie in memory. The others may be fused."""
+    def operand_layouts(self, anchor: Node) -> Sequence[Layout | None]:
+        """How an anchor's first few operands must lie in memory. Any without one may be fused."""
 
     def after_layouts(self, laid_out: LaidOut) -> LaidOut:
         """The rewrites that need to know the layouts."""

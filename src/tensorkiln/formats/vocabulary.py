@@ -47,7 +47,7 @@ _OTHERS = (
     *(ops.GATHER, ops.SCATTER, ops.REDUCE, ops.SCAN, ops.ARGSORT, ops.SOFTMAX),
     *(ops.MATMUL, ops.CONV, ops.POOL, ops.ATTENTION, ops.PAGED_ATTENTION),
     *(ops.MEASURE, ops.IF, ops.LOOP, ops.RESULT, ops.HOST_CALL, ops.REQUIRE, ops.ROWWISE),
-    *(ops.DETACH, ops.LAUNCH, ops.DECODE, ops.MAY_ALIAS, ops.ROUND_BLOCKS),
+    *(ops.DETACH, ops.LAUNCH, ops.DECODE, ops.MAY_ALIAS, ops.ROUND_BLOCKS, ops.FIND_LEAVES),
 )
 OPERATORS: dict[str, Op] = {name: ops.SCALAR_OPS[name] for name in _SCALAR_NAMES.split()}
 OPERATORS |= {op.name: op for op in _OTHERS}
@@ -79,7 +79,7 @@ _are_nodes = _many(_a(Node))
 ATTRIBUTES: dict[str, Test] = {
     **dict.fromkeys(("shape", "starts", "values", "grid"), _is_shape),
     **dict.fromkeys(("shapes", "pads"), _many(_is_shape)),
-    **dict.fromkeys(("axis", "position", "carried", "block"), _is_count),
+    **dict.fromkeys(("axis", "position", "carried", "block", "trees", "column_bits"), _is_count),
     **dict.fromkeys(("axes", "order", "sizes", "strides", "dilations"), _many(_is_count)),
     **dict.fromkeys(("then", "otherwise", "body"), _a(Graph)),
     **dict.fromkeys(("score", "weight"), _a(Region)),

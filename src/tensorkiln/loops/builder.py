@@ -42,11 +42,14 @@ from tensorkiln.symbolic import (
     coefficient,
     derived_behind,
     evaluate,
+    hint,
     leaves_of,
     prove_at_most,
     prove_below,
     substitute,
 )
+
+MAX_SHUFFLED_STRIDE = 4  # with more, a load for each lane is about as quick
 
 Update = Literal["add", "min", "max", "and", "or", "xor", "swap"]
 
@@ -144,6 +147,10 @@ class Builder:
         run = self.run_of(a - b)
         if run and run.stride == 1 and run.first % run.lanes == 0:
             return self.index(run.first) < 0  # an aligned run never straddles the boundary
+        if run and run.stride in (1, -1) and run.lanes > 1:  # lanes of int32 take half the steps
+            if run.stride == 1:
+                return self.lanes_below(run.first, run.lanes, 0)
+            return ~self.lanes_below(0, run.lanes, run.first + 1)
         return self.index(a) < b
 
     def variable(self, initial: Value) -> "Variable":
@@ -379,6 +386,10 @@ class Builder:
         yield
         self._mask = outer
 
+    @property
+    def is_masked(self) -> bool:
+        return self._mask is not None
+
     def active(self, mask: Value) -> Value:
         """`mask`, without the lanes that are already masked off."""
         return mask if self._mask is None else mask & self._mask
@@ -428,6 +439,21 @@ class Builder:
         few = self._effect("load", (self.offset(pointer, first),), ValueType(pointer.dtype, count))
         return self.shuffle(few, few, order)
 
+    def _load_strided(self, pointer: Value, run: Run) -> Value:
+        """Whole vectors are loaded and shuffled. None reaches past the last wanted element."""
+        lanes, wanted = run.lanes, [n * hint(run.stride) for n in range(run.lanes)]
+        result, first = None, self.offset(pointer, run.first)
+        for start in (min(n, wanted[-1] + 1 - lanes) for n in range(0, wanted[-1] + 1, lanes)):
+            part = self.load(first, self.lanes(start, lanes))
+            if result is None:
+                result, kept = part, [i % lanes for i in wanted]
+            else:
+                picks = zip(wanted, kept, strict=True)
+                order = [lanes + i - start if 0 <= i - start < lanes else n for i, n in picks]
+                result, kept = self.shuffle(result, part, order), list(range(lanes))
+        assert result is not None
+        return result
+
     def _pieces(self, index: Dim) -> list[Dim] | None:
         """Scattered lanes may be a few contiguous runs, as when a vector spans two heads."""
         vector, *others = self._vector_symbols(index)
@@ -471,6 +497,9 @@ class Builder:
             return self._effect(
                 "load", (self.offset(pointer, run.first),), ValueType(pointer.dtype)
             )
+        is_whole = self._mask is None and not self.function.group
+        if run and is_whole and run.stride in range(2, min(MAX_SHUFFLED_STRIDE, run.lanes) + 1):
+            return self._load_strided(pointer, run)
         if run is None and (repeating := self._load_repeating(pointer, index)) is not None:
             return repeating
         if run is None and (pieces := self._pieces(index)):

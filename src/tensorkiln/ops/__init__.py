@@ -23,6 +23,7 @@ from tensorkiln.ops.composites import (
 from tensorkiln.ops.contractions import MATMUL, matmul
 from tensorkiln.ops.control import IF, LOOP, RESULT, RanksDifferError, branch, loop
 from tensorkiln.ops.convolution import CONV, POOL, Window, conv, is_channelwise, pool, window_of
+from tensorkiln.ops.decision_trees import FIND_LEAVES
 from tensorkiln.ops.determinants import determinant
 from tensorkiln.ops.dynamic_dims import MEASURE, measure
 from tensorkiln.ops.dynamic_quantization import ROUND_BLOCKS

@@ -39,6 +39,12 @@ class Window:
     def padded_axes(self) -> list[bool]:
         return [pair != (0, 0) for pair in self.pads]
 
+    def in_one_more_axis(self) -> "Window":
+        """The same window, for an image with a new first axis of size 1."""
+        return Window(
+            (1, *self.sizes), (1, *self.strides), (1, *self.dilations), ((0, 0), *self.pads)
+        )
+
     def output_sizes(self, sizes: Shape) -> Shape:
         axes = zip(sizes, self.pads, self.extents, self.strides, strict=True)
         return tuple((n + a + b - extent) // stride + 1 for n, (a, b), extent, stride in axes)
@@ -51,7 +57,7 @@ class Window:
 
 def window_of(node: Node) -> Window:
     attrs = node.attrs
-    sizes = attrs["sizes"] if node.op is POOL else node.inputs[1].shape[3:]
+    sizes = attrs["sizes"] if "sizes" in attrs else node.inputs[1].shape[3:]
     return Window(_fixed(sizes), attrs["strides"], attrs["dilations"], attrs["pads"])
 
 

@@ -40,8 +40,8 @@ def carried_axes(
     if op in (ops.CONCAT, ops.SCAN, ops.SOFTMAX, ops.ARGSORT, ops.REDUCE):
         along = attrs["axes"] if op is ops.REDUCE else (attrs["axis"],)
         return [_same(axis for axis in axes if axis not in along)] * len(node.inputs)
-    if op is ops.ROUND_BLOCKS:
-        return [_same(axes[:-1])]
+    if op in (ops.ROUND_BLOCKS, ops.FIND_LEAVES):
+        return [_same(axes[:-1]), {}, {}][: len(node.inputs)]
     if op is ops.MATMUL:
         return [_same(axes[:-1]), _right_factor(node.inputs[1], node)]
     if op is ops.ATTENTION:

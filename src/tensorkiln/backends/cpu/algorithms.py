@@ -3,6 +3,8 @@
 The choice depends on the weights and on fixed sizes, never on the batch, so a row's result doesn't.
 """
 
+import math
+
 import numpy as np
 
 from tensorkiln import dtypes, ops
@@ -22,8 +24,10 @@ MIN_WINOGRAD_CHANNELS = 24
 MAX_SIDE_FOR_SMALL_TILES = 8
 WINOGRAD_CHUNK = 64  # output channels that are multiplied together; whole panels on every target
 MAX_GEMV_ROWS = 4
+MIN_GEMV_DEPTH = 16
 # With fewer channels than this, a window's taps are too short to multiply one at a time.
 FEW_CHANNELS = 8
+PASS_STEPS = 12  # what storing a vector and reading it again is worth
 MAX_DECODING_NODES = 64  # a thin product repeats their code for each line that it reads at once
 
 
@@ -31,6 +35,7 @@ def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules = Rules()
     rules(ops.CONV, target=target)(use_winograd)
     rules(ops.MATMUL)(use_gemv)
+    rules(ops.MATMUL)(use_gemv_for_few_columns)
     rules(ops.MATMUL, target=target)(use_integer_blocks)
     rules(ops.MATMUL, ops.CONV, target=target)(use_integer_dot)
     rules(ops.MATMUL, ops.CONV)(scale_the_sums)
@@ -38,8 +43,31 @@ def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules(ops.CONV)(pad_short_rows)
     graph = rewrite(graph, rules)
     if any(node.op is ops.ROUND_BLOCKS for node in graph.nodes):  # no product took it as codes
-        return simplify(decompose(graph, kept=[ops.PAGED_ATTENTION]))
+        return simplify(decompose(graph, kept=[ops.PAGED_ATTENTION, ops.FIND_LEAVES]))
     return graph
+
+
+def separate_pools(graph: Graph) -> Graph:
+    rules = Rules()
+    rules(ops.POOL)(pool_axis_by_axis)
+    return rewrite(graph, rules) if any(x.op is ops.POOL for x in graph.nodes) else graph
+
+
+def pool_axis_by_axis(node: Node) -> Node | Declined:
+    """Where windows overlap much, a pass along each axis takes far fewer steps than the taps."""
+    (x,), window = node.inputs, ops.window_of(node)
+    # The first axis goes first, since vectors along a row can skip whole rows for nothing.
+    steps = sum(n * math.prod(window.strides[axis + 1 :]) for axis, n in enumerate(window.sizes))
+    if math.prod(window.sizes) <= steps + PASS_STEPS * (len(window.sizes) - 1):
+        return Declined("its window is small, or overlaps little")
+    still = ops.Window((1,), (1,), (1,), ((0, 0),))
+    for axis in range(len(window.sizes)):
+        attrs = {
+            name: tuple(own if n == axis else vars(still)[name][0] for n, own in enumerate(values))
+            for name, values in vars(window).items()
+        }
+        x = ops.pool(x, node.attrs["combine"], **attrs)
+    return x
 
 
 def scale_the_sums(node: Node) -> Node | Declined:
@@ -78,20 +106,20 @@ def widen_weights(node: Node, target: Target) -> Node | Declined:
     return node.with_inputs([x, weights.with_inputs(weights.inputs, encoding=wide)])
 
 
+def suits_winograd(node: Node) -> bool:
+    (x, weights), window = node.inputs, ops.window_of(node)
+    is_plain = node.dtype == dtypes.float32 and window == operators.winograd_window(window.pads)
+    is_whole = weights.shape[0] == 1 and x.shape[1] == weights.shape[2]
+    return is_plain and is_whole and min(map(hint, weights.shape[1:3])) >= MIN_WINOGRAD_CHANNELS
+
+
 def use_winograd(node: Node, target: Target) -> Node | Declined:
-    x, weights = node.inputs
-    window = ops.window_of(node)
-    if node.dtype != dtypes.float32 or window != operators.winograd_window(window.pads):
-        return Declined("it is not a plain 3x3 convolution in float32")
-    if (
-        weights.shape[0] != 1
-        or x.shape[1] != weights.shape[2]
-        or (values := ops.known(weights)) is None
-    ):
-        return Declined("its weights are grouped, or not constant")
+    (x, weights), window = node.inputs, ops.window_of(node)
+    if not suits_winograd(node):
+        return Declined("it is not a plain 3x3 convolution of many channels in float32")
+    if (values := ops.known(weights)) is None or not np.isfinite(values).all():
+        return Declined("its weights are not constant, or not finite")
     (taps,) = values
-    if min(taps.shape[:2]) < MIN_WINOGRAD_CHANNELS or not np.isfinite(taps).all():
-        return Declined("it has few channels, or a weight that isn't finite")
     if any(prove_at_most(size, 2) for size in node.shape[2:]):
         return Declined("the image is smaller than a tile")
     is_small = all(prove_at_most(size, MAX_SIDE_FOR_SMALL_TILES) for size in node.shape[2:])
@@ -113,6 +141,20 @@ def use_gemv(node: Node) -> Node | Declined:
     if weights.op is ops.TRANSPOSE and weights.attrs["order"] == swapped:
         return operators.GEMV(x, weights.inputs[0], transposed=True, fused=False)
     return operators.GEMV(x, weights, transposed=False, fused=_is_decoded(weights))
+
+
+def use_gemv_for_few_columns(node: Node) -> Node | Declined:
+    """A panel would be nearly empty, so the product is transposed. Its sums stay as they are."""
+    x, weights = node.inputs
+    if weights.rank != 2 or weights.op is ops.DECODE or not dtypes.is_float(node.dtype):
+        return Declined("it is not a product with one matrix of plain floats")
+    if node.shape[-1] not in range(1, MAX_GEMV_ROWS + 1) or prove_below(
+        x.shape[-1], MIN_GEMV_DEPTH
+    ):
+        return Declined("it has many columns, or short sums")
+    rows = ops.reshape(x, (product(x.shape[:-1]), x.shape[-1]))
+    columns = operators.GEMV(ops.fold(ops.swap_last(weights)), rows, transposed=True, fused=False)
+    return ops.reshape(ops.swap_last(columns), node.shape)
 
 
 def _is_decoded(weights: Node) -> bool:

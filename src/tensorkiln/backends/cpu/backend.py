@@ -10,26 +10,30 @@ from tensorkiln.backends.backend import Backend, Linked, Pass
 from tensorkiln.backends.cpu import (
     attention,
     conv_depthwise,
+    decision_trees,
     elementwise,
     gemm,
     gemv,
-    heapsort,
     paged_attention,
+    planar_window,
     quantize_rows,
     reduce,
     scatter,
     simt,
     sliding_window,
+    sort,
     winograd,
 )
-from tensorkiln.backends.cpu.algorithms import choose_algorithms
+from tensorkiln.backends.cpu.algorithms import choose_algorithms, separate_pools
+from tensorkiln.backends.cpu.blocking import planar_tile
 from tensorkiln.backends.cpu.bounds_checks import BoundsChecker
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.depthwise_fusion import fuse_conv_depthwise
 from tensorkiln.backends.cpu.driver import CpuDriver
-from tensorkiln.backends.cpu.operators import GEMV, QUANTIZED_MATMUL, WINOGRAD
+from tensorkiln.backends.cpu.operators import GEMV, PLANAR_CONV, QUANTIZED_MATMUL, WINOGRAD
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.thread_pool import worker_function
+from tensorkiln.backends.cpu.window_layouts import choose_window_layouts
 from tensorkiln.backends.driver.driver import Driver
 from tensorkiln.backends.kernels.context import Kernel, Schedule, nothing, template_name
 from tensorkiln.backends.kernels.kernel_cache import Launch
@@ -38,19 +42,23 @@ from tensorkiln.backends.scheduling.layout_assignment import LaidOut
 from tensorkiln.backends.scheduling.weight_narrowing import narrow_weights
 from tensorkiln.graph import FusedGraph, Group, Layout, Node
 from tensorkiln.graph.layout import Panels
+from tensorkiln.symbolic import hint
 from tensorkiln.targets import Target, wants_bounds_checks
 
 TEMPLATES: dict[str, Callable[[CpuContext], Schedule]] = {
-    "argsort": heapsort.argsort,
+    "argsort": sort.argsort,
     "attention": attention.attention,
     "conv": gemm.conv,
     "depthwise": sliding_window.depthwise,
     "elementwise": elementwise.elementwise,
+    "find_leaves": decision_trees.find_leaves,
     "launch": simt.launch,
     "conv_depthwise": conv_depthwise.conv_depthwise,
     "matmul": gemm.matmul,
     "nothing": nothing,
     "paged_attention": paged_attention.paged_attention,
+    "planar_conv": planar_window.planar_window,
+    "planar_pool": planar_window.planar_window,
     "pool": sliding_window.pool,
     "quantize_rows": quantize_rows.quantize_rows,
     "quantized_matmul": gemm.matmul,
@@ -68,17 +76,23 @@ class CpuBackend(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.host, self._checker = target, BoundsChecker() if wants_bounds_checks() else None
-        self.composites = [ops.ROUND_BLOCKS] + [ops.PAGED_ATTENTION] * ("f16c" in target.extensions)
+        self.composites = [ops.ROUND_BLOCKS, ops.FIND_LEAVES]
+        self.composites += [ops.PAGED_ATTENTION] * ("f16c" in target.extensions)
 
     def passes(self) -> Sequence[Pass]:
         halves = ("bfloat16", "float16") if "f16c" in self.target.extensions else ("bfloat16",)
         return [
+            separate_pools,
+            partial(choose_window_layouts, target=self.target),
             partial(choose_algorithms, target=self.target),
             partial(narrow_weights, elements=("int8", *halves)),
         ]
 
-    def operand_layouts(self, anchor: Node) -> Sequence[Layout]:
+    def operand_layouts(self, anchor: Node) -> Sequence[Layout | None]:
         (x, *others), target = anchor.inputs, self.target
+        if anchor.op is PLANAR_CONV:
+            panels = Panels(1, planar_tile(target, hint(others[0].shape[1])).outputs)
+            return [None, Layout(tuple(range(others[0].rank)), panels)]
         if anchor.op is GEMV:
             return [
                 Layout.row_major(y.rank) for y in anchor.inputs[: 1 if anchor.attrs["fused"] else 2]
@@ -89,6 +103,8 @@ class CpuBackend(Backend):
                 Layout.row_major(x.rank),
                 Layout((*batch, columns, rows), _panels(anchor, target, columns, rows)),
             ]
+        if anchor.op is ops.FIND_LEAVES:
+            return [Layout.row_major(y.rank) for y in anchor.inputs]
         if anchor.op is ops.PAGED_ATTENTION:
             return [Layout.row_major(x.rank)] * 2
         if anchor.op is WINOGRAD:

@@ -4,6 +4,7 @@ This is only arithmetic. It takes numbers as well as symbols, so it is tested ap
 kernels, at every size and for every processor.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ MAX_PAGED_ROWS = 8
 
 # Each of Winograd's weights is used once for every tile of a block. Fewer would wait on them.
 MIN_WINOGRAD_TILES = 3 * TILE_ROWS
+
+MAX_PLANAR_PLACES = 2048  # a band of one plane, and its results, then stay in L1
 
 MAX_BAND_CHANNELS = 192  # with more, a band that fits in the cache would have too few rows
 
@@ -155,6 +158,32 @@ def winograd_blocks(
     count = ceil_div(tiles, max_tiles)
     parts = minimum(chunks, evened(1, count, threads))
     return Blocks(Partition(tiles, count, max_tiles), Partition(chunks, parts, chunks))
+
+
+class PlanarTile(NamedTuple):
+    outputs: int
+    vectors: int
+
+
+def planar_tile(target: Target, outputs: int) -> PlanarTile:
+    """Three vectors at least share each weight, and the last tile of channels is nearly full."""
+    sums = target.vector_registers * 3 // 4
+    height = -(-outputs // -(-outputs // min(sums // 3, TILE_ROWS)))
+    return PlanarTile(height, min(sums // height, (target.vector_registers - 2) // (height + 1), 8))
+
+
+def planar_bands(
+    target: Target, sizes: Sequence[Dim], halos: Sequence[int], planes: int, unit: int
+) -> Blocks:
+    """The planes that a band stages fill an eighth of L2, unless they would be mostly halo."""
+    (height, width), places = sizes, target.l2_bytes // 32 // planes
+    places = max(min(places, MAX_PLANAR_PLACES), 8 * unit, 2 * halos[1])
+    widest = round_up(places if height == 1 else max(places // 4, halos[1]), unit)
+    columns = Partition(
+        width, ceil_div(width, widest), minimum(round_up(width, unit), widest), unit
+    )
+    tallest = maximum(places // maximum(minimum(width, widest), 1), 2 * halos[0] + 1)
+    return Blocks(Partition(height, ceil_div(height, tallest), minimum(height, tallest)), columns)
 
 
 def band_channels(tiling: Tiling, channels: Dim) -> Strides:

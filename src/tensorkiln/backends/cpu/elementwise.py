@@ -1,12 +1,13 @@
 """The template for groups in which each element is made on its own."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import ops
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.partitions import GRAIN, count_tasks, rows_of_task
-from tensorkiln.backends.cpu.simd import sweep, transpose
+from tensorkiln.backends.cpu.simd import interleave, sweep, transpose
 from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import Index, as_index, nest
 from tensorkiln.graph import unflatten
@@ -14,6 +15,7 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, pr
 
 # A square repeats the group's code for each of its lines.
 MAX_NODES_TRANSPOSED = 8
+MAX_INTERLEAVED = 4
 MOVING_COST = 8  # instructions' worth of time, to read a vector and write one
 
 
@@ -74,11 +76,34 @@ def elementwise(k: CpuContext) -> Schedule:
 
 def _emit(k: CpuContext, walk: Walk, inner: Sequence[int]) -> None:
     for positions in walk.steps(k):
+        if _may_interleave(k, walk, inner) and not k.b.is_masked:
+            _store_interleaved(k, walk, positions, inner)
+            continue
         with nest(k.b, walk.sizes(inner)) as rest:
             index = as_index(len(walk.shape), positions | dict(zip(inner, rest, strict=True)))
             if capacity := k.output.layout.capacity:
                 index = ops.with_size(index, capacity.axis, index[capacity.axis] + capacity.filled)
             k.store(index, {})
+
+
+def _may_interleave(k: CpuContext, walk: Walk, inner: Sequence[int]) -> bool:
+    count, layout = product(walk.sizes(inner)), k.output.layout
+    is_few = count in range(2, MAX_INTERLEAVED + 1) and len(k.group.nodes) <= MAX_NODES_TRANSPOSED
+    return is_few and not layout.capacity and not layout.panels
+
+
+def _store_interleaved(
+    k: CpuContext, walk: Walk, positions: dict[int, Dim], inner: Sequence[int]
+) -> None:
+    """A vector is made for each place along the short inner axes, and all are stored as one."""
+    b, root, lanes = k.b, k.group.root, k.b.lanes_in(*positions.values())
+    places = itertools.product(*(range(hint(size)) for size in walk.sizes(inner)))
+    indices = [as_index(root.rank, positions | dict(zip(inner, x, strict=True))) for x in places]
+    vectors = [b.splat(k.load(root, index), lanes) for index in indices]
+    run = b.run_of(k.output.offset(indices[0]))
+    assert run
+    for n, vector in enumerate(interleave(b, vectors) if lanes > 1 else vectors):
+        b.store(k.output.pointer, b.lanes(run.first + n * lanes, lanes), vector)
 
 
 def _choose_walk(k: CpuContext) -> tuple[Walk, list[int]]:

@@ -11,7 +11,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node, Op, Region, Type
 from tensorkiln.ops.contractions import MATMUL
-from tensorkiln.ops.convolution import CONV, Window
+from tensorkiln.ops.convolution import CONV, POOL, Window
 from tensorkiln.ops.dynamic_quantization import codes_and_scales
 from tensorkiln.ops.evaluation import evaluate_region
 from tensorkiln.ops.movement import PAD, Padding
@@ -164,6 +164,11 @@ def _evaluate_winograd(x: Array, weights: Array, *, tile: int, outputs: int, pad
 
 WINOGRAD = Op("winograd", "window", _infer_winograd, _evaluate_winograd)
 """A 3x3 convolution, with `winograd_weights`, that makes `tile` by `tile` outputs at a time."""
+
+
+PLANAR_CONV = Op("planar_conv", "product", CONV.infer, CONV.evaluate)
+PLANAR_POOL = Op("planar_pool", "product", POOL.infer, POOL.evaluate)
+"""The same windows, with vectors along the rows of their images, which want no layout."""
 
 
 def _infer_fed(

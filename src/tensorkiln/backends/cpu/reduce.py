@@ -9,12 +9,14 @@ from tensorkiln.backends.cpu.simd import Total, VectorStep, sweep, sweep_widths
 from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import Index, as_index, nest
 from tensorkiln.backends.kernels.row_operations import MAX_SUM_CHAIN, combiner_of
-from tensorkiln.graph import Node
+from tensorkiln.graph import Node, unflatten
 from tensorkiln.loops import Value
+from tensorkiln.loops.builder import MAX_SHUFFLED_STRIDE
 from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, prove_at_most
 
 # Four independent sums keep the adders busy, since an addition takes three or four cycles.
 UNROLL = 4
+SCAN_VECTORS = 4
 
 
 def _walk_rows(
@@ -22,13 +24,16 @@ def _walk_rows(
 ) -> tuple[Walk, list[int]]:
     """The walk over rows, and the axes within a row, outermost first.
 
-    If the axis that is innermost in memory is not one of a row's, each lane takes a row of its own.
+    Each lane takes a row of its own, if the axis that is innermost in memory is not one of a row's
+    or if the rows are very short.
     """
     order = k.output.layout.order if k.group.root.rank == len(shape) else range(len(shape))
     axes = [axis for axis in order if shape[axis] != 1]
-    across = [axis for axis in axes[-1:] if axis not in row_axes]
-    outer = [axis for axis in axes if axis not in (*row_axes, *across)]
     within = [axis for axis in axes if axis in row_axes]
+    is_short = prove_at_most(product(shape[axis] for axis in within), MAX_SHUFFLED_STRIDE)
+    others = [axis for axis in axes if axis not in row_axes]
+    across = others[-1:] if is_short or axes[-1:] == others[-1:] else []
+    outer = others[: len(others) - len(across)]
     return Walk(shape, outer, across, lanes, product(shape[axis] for axis in within)), within
 
 
@@ -39,13 +44,22 @@ def reduce(k: CpuContext) -> Schedule:
     lanes = k.target.lanes(reductions[0].dtype)
     walk, within = _walk_rows(k, shape, row_axes, lanes)
     swept = [] if walk.vector else within[-1:]
+    if swept and len(within) > 1 and _lie_together(k, reductions[0].inputs[0], within, lanes):
+        swept = within
+    length = product(walk.sizes(swept))
     looped = within[: len(within) - len(swept)]
+
+    # A softmax's powers take longer to compute again than to keep.
+    is_row = swept and not looped and k.group.root.shape == shape
+    powers = (x for node in reductions if is_row and (x := node.inputs[0]).op.name == "exp")
+    kept = {x: k.scratch(x.dtype, length) for x in powers if x in k.group.nodes}
 
     def line(
         positions: dict[int, Dim], unroll: int, part: tuple[Dim, Dim] | None = None
     ) -> Iterator[tuple[VectorStep, Index]]:
-        for step in sweep(k.b, product(walk.sizes(swept)), lanes, unroll, part):
-            yield step, as_index(len(shape), positions | dict.fromkeys(swept, step.position))
+        for step in sweep(k.b, length, lanes, unroll, part):
+            along = zip(swept, unflatten(step.position, walk.sizes(swept)), strict=True)
+            yield step, as_index(len(shape), positions | dict(along))
 
     def total(node: Node, positions: dict[int, Dim], axes: Sequence[int]) -> Value:
         """Each loop has a total of its own, which keeps the rounding error of long sums down."""
@@ -80,13 +94,15 @@ def reduce(k: CpuContext) -> Schedule:
         def swept_piece(first: Dim, stop: Dim) -> Value:
             across_lanes = Total(combine, identity, sweep_widths(lanes, UNROLL))
             for step, index in line(positions, UNROLL, (first, stop)):
-                across_lanes.add(step, k.elements(totals).at(node.inputs[0], index))
+                across_lanes.add(step, term := k.elements(totals).at(node.inputs[0], index))
+                if node.inputs[0] in kept:
+                    k.b.store(kept[node.inputs[0]], step.position, term)
             return across_lanes.result()
 
         if axes:
             return in_pieces(shape[axes[0]], MAX_SUM_CHAIN, looped_piece)
         if swept:
-            return in_pieces(shape[swept[0]], MAX_SUM_CHAIN * UNROLL * lanes, swept_piece)
+            return in_pieces(length, MAX_SUM_CHAIN * UNROLL * lanes, swept_piece)
         return k.elements(totals).at(node.inputs[0], as_index(len(shape), positions))
 
     for positions in walk.steps(k):
@@ -97,15 +113,32 @@ def reduce(k: CpuContext) -> Schedule:
             k.store(as_index(len(shape), positions), totals)
             continue
         with nest(k.b, walk.sizes(looped)) as rest:
-            for _, index in line(positions | dict(zip(looped, rest, strict=True)), unroll=2):
-                k.store(index, totals)
+            for step, index in line(positions | dict(zip(looped, rest, strict=True)), unroll=2):
+                k.store(
+                    index, totals | {x: k.b.load(row, step.position) for x, row in kept.items()}
+                )
     return Schedule(walk.tasks, cost=product(shape) * (len(k.group.nodes) + 2) // lanes)
+
+
+def _lie_together(k: CpuContext, x: Node, axes: Sequence[int], lanes: int) -> bool:
+    """Whether the axes can be swept as one, with no access that takes each lane on its own."""
+    trial, sizes = k.trial(), [x.shape[axis] for axis in axes]
+    b, outer = trial.b, {axis: trial.b.let("i", 0, limit=n) for axis, n in enumerate(x.shape)}
+    place = unflatten(b.lanes(b.let("vector", 0) * lanes, lanes, product(sizes)), sizes)
+    index = as_index(x.rank, outer | dict(zip(axes, place, strict=True)))
+    totals = {n: b.constant(0, n.dtype) for n in k.group.nodes if n.op is ops.REDUCE}
+    for node in totals:
+        trial.elements(totals).at(node.inputs[0], index)
+    if k.group.root.shape == x.shape:
+        trial.store(index, totals)
+    return not any(value.op in ("gather", "scatter") for value in b.function.instructions())
 
 
 def scan(k: CpuContext) -> Schedule:
     b, node = k.b, k.anchor
     axis, lanes = node.attrs["axis"], k.target.lanes(node.dtype)
-    walk, _ = _walk_rows(k, node.shape, [axis], lanes)
+    # Going down columns, each step takes several cache lines, or every one would be a miss.
+    walk, _ = _walk_rows(k, node.shape, [axis], SCAN_VECTORS * lanes)
     for positions in walk.steps(k):
         combine, identity = combiner_of(b, node)
         running = b.variable(b.splat(identity, b.lanes_in(*positions.values())))

@@ -87,6 +87,19 @@ def sweep_widths(lanes: int, unroll: int) -> list[int]:
     return [1, *(lanes << doublings for doublings in range(unroll.bit_length()))]
 
 
+def interleave(b: Builder, vectors: Sequence[Value]) -> Iterator[Value]:
+    """As many vectors, which hold the first lane of each, then the second of each, and so on."""
+    count, lanes = len(vectors), vectors[0].lanes
+    for first in range(0, count * lanes, lanes):
+        picks = [divmod(first + n, count) for n in range(lanes)]
+        result, kept = vectors[0], [lane for lane, _ in picks]
+        for number, vector in enumerate(vectors[1:], 1):
+            pairs = zip(picks, kept, strict=True)
+            order = [lanes + lane if source == number else n for (lane, source), n in pairs]
+            result, kept = b.shuffle(result, vector, order), list(range(lanes))
+        yield result
+
+
 def transpose(b: Builder, rows: Sequence[Value]) -> list[Value]:
     """Transpose a square of vectors, by swapping its off-diagonal blocks at each scale."""
     n = len(rows)

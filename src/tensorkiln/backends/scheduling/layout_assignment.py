@@ -14,7 +14,7 @@ from tensorkiln.graph import Graph, Layout, Node, rebuild, topological
 from tensorkiln.graph.layout import Panels, memory_key
 from tensorkiln.symbolic import Dim
 
-OperandLayouts = Callable[[Node], Sequence[Layout]]
+OperandLayouts = Callable[[Node], Sequence[Layout | None]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ def assign_layouts(graph: Graph, wanted: OperandLayouts, *, is_model: bool = Tru
         for position, layout in enumerate(wanted(node) if node.op.is_anchor else ()):
             is_encoded = position == 1 and operands[1].op is ops.DECODE
             demand = pins.demand_codes if is_encoded else pins.demand
-            operands[position] = demand(operands[position], layout)
+            if layout:
+                operands[position] = demand(operands[position], layout)
         return node.with_inputs(operands)
 
     new = rebuild(graph.nodes, with_stored_operands)
@@ -85,6 +86,10 @@ class _Pins:
         """A node with the same values, which lie in memory as `layout` says."""
         if layout.panels is None and node.op is not ops.CONSTANT and self._claim(node, layout):
             return node
+        if _merges_transposed_axes(node) and layout == Layout.row_major(node.rank):
+            # Copying while the axes are still apart shows a kernel how they interleave.
+            (apart,) = node.inputs
+            return node.with_inputs([self.demand(apart, Layout.row_major(apart.rank))])
         if (node, layout) not in self._copies:
             is_weight = node.op is ops.CONSTANT  # it is simply packed that way
             copy = ops.constant(node.attrs["value"]) if is_weight else self.copy(node, layout)
@@ -126,6 +131,11 @@ class _Pins:
         self.addressed.add(node)
         wanted = Layout.row_major(node.rank) if node.op is ops.INPUT else layout
         return self.layouts.setdefault(node, wanted).agrees_with(layout, node.shape)
+
+
+def _merges_transposed_axes(node: Node) -> bool:
+    is_reshaped = node.op is ops.RESHAPE and node.inputs[0].op is ops.TRANSPOSE
+    return is_reshaped and node.rank < node.inputs[0].rank
 
 
 def _with_row_major_operands(node: Node, operands: list[Node], pins: _Pins) -> Node:

@@ -71,9 +71,20 @@ def _repeat_border(x: Node, pairs: Pairs, mode: Mode) -> Node:
         before, after = (maximum(amount, 0) for amount in pair)
         if (before, after) != (0, 0):
             size = x.shape[axis]
-            positions = ops.iota(before + size + after) - ops.dims(before)
-            x = ops.gather(x, [_brought_inside(positions, size, mode)], axis)
+            if axis < x.rank - 1:
+                x = _border(x, axis, -before, before + size + after, mode)
+            else:  # whole vectors can be read from the middle of a row, unless it is gathered
+                left, right = (
+                    _border(x, axis, -before, before, mode),
+                    _border(x, axis, size, after, mode),
+                )
+                x = ops.concat([left, x, right], axis)
     return x
+
+
+def _border(x: Node, axis: int, start: Dim, count: Dim, mode: Mode) -> Node:
+    positions = ops.iota(count) + ops.dims(start)
+    return ops.gather(x, [_brought_inside(positions, x.shape[axis], mode)], axis)
 
 
 def _brought_inside(positions: Node, size: Dim, mode: Mode) -> Node:

@@ -1,12 +1,6 @@
-"""Compiles a forest: every row goes down every tree at once, a level at a time, without a branch.
-
-A *place* is an entry of the tables. The roots come first, and then a pair for each inner node's
-children, so a step is `place = first_child[place] + test`. A leaf is its own first child, and its
-test always fails, so a row that arrives early stays where it is.
-"""
+"""Compiles a forest: the leaf that each row reaches in each tree, and the leaves' total."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -23,34 +17,8 @@ from tensorkiln.symbolic import Symbol, ceil_div, maximum, prove_below
 Aggregate = Literal["AVERAGE", "SUM", "MIN", "MAX"]
 
 MAX_PLACES_AT_ONCE = 1 << 17  # rows times trees: they stay in cache, and memory stays bounded
-MAX_UNROLLED_LEVELS = 12
-LEVELS_PER_TRIP = 4
 MAX_LEAF_VALUES = 1 << 30
 MIN_VECTOR_TARGETS = 16  # enough to fill vectors. With fewer, vectors run along the trees
-
-
-@dataclass(frozen=True)
-class _Tables:
-    links: Node  # a place's first child, above the `column_bits` that number its column
-    thresholds: Node
-    column_bits: int
-    columns: Node  # for each row, the signed features that any test reads
-
-    def step(self, place: Node) -> Node:
-        link = ops.gather(self.links, [place])
-        column = ops.bit_and(link, (1 << self.column_bits) - 1)
-        value = ops.gather(self.columns, [ops.positions(place.shape, 0), column])
-        holds = ops.less_equal(value, ops.gather(self.thresholds, [place]))
-        return ops.shift_right(link, self.column_bits) + ops.cast(holds, link.dtype)
-
-    def steps(self, place: Node, count: int) -> Node:
-        for _ in range(count):
-            place = self.step(place)
-        return place
-
-    def is_any_inner(self, place: Node) -> Node:
-        first_child = ops.shift_right(ops.gather(self.links, [place]), self.column_bits)
-        return ops.cast(ops.reduce(first_child - place, "maximum", [0, 1]), dtypes.bool_)
 
 
 def evaluate(
@@ -84,7 +52,7 @@ def _in_blocks(rows: Node, most: int, function: Callable[[Node], Node]) -> Node:
 def _totals(rows: Node, forest: Forest, weights: LeafWeights, targets: int, how: Aggregate) -> Node:
     inner = np.concatenate([np.zeros(0, np.int64), *forest.levels])
     nodes = np.append(forest.roots, forest.children[inner])  # at each place
-    place = _descend(_tables(rows, forest, inner, nodes), len(forest.roots), len(forest.levels))
+    place = _leaves(rows, forest, inner, nodes)
     weights = LeafWeights(*(part[forest.is_leaf[weights.nodes]] for part in weights))
 
     if how in ("MIN", "MAX"):
@@ -105,7 +73,7 @@ def _totals(rows: Node, forest: Forest, weights: LeafWeights, targets: int, how:
     return total / len(forest.roots) if how == "AVERAGE" else total
 
 
-def _tables(rows: Node, forest: Forest, inner: Array, nodes: Array) -> _Tables:
+def _leaves(rows: Node, forest: Forest, inner: Array, nodes: Array) -> Node:
     is_leaf = forest.is_leaf[nodes]
     first_child, column = np.zeros((2, len(forest.is_leaf)), np.int64)
     first_child[inner] = len(forest.roots) + 2 * np.arange(len(inner))
@@ -115,11 +83,12 @@ def _tables(rows: Node, forest: Forest, inner: Array, nodes: Array) -> _Tables:
     links = np.where(is_leaf, np.arange(len(nodes)), first_child[nodes]) << bits | column[nodes]
     thresholds = np.where(is_leaf, np.nan, forest.thresholds[nodes])
     signs = ops.constant(np.where(used % 2, -1, 1), rows.dtype)
-    return _Tables(
+    return ops.FIND_LEAVES(
+        ops.gather(rows, [ops.constant(used // 2)], 1) * signs,
         ops.constant(links, dtypes.uint32 if links.max() < 2**32 else dtypes.uint64),
         ops.constant(_rounded_down(thresholds, rows.dtype)),
-        bits,
-        ops.gather(rows, [ops.constant(used // 2)], 1) * signs,
+        trees=len(forest.roots),
+        column_bits=bits,
     )
 
 
@@ -128,21 +97,6 @@ def _rounded_down(thresholds: Array, dtype: DType) -> Array:
     with np.errstate(over="ignore"):
         nearest = thresholds.astype(dtype)
         return np.where(nearest > thresholds, np.nextafter(nearest, -np.inf), nearest)
-
-
-def _descend(tables: _Tables, trees: int, depth: int) -> Node:
-    """The leaf that each row reaches in each tree."""
-    roots = ops.cast(ops.iota(trees), tables.links.dtype)
-    place = ops.broadcast_to(roots, (tables.columns.shape[0], trees))
-    if depth <= MAX_UNROLLED_LEVELS:
-        return tables.steps(place, depth)
-
-    def trip(_: Symbol, state: list[Node]) -> list[Node]:
-        lower = tables.steps(state[1], LEVELS_PER_TRIP)
-        return [tables.is_any_inner(lower), lower]
-
-    start = [ops.constant([[True]]), tables.steps(place, MAX_UNROLLED_LEVELS - LEVELS_PER_TRIP)]
-    return ops.loop(trip, start, conditional=True)[1]
 
 
 def _sole_targets(forest: Forest, weights: LeafWeights) -> Array | None:

@@ -1,0 +1,143 @@
+"""Chooses whether the vectors of each convolution and pool run across channels or along rows.
+
+Windows that feed one another had best agree, since changing over moves every element singly. So a
+connected run of them is judged as a whole first. Costs are rough counts of vector instructions for
+one image, and so the choice never depends on the batch.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tensorkiln import dtypes, ops
+from tensorkiln.backends.cpu.algorithms import FEW_CHANNELS, suits_winograd
+from tensorkiln.backends.cpu.operators import PLANAR_CONV, PLANAR_POOL
+from tensorkiln.backends.scheduling.weight_narrowing import MIN_NARROW_ELEMENTS
+from tensorkiln.graph import Graph, Node
+from tensorkiln.loops.builder import MAX_SHUFFLED_STRIDE
+from tensorkiln.passes.rewriting import rewrite
+from tensorkiln.symbolic import hint, product, round_up
+from tensorkiln.targets import Target
+
+TRANSPOSING = 1.5  # for each element
+ADDRESSING = 5  # for each entry in a table of addresses
+MOVING = 5  # for each vector that is staged or finished
+WINOGRAD_GAIN = 2.5
+UNALIGNED = 1.25  # a planar tile's loads straddle cache lines
+
+
+def choose_window_layouts(graph: Graph, target: Target) -> Graph:
+    planar: list[Node] = []
+    for windows, edges in _runs(graph):
+        gains = {x: _across_channels(x, target) - _along_rows(x, target) for x in windows}
+        if sum(gains.values()) + TRANSPOSING * edges > 0:
+            planar += windows
+        else:
+            planar += (x for x in windows if gains[x] > TRANSPOSING * _elements(x, x.inputs[0]))
+    if not planar:
+        return graph
+    return rewrite(graph, replacements={node: _as_planar(node) for node in planar})
+
+
+def _as_planar(node: Node) -> Node:
+    if node.op is ops.POOL:
+        return PLANAR_POOL(*node.inputs, **node.attrs)
+    x, weights = node.inputs
+    return PLANAR_CONV(
+        x, ops.constant(ops.known(weights)) if weights.op is ops.DECODE else weights, **node.attrs
+    )
+
+
+def _runs(graph: Graph) -> Iterator[tuple[list[Node], int]]:
+    """Each run's windows, and how many elements enter and leave it in the order of rows."""
+    leaders: dict[Node, Node] = {}
+
+    def leader(node: Node) -> Node:
+        while (parent := leaders[node]) is not node:
+            leaders[node] = node = leaders[parent]
+        return node
+
+    for node in graph.nodes:
+        if node.op.kind == "window":
+            leaders[node] = node
+        if node.op.kind == "window" or (_keeps_layout(node) and node.rank > 2):
+            for operand in filter(leaders.__contains__, node.inputs):
+                leaders[leader(operand)] = leader(leaders.setdefault(node, node))
+    windows, edges = defaultdict[Node, list[Node]](list), defaultdict[Node, int](int)
+    outputs = set(graph.outputs.values())
+    for node in leaders:
+        if node.op.kind == "window":
+            windows[leader(node)].append(node)
+            x = node.inputs[0]
+            edges[leader(node)] += _elements(x) * (x not in leaders and not _is_transposed(x))
+        users = (x for x in graph.users[node] if x not in leaders)
+        if node in outputs or any(x.op is not ops.TRANSPOSE for x in users):
+            edges[leader(node)] += _elements(node)
+    return ((windows[run], edges[run]) for run in windows)
+
+
+def _keeps_layout(node: Node) -> bool:
+    keeping = (ops.CONCAT, ops.PAD, ops.SLICE, ops.BROADCAST, ops.REDUCE, ops.GATHER)
+    return node.op.kind == "elementwise" or node.op in keeping
+
+
+def _is_transposed(x: Node) -> bool:
+    """Whether it comes from a tensor that may well have its channels last."""
+    while x.inputs and (_keeps_layout(x) or x.op is ops.RESHAPE):
+        x = x.inputs[0]
+    return x.op is ops.TRANSPOSE
+
+
+def _elements(*nodes: Node) -> int:
+    return sum(hint(product(node.shape[1:])) for node in nodes)
+
+
+def _channels(node: Node) -> tuple[int, ...]:
+    """The groups, and the outputs and the inputs of each."""
+    sizes = node.inputs[1].shape[:3] if node.op is ops.CONV else (node.shape[1], 1, 1)
+    return tuple(map(hint, sizes))
+
+
+def _across_channels(node: Node, target: Target) -> float:
+    (groups, outputs, inputs), window = _channels(node), ops.window_of(node)
+    lanes, taps = target.lanes(node.dtype), math.prod(window.sizes)
+    if ops.is_channelwise(node):
+        addresses = taps // window.sizes[-1] * window.strides[-1] * 2
+        each: float = -(-groups // lanes) * (taps + MOVING) + ADDRESSING * addresses
+    else:
+        vectors = hint(round_up(outputs, target.panel_width(node.dtype))) // lanes
+        steps = taps * inputs / (WINOGRAD_GAIN if suits_winograd(node) else 1)
+        addresses = taps // window.sizes[-1] if groups == 1 and inputs < FEW_CHANNELS else taps
+        each = groups * (vectors * (steps + MOVING) + ADDRESSING * addresses)
+    return hint(product(node.shape[2:])) * each
+
+
+def _along_rows(node: Node, target: Target) -> float:
+    (groups, outputs, inputs), window = _channels(node), ops.window_of(node)
+    if not _may_be_planar(node):
+        return math.inf
+    lanes, width, stride = (
+        target.lanes(node.dtype),
+        max(hint(node.shape[-1]), 1),
+        window.strides[-1],
+    )
+    rows, pitch = hint(product(node.shape[2:-1])), width + (window.extents[-1] - 1) // stride
+    places = max(rows * pitch, 4 * lanes) / lanes
+    steps = places * outputs * inputs * math.prod(window.sizes) * UNALIGNED
+    phases = math.prod(map(min, window.extents, window.strides))
+    is_vector = width >= lanes and stride <= MAX_SHUFFLED_STRIDE
+    staging = inputs * phases * (-(-width // lanes) * (MOVING + stride) if is_vector else 2 * width)
+    finishing = outputs * -(-width // lanes) * MOVING
+    return groups * (
+        steps + rows * (staging + finishing + 2 * MOVING * (inputs * phases + outputs))
+    )
+
+
+def _may_be_planar(node: Node) -> bool:
+    """Integers and large narrow weights have microkernels that run across channels."""
+    if node.op is ops.POOL:
+        return node.dtype != dtypes.bool_
+    weights = node.inputs[1]
+    is_fixed = all(isinstance(size, int) and size for size in weights.shape)
+    is_narrow = weights.op is ops.DECODE and hint(weights.size) >= MIN_NARROW_ELEMENTS
+    return is_fixed and not is_narrow and (dtypes.is_float(node.dtype) or ops.is_channelwise(node))
