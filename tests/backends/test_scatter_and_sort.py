@@ -68,3 +68,15 @@ def test_long_rows_are_sorted_stably_whatever_their_range(dtype):
         x[1, 1::9] = -np.inf if dtype == float32 else np.iinfo(dtype).min
         assert_matches_interpreter(model, x=x, picked=random(count))
     assert_matches_interpreter(model, x=np.ones((2, 99), dtype), picked=random(99))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_indices_that_only_count_leave_the_others_in_order(axis):
+    def both(x, at, updates):
+        indices = [at if n == axis else ops.positions(at.shape, n) for n in range(2)]
+        return ops.scatter(x, indices, updates), ops.gather(x, indices)
+
+    model = build(both, x=(40, 40), at=(int64, "n", 37), updates=("n", 37))
+    assert_matches_at(model, n=[0, 1, 40])
+    with pytest.raises(kiln.InputError, match="40"):
+        model.run(x=random(40, 40), at=np.full((41, 37), 40), updates=random(41, 37))

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import WorkspaceHeader
 from tensorkiln.backends.kernels.decoding import level_of, widened
-from tensorkiln.backends.kernels.index_maps import Index, source_index
+from tensorkiln.backends.kernels.index_maps import Index, counted_axis, source_index
 from tensorkiln.backends.kernels.scalar_functions import SCALARS
 from tensorkiln.graph import Layout, Node, Region, flatten
 from tensorkiln.loops import Builder, Value
-from tensorkiln.symbolic import Dim, Expr, Shape, total
+from tensorkiln.symbolic import Dim, Expr, Shape, prove_at_most, total
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,13 @@ class Elements:
         """The element of its first operand that a gather or a scatter pairs with `index`."""
         axis = node.attrs["axis"]
         end = axis + indices[0].rank
-        positions = (
-            self.checked(node, self.at(picker, index[axis:end]), size)
-            for picker, size in zip(indices, node.inputs[0].shape[axis:], strict=False)
-        )
+        positions = []
+        for picker, size in zip(indices, node.inputs[0].shape[axis:], strict=False):
+            along = counted_axis(picker)
+            if along is not None and prove_at_most(picker.shape[along], size):
+                positions.append(index[axis + along])
+            else:
+                positions.append(self.checked(node, self.at(picker, index[axis:end]), size))
         return (*index[:axis], *positions, *index[end:])
 
     def checked(self, node: Node, wanted: Value, size: Dim) -> Dim:

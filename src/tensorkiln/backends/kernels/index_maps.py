@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
+
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node, flatten, reshape_groups, unflatten
 from tensorkiln.loops import Builder, Value
-from tensorkiln.symbolic import Dim, Shape, bounds, cancel_remainders, may_stretch, minimum
+from tensorkiln.symbolic import Dim, Shape, bounds, cancel_remainders, hint, may_stretch, minimum
 
 Index = tuple[Dim, ...]
 
@@ -85,6 +87,18 @@ def _unstretched(i: Dim, size: Dim, target: Dim) -> Dim:
     if size == 1:
         return 0
     return i * minimum(size - 1, 1) if may_stretch(size, target) else i
+
+
+def counted_axis(node: Node) -> int | None:
+    """The axis, if each element is simply its own position along one."""
+    spread = node.inputs[0] if node.op is ops.BROADCAST else node
+    source = spread.inputs[0] if spread.op is ops.RESHAPE else spread
+    long = [axis for axis, size in enumerate(spread.shape) if size != 1]
+    if source.op is ops.CONSTANT and len(long) == 1 and dtypes.is_integer(node.dtype):
+        counts = np.array_equal(source.attrs["value"].ravel(), np.arange(hint(source.size)))
+    else:
+        counts = source.op is ops.IOTA and len(long) == 1
+    return long[0] if counts and spread.shape[long[0]] == node.shape[long[0]] else None
 
 
 def view_index(b: Builder, view: Node, index: Index) -> Index:

@@ -26,9 +26,13 @@ def combiner_of(b: Builder, node: Node) -> tuple[Callable[[Value, Value], Value]
 def scatter_all(k: Context, positions: dict[int, Dim]) -> None:
     """Write an update for every index, in order, at one place along the other axes."""
     node, output = k.anchor, k.output
-    *outer, last = node.inputs[2].shape or (1,)
-    with nest(k.b, outer) as first, k.long_range(last, cost=16) as i:
-        place, value = update_at(k, positions, (*first, i)[: node.inputs[2].rank])
+    first, shape = node.attrs["axis"], node.inputs[2].shape
+    looped = [axis for axis in range(len(shape)) if first + axis not in positions]
+    *outer, last = [shape[axis] for axis in looped] or [1]
+    with nest(k.b, outer) as others, k.long_range(last, cost=16) as i:
+        moving = dict(zip(looped, (*others, i), strict=False))
+        pick = [moving.get(axis, positions.get(first + axis, 0)) for axis in range(len(shape))]
+        place, value = update_at(k, positions, pick)
         if combine := node.attrs["combine"]:
             value = SCALARS[combine](k.b.load(output.pointer, place), value)
         k.b.store(output.pointer, place, value)
