@@ -141,6 +141,18 @@ def test_matmul_blocks(draw):
             )
 
 
+def packing_blocks(tiling, depth, axis, **sizes):
+    return blocking.packing_blocks(tiling, depth=depth, **sizes)[axis]
+
+
+def test_packing_blocks(draw):
+    for _ in range(CASES // 30):
+        fixed = draw.tiling(), draw.size()
+        for axis in (0, 1) * 5:
+            sizes = {name: draw.size() for name in ("batch", "rows", "columns")}
+            assert_partitions(packing_blocks, *fixed, axis, threads=draw.threads(), **sizes)
+
+
 def gemv_columns(unit, **sizes):
     return blocking.gemv_columns(unit=unit, **sizes)
 

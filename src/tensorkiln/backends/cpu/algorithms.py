@@ -34,8 +34,8 @@ MAX_DECODING_NODES = 64  # a thin product repeats their code for each line that 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules = Rules()
     rules(ops.CONV, target=target)(use_winograd)
-    rules(ops.MATMUL)(use_gemv)
     rules(ops.MATMUL)(use_gemv_for_few_columns)
+    rules(ops.MATMUL)(read_where_it_lies)
     rules(ops.MATMUL, target=target)(use_integer_blocks)
     rules(ops.MATMUL, ops.CONV, target=target)(use_integer_dot)
     rules(ops.MATMUL, ops.CONV)(scale_the_sums)
@@ -130,17 +130,18 @@ def use_winograd(node: Node, target: Target) -> Node | Declined:
     return operators.WINOGRAD(x, transformed, tile=tile, outputs=len(taps), pads=window.pads)
 
 
-def use_gemv(node: Node) -> Node | Declined:
+def read_where_it_lies(node: Node) -> Node | Declined:
+    """A matrix that is only known at run time is never packed whole, which would cost a pass."""
     x, weights = node.inputs
     rows = product(node.shape[weights.rank - 2 : -1])
     if weights.op in (ops.CONSTANT, ops.DECODE) or not dtypes.is_float(node.dtype):
         return Declined("its right operand is packed when compiling, or is of integers")
-    if not isinstance(rows, int) or not 0 < rows <= MAX_GEMV_ROWS:
-        return Declined("it may have enough rows to repay the packing")
-    swapped = (*range(weights.rank - 2), weights.rank - 1, weights.rank - 2)
-    if weights.op is ops.TRANSPOSE and weights.attrs["order"] == swapped:
-        return operators.GEMV(x, weights.inputs[0], transposed=True, fused=False)
-    return operators.GEMV(x, weights, transposed=False, fused=_is_decoded(weights))
+    is_gemv = rows in range(1, MAX_GEMV_ROWS + 1)
+    op = operators.GEMV if is_gemv else operators.PACKING_MATMUL
+    if weights.op is ops.TRANSPOSE and (order := weights.attrs["order"])[-2] == weights.rank - 1:
+        columns = ops.transpose(weights.inputs[0], (*order[:-2], order[-1], order[-2]))
+        return op(x, columns, transposed=True, fused=False)
+    return op(x, weights, transposed=False, fused=is_gemv and _is_decoded(weights))
 
 
 def use_gemv_for_few_columns(node: Node) -> Node | Declined:

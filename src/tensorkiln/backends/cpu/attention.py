@@ -12,17 +12,15 @@ from tensorkiln.abi import THREADS
 from tensorkiln.backends.cpu.block_multiply import Left, Right, Sums, multiply
 from tensorkiln.backends.cpu.blocking import BLOCK_QUERIES, attention_blocks, attention_tasks
 from tensorkiln.backends.cpu.context import CpuContext
+from tensorkiln.backends.cpu.panel_packing import Matrix, Span, pack_columns, pack_lines
 from tensorkiln.backends.cpu.register_tiles import Tiling
-from tensorkiln.backends.cpu.simd import Total, VectorStep, sweep, sweep_widths, transpose
+from tensorkiln.backends.cpu.simd import Total, VectorStep, sweep, sweep_widths
 from tensorkiln.backends.kernels import math
 from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import split
 from tensorkiln.backends.kernels.row_operations import operands_of, visible_keys
-from tensorkiln.graph import Node
 from tensorkiln.loops import Value
-from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product, round_up
-
-Span = tuple[Dim, Dim]  # a start and a stop
+from tensorkiln.symbolic import Dim, Shape, ceil_div, maximum, minimum, product
 
 
 def attention(k: CpuContext) -> Schedule:
@@ -47,8 +45,8 @@ def attention(k: CpuContext) -> Schedule:
         return (*head(member), number)
 
     packed_keys = _keys_seen_by(k, tiling, count, query_of)
-    key_panels = _pack_keys(k, tiling, keys, head(0), packed_keys)
-    value_panels = _pack_values(k, tiling, values, head(0), packed_keys)
+    key_panels = pack_columns(k, tiling, Matrix(keys, head(0)), packed_keys, kv_length)
+    value_panels = pack_lines(k, tiling, Matrix(values, head(0)), packed_keys, (0, width), width)
     table = k.scratch(dtypes.int64, BLOCK_QUERIES)
     blocks = attention_blocks(b.let, count)
     with b.range(blocks.count, name="block") as block:
@@ -129,38 +127,6 @@ def _heads_sharing(k: CpuContext, batch: Sequence[Dim]) -> int:
         else:
             return sharing
     return 1
-
-
-def _pack_keys(k: CpuContext, tiling: Tiling, keys: Node, head: Shape, span: Span) -> Right:
-    """Keys nearly always lie one after another, so squares of them are transposed in registers."""
-    b, lanes, width = k.b, tiling.lanes, tiling.width
-    depth, kv_length = keys.shape[-2:]
-    stride = round_up(depth, lanes) * width
-    panels = k.scratch(tiling.dtype, ceil_div(kv_length, width) * stride)
-    with b.range(round_up(span[1], width), start=span[0], step=lanes, name="key") as first:
-        picks = [
-            b.let("key", minimum(first + n, span[1] - 1), limit=kv_length) for n in range(lanes)
-        ]
-        corner = b.offset(panels, first // width * stride + first % width)
-        with b.range(depth, step=lanes, name="feature") as feature:
-            features = b.lanes(feature, lanes, depth)
-            with b.masked(None if depth % lanes == 0 else b.lanes_below(feature, lanes, depth)):
-                square = [k.load(keys, (*head, features, key)) for key in picks]
-            for n, line in enumerate(transpose(b, square)):
-                b.store(corner, b.lanes((feature + n) * width, lanes), line)
-    return Right(panels, stride, ceil_div(kv_length, width))
-
-
-def _pack_values(k: CpuContext, tiling: Tiling, values: Node, head: Shape, span: Span) -> Right:
-    b, width = k.b, tiling.width
-    kv_length, columns = values.shape[-2:]
-    stride = kv_length * width
-    panels = k.scratch(tiling.dtype, ceil_div(columns, width) * stride)
-    with b.range(span[1], start=span[0], name="value") as value:
-        for step in sweep(b, columns, tiling.lanes):
-            place = step.position // width * stride + value * width + step.position % width
-            b.store(panels, place, k.load(values, (*head, value, step.position)))
-    return Right(panels, stride, ceil_div(columns, width))
 
 
 def _softmax(

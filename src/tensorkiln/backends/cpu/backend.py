@@ -30,7 +30,13 @@ from tensorkiln.backends.cpu.bounds_checks import BoundsChecker
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.depthwise_fusion import fuse_conv_depthwise
 from tensorkiln.backends.cpu.driver import CpuDriver
-from tensorkiln.backends.cpu.operators import GEMV, PLANAR_CONV, QUANTIZED_MATMUL, WINOGRAD
+from tensorkiln.backends.cpu.operators import (
+    GEMV,
+    PACKING_MATMUL,
+    PLANAR_CONV,
+    QUANTIZED_MATMUL,
+    WINOGRAD,
+)
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.thread_pool import worker_function
 from tensorkiln.backends.cpu.window_layouts import choose_window_layouts
@@ -56,6 +62,7 @@ TEMPLATES: dict[str, Callable[[CpuContext], Schedule]] = {
     "conv_depthwise": conv_depthwise.conv_depthwise,
     "matmul": gemm.matmul,
     "nothing": nothing,
+    "packing_matmul": gemm.packing_matmul,
     "paged_attention": paged_attention.paged_attention,
     "planar_conv": planar_window.planar_window,
     "planar_pool": planar_window.planar_window,
@@ -93,7 +100,7 @@ class CpuBackend(Backend):
         if anchor.op is PLANAR_CONV:
             panels = Panels(1, planar_tile(target, hint(others[0].shape[1])).outputs)
             return [None, Layout(tuple(range(others[0].rank)), panels)]
-        if anchor.op is GEMV:
+        if anchor.op in (GEMV, PACKING_MATMUL):
             return [
                 Layout.row_major(y.rank) for y in anchor.inputs[: 1 if anchor.attrs["fused"] else 2]
             ]

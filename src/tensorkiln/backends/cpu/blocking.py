@@ -48,7 +48,7 @@ def matmul_blocks(
     unit = tiling.panels_at_once() * tiling.width  # columns are shared out in whole tiles
     units = ceil_div(columns, unit)
     max_units = minimum(units, max(BLOCK_COLUMNS // unit, MIN_BLOCK_UNITS))
-    max_rows = _max_block_rows(tiling, taps, max(hint(depth), 1), hint(max_units) * unit)
+    max_rows = max_block_rows(tiling, taps, max(hint(depth), 1), hint(max_units) * unit)
     is_lone = 1 - minimum(rows // (TILE_ROWS + 1), 1)
     max_units = minimum(units, max_units * (1 + is_lone * (LONE_WIDENING - 1)))
     per_thread = TASKS_PER_THREAD + is_lone * (LONE_TASKS_PER_THREAD - TASKS_PER_THREAD)
@@ -63,7 +63,23 @@ def matmul_blocks(
     )
 
 
-def _max_block_rows(tiling: Tiling, taps: int, depth: int, columns: int) -> int:
+def packing_blocks(
+    tiling: Tiling, batch: Dim, rows: Dim, columns: Dim, depth: Dim, threads: Dim
+) -> Blocks:
+    """A task's panels fill half of L2. Rows are only shared out if threads would be idle."""
+    unit = tiling.panels_at_once() * tiling.width
+    fitting = tiling.target.l2_bytes // 2 // (unit * tiling.dtype.itemsize * max(hint(depth), 1))
+    units, max_units = ceil_div(columns, unit), max(min(fitting, 4 * BLOCK_COLUMNS // unit), 1)
+    count = minimum(units, evened(ceil_div(units, max_units), maximum(batch, 1), threads))
+    wanted = ceil_div(TASKS_PER_THREAD * (threads - 1), maximum(batch * count, 1))
+    chunks = minimum(maximum(minimum(wanted, rows // BLOCK_QUERIES), 1), rows)
+    return Blocks(
+        Partition(rows, chunks, rows),
+        Partition(columns, count, minimum(units, max_units) * unit, unit),
+    )
+
+
+def max_block_rows(tiling: Tiling, taps: int, depth: int, columns: int) -> int:
     """A pass over the rows must fit in half of L2. Short sums should also still be in L1 after."""
     target, size = tiling.target, tiling.dtype.itemsize
     distinct = depth * (taps if tiling.microkernel.is_blocked else min(taps, 3))  # windows overlap

@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from tensorkiln import dtypes, ops
 from tensorkiln.abi import THREADS
 from tensorkiln.backends.cpu.block_multiply import Left, Right, Sums, multiply
-from tensorkiln.backends.cpu.blocking import matmul_blocks
+from tensorkiln.backends.cpu.blocking import matmul_blocks, max_block_rows, packing_blocks
 from tensorkiln.backends.cpu.context import CpuContext
+from tensorkiln.backends.cpu.gemv import multiply_unpacked
+from tensorkiln.backends.cpu.panel_packing import Matrix, Span, pack_columns, pack_lines
+from tensorkiln.backends.cpu.partitions import Piece
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.backends.cpu.simd import sweep
 from tensorkiln.backends.cpu.window_padding import filled_run, tap_address
@@ -20,7 +23,7 @@ from tensorkiln.backends.kernels.gemm_view import Gemm
 from tensorkiln.backends.kernels.index_maps import split
 from tensorkiln.graph import unflatten
 from tensorkiln.loops import Value
-from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, product
+from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, minimum, product
 
 # Roughly, in multiply-adds: bringing a weight in from afar, and finishing a sum.
 FETCH_COST, FINISH_COST = 3, 8
@@ -49,6 +52,44 @@ def matmul(k: CpuContext) -> Schedule:
         return k.b.address(k.locate(left, gemm.index(item, row, tap * stride)))
 
     return _multiply(k, gemm, Rows(taps, depth // tiling.terms_per_step, row_address))
+
+
+def packing_matmul(k: CpuContext) -> Schedule:
+    """A task packs its own columns, which then stay in its cache for all of its rows."""
+    b, gemm, (left, right) = k.b, Gemm.of(k.anchor), k.anchor.inputs
+    depth, items, tiling = left.shape[-1], product(gemm.batch), Tiling.of(k.anchor, k.target)
+    blocks = packing_blocks(tiling, items, gemm.rows, gemm.columns, depth, THREADS)
+    grid = (*gemm.batch, blocks.rows.count, blocks.columns.count)
+    *batch, row_chunk, column_block = split(b, k.task, grid)
+    item, chunk = tuple(batch), blocks.rows.piece(b.let, row_chunk)
+    piece, room = blocks.columns.piece(b.let, column_block), blocks.columns.capacity
+    span, height = (piece.start, piece.stop), max_block_rows(tiling, 1, hint(depth), hint(room))
+    sums, table = (
+        Sums(k.scratch(tiling.dtype, height * room), room),
+        k.scratch(dtypes.int64, height),
+    )
+
+    is_lone = b.constant(False, dtypes.bool_)
+    if not isinstance(gemm.rows, int):  # with one row, packing would take longer than the product
+        with b.when(is_lone := b.below(gemm.rows, 2)):
+            row = (*item, *[0] * len(gemm.row_shape))
+            multiply_unpacked(k, item, [row], span, [sums.first])
+            _finish(k, gemm, item, Piece(0, 1), span, sums)
+    with b.when(~is_lone):
+        if k.anchor.attrs["transposed"]:
+            matrix = Matrix(ops.swap_last(right), item)
+            packed = pack_columns(k, tiling, matrix, span, room, origin=span[0])
+        else:
+            packed = pack_lines(k, tiling, Matrix(right, item), (0, depth), span, room)
+        packed = packed._replace(panels=ceil_div(piece.length, tiling.width))
+        with b.range(chunk.stop, start=chunk.start, step=height, name="block") as first:
+            rows = Piece(first, b.let("rows", minimum(chunk.stop - first, height)))
+            with b.range(rows.length, name="row") as n:
+                b.store(table, n, b.address(k.locate(left, gemm.index(item, first + n, 0))))
+            multiply(b, tiling, Left(table, rows.length, 1, depth), packed, sums)
+            _finish(k, gemm, item, rows, span, sums)
+            k.allow_stop(height * room * depth // tiling.lanes)
+    return _schedule(tiling, gemm, product(grid), depth)
 
 
 def conv(k: CpuContext) -> Schedule:
@@ -89,16 +130,24 @@ def _multiply(k: CpuContext, gemm: Gemm, left: Rows) -> Schedule:
     row_span = first_row, rows, max_rows
     multiply_block(k, tiling, gemm, left, item, row_span, (start, stop), Sums(sums, row_stride))
 
-    with b.range(rows, name="row") as row:
-        whole_row = b.let("row", first_row + row, limit=gemm.rows)
-        for step in sweep(b, gemm.columns, tiling.lanes, part=(start, stop)):
-            total = b.load(sums, row * row_stride + step.position - start)
+    _finish(k, gemm, item, Piece(first_row, rows), (start, stop), Sums(sums, row_stride))
+    return _schedule(tiling, gemm, product(grid), left.taps * left.depth)
+
+
+def _finish(k: CpuContext, gemm: Gemm, item: Shape, rows: Piece, span: Span, sums: Sums) -> None:
+    b = k.b
+    with b.range(rows.length, name="row") as row:
+        whole_row = b.let("row", rows.start + row, limit=gemm.rows)
+        for step in sweep(b, gemm.columns, k.target.lanes(k.anchor.dtype), part=span):
+            total = b.load(sums.first, row * sums.row_stride + step.position - span[0])
             k.finish(gemm.index(item, whole_row, step.position), total)
 
-    columns, length = items * gemm.columns, left.taps * left.depth
+
+def _schedule(tiling: Tiling, gemm: Gemm, tasks: Dim, length: Dim) -> Schedule:
+    columns = product(gemm.batch) * gemm.columns
     cost = columns * (gemm.rows + FETCH_COST) * (length + FINISH_COST) // tiling.lanes
     flops = columns * gemm.rows * length * 2 * tiling.terms_per_step
-    return Schedule(product(grid), cost, flops)
+    return Schedule(tasks, cost, flops)
 
 
 def multiply_block(

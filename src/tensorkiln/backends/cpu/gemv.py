@@ -30,13 +30,9 @@ def gemv(k: CpuContext) -> Schedule:
     span = piece.start, piece.stop
     rows = [(*item, *unflatten(row, row_shape)) for row in range(hint(product(row_shape)))]
 
-    mode = b.swap_float_mode("flush")
     sums = k.scratch(node.dtype, len(rows) * parts.capacity)
     homes = [b.offset(sums, row * parts.capacity) for row in range(len(rows))]
-    (_along_depth if node.attrs["transposed"] else _along_columns)(
-        k, tuple(item), rows, span, homes
-    )
-    b.swap_float_mode(mode)
+    multiply_unpacked(k, tuple(item), rows, span, homes)
     for row, home in zip(rows, homes, strict=True):
         for step in sweep(b, columns, unit // 2, part=span):
             k.finish((*row, step.position), b.load(home, step.position - span[0]))
@@ -44,6 +40,15 @@ def gemv(k: CpuContext) -> Schedule:
     return Schedule(
         product(batch) * parts.count, cost=8 * steps // unit, flops=2 * node.size * depth
     )
+
+
+def multiply_unpacked(
+    k: CpuContext, item: Shape, rows: Sequence[Index], span: tuple[Dim, Dim], homes: Sequence[Value]
+) -> None:
+    """Each row's sums for a span of columns go to its home."""
+    mode = k.b.swap_float_mode("flush")
+    (_along_depth if k.anchor.attrs["transposed"] else _along_columns)(k, item, rows, span, homes)
+    k.b.swap_float_mode(mode)
 
 
 def _along_columns(

@@ -30,6 +30,9 @@ def _evaluate_gemv(x: Array, y: Array, *, transposed: bool, fused: bool) -> Any:
 GEMV = Op("gemv", "product", _infer_gemv, _evaluate_gemv)
 """A matmul of few rows, whose right operand isn't packed. If `fused`, it isn't even stored."""
 
+PACKING_MATMUL = Op("packing_matmul", "product", _infer_gemv, _evaluate_gemv)
+"""The same for any number of rows. Each task packs the columns that it needs."""
+
 
 @dataclass(frozen=True)
 class RowPacking:

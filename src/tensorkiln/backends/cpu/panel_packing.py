@@ -1,0 +1,60 @@
+"""Packs part of a right operand that is only known at run time into a task's scratch."""
+
+from typing import NamedTuple
+
+from tensorkiln.backends.cpu.block_multiply import Right
+from tensorkiln.backends.cpu.context import CpuContext
+from tensorkiln.backends.cpu.register_tiles import Tiling
+from tensorkiln.backends.cpu.simd import sweep, transpose
+from tensorkiln.graph import Node
+from tensorkiln.symbolic import Dim, Shape, ceil_div, minimum, round_up
+
+Span = tuple[Dim, Dim]  # a start and a stop
+
+
+class Matrix(NamedTuple):
+    """One of a batch, whose elements come through the load hook."""
+
+    node: Node
+    item: Shape
+
+
+def pack_columns(
+    k: CpuContext, tiling: Tiling, matrix: Matrix, span: Span, room: Dim, origin: Dim = 0
+) -> Right:
+    """For columns that lie one after another, so that squares of them are transposed in registers.
+
+    The panels have `room` for that many columns from `origin` on, of which a `span` is filled.
+    """
+    b, lanes, width = k.b, tiling.lanes, tiling.width
+    (node, item), (depth, columns) = matrix, matrix.node.shape[-2:]
+    stride = round_up(depth, lanes) * width
+    panels = k.scratch(tiling.dtype, ceil_div(room, width) * stride)
+    with b.range(round_up(span[1], width), start=span[0], step=lanes, name="column") as first:
+        picks = [
+            b.let("column", minimum(first + n, span[1] - 1), limit=columns) for n in range(lanes)
+        ]
+        corner = b.offset(panels, (first - origin) // width * stride + (first - origin) % width)
+        with b.range(depth, step=lanes, name="line") as line:
+            lines = b.lanes(line, lanes, depth)
+            with b.masked(None if depth % lanes == 0 else b.lanes_below(line, lanes, depth)):
+                square = [k.load(node, (*item, lines, column)) for column in picks]
+            for n, vector in enumerate(transpose(b, square)):
+                b.store(corner, b.lanes((line + n) * width, lanes), vector)
+    return Right(panels, stride, ceil_div(room, width))
+
+
+def pack_lines(
+    k: CpuContext, tiling: Tiling, matrix: Matrix, lines: Span, span: Span, room: Dim
+) -> Right:
+    """For lines that lie one after another. The panels start at the first column of the `span`."""
+    b, width = k.b, tiling.width
+    (node, item), (depth, columns) = matrix, matrix.node.shape[-2:]
+    stride = depth * width
+    panels = k.scratch(tiling.dtype, ceil_div(room, width) * stride)
+    with b.range(lines[1], start=lines[0], name="line") as line:
+        for step in sweep(b, columns, tiling.lanes, part=span):
+            column = step.position - span[0]
+            place = column // width * stride + line * width + column % width
+            b.store(panels, place, k.load(node, (*item, line, step.position)))
+    return Right(panels, stride, ceil_div(room, width))
