@@ -158,3 +158,11 @@ def test_a_short_axis_is_interleaved_and_taken_apart(count):
         return merged, ops.swap_last(pixels) + 1, ops.reduce(pixels, "add", [1])
 
     assert_matches_at(build(both, planes=(count, "n"), pixels=("n", count)), n=[1, 16, 32, 101])
+
+
+def test_rows_are_swept_between_their_seams():
+    def joined(x):
+        pieces = [ops.narrow(x, 1, 5, 3), x, ops.flip(x, 1) * 2]
+        return ops.pad(x, [(1, 0), (2, 19)], 7), ops.concat(pieces, 1)
+
+    assert_matches_at(build(joined, x=("n", 45)), n=[0, 3])

@@ -147,6 +147,8 @@ class Builder:
         run = self.run_of(a - b)
         if run and run.stride == 1 and run.first % run.lanes == 0:
             return self.index(run.first) < 0  # an aligned run never straddles the boundary
+        if run and run.stride == -1 and (run.first + 1) % run.lanes == 0:
+            return self.index(run.first) < 0
         if run and run.stride in (1, -1) and run.lanes > 1:  # lanes of int32 take half the steps
             if run.stride == 1:
                 return self.lanes_below(run.first, run.lanes, 0)

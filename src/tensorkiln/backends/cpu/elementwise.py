@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorkiln import ops
 from tensorkiln.backends.cpu.context import CpuContext
@@ -15,7 +15,7 @@ from tensorkiln.symbolic import Dim, Shape, ceil_div, hint, maximum, minimum, pr
 
 # A square repeats the group's code for each of its lines.
 MAX_NODES_TRANSPOSED = 8
-MAX_INTERLEAVED = 4
+MAX_INTERLEAVED, MAX_SEAMS = 4, 2
 MOVING_COST = 8  # instructions' worth of time, to read a vector and write one
 
 
@@ -33,6 +33,7 @@ class Walk:
     vector: Sequence[int]
     lanes: int
     depth: Dim = 1
+    seams: Sequence[int] = ()  # places along a short vector axis that no vector crosses
 
     def sizes(self, axes: Sequence[int]) -> Shape:
         return tuple(self.shape[axis] for axis in axes)
@@ -58,11 +59,18 @@ class Walk:
     def steps(self, k: CpuContext) -> Iterator[dict[int, Dim]]:
         """Emit the loops, and give the position along each outer and vector axis."""
         with rows_of_task(k.b, k.task, *self._rows) as (*row, piece):
-            start = piece * self._piece
-            part = start, minimum(start + self._piece, self._length)
-            for step in sweep(k.b, self._length, self.lanes, part=part):
-                position = unflatten(step.position, self.sizes(self.vector))
+            for along in self._positions(k, piece * self._piece):
+                position = unflatten(along, self.sizes(self.vector))
                 yield dict(zip((*self.outer, *self.vector), (*row, *position), strict=True))
+
+    def _positions(self, k: CpuContext, start: Dim) -> Iterator[Dim]:
+        if not self.seams:
+            part = start, minimum(start + self._piece, self._length)
+            yield from (x.position for x in sweep(k.b, self._length, self.lanes, part=part))
+            return
+        for first, stop in itertools.pairwise((0, *self.seams, hint(self._length))):
+            lanes = self.lanes if 2 * (stop - first) >= self.lanes else 1
+            yield from (first + x.position for x in sweep(k.b, stop - first, lanes))
 
 
 def elementwise(k: CpuContext) -> Schedule:
@@ -70,8 +78,25 @@ def elementwise(k: CpuContext) -> Schedule:
     cost = product(walk.shape) * (len(k.group.nodes) + MOVING_COST) // walk.lanes
     if not inner and (axis := _axis_to_transpose(k, walk)) is not None:
         return Schedule(_emit_squares(k, walk, axis), cost)
-    _emit(k, walk, inner)
+    _emit(k, walk if inner else replace(walk, seams=_seams(k, walk)), inner)
     return Schedule(walk.tasks, cost)
+
+
+def _seams(k: CpuContext, walk: Walk) -> list[int]:
+    """Where a row's padding or pieces meet. Between them, no lane needs a mask of its own."""
+    root, (axis, *others) = k.group.root, walk.vector or (0, 0)
+    if others or root.op not in (ops.PAD, ops.CONCAT) or k.output.layout.capacity:
+        return []
+    length, places = root.shape[axis], []
+    if root.op is ops.PAD:
+        before, after = root.attrs["pads"][axis]
+        places = [before, length - after]
+    elif root.attrs["axis"] == axis:
+        places = list(itertools.accumulate(x.shape[axis] for x in root.inputs))
+    inside = {place for place in places if place not in (0, length)}
+    is_short = all(isinstance(x, int) and x < GRAIN // 2 for x in (length, *inside))
+    suits = is_short and hint(length) > walk.lanes and len(inside) <= MAX_SEAMS
+    return sorted(inside) if suits else []
 
 
 def _emit(k: CpuContext, walk: Walk, inner: Sequence[int]) -> None:

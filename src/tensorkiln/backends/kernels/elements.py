@@ -142,8 +142,8 @@ class Elements:
         inner = tuple(i - before for i, (before, _) in zip(index, pads, strict=True))
         inside = self.b.constant(True, dtypes.bool_)
         for i, size, (before, after) in zip(inner, source.shape, pads, strict=True):
-            inside = inside if before == 0 else inside & ~self.b.below(i, 0)
-            inside = inside if after == 0 else inside & self.b.below(i, size)
+            inside = inside if before == 0 else _both(inside, self.b.below(-1, i))
+            inside = inside if after == 0 else _both(inside, self.b.below(i, size))
         filler = self.b.constant(node.attrs["value"], node.dtype)
         return self._where(inside, index, lambda elements: elements.at(source, inner), filler)
 
@@ -162,13 +162,20 @@ class Elements:
         later = ops.with_size(index, axis, index[axis] - boundary)
         result = self.b.constant(0, pieces[0].dtype)
         result = self._where(in_front, index, lambda e: e._among(front, axis, index), result)
-        return self._where(~in_front, index, lambda e: e._among(back, axis, later), result)
+        return self._where(
+            self.b.below(boundary - 1, index[axis]),
+            index,
+            lambda e: e._among(back, axis, later),
+            result,
+        )
 
     def _where(
         self, condition: Value, index: Index, compute: Callable[["Elements"], Value], other: Value
     ) -> Value:
         """Like a select, but memory is only read for the lanes in which the condition holds."""
         b = self.b
+        if condition.op == "constant":
+            return compute(self) if condition.detail else other
         lanes = max(condition.lanes, other.lanes, b.lanes_in(*index))
         result = b.variable(b.splat(other, lanes))
         inner = Elements(b, self.buffers, self.report, self.given)
@@ -179,6 +186,13 @@ class Elements:
             with b.when(b.any(b.active(condition))), b.masked(condition):
                 result.set(b.select(condition, compute(inner), other))
         return result.get()
+
+
+def _both(a: Value, b: Value) -> Value:
+    """`a & b`, which is a constant if either settles it."""
+    if a.op == "constant":
+        return b if a.detail else a
+    return _both(b, a) if b.op == "constant" else a & b
 
 
 _READERS: dict[object, Callable[[Elements, Node, Index], Value]] = {
