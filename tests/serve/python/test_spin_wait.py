@@ -15,6 +15,7 @@ def polling(monkeypatch):
     """For a series of waits, how long each polls."""
     clock = SimpleNamespace(now=1.0)
     monkeypatch.setattr(spin_wait, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(SpinWait, "_rested", 0.0)
 
     def wait(spin, duration):
         start, is_polling = clock.now, spin.begin()

@@ -14,8 +14,10 @@ class SpinWait:
     wait polls if the one before was short. Sparse requests never poll, and nor does an idle server.
     """
 
+    _rested = 0.0  # for the whole process, or a server would lose a share for each of its workers
+
     def __init__(self) -> None:
-        self._start = self._rested = 0.0
+        self._start = 0.0
         self._was_short = False
 
     def begin(self) -> bool:
@@ -29,7 +31,7 @@ class SpinWait:
         now = monotonic()
         if now - self._start < MAX_SPIN_SECONDS:
             return True
-        self._rested = now + REST_FACTOR * (now - self._start)
+        SpinWait._rested = now + REST_FACTOR * (now - self._start)
         return False
 
     def end(self) -> None:
