@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from tensorkiln import Tensor, jit
-from tensorkiln.tensor import sizes
 
 IN_PLACE = [operator.iadd, operator.isub, operator.imul, operator.ixor, operator.ior]
 
@@ -202,12 +201,10 @@ def play(seed, count):
     game.finish()
 
 
-@pytest.mark.parametrize("fixed_lengths", [0, 100])
+@pytest.mark.parametrize("series", [0, 100])
 @pytest.mark.parametrize("seed", range(30))
-def test_the_bookkeeping_agrees_with_numpy(seed, fixed_lengths, interpreted, monkeypatch):
-    monkeypatch.setattr(sizes, "MAX_FIXED_LENGTHS", fixed_lengths)
-    sizes._lengths.clear()
-    play(seed + fixed_lengths, 60)
+def test_the_bookkeeping_agrees_with_numpy(seed, series, interpreted):
+    play(seed + series, 60)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1005))

@@ -1,3 +1,5 @@
+import queue
+
 import numpy as np
 import pytest
 
@@ -170,13 +172,13 @@ def test_reading_a_value_in_a_trace_is_an_error_that_changes_nothing(read):
     assert t.item() == 1
 
 
-def test_a_trace_cant_make_state_for_later_calls(interpreted):
-    kept = []
-    jit(lambda x: kept.append(x + 1))(Tensor([1]))
+def test_a_tensor_that_leaves_a_trace_unseen_has_no_contents(interpreted):
+    kept = queue.SimpleQueue()
+    jit(lambda x: kept.put(x + 1))(Tensor([1]))
     with pytest.raises(RuntimeError, match="traced"):
-        kept[0].item()
+        kept.get().item()
     with pytest.raises(RuntimeError, match="before the function is traced"):
-        jit(lambda x: kept.append(Tensor.zeros(1).assign(x)))(Tensor([1.0]))
+        jit(lambda x: kept.put(Tensor.zeros(1).assign(x)))(Tensor([1.0]))
 
 
 def test_methods_and_nested_functions_can_be_jitted(interpreted):

@@ -3,9 +3,10 @@
 import copy
 import ctypes
 import itertools
+import operator
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,8 @@ from tensorkiln.symbolic import Atom, Dim, evaluate, symbols_of
 MAX_PLANS = 256
 
 Shapes = tuple[tuple[int, ...], ...]
+
+_shape_of = operator.attrgetter("shape")
 
 
 class ShapePlan(NamedTuple):
@@ -64,9 +67,8 @@ class BaseEngine(ABC):
         words = len(Frame) + len(self._symbols) + len(image.inputs) + len(image.outputs)
         self._pack_frame = struct.Struct(f"{words}q").pack
         self._positions = {port.name: number for number, port in enumerate(image.outputs)}
-        self._makers = [
-            OutputMemory(x.name, dtypes.stored(x.dtype)).new_array for x in image.outputs
-        ]
+        self._memories = [OutputMemory(x.name, dtypes.stored(x.dtype)) for x in image.outputs]
+        self._makers = [memory.new_array for memory in self._memories]
         # These outputs' shapes depend on data, so the driver hands them over itself.
         self._late = {x.name for x in image.outputs if not symbols_of(*x.shape) <= {*self._symbols}}
         required = [alias for alias in image.aliases if alias.is_required]
@@ -82,6 +84,11 @@ class BaseEngine(ABC):
     def run(
         self, given: Mapping[str, Any], out: Mapping[str, Any] | None = None, counters: int = 0
     ) -> Outputs: ...
+
+    def run_in_order(self, inputs: list[Any]) -> list[Any]:
+        """`run`, for a caller that has an array of the right dtype for each input, in order."""
+        names = (port.name for port in self.image.inputs)
+        return list(self.run(dict(zip(names, inputs, strict=True))))
 
     def _sizes(self, shapes: Shapes) -> dict[Atom, int]:
         sizes = bind_sizes(self.image.inputs, shapes, self.image.requirements)
@@ -141,14 +148,27 @@ class Engine(BaseEngine):
         if out is not None:
             return self._run_into(given, out)
         inputs = input_arrays(self.image.inputs, given)
-        shapes = tuple([array.shape for array in inputs])
+        return Outputs(self._run_on(inputs, counters), self._positions)
+
+    def run_in_order(self, inputs: list[Any]) -> list[Any]:
+        for array in inputs:
+            if not array.flags.c_contiguous:
+                return super().run_in_order(inputs)
+        return self._run_on(inputs, counters=0)
+
+    def prepared(self, shapes: Shapes) -> Callable[[list[Array]], list[Array]]:
+        """`run_in_order`, for contiguous inputs of just these shapes. None may be overwritten."""
+        plan = self._plan(shapes)
+        makers = list(map(OutputMemory.maker, self._memories, plan.output_shapes))
+        return lambda inputs: self._call(plan, inputs, [*map(operator.call, makers)], 0)
+
+    def _run_on(self, inputs: list[Array], counters: int) -> list[Array]:
+        shapes = tuple(map(_shape_of, inputs))
         plan = self._plans.get(shapes) or self._plan(shapes)
-        outputs = [
-            make(shape) for make, shape in zip(self._makers, plan.output_shapes, strict=True)
-        ]
+        outputs = list(map(operator.call, self._makers, plan.output_shapes))
         for output, source in self._overwrites:
             outputs[output] = inputs[source]
-        return Outputs(self._call(plan, inputs, outputs, counters), self._positions)
+        return self._call(plan, inputs, outputs, counters)
 
     def _run_into(self, given: Mapping[str, Any], out: Mapping[str, Any]) -> Outputs:
         ports, aliases = self.image.outputs, self.image.aliases

@@ -2,6 +2,8 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,12 @@ class OutputMemory:
         self._purpose, self._dtype = f"the output '{name}'", dtype
         # Two, because a caller usually still holds one run's result while the next is computed.
         self._free: deque[MappedMemory] = deque(maxlen=2)
+
+    def maker(self, shape: tuple[int, ...]) -> Callable[[], Array]:
+        """For a shape that is asked for again and again."""
+        if 0 < math.prod(shape) * self._dtype.itemsize < MIN_BYTES_RECYCLED:
+            return partial(np.empty, shape, self._dtype)
+        return partial(self.new_array, shape)
 
     def new_array(self, shape: tuple[int, ...]) -> Array:
         size = math.prod(shape) * self._dtype.itemsize

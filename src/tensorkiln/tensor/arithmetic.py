@@ -1,7 +1,7 @@
 """Operations on each element, and matrix products."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from itertools import combinations
 from typing import Any, Self, TypeVar
 
@@ -9,20 +9,21 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
-from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.ops import math_functions
-from tensorkiln.symbolic import format_shape
+from tensorkiln.symbolic import Expr, format_shape
 from tensorkiln.tensor import promotion, sizes
 from tensorkiln.tensor.core import DEVICES, SCALARS, Core, scalar_value
-from tensorkiln.tensor.errors import DTypeError
-from tensorkiln.tensor.lazy_values import LazyValue, apply
+from tensorkiln.tensor.errors import ArgumentError, DTypeError
+from tensorkiln.tensor.lazy_values import LazyValue, apply, apply_again
 from tensorkiln.tensor.recipes import Pattern
+from tensorkiln.tensor.variables import Variable, as_size
 
 T = TypeVar("T", bound="Arithmetic")
 Function = Callable[..., Node]
 Rule = Callable[[DType], DType]  # from the operands' joint dtype to the one to compute in
 
+_OPERANDS = (Core, *SCALARS, np.ndarray, list, tuple)
 
 POWERS: dict[float, Callable[[Node], Node]] = {
     0.5: ops.sqrt,
@@ -76,7 +77,15 @@ def _bits(dtype: DType) -> DType:
 
 
 def _unary(function: Function, rule: Rule = promotion.floating) -> Callable[[T], T]:
-    return lambda self: self._apply(promotion.in_dtype(function, rule(self.dtype)), self)
+    def method(self: T) -> T:
+        dtype, value = rule(self._place.type.dtype), self._place.read()
+        key = function, dtype
+        return self._of(
+            apply_again(key, [value])
+            or apply(promotion.in_dtype(function, dtype), value, pattern=Pattern(key))
+        )
+
+    return method
 
 
 def _rounding(function: Function) -> Callable[[T], T]:
@@ -87,14 +96,32 @@ def _binary(
     function: Function, rule: Rule = _same
 ) -> tuple[Callable[[T, Any], T], Callable[[T, Any], T]]:
     """An operator, and its reflection."""
+    key = function, dtypes.float32, False
 
     def forward(self: T, other: Any) -> T:
+        if result := _in_float32(key, self, other):
+            return self._of(result)
         return self._combine(function, rule, self, other) if _is_operand(other) else NotImplemented
 
     def reflected(self: T, other: Any) -> T:
+        if result := _in_float32(key, other, self):
+            return self._of(result)
         return self._combine(function, rule, other, self) if _is_operand(other) else NotImplemented
 
     return forward, reflected
+
+
+def _in_float32(key: Hashable, *operands: Any) -> LazyValue | None:
+    """A short way to what `_combine` has done before, for float32 tensors and Python's numbers."""
+    values = []
+    for x in operands:
+        if isinstance(x, Core) and x._place.type.dtype is dtypes.float32:
+            values.append(x._place.read())
+        elif type(x) is float or type(x) is int:
+            values.append(scalar_value(float(x), dtypes.float32))
+        else:
+            return None
+    return apply_again(key, values)
 
 
 def _comparison(function: Function) -> Callable[[T, Any], T]:
@@ -104,27 +131,46 @@ def _comparison(function: Function) -> Callable[[T, Any], T]:
         is_whole = type(other) is int and dtypes.is_integer(self.dtype)
         if is_whole and not dtypes.lowest(self.dtype) <= other <= dtypes.highest(self.dtype):
             return self._combine(function, lambda _: dtypes.float64, self, other * math.inf)
-        return self._combine(function, _same, self, other)
+        return self._combine(function, _same, self, other, rounds=True)
 
     return compare
 
 
 def _is_operand(thing: object) -> bool:
-    return isinstance(thing, (Core, *SCALARS, np.ndarray, list, tuple))
+    return isinstance(thing, _OPERANDS)
 
 
-def joint_values(operands: Any, rule: Rule = _same) -> tuple[DType, list[LazyValue]]:
-    """The dtype that tensors, arrays and numbers are combined in, and their values."""
+def joint_values(
+    operands: Any, rule: Rule = _same, *, rounds: bool = True
+) -> tuple[DType, list[LazyValue]]:
+    """The dtype that tensors, arrays and numbers are combined in, and their values.
+
+    Python's numbers go straight to that dtype. Unless it `rounds`, they go to the wider one in
+    which a narrow float is computed, so that `half * 1e-9` isn't `half * 0`.
+    """
     things = [x if isinstance(x, (Core, *SCALARS)) else Core(x) for x in operands]
     tensors = [x for x in things if isinstance(x, Core)]
     dtype = rule(
         promotion.result_type(
             (x.dtype for x in tensors if x.ndim),
             (x.dtype for x in tensors if not x.ndim),
-            (promotion.default_for(x) for x in things if not isinstance(x, Core)),
+            (_default_for(x) for x in things if not isinstance(x, Core)),
         )
     )
-    return dtype, [x._read() if isinstance(x, Core) else scalar_value(x, dtype) for x in things]
+    wide = dtype if rounds or not dtypes.is_float(dtype) else dtypes.widened(dtype)
+
+    def value_of(given: Any, thing: Any) -> LazyValue:
+        if not isinstance(thing, Core):
+            return scalar_value(thing, wide)
+        is_wide_list = isinstance(given, list | tuple) and wide == dtypes.float64
+        return LazyValue.of(promotion.as_array(given, wide)) if is_wide_list else thing._read()
+
+    return dtype, list(map(value_of, operands, things))
+
+
+def _default_for(number: Any) -> DType:
+    is_size = isinstance(number, Variable | Expr)
+    return promotion.default_for(sizes.peek(as_size(number)) if is_size else number)
 
 
 def check_broadcast(*values: LazyValue) -> None:
@@ -133,19 +179,22 @@ def check_broadcast(*values: LazyValue) -> None:
         for pair in zip(a[::-1], b[::-1], strict=False):
             if not (sizes.may_equal(*pair) or any(sizes.may_equal(size, 1) for size in pair)):
                 listed = " ".join(map(format_shape, shapes))
-                raise InputError(f"operands could not be broadcast together with shapes {listed}")
+                raise ArgumentError(
+                    f"operands could not be broadcast together with shapes {listed}"
+                )
 
 
 class Arithmetic(Core):
     @classmethod
-    def _combine(cls, function: Function, rule: Rule, *operands: Any) -> Self:
-        dtype, values = joint_values(operands, rule)
+    def _combine(cls, function: Function, rule: Rule, *operands: Any, rounds: bool = False) -> Self:
+        dtype, values = joint_values(operands, rule, rounds=rounds)
 
         def combined(*nodes: Node) -> Node:
             check_broadcast(*values)
-            return promotion.in_dtype(function, dtype)(*nodes)
+            rounded = (ops.cast(x, dtype) if rounds else x for x in nodes)
+            return promotion.in_dtype(function, dtype)(*rounded)
 
-        return cls._of(apply(combined, *values, pattern=Pattern((function, dtype))))
+        return cls._of(apply(combined, *values, pattern=Pattern((function, dtype, rounds))))
 
     __add__, __radd__ = _binary(_add)
     __sub__, __rsub__ = _binary(ops.sub, _numeric)
@@ -192,7 +241,7 @@ class Arithmetic(Core):
             dtype = promotion.result_type([self.dtype], [promotion.default_for(exponent)])
             return self._apply(promotion.in_dtype(shortcut, dtype), self)
         if type(exponent) is int and exponent < 0 and not dtypes.is_float(self.dtype):
-            raise InputError("integers to negative integer powers are not allowed")
+            raise ArgumentError("integers to negative integer powers are not allowed")
         return self._power(exponent)
 
     def __matmul__(self, other: Any) -> Self:
@@ -204,7 +253,9 @@ class Arithmetic(Core):
     @classmethod
     def _product(cls, *operands: Any) -> Self:
         dtype, values = joint_values(operands)
-        return cls._of(apply(promotion.in_dtype(_matmul, dtype), *values))
+        return cls._of(
+            apply(promotion.in_dtype(_matmul, dtype), *values, pattern=Pattern((_matmul, dtype)))
+        )
 
     add, sub, mul, div, mod, pow = __add__, __sub__, __mul__, __truediv__, __mod__, __pow__
     eq, ne, lt, le, gt, ge = __eq__, __ne__, __lt__, __le__, __gt__, __ge__
@@ -214,12 +265,12 @@ class Arithmetic(Core):
         """`chosen` where this tensor is true, and `otherwise` elsewhere."""
         dtype, values = joint_values([chosen, otherwise])
         condition = self._read()
-        check_broadcast(condition, *values)
 
         def choose(flags: Node, a: Node, b: Node) -> Node:
+            check_broadcast(condition, *values)
             return ops.where(ops.cast(flags, dtypes.bool_), ops.cast(a, dtype), ops.cast(b, dtype))
 
-        return self._of(apply(choose, condition, *values))
+        return self._of(apply(choose, condition, *values, pattern=Pattern((ops.where, dtype))))
 
     def masked_fill(self, mask: Self, value: Any) -> Self:
         return mask.where(value if isinstance(value, Core) else self._like(value), self)
@@ -227,7 +278,7 @@ class Arithmetic(Core):
     def clamp(self, min: Any = None, max: Any = None) -> Self:
         """At the limits themselves the gradient passes whole, as in PyTorch."""
         if min is None and max is None:
-            raise InputError("clamp needs a min or a max")
+            raise ArgumentError("clamp needs a min or a max")
         low = self if min is None else self._combine(_at_least, _same, self, min)
         return low if max is None else self._combine(_at_most, _same, low, max)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import DeviceError, InputError
+from tensorkiln.errors import DeviceError
 from tensorkiln.graph import Node, Type
 from tensorkiln.runtime import dlpack
 from tensorkiln.runtime.dlpack import from_dlpack
@@ -21,11 +21,13 @@ from tensorkiln.runtime.gpu.discovery import open_device
 from tensorkiln.runtime.gpu.exchange import dlpack_device
 from tensorkiln.symbolic import Expr, Shape, format_shape, product
 from tensorkiln.tensor import modes, promotion, sizes
-from tensorkiln.tensor.errors import BadIndexError, DTypeError
+from tensorkiln.tensor.errors import ArgumentError, BadIndexError, DTypeError
+from tensorkiln.tensor.keywords import accept_synonyms
 from tensorkiln.tensor.lazy_values import History, LazyValue, apply, apply_many, moved
 from tensorkiln.tensor.placement import gpu_named, placed
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.realization import realize
+from tensorkiln.tensor.recipes import pattern_of
 from tensorkiln.tensor.variables import Variable, as_size, public
 
 SCALARS = (bool, int, float, np.generic, numbers.Real, Variable, Expr)
@@ -34,8 +36,11 @@ DEVICES = ("cpu", "cuda", "amdgpu", "gpu", "sim")
 
 def scalar_value(number: Any, dtype: DType) -> LazyValue:
     """A number is an input of the compiled code, so another one needs no compile."""
+    if type(number) is float and dtype is dtypes.float32 and -1e38 < number < 1e38:
+        return LazyValue(Type(dtype, ()), np.array(number, dtype))
     if isinstance(number, Variable | Expr):
         size = as_size(number)
+        promotion.as_array(sizes.peek(size) or 0, dtype)  # which fails if it doesn't fit
         value = apply(lambda: ops.cast(ops.dims(size), dtype))
         value.is_free = True
         return value
@@ -56,6 +61,11 @@ class Core:
     _place: Place
     __array_ufunc__ = None  # so that `array + tensor` is a tensor
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith(f"{__package__}."):
+            accept_synonyms(cls)
+
     def __init__(
         self,
         data: Any,
@@ -70,7 +80,7 @@ class Core:
             value = apply(lambda x: ops.cast(x, dtype or x.dtype), data._read())
             value.history = History.NONE
         elif isinstance(data, Variable | Expr):
-            value = scalar_value(data, dtype or dtypes.int32)
+            value = scalar_value(data, dtype or promotion.default_for(sizes.peek(as_size(data))))
         else:
             if resident := DeviceArray._of(data):
                 data, device = resident.numpy(), device or resident.device
@@ -93,12 +103,16 @@ class Core:
 
     @classmethod
     def _of(cls, value: LazyValue) -> Self:
-        return cls._at(Storage(value))
+        tensor = object.__new__(cls)
+        place = tensor._place = Storage(value)
+        place.tensor = ref(tensor)
+        return tensor
 
     @classmethod
     def _apply(cls, function: Callable[..., Node], *tensors: Core) -> Self:
-        """The tensor that a function of nodes gives. The function runs at once, on placeholders."""
-        return cls._of(apply(function, *[x._read() for x in tensors]))
+        """The tensor that a pure function of nodes gives. It runs at once, on placeholders."""
+        values = [x._place.read() for x in tensors]
+        return cls._of(apply(function, *values, pattern=pattern_of(function)))
 
     @classmethod
     def _apply_many(cls, function: Callable[..., Sequence[Node]], *tensors: Core) -> list[Self]:
@@ -129,14 +143,14 @@ class Core:
             return list(range(self.ndim))
         found = [self._axis(axis) for axis in (axes if isinstance(axes, Iterable) else [axes])]
         if len(set(found)) < len(found):
-            raise InputError(f"an axis is repeated in {axes}")
+            raise ArgumentError(f"an axis is repeated in {axes}")
         return found if self.ndim else []
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """Integers. While a function is traced, a size that varies is a `Variable`."""
         if modes.tracing.get() or self._place.storage.trace:
-            return tuple(public(sizes.with_fixed_lengths(size)) for size in self._shape)
+            return tuple(public(size) for size in self._shape)
         return sizes.actual_shape(self._shape)
 
     @property
@@ -171,7 +185,8 @@ class Core:
             if storage.is_shared:
                 raise DeviceError("a tensor that shares its memory can't move. Use .to() instead")
             with modes.lock:
-                storage.replace(LazyValue(storage.type, placed(storage.own_memory(), gpu)))
+                memory = placed(storage.own_memory(), gpu)
+                storage.replace(storage.value.with_data(memory))
         if self._place.grad is not None:
             self._place.grad.to_(device)
         return self
@@ -199,22 +214,24 @@ class Core:
         return self.shape if dim is None else self.shape[self._axis(dim)]
 
     def numel(self) -> Any:
-        count = sizes.with_fixed_lengths(product(self._shape))
+        count = product(self._shape)
         return public(count) if modes.tracing.get() else sizes.actual(count)
 
     def realize(self, *others: Core) -> Self:
         """Compute it now, together with any others. While a function is traced it does nothing."""
         if not modes.tracing.get():
-            realize(
-                [place.storage.current() for place in (self._place, *(x._place for x in others))]
-            )
+            values = [self._place.storage.current()]
+            for other in others:
+                values.append(other._place.storage.current())
+            realize(values)
         return self
 
     def numpy(self) -> Array:
         """A copy of its contents."""
         modes.refuse_in_trace("A tensor's value")
         with modes.lock:
-            return self.realize()._place.array().copy()
+            realize([self._place.storage.current()])
+            return self._place.array().copy()
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -222,12 +239,12 @@ class Core:
     def item(self) -> Any:
         modes.refuse_in_trace("A tensor's value")
         if self.numel() != 1:
-            raise InputError(f"a tensor of shape {self.shape} is not a single number")
+            raise ArgumentError(f"a tensor of shape {self.shape} is not a single number")
         return self.numpy().item()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
-            raise InputError("only DLPack shares a tensor's memory: use numpy.from_dlpack")
+            raise ArgumentError("only DLPack shares a tensor's memory: use numpy.from_dlpack")
         return np.asarray(self.numpy(), dtype)
 
     def __bool__(self) -> bool:
@@ -273,7 +290,7 @@ class Core:
         modes.refuse_in_trace("A tensor's memory")
         storage = self.realize()._place.storage
         with modes.lock:
-            storage.replace(LazyValue(storage.type, storage.own_memory()))
+            storage.replace(storage.value.with_data(storage.own_memory()))
             storage.is_shared = True
         if storage.gpu:
             view = self._place.memory()._view(lambda whole: whole)
@@ -286,3 +303,6 @@ class Core:
     def __dlpack_device__(self) -> tuple[int, int]:
         gpu = self._place.gpu
         return dlpack_device(open_device(gpu)) if gpu else dlpack.HOST
+
+
+accept_synonyms(Core)

@@ -9,12 +9,11 @@ import numpy as np
 
 from tensorkiln import dtypes, ops, symbolic
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.symbolic import Shape, format_shape
 from tensorkiln.tensor import modes, promotion, sizes
 from tensorkiln.tensor.core import Core, born_on, scalar_value
-from tensorkiln.tensor.errors import DTypeError
+from tensorkiln.tensor.errors import ArgumentError, DTypeError
 from tensorkiln.tensor.lazy_values import LazyValue, apply
 from tensorkiln.tensor.places import Storage
 from tensorkiln.tensor.variables import as_size
@@ -32,7 +31,7 @@ def as_shape(given: Sequence[Any]) -> Shape:
 def new_shape(given: Sequence[Any]) -> Shape:
     shape = as_shape(given)
     if any((sizes.peek(size) or 0) < 0 for size in shape):
-        raise InputError(f"negative dimensions are not allowed: {format_shape(shape)}")
+        raise ArgumentError(f"negative dimensions are not allowed: {format_shape(shape)}")
     return shape
 
 
@@ -119,7 +118,7 @@ class Creation(Core):
     ) -> Self:
         start, stop = (0, start) if stop is None else (start, stop)
         if step == 0:
-            raise InputError("the step of a range can't be zero")
+            raise ArgumentError("the step of a range can't be zero")
         kind = promotion.result_type(map(promotion.default_for, (start, stop, step)))
         if dtypes.is_float(kind):
             count, exact = max(math.ceil((stop - start) / step), 0), dtypes.float64
@@ -216,7 +215,7 @@ class Creation(Core):
     ) -> Self:
         """From `low` up to, but not including, `high`."""
         if low >= high:
-            raise InputError(f"there is no integer from {low} up to {high}")
+            raise ArgumentError(f"there is no integer from {low} up to {high}")
         if dtype is int:
             dtype = promotion.result_type(map(promotion.default_for, (int(low), int(high) - 1)))
 

@@ -3,7 +3,11 @@
 from tensorkiln.errors import InputError, KilnError
 
 
-class BadIndexError(InputError, IndexError):
+class ArgumentError(InputError, RuntimeError):
+    """A shape or a value doesn't suit the operation."""
+
+
+class BadIndexError(ArgumentError, IndexError):
     """An index, an axis or a variable's value doesn't fit the tensor."""
 
 
@@ -17,4 +21,4 @@ class UsageError(KilnError, RuntimeError):
 
 def from_run(error: InputError) -> InputError:
     """The error of a failed run, which is an `IndexError` too if an index was the cause."""
-    return BadIndexError(str(error)) if error.is_index else error
+    return (BadIndexError if error.is_index else ArgumentError)(str(error))

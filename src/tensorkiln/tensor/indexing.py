@@ -7,11 +7,10 @@ import numpy as np
 
 from tensorkiln import dtypes, ops, symbolic
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InputError
 from tensorkiln.graph import Node, Type
 from tensorkiln.symbolic import Dim, Expr, Shape, format_shape
 from tensorkiln.tensor import modes, sizes, views
-from tensorkiln.tensor.errors import BadIndexError
+from tensorkiln.tensor.errors import ArgumentError, BadIndexError
 from tensorkiln.tensor.lazy_values import LazyValue, apply, apply_many, follow_recipe
 from tensorkiln.tensor.places import Place
 from tensorkiln.tensor.realization import realize
@@ -39,6 +38,7 @@ class Selection(NamedTuple):
             lambda data, *indices: ops.gather(data, indices, self.axis),
             self.view.read(),
             *self.pickers,
+            pattern=Pattern((ops.gather, self.axis)),
         )
         value.may_fail |= any(picker.data is None for picker in self.pickers)
         return value
@@ -144,7 +144,7 @@ def slice_range(item: slice, shape: Shape, axis: int) -> Range:
     size, step = shape[axis], 1 if item.step is None else sizes.whole(item.step)
     start, stop = (None if end is None else as_size(end) for end in (item.start, item.stop))
     if step == 0:
-        raise InputError("slice step cannot be zero")
+        raise ArgumentError("slice step cannot be zero")
     if size == 0:
         return Range(0, 0)
     if start is None and stop is None and abs(step) == 1:
@@ -156,10 +156,9 @@ def slice_range(item: slice, shape: Shape, axis: int) -> Range:
         if not chosen:
             return Range(0, 0)
         step = step if len(chosen) > 1 else 1
-        length = sizes.length(len(chosen), (shape, axis, step))
-        reach = (length - 1) * step if isinstance(length, int) else 0
+        reach = (len(chosen) - 1) * step
         first = sizes.offset(chosen.start, max(-reach, 0), size - 1 - max(reach, 0))
-        return Range(first, length, step)
+        return Range(first, len(chosen), step)
 
     low, high = (0, size) if step > 0 else (-1, size - 1)
     # In `t[v - 1 : v + 1]` the ends move together, so that the length is a number.
@@ -183,7 +182,7 @@ def _pickers(item: Place | Array, covered: Shape, axis: int) -> list[LazyValue]:
         check_mask(_type(item).shape, covered)
         if isinstance(item, Place):
             return nonzero(item)
-        return [_held(x, "mask") for x in np.nonzero(np.atleast_1d(item))]
+        return [_held(x) for x in np.nonzero(np.atleast_1d(item))]
     if isinstance(item, Place):
         if item.storage.current().data is None:
             return [item.read()]
@@ -191,13 +190,11 @@ def _pickers(item: Place | Array, covered: Shape, axis: int) -> list[LazyValue]:
     size = sizes.peek(covered[0])
     for extreme in (int(item.min()), int(item.max())) if item.size and size is not None else ():
         _position(extreme, covered[0], axis)
-    return [_held(item, covered)]
+    return [_held(item)]
 
 
-def _held(indices: Array, site: object) -> LazyValue:
-    indices = np.asarray(indices, indices.dtype.newbyteorder("="), order="C")
-    shape = (sizes.length(len(indices), site),) if indices.ndim == 1 else indices.shape
-    return LazyValue(Type(indices.dtype, shape), indices)
+def _held(indices: Array) -> LazyValue:
+    return LazyValue.of(np.asarray(indices, indices.dtype.newbyteorder("="), order="C"))
 
 
 def check_mask(shape: Shape, covered: Shape) -> None:
@@ -217,10 +214,11 @@ def nonzero(mask: Place) -> list[LazyValue]:
         return apply_many(coordinates, mask.read())
     # Each new recipe has its own symbol for the count, so it would be compiled again.
     types = [mask.type]
-    written = recall_recipe(Pattern(nonzero), types, lambda: write_recipe(coordinates, types))
+    pattern = Pattern(nonzero, shares_sizes=True)
+    written = recall_recipe(pattern, types, lambda: write_recipe(coordinates, types))
     found = follow_recipe(written, [mask.read()])
     realize(found, keep_history=True)
-    return [_held(x.data, mask.type.shape) for x in found if x.data is not None]
+    return [_held(x.data) for x in found if x.data is not None]
 
 
 def _check_pickers(pickers: dict[int, LazyValue], shape: Sequence[Dim]) -> None:

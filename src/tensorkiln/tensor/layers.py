@@ -23,6 +23,7 @@ from tensorkiln.ops.type_rules import check, require_same_shape
 from tensorkiln.symbolic import Shape, maximum, product
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.creation import Creation
+from tensorkiln.tensor.errors import ArgumentError
 from tensorkiln.tensor.movement import Movement
 
 Sizes = int | Sequence[int]
@@ -48,7 +49,7 @@ def log_softmax(x: Node, axis: int) -> Node:
 
 def dropped(x: Node, draws: Node, p: float) -> Node:
     if not 0 <= p <= 1:
-        raise ValueError(f"a dropout probability must be from 0 to 1, not {p}")
+        raise ArgumentError(f"a dropout probability must be from 0 to 1, not {p}")
     return ops.where(ops.less(draws, p), 0, x * (1 / (1 - p) if p < 1 else 0))
 
 
@@ -161,6 +162,17 @@ def _nll(axis: int, ignored: int, smoothing: float, reduction: Reduction) -> Cal
     return partial(losses.negative_log_likelihood, axis, ignored, smoothing, reduction)
 
 
+def _in_floats(
+    function: Callable[..., Node], count: int, are_given: Sequence[bool], *present: Node
+) -> Node:
+    remaining = iter(present)
+    nodes = [next(remaining) if is_given else None for is_given in are_given]
+    floats = {x.dtype for x in nodes[:count] if x and dtypes.is_float(x.dtype)}
+    wide = np.result_type(dtypes.float32, *map(dtypes.widened, floats))
+    result = function(*(x and ops.cast(x, wide) for x in nodes[:count]), *nodes[count:])
+    return ops.cast(result, floats.pop() if len(floats) == 1 else wide)
+
+
 class Layers(Creation, Movement):
     def _layer(
         self, function: Callable[..., Node], *operands: Core | None, raw: Sequence[Core | None] = ()
@@ -174,16 +186,8 @@ class Layers(Creation, Movement):
             if not isinstance(operand, Core | None):
                 raise TypeError(f"expected a Tensor, not {type(operand).__name__}")
 
-        def build(*present: Node) -> Node:
-            remaining = iter(present)
-            nodes = [None if operand is None else next(remaining) for operand in given]
-            numbers, others = nodes[: 1 + len(operands)], nodes[1 + len(operands) :]
-            floats = {x.dtype for x in numbers if x and dtypes.is_float(x.dtype)}
-            wide = np.result_type(dtypes.float32, *map(dtypes.widened, floats))
-            result = function(*(x and ops.cast(x, wide) for x in numbers), *others)
-            return ops.cast(result, floats.pop() if len(floats) == 1 else wide)
-
-        return self._apply(build, *(operand for operand in given if operand is not None))
+        build = partial(_in_floats, function, len(operands) + 1, [x is not None for x in given])
+        return self._apply(build, *[operand for operand in given if operand is not None])
 
     def relu(self) -> Self:
         if dtypes.is_float(self.dtype):
@@ -210,7 +214,7 @@ class Layers(Creation, Movement):
 
     def gelu(self, approximate: Literal["none", "tanh"] = "none") -> Self:
         if approximate not in ("none", "tanh"):
-            raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+            raise ArgumentError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
         return self._layer(lambda x: ops.gelu(x, approximate=approximate == "tanh"))
 
     def quick_gelu(self) -> Self:
@@ -317,7 +321,7 @@ class Layers(Creation, Movement):
         """In training it uses the batch's own statistics, and updates the running ones in place."""
         if not training:
             if running_mean is None or running_var is None:
-                raise ValueError("running_mean and running_var are needed, unless training")
+                raise ArgumentError("running_mean and running_var are needed, unless training")
             invstd = running_var._layer(lambda variance: 1 / ops.sqrt(variance + eps))
             return self.batchnorm(weight, bias, running_mean, invstd)
 
@@ -355,7 +359,7 @@ class Layers(Creation, Movement):
     ) -> Self:
         """Each is (..., length, features). A bool mask is true where a query may see a key."""
         if min(len(each.shape) for each in (self, key, value)) < 2:
-            raise ValueError("queries, keys and values must each be (..., length, features)")
+            raise ArgumentError("queries, keys and values must each be (..., length, features)")
 
         def build(q: Node, k: Node, v: Node, mask: Node | None, draws: Node | None) -> Node:
             if enable_gqa:

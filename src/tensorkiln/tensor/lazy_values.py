@@ -6,17 +6,27 @@ its call only as history, for gradients. History without a call was lost in a re
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakSet, ref
+from operator import attrgetter
+from typing import TYPE_CHECKING
+from weakref import ref
 
-from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Type, next_serial
 from tensorkiln.tensor import modes
+from tensorkiln.tensor.cuts import Cause, Cut, cut_behind
 from tensorkiln.tensor.placement import Gpu, gpu_of, joint
-from tensorkiln.tensor.recipes import BoundRecipe, Pattern, Recipe, recall_recipe, write_recipe
+from tensorkiln.tensor.promotion import FLOATS
+from tensorkiln.tensor.recipes import (
+    BoundRecipe,
+    Pattern,
+    Recipe,
+    recall_recipe,
+    write_recipe,
+    written_recipes,
+)
 from tensorkiln.tensor.sizes import KnownSize
 
 if TYPE_CHECKING:
@@ -31,7 +41,11 @@ class History(IntEnum):
     UNTIL_BACKWARD = 2
 
 
-class RecipeCall(NamedTuple):
+NONE, UNTIL_REALIZED, UNTIL_BACKWARD = History  # an enum's members are slow to look up
+
+
+@dataclass(slots=True)
+class RecipeCall:
     recipe: Recipe
     operands: tuple[LazyValue, ...]
     sizes: tuple[KnownSize, ...]
@@ -42,12 +56,15 @@ class LazyValue:
 
     A value that `is_free`, like a view or a range, costs less to work out again than to store.
     A value that `may_fail` depends on indices that haven't been checked.
+    A value has a `cut` if some of its history has ended.
     A value that has a `gpu` is computed there, and its data is then a `DeviceArray`.
     """
 
     __slots__ = (
         "__weakref__",
+        "_readers",
         "call",
+        "cut",
         "data",
         "gpu",
         "history",
@@ -55,7 +72,6 @@ class LazyValue:
         "may_fail",
         "place",
         "position",
-        "readers",
         "replaces",
         "serial",
         "type",
@@ -63,12 +79,13 @@ class LazyValue:
     )
 
     def __init__(self, type: Type, data: Array | None = None, gpu: Gpu = None) -> None:
-        self.type, self.data, self.gpu = type, data, gpu or gpu_of(data)
+        self.type, self.data, self.gpu = type, data, gpu or (None if data is None else gpu_of(data))
         self.serial = self.version = next_serial()
         self.call: RecipeCall | None = None
         self.position = 0  # among the call's results
-        self.readers: WeakSet[LazyValue] | None = None
-        self.history = History.NONE
+        self._readers: set[ref[LazyValue]] = set()
+        self.cut: Cut | None = None
+        self.history = NONE
         self.is_free = self.may_fail = False
         self.place: ref[Place] | None = None
         self.replaces: ref[LazyValue] | None = None
@@ -83,6 +100,11 @@ class LazyValue:
         return self.call.operands if self.call else ()
 
     @property
+    def readers(self) -> list[LazyValue]:
+        """The live values whose calls have this one as an operand."""
+        return [reader for weak in tuple(self._readers) if (reader := weak()) is not None]
+
+    @property
     def owner(self) -> Place | None:
         return self.place() if self.place else None
 
@@ -94,32 +116,45 @@ class LazyValue:
     @property
     def passed_history(self) -> History:
         """The history that a result inherits from this value."""
-        owner = self.owner
-        if owner is None or owner.requires_grad is False or not dtypes.is_float(self.type.dtype):
+        owner = self.place() if self.place else None
+        flag = False if owner is None else owner.requires_grad
+        if flag:
+            return UNTIL_BACKWARD
+        if self.history:
             return self.history
-        own = History.UNTIL_BACKWARD if owner.requires_grad else History.UNTIL_REALIZED
-        return max(own, self.history)
+        is_source = flag is None and self.type.dtype in FLOATS
+        return UNTIL_REALIZED if is_source or self.cut else NONE
 
     def link(self, call: RecipeCall, position: int = 0) -> None:
-        with modes.lock:
-            self.unlink()
-            self.call, self.position = call, position
-            for operand in call.operands:
-                if operand.readers is None:
-                    operand.readers = WeakSet()
-                operand.readers.add(self)
+        """The value must have no call."""
+        self.call, self.position = call, position
+        for operand in call.operands:
+            readers = operand._readers
+            readers.add(ref(self, readers.discard))
 
     def unlink(self) -> None:
-        for operand in self.operands:
-            assert operand.readers is not None
-            operand.readers.discard(self)
-        self.call = None
+        if call := self.call:
+            self.call, weak = None, ref(self)
+            for operand in call.operands:
+                operand._readers.discard(weak)
 
-    def end_history(self) -> None:
-        self.history = History.NONE
-        if self.data is not None and self.call:
-            with modes.lock:
-                self.unlink()
+    def cut_for(self, cause: Cause) -> Cut | None:
+        """The cut that it would have if its history ended now."""
+        if self.history and self.call:
+            return cut_behind(self.call.operands, cause, self.cut)
+        return self.cut
+
+    def end_history(self, cause: Cause = Cause.READ) -> None:
+        self.cut, self.history = self.cut_for(cause), NONE
+        if self.data is not None:
+            self.unlink()
+
+    def with_data(self, data: Array, type: Type | None = None) -> LazyValue:
+        """The same version of the contents in other memory. Its history doesn't come along."""
+        value = LazyValue(type or self.type, data)
+        value.version = self.version
+        value.cut = self.cut_for(Cause.READ)
+        return value
 
 
 def apply_many(function: Callable[..., Sequence[Node]], *operands: LazyValue) -> list[LazyValue]:
@@ -128,16 +163,27 @@ def apply_many(function: Callable[..., Sequence[Node]], *operands: LazyValue) ->
 
 
 def follow_recipe(written: BoundRecipe, operands: Sequence[LazyValue]) -> list[LazyValue]:
-    call = RecipeCall(written.recipe, tuple([operands[n] for n in written.used]), written.sizes)
-    histories = [x.passed_history for x in call.operands] if modes.recording.get() else []
-    gpu = joint([x.gpu for x in operands])
-    results = [LazyValue(type, gpu=gpu) for type in written.types]
-    for position, result in enumerate(results):
-        result.link(call, position)
-        result.may_fail = any(x.may_fail for x in call.operands)
-        if histories and dtypes.is_float(result.type.dtype):
-            result.history = max(histories)
-    if written.defines_sizes and (trace := modes.tracing.get()):
+    recipe, numbers, sizes, types, defines_sizes = written
+    call = RecipeCall(recipe, tuple(map(operands.__getitem__, numbers)), sizes)
+    history, may_fail, gpu = NONE, False, None
+    for operand in operands:
+        if operand.gpu:
+            gpu = joint((gpu, operand.gpu))
+    for operand in call.operands:
+        may_fail = may_fail or operand.may_fail
+        if (passed := operand.passed_history) > history:
+            history = passed
+    if not modes.recording.get():
+        history = NONE
+    results: list[LazyValue] = []
+    for type in types:
+        result = LazyValue(type, None, gpu)
+        result.link(call, len(results))
+        result.may_fail = may_fail
+        if type.dtype in FLOATS:
+            result.history = history
+        results.append(result)
+    if defines_sizes and (trace := modes.tracing.get()):
         trace.measures += results
     return results
 
@@ -155,6 +201,15 @@ def apply(
         return write_recipe(lambda *nodes: [function(*nodes)], types, keep_first=keep_first)
 
     return follow_recipe(recall_recipe(pattern, types, write) if pattern else write(), operands)[0]
+
+
+def apply_again(key: Hashable, operands: Sequence[LazyValue]) -> LazyValue | None:
+    """The result, if a pattern with this key and no offsets has met such operands before."""
+    found = written_recipes.get((key, *map(_type_of, operands)))
+    return found and follow_recipe(found[0], operands)[0]
+
+
+_type_of = attrgetter("type")
 
 
 def copy_of(value: LazyValue) -> LazyValue:

@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from tensorkiln import dtypes, ops
-from tensorkiln.errors import InputError
 from tensorkiln.graph import Node, map_dims
 from tensorkiln.symbolic import format_shape, product
 from tensorkiln.tensor import indexing, modes, promotion, sizes, views, writes
 from tensorkiln.tensor.arithmetic import joint_values
 from tensorkiln.tensor.core import SCALARS, Core, scalar_value
 from tensorkiln.tensor.creation import as_shape
-from tensorkiln.tensor.errors import BadIndexError, DTypeError
+from tensorkiln.tensor.errors import ArgumentError, BadIndexError, DTypeError
 from tensorkiln.tensor.lazy_values import LazyValue, apply, copy_of
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.variables import as_size
@@ -42,7 +41,7 @@ def _in_place(
         ):
             raise DTypeError(f"dtype mismatch: the result is {result.dtype}, not {self.dtype}")
         if result.ndim != self.ndim:
-            raise InputError(f"a result of shape {result.shape} doesn't fit into {self.shape}")
+            raise ArgumentError(f"a result of shape {result.shape} doesn't fit into {self.shape}")
         value = result._read()
         write(
             place,
@@ -115,7 +114,7 @@ class Movement(Core):
         self._write_back()
 
     def __delitem__(self, key: Any) -> None:
-        raise InputError("cannot delete a tensor's elements")
+        raise ArgumentError("cannot delete a tensor's elements")
 
     def __iter__(self) -> Iterator[Self]:
         return map(self.__getitem__, range(len(self)))
@@ -178,7 +177,7 @@ class Movement(Core):
         if new.count(-1) == 1 and rest != 0:
             new = tuple(count // rest if size == -1 else size for size in new)
         if any((sizes.peek(n) or 0) < 0 for n in new) or not sizes.may_equal(count, product(new)):
-            raise InputError(f"cannot reshape {self.shape} into {format_shape(as_shape(shape))}")
+            raise ArgumentError(f"cannot reshape {self.shape} into {format_shape(as_shape(shape))}")
         return self._view(views.reshape(new))
 
     view = reshape
@@ -223,7 +222,7 @@ class Movement(Core):
         """For each axis, None or a start and an end, which must lie within it."""
         shape = self._shape
         if len(limits) != len(shape):
-            raise InputError(f"shrink needs limits for {len(shape)} axes, not {len(limits)}")
+            raise ArgumentError(f"shrink needs limits for {len(shape)} axes, not {len(limits)}")
         ranges = []
         for axis, (pair, size) in enumerate(zip(limits, shape, strict=True)):
             start, end = (0, size) if pair is None else map(as_size, pair)
@@ -248,7 +247,7 @@ class Movement(Core):
         if isinstance(lengths, int):
             lengths = [min(lengths, size - n) for n in range(0, size, lengths)] or [0]
         if sum(lengths) != size:
-            raise InputError(f"the lengths {lengths} don't add up to {size}")
+            raise ArgumentError(f"the lengths {lengths} don't add up to {size}")
         return tuple(self.narrow(dim, sum(lengths[:n]), x) for n, x in enumerate(lengths))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
@@ -260,7 +259,7 @@ class Movement(Core):
         old = (1,) * (len(new) - self.ndim) + self._shape
         new = tuple(b if a == -1 else a for a, b in zip(new, old, strict=False))
         if len(new) < self.ndim:
-            raise InputError(f"cannot broadcast {self.shape} to {format_shape(new)}")
+            raise ArgumentError(f"cannot broadcast {self.shape} to {format_shape(new)}")
         if new == old:
             return self.reshape(new)
         return self._view(views.reshape(old), ViewOp(ops.BROADCAST, {"shape": new}))
@@ -375,5 +374,5 @@ def _pieces(first: Any, others: Sequence[Any], dim: int) -> tuple[list[Any], int
     if isinstance(first, Core):
         return [first, *others], dim
     if not first:
-        raise InputError("there is nothing to join")
+        raise ArgumentError("there is nothing to join")
     return list(first), others[0] if others else dim

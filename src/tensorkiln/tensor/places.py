@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
 
@@ -11,12 +11,13 @@ import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InputError, ModelError
+from tensorkiln.errors import ModelError
 from tensorkiln.graph import Node, Type
 from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.symbolic import Shape
 from tensorkiln.tensor import modes, sizes, views
-from tensorkiln.tensor.errors import UsageError
+from tensorkiln.tensor.cuts import Cause
+from tensorkiln.tensor.errors import ArgumentError, UsageError
 from tensorkiln.tensor.lazy_values import History, LazyValue, apply, copy_of
 from tensorkiln.tensor.placement import Gpu
 from tensorkiln.tensor.realization import has_readers, realize
@@ -37,6 +38,7 @@ class Place:
     is_detached = False  # from the parent
     requires_grad: bool | None = None
     grad: Core | None = None
+    lacks: Cause | None = None  # why it is incomplete, if it is a gradient
     tensor: ref[Core] | None = None
 
     @property
@@ -86,7 +88,7 @@ class Place:
                 value = apply(
                     partial(views.follow, steps=steps), value, pattern=views.pattern_of(steps)
                 )
-                value.is_free, value.place, value.version = True, ref(place), root.serial
+                value.is_free, value.place, value.version = True, ref(place), root.version
                 if place.is_detached:
                     value.history = History.NONE
                 steps = []
@@ -120,7 +122,7 @@ def _type_after(step: ViewOp, type: Type) -> Type:
     try:
         node = step(Node(ops.INPUT, (), {}, *type))
     except ModelError as error:
-        raise InputError(str(error)) from None
+        raise ArgumentError(str(error)) from None
     sizes.check(node.requires)
     if trace := modes.tracing.get():
         trace.requirements += node.requires
@@ -157,7 +159,7 @@ class View(Place):
         if base.current().readers or base.value.history is History.UNTIL_BACKWARD:
             return None
         realize([base.value])
-        storage = Storage(LazyValue(self.type, self.memory()), is_result=False)
+        storage = Storage(base.value.with_data(self.memory(), self.type), is_result=False)
         storage.requires_grad, storage.grad = self.requires_grad, self.grad
         return storage
 
@@ -165,23 +167,35 @@ class View(Place):
 class Storage(Place):
     """A base tensor's place. A write gives it a new value, and earlier readers keep the old one."""
 
-    views: WeakSet[View] | None = None
-    is_shared = False  # with another library, through DLPack
     is_captured = False  # by a traced function
 
     def __init__(self, value: LazyValue, *, is_result: bool = True) -> None:
         self.type, self.value = value.type, value
-        self.strides = views.dense_strides(value.type.shape, value.type.dtype.itemsize)
+        self.views: WeakSet[View] | None = None
+        self.is_shared = False  # with another library, through DLPack
+        self.requires_grad = None
         value.place = ref(self)
         # The value that an operation, and not a constructor, gave this storage.
         self.result = ref(value) if is_result else None
-        self.trace = modes.tracing.get()
-        if self.trace:
-            self.trace.locals.add(self)
+        self.trace = trace = modes.tracing.get()
+        if trace:
+            trace.locals.add(self)
 
     @property
     def storage(self) -> Storage:
         return self
+
+    @cached_property
+    def strides(self) -> Shape:  # type: ignore[override]
+        return views.dense_strides(self.type.shape, self.type.dtype.itemsize)
+
+    def read(self) -> LazyValue:
+        if self.is_shared:
+            return super().read()
+        return self.value if self.trace is modes.tracing.get() else self.current()
+
+    def memory(self) -> Any:
+        return self.value.data
 
     def current(self) -> LazyValue:
         trace = modes.tracing.get()

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tensorkiln import ops
+from tensorkiln import dtypes, ops
 from tensorkiln.api import Executable, Program
 from tensorkiln.api.compilation import compile_on
 from tensorkiln.errors import InputError, UnsupportedError
@@ -16,7 +16,8 @@ from tensorkiln.signature import input_slots
 from tensorkiln.symbolic import Atom, Dim, Symbol, format_shape, require_equal
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.core import Core
-from tensorkiln.tensor.errors import from_run
+from tensorkiln.tensor.cuts import Cause, cut_behind
+from tensorkiln.tensor.errors import ArgumentError, from_run
 from tensorkiln.tensor.lazy_values import LazyValue, apply_many, follow_recipe
 from tensorkiln.tensor.placement import Gpu, joint, placed
 from tensorkiln.tensor.realization import realize
@@ -44,7 +45,7 @@ def call(program: Program, given: Mapping[str, Any], kind: type[Core]) -> Output
     ]
     for port, tensor in zip(graph.inputs, tensors, strict=True):
         if tensor.dtype != port.dtype or tensor.ndim != len(port.shape):
-            raise InputError(f"the program takes {port.spec}, not {tensor!r}")
+            raise ArgumentError(f"the program takes {port.spec}, not {tensor!r}")
     if modes.tracing.get():
         values = apply_many(partial(_inlined, graph), *[x._read() for x in tensors])
     else:
@@ -69,15 +70,16 @@ def _computed(program: Program, tensors: Sequence[Core]) -> list[LazyValue]:
         except InputError as error:
             raise from_run(error) from None
     operands = [x._read() for x in tensors]
-    if (
-        graph.definitions
-        or not modes.recording.get()
-        or not any(x.passed_history for x in operands)
-    ):
+    if not modes.recording.get() or not any(x.passed_history for x in operands):
         return [LazyValue.of(array) for array in arrays]
     recipes, types = _recipes.setdefault(graph, {}), tuple(x.type for x in operands)
     if len(recipes) >= MAX_SHAPES_KEPT:
         recipes.clear()
+    if graph.definitions:
+        values, cut = list(map(LazyValue.of, arrays)), cut_behind(operands, Cause.MEASURED)
+        for value in values:
+            value.cut = cut if dtypes.is_float(value.type.dtype) else None
+        return values
     if types not in recipes:
         recipes[types] = write_recipe(partial(_inlined, graph), types)
     values = follow_recipe(recipes[types], operands)

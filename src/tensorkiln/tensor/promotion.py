@@ -12,6 +12,8 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node
 from tensorkiln.tensor.errors import DTypeError
 
+FLOATS = frozenset(filter(dtypes.is_float, dtypes.SUPPORTED))
+
 _DEFAULTS = (dtypes.bool_, dtypes.int32, dtypes.float32)  # by category
 _PYTHON_TYPES = dict(zip((bool, int, float), _DEFAULTS, strict=True))
 
@@ -90,7 +92,7 @@ def in_dtype(function: Callable[..., Node], dtype: DType) -> Callable[..., Node]
     wide = dtypes.widened(dtype)
 
     def converted(*operands: Node) -> Node:
-        result = function(*(ops.cast(ops.cast(x, dtype), wide) for x in operands))
+        result = function(*(ops.cast(x, wide) for x in operands))
         return ops.cast(result, dtype) if result.dtype == wide else result
 
     return converted

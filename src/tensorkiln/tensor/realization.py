@@ -1,13 +1,22 @@
 """Computes pending values: in pieces that recur, and in place where nothing reads the old data."""
 
 from collections import OrderedDict, deque
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Sequence
 from itertools import chain
 from math import prod
+from operator import attrgetter
+from typing import Any
 
 from tensorkiln.errors import InputError
 from tensorkiln.tensor import modes
-from tensorkiln.tensor.lazy_values import History, LazyValue, behind, copy_of, is_pending
+from tensorkiln.tensor.lazy_values import (
+    UNTIL_BACKWARD,
+    History,
+    LazyValue,
+    behind,
+    copy_of,
+    is_pending,
+)
 from tensorkiln.tensor.lowering import Compiled
 from tensorkiln.tensor.sizes import KnownSize, actual_shape
 
@@ -21,6 +30,8 @@ _compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
 def realize(targets: Sequence[LazyValue], *, keep_history: bool = False) -> None:
     """Give the values their data. `keep_history` is for when the user didn't ask for that."""
     with modes.lock:
+        if len(targets) == 1 and not keep_history and _realize_alone(targets[0]):
+            return
         if not keep_history:
             _end_leftover_history(targets)
         if any(map(is_pending, targets)):
@@ -29,6 +40,52 @@ def realize(targets: Sequence[LazyValue], *, keep_history: bool = False) -> None
         for target in () if keep_history else targets:
             if target.history is History.UNTIL_REALIZED:
                 target.end_history()
+
+
+def _realize_alone(target: LazyValue) -> bool:
+    """The short way, for the last of a chain of values that nothing else reads, writes or keeps.
+
+    It gives False, having done nothing, for any other.
+    """
+    call = target.call
+    if call is None or target.data is not None:
+        return call is None and not target.history
+    if target.history is UNTIL_BACKWARD or target.replaces or modes.tracing.get():
+        return False
+    inputs: Collection[LazyValue] = call.operands
+    arrays: list[Any] = [x.data for x in inputs if x.call is None]
+    if len(arrays) == len({*inputs}) == len(inputs) and not call.sizes:
+        signature: Hashable = call.recipe, target.position, target.gpu
+        pending = [target]
+        known: list[KnownSize] = []
+    elif pending := _chain_behind(target):
+        key, _, inputs, known = _described(pending)
+        signature, arrays = (*key, None, len(pending) - 1), [x.data for x in inputs]
+    else:
+        return False
+    compiled = _compiled.get(signature)
+    if compiled is None or len(_compiled) == MAX_GRAPHS_KEPT:
+        compiled = _compiled_for(signature, inputs, known, pending, [target], {})
+    [target.data] = compiled.direct(arrays) if compiled.direct else compiled(arrays, known)
+    target.may_fail = False
+    target.end_history()
+    return True
+
+
+def _chain_behind(target: LazyValue) -> list[LazyValue]:
+    """The pending values, oldest first, or none unless all but the target are temporaries."""
+    pending = {target: None}
+    stack = [target]
+    while stack:
+        for value in stack.pop().operands:
+            if value.call is None or value in pending:
+                continue
+            is_kept = value.history is UNTIL_BACKWARD or value.is_current or value.replaces
+            if is_kept or value.data is not None or len(value.readers) > 1:
+                return []
+            pending[value] = None
+            stack.append(value)
+    return sorted(pending, key=attrgetter("serial")) if len(pending) < MAX_VALUES_PER_RUN else []
 
 
 def _end_leftover_history(targets: Sequence[LazyValue]) -> None:
@@ -55,7 +112,7 @@ def _plan(
     remembered: set[int] = set()
     asked = set(targets)
     for value in reversed(pending):
-        readers = (x not in pending or x.serial in remembered for x in value.readers or ())
+        readers = (x not in pending or x.serial in remembered for x in value.readers)
         is_incidental = value not in asked and not value.replaces
         is_wanted = keep_history or (is_incidental and (value.is_current or any(readers)))
         if value.history is History.UNTIL_BACKWARD or (value.history and is_wanted):
@@ -113,7 +170,7 @@ def _is_awaited(value: LazyValue, inside: Container[LazyValue]) -> bool:
     return any(
         reader.data is None
         and (reader not in inside or (reader.is_free and _is_awaited(reader, inside)))
-        for reader in value.readers or ()
+        for reader in value.readers
     )
 
 
@@ -126,6 +183,7 @@ def _cancel_bad_writes(values: Iterable[LazyValue], remembered: Container[int]) 
             except InputError:
                 unchanged = copy_of(old)
                 assert unchanged.call is not None
+                write.unlink()
                 write.link(unchanged.call)
                 write.history, write.may_fail = old.history, old.may_fail
 
@@ -134,19 +192,7 @@ def _run(outputs: Sequence[LazyValue], remembered: Container[int]) -> None:
     if not outputs:
         return
     pending = list(filter(is_pending, behind(outputs, is_pending)))
-    numbers = {value: number for number, value in enumerate(pending)}
-    inputs: dict[LazyValue, int] = {}
-    known: dict[KnownSize, int] = {}
-    key: list[Hashable] = []
-    for value in pending:
-        assert value.call is not None
-        recipe, operands, sizes = value.call
-        key += recipe, value.position, value.gpu
-        key += [
-            numbers[x] if x in numbers else ~inputs.setdefault(x, len(inputs)) for x in operands
-        ]
-        key += [known.setdefault(size, len(known)) for size in sizes]
-
+    key, numbers, inputs, known = _described(pending)
     forgotten = {value for value in outputs if value.serial not in remembered}
     released = forgotten | {value for value in outputs if value.is_free}
     passing = numbers.keys() - outputs
@@ -157,18 +203,41 @@ def _run(outputs: Sequence[LazyValue], remembered: Container[int]) -> None:
         if _is_shared(value) or _is_spent(old, released, passing)
     }
     signature = *key, None, *map(numbers.get, outputs), *overwrites.items()
-    compiled = _compiled.pop(signature, None) or Compiled(
-        list(inputs), list(known), pending, outputs, overwrites
-    )
-    _compiled[signature] = compiled
-    if len(_compiled) > MAX_GRAPHS_KEPT:
-        _compiled.popitem(last=False)
-
-    arrays = compiled([x.data for x in inputs if x.data is not None], list(known))
+    compiled = _compiled_for(signature, inputs, known, pending, outputs, overwrites)
+    arrays = compiled([x.data for x in inputs if x.data is not None], known)
     for value, array in zip(outputs, arrays, strict=True):
         value.data, value.may_fail = array, False
         if value in forgotten:
             value.end_history()
+
+
+def _described(
+    pending: Sequence[LazyValue],
+) -> tuple[list[Hashable], dict[LazyValue, int], dict[LazyValue, int], list[KnownSize]]:
+    """A key for the computation, the numbers of its values and of its inputs, and its sizes."""
+    numbers: dict[LazyValue, int] = {}
+    inputs: dict[LazyValue, int] = {}
+    known: dict[KnownSize, int] = {}
+    key: list[Hashable] = []
+    for value in pending:
+        assert value.call is not None
+        key += value.call.recipe, value.position, value.gpu
+        for x in value.call.operands:
+            key.append(numbers[x] if x in numbers else ~inputs.setdefault(x, len(inputs)))
+        for size in value.call.sizes:
+            key.append(known.setdefault(size, len(known)))
+        numbers[value] = len(numbers)
+    return key, numbers, inputs, list(known)
+
+
+def _compiled_for(signature: Hashable, inputs: Iterable[LazyValue], *rest: Any) -> Compiled:
+    if compiled := _compiled.get(signature):
+        _compiled.move_to_end(signature)
+        return compiled
+    compiled = _compiled[signature] = Compiled(list(inputs), *rest)
+    if len(_compiled) > MAX_GRAPHS_KEPT:
+        _compiled.popitem(last=False)
+    return compiled
 
 
 def _is_shared(value: LazyValue) -> bool:
@@ -182,7 +251,7 @@ def _is_spent(
     """Whether nothing needs `old` once a run has computed `passing` and stored `released`."""
     seen, stack = {old}, [old]
     while stack:
-        for reader in stack.pop().readers or ():
+        for reader in stack.pop().readers:
             is_snapshot = reader.is_free and reader.data is not None
             if reader in released or reader in seen or is_snapshot:
                 continue

@@ -5,15 +5,20 @@ That makes it cheap to recognise a computation that has been compiled before.
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from tensorkiln import ops
-from tensorkiln.errors import InputError, ModelError
+from tensorkiln.errors import ModelError
 from tensorkiln.graph import (
     Graph,
     Measured,
     Node,
+    Op,
     Type,
     attribute_key,
     definitions_behind,
@@ -23,6 +28,7 @@ from tensorkiln.graph import (
 )
 from tensorkiln.symbolic import Atom, Condition, Dim, Expr, substitute, symbols_of
 from tensorkiln.tensor import sizes
+from tensorkiln.tensor.errors import ArgumentError
 from tensorkiln.tensor.sizes import KnownSize
 
 MAX_PATTERNS = 4096
@@ -67,7 +73,7 @@ def write_recipe(
     try:
         results = tuple(function(*ports))
     except ModelError as error:
-        raise InputError(str(error)) from None
+        raise ArgumentError(str(error)) from None
     roots = [*ports[:keep_first], *results]
     nodes = topological(roots)
     key, known, is_measured = _describe(nodes, results)
@@ -87,13 +93,54 @@ def write_recipe(
 
 
 class Pattern(NamedTuple):
-    """Functions with equal keys build the same nodes from the same types, but for their offsets."""
+    """Functions with equal keys build the same nodes from the same types, but for their offsets.
+
+    With `shares_sizes`, uses also share the symbols of sizes that come from data, so no two of them
+    may be in one graph.
+    """
 
     key: Hashable
     offsets: Sequence[KnownSize] = ()
+    shares_sizes: bool = False
 
 
-_written: dict[Hashable, tuple[BoundRecipe, Sequence[KnownSize]]] = {}
+def pattern_of(function: Callable[..., Any]) -> Pattern | None:
+    """A pure function is known by its code and what it closes over, if all of that is plain."""
+    try:
+        return Pattern(_identity(function))
+    except _Opaque:
+        return None
+
+
+class _Opaque(Exception):
+    pass
+
+
+_PLAIN = frozenset([int, str, bool, type(None), range, Op])
+
+
+def _identity(thing: Any) -> Hashable:
+    kind = type(thing)
+    if kind is FunctionType:
+        if thing.__closure__ is None and thing.__defaults__ is None:
+            return thing.__code__, id(thing.__globals__)
+        try:
+            cells = [cell.cell_contents for cell in thing.__closure__ or ()]
+        except ValueError:  # a cell is empty
+            raise _Opaque from None
+        return thing.__code__, *map(_identity, (*cells, *(thing.__defaults__ or ())))
+    if kind in _PLAIN or isinstance(thing, np.dtype | Expr):
+        return cast(Hashable, (kind, thing))
+    if kind is float:
+        return str(thing.hex())
+    if kind is tuple or kind is list:
+        return kind, *map(_identity, thing)
+    if kind is partial:
+        return _identity((thing.func, thing.args, list(thing.keywords.items())))
+    raise _Opaque
+
+
+written_recipes: dict[Hashable, tuple[BoundRecipe, Sequence[KnownSize]]] = {}
 
 
 def recall_recipe(
@@ -101,10 +148,12 @@ def recall_recipe(
 ) -> BoundRecipe:
     """Building nodes costs more than running most small operations, so the usual ones skip it."""
     key = pattern.key, *types
-    if (found := _written.get(key)) is None:
-        if len(_written) >= MAX_PATTERNS:
-            _written.clear()
-        found = _written[key] = write(), pattern.offsets
+    if (found := written_recipes.get(key)) is None:
+        if len(written_recipes) >= MAX_PATTERNS:
+            written_recipes.clear()
+        found = write(), pattern.offsets
+        if pattern.shares_sizes or not found[0].defines_sizes:
+            written_recipes[key] = found
     written, offsets = found
     if not offsets:
         return written

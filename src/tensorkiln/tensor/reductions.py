@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple, Self
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
-from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.ops.reductions import Combiner
 from tensorkiln.symbolic import product, require_at_most
 from tensorkiln.tensor import modes, promotion, sizes
 from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.errors import ArgumentError
 from tensorkiln.tensor.variables import as_size
 
 Axes = int | Iterable[int] | None
@@ -51,7 +51,7 @@ class Reductions(Core):
     ) -> Self:
         axes = self._axes(axis if dim is None else dim)
         if needs_elements and any(sizes.peek(self._shape[n]) == 0 for n in axes):
-            raise InputError("an axis without elements has no maximum or minimum")
+            raise ArgumentError("an axis without elements has no maximum or minimum")
         if needs_elements and (trace := modes.tracing.get()):
             for n in axes:
                 reason = "a maximum or minimum needs elements"

@@ -1,21 +1,16 @@
 """Sizes and offsets that Python knows, but that compiled code is only told when it runs."""
 
 import operator
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from functools import cache
 from typing import Self
 
 from tensorkiln import symbolic
-from tensorkiln.errors import InputError
 from tensorkiln.graph import next_serial
 from tensorkiln.symbolic import Atom, Condition, Dim, Shape, Symbol, symbols_of
 from tensorkiln.tensor import modes
-from tensorkiln.tensor.errors import BadIndexError
+from tensorkiln.tensor.errors import ArgumentError, BadIndexError
 
-# Code for a fixed length is faster, so a length becomes an input only after this many values.
-MAX_FIXED_LENGTHS = 4
-MAX_SITES = 4096
 MAX_LENGTH = 1 << 48
 
 
@@ -38,39 +33,10 @@ class Offset(KnownSize):
     """Where a slice starts. One kernel then serves `t[0]`, `t[1]` and so on."""
 
 
-class Length(KnownSize):
-    """The length of a slice or of a list of indices, once it has been seen to keep changing."""
-
-
 def offset(value: int, low: int, high: int) -> Dim:
     if low >= high or modes.tracing.get():
         return value
     return Offset.of(f"(offset {next_serial()})", low, high, value)
-
-
-_lengths: dict[Hashable, set[int]] = defaultdict(set)
-
-
-def length(value: int, site: Hashable) -> Dim:
-    """A length as it is, or as a symbol if it keeps changing at this site, as in `t[:i]`."""
-    if value < 2 or modes.tracing.get():
-        return value
-    if len(_lengths) > MAX_SITES:
-        _lengths.clear()
-    seen = _lengths[site]
-    if len(seen) < MAX_FIXED_LENGTHS:
-        seen.add(value)
-    return value if value in seen else Length.of("(length)", 2, MAX_LENGTH, value)
-
-
-def with_fixed_lengths(size: Dim) -> Dim:
-    """The user never asked for a `Length` to vary, so a traced function sees it as a number."""
-    lengths = [symbol for symbol in symbols_of(size) if isinstance(symbol, Length)]
-    return (
-        symbolic.substitute(size, {symbol: actual(symbol) for symbol in lengths})
-        if lengths
-        else size
-    )
 
 
 @cache
@@ -115,7 +81,7 @@ def check(conditions: Iterable[Condition]) -> None:
     for condition in conditions:
         values = _values(condition.symbols)
         if values is not None and not condition.holds(values):
-            kind = BadIndexError if condition.is_index else InputError
+            kind = BadIndexError if condition.is_index else ArgumentError
             raise kind(f"{condition.reason}, but {condition} doesn't hold")
 
 

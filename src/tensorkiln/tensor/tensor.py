@@ -11,14 +11,14 @@ from typing import Any, Self, cast
 
 from tensorkiln import dtypes, ops
 from tensorkiln.api.program import Program
-from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.ops.gradients import gradients
 from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.tensor import modes, program_call, promotion, sizes
 from tensorkiln.tensor.arithmetic import Arithmetic
 from tensorkiln.tensor.core import Core
-from tensorkiln.tensor.errors import DTypeError, UsageError
+from tensorkiln.tensor.cuts import Cause, mark_partial, missing_parts, refuse_missing
+from tensorkiln.tensor.errors import ArgumentError, DTypeError, UsageError
 from tensorkiln.tensor.layers import Layers
 from tensorkiln.tensor.lazy_values import (
     History,
@@ -55,7 +55,10 @@ class Tensor(Layers, Arithmetic, Reductions):
     def grad(self) -> Self | None:
         """The sum of the gradients that `backward` has found for it. Set it to None to restart."""
         trace = modes.tracing.get()
-        return cast(Self | None, trace.read_grad(self._place) if trace else self._place.grad)
+        grad = trace.read_grad(self._place) if trace else self._place.grad
+        if grad is not None and grad._place.lacks:
+            raise grad._place.lacks.error(self._place)
+        return cast(Self | None, grad)
 
     @grad.setter
     def grad(self, grad: Core | None) -> None:
@@ -63,7 +66,7 @@ class Tensor(Layers, Arithmetic, Reductions):
             if grad.dtype != self.dtype:
                 raise DTypeError(f"the gradient of {self!r} can't be {grad!r}")
             if grad.ndim != self.ndim or not all(map(sizes.may_equal, grad._shape, self._shape)):
-                raise InputError(f"the gradient of {self!r} can't be {grad!r}")
+                raise ArgumentError(f"the gradient of {self!r} can't be {grad!r}")
         _set_grad(self._place, grad)
 
     no_grad = staticmethod(modes.no_grad)
@@ -76,9 +79,14 @@ class Tensor(Layers, Arithmetic, Reductions):
         """
         seed, result = self._seed(gradient), self._read()
         is_flagged = result.passed_history is History.UNTIL_BACKWARD
-        found = _gradients_of(result, seed, keep_history=retain_graph)
+        values, versions, missing = _history_of(result)
+        refuse_missing(missing, has_flags=is_flagged or any(x.requires_grad for x in versions))
+        found = _gradients_of(result, seed, values, versions)
 
-        trace = modes.tracing.get()
+        if trace := modes.tracing.get():
+            trace.note_backward(values, found, for_all=True)
+        if not retain_graph:
+            _end_lasting_history(result, values)
         if not trace:
             # Gradients that nobody reads would otherwise pile up, each with all that it needs.
             realize([place.grad._place.storage.value for place in found if place.grad is not None])
@@ -87,12 +95,20 @@ class Tensor(Layers, Arithmetic, Reductions):
                 is_spare = is_flagged and not place.requires_grad
                 earlier = trace.grad_to_add_to(place, is_spare) if trace else place.grad
                 self._accumulate(place, earlier, value)
+        if not trace:
+            mark_partial(missing)
         return self
 
     def gradient(self, *targets: Core, gradient: Any = None) -> list[Self]:
         """What `backward` would add to each target's `grad`. No `grad` or history changes."""
-        found = _gradients_of(self._read(), self._seed(gradient), keep_history=True)
+        seed, result = self._seed(gradient), self._read()
+        values, versions, missing = _history_of(result)
+        found = _gradients_of(result, seed, values, versions)
+        if trace := modes.tracing.get():
+            trace.note_backward(values, [x._place for x in targets], for_all=False)
         for target in targets:
+            if target._place in missing:
+                raise missing[target._place].error(target._place)
             if target._place not in found:
                 raise UsageError(f"no gradient passes from {self!r} back to {target!r}")
         return [self._of(copy_of(found[x._place])).requires_grad_(False) for x in targets]
@@ -126,13 +142,22 @@ for _name in ("Activations", "Norms"):
     setattr(sys.modules.setdefault(_module.__name__, _module), _name, Layers)
 
 
-def _gradients_of(
-    result: LazyValue, seed: LazyValue, *, keep_history: bool
-) -> dict[Place, LazyValue]:
-    """For each live float tensor behind the result, the gradient of the latest version used."""
+Versions = dict[Place, list[LazyValue]]
+
+
+def _history_of(result: LazyValue) -> tuple[list[LazyValue], Versions, dict[Place, Cause]]:
+    """The values behind the result, those that get gradients, and the tensors that lose a part."""
     values = behind([result], lambda value: value.history)
     _check_history(result, values)
     versions = _latest_versions(values)
+    cuts = [x.cut for x in values if x.cut and not (x.owner and x.owner.requires_grad)]
+    return values, versions, missing_parts(cuts, {x: y[0].version for x, y in versions.items()})
+
+
+def _gradients_of(
+    result: LazyValue, seed: LazyValue, values: Sequence[LazyValue], versions: Versions
+) -> dict[Place, LazyValue]:
+    """For each live float tensor behind the result, the gradient of the latest version used."""
     wanted = {value for group in versions.values() for value in group}
     leading = set(wanted)
     for value in values:
@@ -148,10 +173,7 @@ def _gradients_of(
                 for operand, part in _passed_back(value, totals[value], leading):
                     parts[operand].append(moved(part, operand.gpu))
         reached = {place: [totals[x] for x in xs if x in totals] for place, xs in versions.items()}
-        found = {place: copy_of(_sum(each)) for place, each in reached.items() if each}
-    if not keep_history:
-        _end_lasting_history(result, values)
-    return found
+        return {place: copy_of(_sum(each)) for place, each in reached.items() if each}
 
 
 def _check_history(result: LazyValue, values: Sequence[LazyValue]) -> None:
@@ -169,7 +191,7 @@ def _check_history(result: LazyValue, values: Sequence[LazyValue]) -> None:
         )
 
 
-def _latest_versions(values: Sequence[LazyValue]) -> dict[Place, list[LazyValue]]:
+def _latest_versions(values: Sequence[LazyValue]) -> Versions:
     """A view has a value for each time that it was read."""
     found: dict[Place, list[LazyValue]] = {}
     for value in values:
@@ -214,4 +236,4 @@ def _end_lasting_history(result: LazyValue, values: Sequence[LazyValue]) -> None
         if value.history is History.UNTIL_BACKWARD:
             value.history = History.UNTIL_REALIZED
             if value is result or value.data is not None:
-                value.end_history()
+                value.end_history(Cause.BACKWARD)

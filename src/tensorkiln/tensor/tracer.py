@@ -5,13 +5,12 @@ from __future__ import annotations
 import gc
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from tensorkiln import dtypes, ops
 from tensorkiln.api.program import Program
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph, Node, Type, symbols_in
 from tensorkiln.passes import unify_sizes
 from tensorkiln.runtime.outputs import Outputs
@@ -19,7 +18,7 @@ from tensorkiln.signature import Port
 from tensorkiln.symbolic import Atom, Condition, Dim, Symbol, bounds, require_at_most
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.core import Core
-from tensorkiln.tensor.errors import UsageError
+from tensorkiln.tensor.errors import ArgumentError, UsageError
 from tensorkiln.tensor.lazy_values import LazyValue, apply, behind, is_pending
 from tensorkiln.tensor.lowering import expand
 from tensorkiln.tensor.placement import Gpu, placed
@@ -29,6 +28,14 @@ from tensorkiln.tensor.recipes import renamed_conditions
 from tensorkiln.tensor.sizes import KnownSize
 from tensorkiln.tensor.tensor import Tensor
 from tensorkiln.tensor.variables import Variable, public
+
+
+class Backward(NamedTuple):
+    """A walk back that stopped at these inputs. `for_all` means for any flagged tensor too."""
+
+    inputs: list[Storage]
+    targets: list[Place]
+    for_all: bool
 
 
 class Trace:
@@ -50,6 +57,7 @@ class Trace:
         self.earlier_grads: dict[Place, Storage] = {}
         self.had_grad: dict[Place, bool] = {}  # for each `grad` that the function read
         self.spare_grads: set[Place] = set()  # gradients that only `backward` has touched
+        self.backwards: list[Backward] = []
 
     def placeholder(self, type: Type, gpu: Gpu = None) -> Storage:
         storage = Storage(LazyValue(type, gpu=gpu), is_result=False)
@@ -118,6 +126,14 @@ class Trace:
                 self.spare_grads.add(place)
         return self.grads[place]
 
+    def note_backward(
+        self, values: Iterable[LazyValue], targets: Iterable[Place], *, for_all: bool
+    ) -> None:
+        reached = set(values)
+        inputs = [storage for storage, value in self.inputs.items() if value in reached]
+        outside = [self._stand_in(place) for place in targets if self.is_outside(place)]
+        self.backwards.append(Backward(inputs, outside, for_all))
+
     def drop_spare_grads(self) -> None:
         """A step that updates its parameters needn't pay for the gradient of its batch."""
         updated = self.written().keys()
@@ -178,9 +194,9 @@ def trace(
     dict names the outputs. An argument that is written is an output too, under its own name.
     """
     if not isinstance(inputs, Mapping):
-        raise InputError("trace takes a dict from the inputs' names to examples")
+        raise ArgumentError("trace takes a dict from the inputs' names to examples")
     for name in set(shapes or ()) - set(inputs):
-        raise InputError(f"shapes has {name!r}, but the inputs are {', '.join(inputs)}")
+        raise ArgumentError(f"shapes has {name!r}, but the inputs are {', '.join(inputs)}")
     with modes.setting(modes.tracing, None):
         types = {name: _type(name, x, (shapes or {}).get(name)) for name, x in inputs.items()}
     record = Trace()
@@ -198,7 +214,9 @@ def _type(name: str, example: Any, shape: Sequence[int | str] | None) -> Type:
     shape = tensor.shape if shape is None else shape
     pairs = zip(shape, tensor.shape, strict=False)
     if len(shape) != tensor.ndim or any(not isinstance(a, str) and a != b for a, b in pairs):
-        raise InputError(f"the example for '{name}' has shape {tensor.shape}, not {tuple(shape)}")
+        raise ArgumentError(
+            f"the example for '{name}' has shape {tensor.shape}, not {tuple(shape)}"
+        )
     return Type(tensor.dtype, tuple(Symbol(n) if isinstance(n, str) else int(n) for n in shape))
 
 
@@ -236,16 +254,16 @@ def _outputs(record: Trace, returned: Any, storages: Mapping[str, Storage]) -> d
         named = {} if returned is None else {"output": returned}
     for name, thing in named.items():
         if not isinstance(name, str) or not isinstance(thing, Core):
-            raise InputError(f"outputs must be tensors with names, not {name!r}: {thing!r}")
+            raise ArgumentError(f"outputs must be tensors with names, not {name!r}: {thing!r}")
     outputs = {name: tensor._read() for name, tensor in named.items()}
     written = record.written()
     for name, storage in storages.items():
         if storage in written and outputs.setdefault(name, storage.value) is not storage.value:
-            raise InputError(f"'{name}' names both an output and an argument that is written")
+            raise ArgumentError(f"'{name}' names both an output and an argument that is written")
     if not record.contents.keys().isdisjoint(written):
         raise UsageError("a program has no state: pass the tensor that it writes as an input")
     if not outputs:
-        raise InputError("the function neither returns a tensor nor writes an argument")
+        raise ArgumentError("the function neither returns a tensor nor writes an argument")
     return outputs
 
 

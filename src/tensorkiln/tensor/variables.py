@@ -7,10 +7,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from tensorkiln.errors import InputError
 from tensorkiln.symbolic import Atom, Dim, Expr, Symbol, bounds, substitute, symbols_of
 from tensorkiln.tensor import modes, sizes
-from tensorkiln.tensor.errors import UsageError
+from tensorkiln.tensor.errors import ArgumentError, UsageError
 
 
 class _Unbound(Symbol):
@@ -64,7 +63,7 @@ class Variable:
     def __init__(self, name: str, low: int, high: int) -> None:
         low, high = operator.index(low), operator.index(high)
         if low > high:
-            raise InputError(f"the variable '{name}' has no values from {low} to {high}")
+            raise ArgumentError(f"the variable '{name}' has no values from {low} to {high}")
         symbol = _Unbound(f"{name} (unbound)", low, high)
         assert isinstance(symbol, _Unbound)
         symbol.label, self._size = name, symbol
@@ -76,7 +75,9 @@ class Variable:
             raise UsageError(f"only a variable itself can be bound, not {self}")
         low, high = map(int, symbol.bounds)
         if not low <= value <= high:
-            raise InputError(f"'{symbol.label}' goes from {low} to {high}, so it can't be {value}")
+            raise ArgumentError(
+                f"'{symbol.label}' goes from {low} to {high}, so it can't be {value}"
+            )
         bound: Variable = public(sizes.KnownSize.of(symbol.label, low, high, value, symbol.label))
         return bound
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InputError
 from tensorkiln.graph import Node, Op, Type, map_dims, reshape_groups
 from tensorkiln.symbolic import Dim, Shape, product
 from tensorkiln.tensor import modes, sizes
+from tensorkiln.tensor.errors import ArgumentError
 from tensorkiln.tensor.recipes import Pattern
 
 
@@ -70,7 +70,7 @@ def reinterpret(x: Node, dtype: DType) -> Node:
     x = ops.cast(x, bits) if x.dtype == dtypes.bool_ else ops.bitcast(x, bits)
     if old != new:
         if not x.rank or sizes.peek(x.shape[-1] * old % new):
-            raise InputError(f"the last axis of {x.type} doesn't hold a whole number of {dtype}")
+            raise ArgumentError(f"the last axis of {x.type} doesn't hold a whole number of {dtype}")
         *rest, last = x.shape
         shifts = ops.constant(np.arange(0, 8 * max(old, new), 8 * min(old, new)))
         if old > new:

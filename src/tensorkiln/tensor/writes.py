@@ -5,11 +5,10 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from weakref import ref
 
 from tensorkiln import dtypes, ops
-from tensorkiln.errors import InputError
 from tensorkiln.graph import Node, reshape_groups
 from tensorkiln.symbolic import Shape, format_shape, product
 from tensorkiln.tensor import modes, sizes, views
-from tensorkiln.tensor.errors import UsageError
+from tensorkiln.tensor.errors import ArgumentError, UsageError
 from tensorkiln.tensor.lazy_values import History, LazyValue, apply, detached, moved
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.realization import realize
@@ -29,7 +28,7 @@ def write(
     updates, *pickers = (moved(x, old.gpu) if x.gpu else x for x in (updates, *pickers))
     may_fail = any(x.data is None for x in pickers) or updates.may_fail
     keep_first = may_fail or old.may_fail or storage.is_shared
-    key, offsets = views.pattern_of(path)
+    key, offsets, _ = views.pattern_of(path)
     new = apply(
         lambda data, values, *indices: _written(data, path, values, indices, axis),
         old,
@@ -43,6 +42,7 @@ def write(
     new.history = (
         max(kept, updates.passed_history) if dtypes.is_float(new.type.dtype) else History.NONE
     )
+    new.cut = old.cut if old in new.operands else None
     new.replaces, new.may_fail = ref(old), may_fail or old.may_fail
     if old.data is not None:
         storage.result = None
@@ -57,7 +57,7 @@ def write(
 
 def check_writable(place: Place) -> None:
     if place.is_read_only:
-        raise InputError(
+        raise ArgumentError(
             "assignment destination is read-only: it is a broadcast view, or borrowed memory.\n"
             "  Write to a .clone() of it."
         )
@@ -99,7 +99,7 @@ def fitted(updates: Node, shape: Shape) -> Node:
     wanted = (1,) * extra + shape
     pairs = zip(updates.shape[::-1], wanted[::-1], strict=False)
     if not all(sizes.may_equal(a, 1) or sizes.may_equal(a, b) for a, b in pairs):
-        raise InputError(
+        raise ArgumentError(
             f"could not broadcast a value of shape {format_shape(updates.shape)}"
             f" into shape {format_shape(shape)}"
         )
@@ -202,7 +202,7 @@ def _live_places(storage: Storage) -> list[Place]:
 def _dependents(value: LazyValue, excused: Container[Storage]) -> Iterator[Place]:
     seen, stack = {value}, [value]
     while stack:
-        for reader in list(stack.pop().readers or ()):
+        for reader in stack.pop().readers:
             if reader not in seen and _is_unrealized(reader):
                 seen.add(reader)
                 stack.append(reader)

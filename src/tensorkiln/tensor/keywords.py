@@ -1,0 +1,44 @@
+"""NumPy says `axis` and `keepdims` where PyTorch says `dim` and `keepdim`. Methods take either."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+SYNONYMS = (
+    ("axis", "dim", "axes", "dims"),
+    ("keepdim", "keepdims"),
+    *((f"axis{end}", f"dim{end}") for end in "012"),
+    *((f"{end}_axis", f"{end}_dim") for end in ("start", "end")),
+)
+
+
+def accept_synonyms(cls: type) -> None:
+    for name, method in vars(cls).items():
+        if isinstance(method, FunctionType) and not name.startswith("_"):
+            setattr(cls, name, _with_synonyms(method))
+
+
+def _with_synonyms(method: Callable[..., Any]) -> Callable[..., Any]:
+    own = inspect.signature(method).parameters
+    meanings = {
+        other: name
+        for group in SYNONYMS
+        for name in own.keys() & group
+        for other in group
+        if other not in own
+    }
+    if not meanings:
+        return method
+
+    @functools.wraps(method)
+    def translating(*arguments: Any, **keywords: Any) -> Any:
+        for other in meanings.keys() & keywords if keywords else ():
+            if (value := keywords.pop(other)) is not None:
+                if keywords.get(meanings[other]) is not None:
+                    raise TypeError(f"{other} and {meanings[other]} mean the same: give only one")
+                keywords[meanings[other]] = value
+        return method(*arguments, **keywords)
+
+    return translating
