@@ -11,11 +11,12 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Op
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.gather_scatter import gather
-from tensorkiln.ops.movement import broadcast_to, reshape, with_size
+from tensorkiln.ops.markers import requiring
+from tensorkiln.ops.movement import broadcast_to, reshape, unsqueeze, with_size
 from tensorkiln.ops.reductions import reduce, widened
 from tensorkiln.ops.sources import constant, dims, iota
 from tensorkiln.ops.type_rules import Inferred, check, normalize_axis
-from tensorkiln.symbolic import Shape, product
+from tensorkiln.symbolic import Dim, Shape, product, require_at_most
 
 
 def full(shape: Shape, value: float, dtype: dtypes.DType) -> Node:
@@ -66,6 +67,25 @@ def arg_extreme(
 def take_along_axis(x: Node, indices: Node, axis: int) -> Node:
     """At each position of `indices`, the element that it names along `axis`."""
     return gather(x, [indices if n == axis else positions(indices.shape, n) for n in range(x.rank)])
+
+
+def sliding_windows(x: Node, axis: int, length: Dim, step: Dim) -> Node:
+    """The axis becomes two: one for the windows, and one for the elements of each."""
+    size = x.shape[axis]
+    x = requiring(x, require_at_most(length, size, "a window must fit in its axis"))
+    starts = iota((size - length) // step + 1) * dims(step)
+    return gather(x, [unsqueeze(starts, [1]) + iota(length)], axis)
+
+
+def refusing(x: Node, is_bad: Node, rule: str) -> Node:
+    """`x`, in a graph whose runs fail with the `rule` if any of `is_bad` is true.
+
+    The check is an index that is out of range, so it measures no size and fuses like any other.
+    """
+    index = ew.cast(reduce(is_bad, "maximum", range(is_bad.rank), keepdims=False), dtypes.int64)
+    is_fine = gather(constant([True, False]), [2 * index])
+    is_fine.origin = rule
+    return ew.where(is_fine, x, 0)
 
 
 def triangular(x: Node, diagonal: ew.Operand, *, upper: bool) -> Node:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 from itertools import combinations
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 from tensorkiln.ops import math_functions
+from tensorkiln.ops.nn.einsum import contract
 from tensorkiln.symbolic import Expr, format_shape
 from tensorkiln.tensor import promotion, sizes
 from tensorkiln.tensor.core import DEVICES, SCALARS, Core, scalar_value
-from tensorkiln.tensor.errors import ArgumentError, DTypeError
+from tensorkiln.tensor.errors import ArgumentError, DTypeError, check_choice
 from tensorkiln.tensor.lazy_values import LazyValue, apply, apply_again
-from tensorkiln.tensor.recipes import Pattern
+from tensorkiln.tensor.recipes import Pattern, pattern_of
 from tensorkiln.tensor.variables import Variable, as_size
 
 T = TypeVar("T", bound="Arithmetic")
@@ -46,12 +48,54 @@ def _sign(x: Node) -> Node:
     return ops.where(ops.is_nan(x), x, signs)
 
 
+def _sloped(function: Function, slope: Function) -> Function:
+    """The function with a gradient of its own, where its formula's would fail at a corner."""
+    return lambda x: ops.detach(function(x), x * ops.detach(slope(x)))
+
+
+def _over_sine(x: Node) -> Node:
+    return 1 / ops.sqrt((1 - x) * (1 + x))
+
+
+def _logarithm(base: int) -> Function:
+    exact = partial(math_functions.logarithm, base=base)
+    return _sloped(exact, lambda x: 1 / (x * math.log(base)))
+
+
+def _atan2(y: Node, x: Node) -> Node:
+    square = x * x + y * y
+    scale = ops.where(ops.equal(square, 0), 0, 1 / square)
+    linear = y * ops.detach(x * scale) - x * ops.detach(y * scale)
+    return ops.detach(math_functions.atan2(y, x), linear)
+
+
+def _log_add_exp(a: Node, b: Node) -> Node:
+    gap = ops.where(ops.equal(a, b), 0, a - b)  # two infinities have no difference
+    return ops.maximum(a, b) + ops.log1p(ops.exp(-ops.absolute(gap)))
+
+
+def _divide_toward_zero(a: Node, b: Node) -> Node:
+    return math_functions.truncate(a / b) if dtypes.is_float(a.dtype) else a / b
+
+
+def _lerp(start: Node, end: Node, weight: Node) -> Node:
+    """From the nearer end, so that a weight of 1 gives that end exactly."""
+    span = end - start
+    return ops.where(ops.less(weight, 0.5), start + weight * span, end - (1 - weight) * span)
+
+
+def _is_close(a: Node, b: Node, rtol: Node, atol: Node) -> Node:
+    gap = ops.absolute(a - b)
+    is_near = ops.less_equal(gap, atol + rtol * ops.absolute(b))
+    return ops.bit_or(ops.equal(a, b), ops.bit_and(is_near, math_functions.is_finite(gap)))
+
+
 def _at_least(x: Node, low: Node) -> Node:
-    return ops.where(ops.less(x, low), low, x)
+    return ops.where(ops.bit_or(ops.less(x, low), ops.is_nan(low)), low, x)
 
 
 def _at_most(x: Node, high: Node) -> Node:
-    return ops.where(ops.less(high, x), high, x)
+    return ops.where(ops.bit_or(ops.less(high, x), ops.is_nan(high)), high, x)
 
 
 def _matmul(a: Node, b: Node) -> Node:
@@ -68,6 +112,10 @@ def _numeric(dtype: DType) -> DType:
     if dtype == dtypes.bool_:
         raise DTypeError("this operation is not defined for bool: use ^ or ~, or cast first")
     return dtype
+
+
+def _truth(_: DType) -> DType:
+    return dtypes.bool_
 
 
 def _bits(dtype: DType) -> DType:
@@ -122,6 +170,22 @@ def _in_float32(key: Hashable, *operands: Any) -> LazyValue | None:
         else:
             return None
     return apply_again(key, values)
+
+
+def _named(function: Function, rule: Rule = _same) -> Callable[..., Any]:
+    """The method for a function of two operands. With `reverse`, they change places."""
+    forward, reflected = _binary(function, rule)
+
+    def method(self: Any, other: Any, reverse: bool = False) -> Any:
+        return _implemented((reflected if reverse else forward)(self, other), other)
+
+    return method
+
+
+def _implemented(result: T, operand: object) -> T:
+    if result is NotImplemented:
+        raise TypeError(f"expected a Tensor, an array or a number, not {type(operand).__name__}")
+    return result
 
 
 def _comparison(function: Function) -> Callable[[T, Any], T]:
@@ -184,6 +248,13 @@ def check_broadcast(*values: LazyValue) -> None:
                 )
 
 
+_DIVISIONS = {
+    None: _named(ops.div, promotion.floating),
+    "trunc": _named(_divide_toward_zero, _numeric),
+    "floor": _named(math_functions.floor_divide, _numeric),
+}
+
+
 class Arithmetic(Core):
     @classmethod
     def _combine(cls, function: Function, rule: Rule, *operands: Any, rounds: bool = False) -> Self:
@@ -208,10 +279,17 @@ class Arithmetic(Core):
     __lshift__, __rlshift__ = _binary(ops.shift_left, _bits)
     __rshift__, __rrshift__ = _binary(ops.shift_right, _bits)
     _power, __rpow__ = _binary(ops.power, _numeric)
-    maximum, minimum = _binary(ops.maximum)[0], _binary(ops.minimum)[0]
-    fmod = _binary(ops.rem, _numeric)[0]
-    logical_and = _binary(ops.bit_and, lambda _: dtypes.bool_)[0]
-    logical_or = _binary(ops.bit_or, lambda _: dtypes.bool_)[0]
+    add, sub, mul = _named(_add), _named(ops.sub, _numeric), _named(_multiply)
+    mod = remainder = _named(ops.mod, _numeric)
+    fmod, idiv = _named(ops.rem, _numeric), _named(_divide_toward_zero, _numeric)
+    maximum, minimum = _named(ops.maximum), _named(ops.minimum)
+    bitwise_and, bitwise_or = _named(ops.bit_and, _bits), _named(ops.bit_or, _bits)
+    bitwise_xor = _named(ops.bit_xor, _bits)
+    lshift, rshift = _named(ops.shift_left, _bits), _named(ops.shift_right, _bits)
+    logical_and, logical_or = _named(ops.bit_and, _truth), _named(ops.bit_or, _truth)
+    logical_xor = _named(ops.bit_xor, _truth)
+    copysign = _named(math_functions.copysign, promotion.floating)
+    atan2, logaddexp = _named(_atan2, promotion.floating), _named(_log_add_exp, promotion.floating)
 
     __eq__ = _comparison(ops.equal)  # type: ignore[assignment]
     __ne__ = _comparison(lambda a, b: ops.bit_not(ops.equal(a, b)))  # type: ignore[assignment]
@@ -222,19 +300,59 @@ class Arithmetic(Core):
 
     __neg__, __pos__ = _unary(ops.neg, _numeric), _unary(lambda x: x, _same)
     __abs__, __invert__ = _unary(ops.absolute, _numeric), _unary(ops.bit_not, _bits)
-    logical_not = _unary(ops.bit_not, lambda _: dtypes.bool_)
+    logical_not = _unary(ops.bit_not, _truth)
     exp, expm1, exp2 = _unary(ops.exp), _unary(ops.expm1), _unary(lambda x: ops.power(2, x))
     log, log1p = _unary(ops.log), _unary(ops.log1p)
-    log2 = _unary(lambda x: ops.log(x) / math.log(2))
-    log10 = _unary(lambda x: ops.log(x) / math.log(10))
+    log2, log10 = _unary(_logarithm(2)), _unary(_logarithm(10))
     sqrt, rsqrt = _unary(ops.sqrt), _unary(lambda x: 1 / ops.sqrt(x))
     square, reciprocal = _unary(lambda x: x * x, _numeric), _unary(lambda x: 1 / x)
     sin, cos, tan = _unary(ops.sin), _unary(ops.cos), _unary(math_functions.tan)
     atan, tanh, erf = _unary(ops.atan), _unary(ops.tanh), _unary(ops.erf)
+    asin = _unary(_sloped(math_functions.asin, _over_sine))
+    acos = _unary(_sloped(math_functions.acos, lambda x: -_over_sine(x)))
+    sinh = _unary(_sloped(math_functions.sinh, math_functions.cosh))
+    cosh = _unary(_sloped(math_functions.cosh, math_functions.sinh))
+    asinh = _unary(_sloped(math_functions.asinh, lambda x: 1 / ops.sqrt(x * x + 1)))
+    acosh = _unary(_sloped(math_functions.acosh, lambda x: 1 / ops.sqrt((x - 1) * (x + 1))))
+    atanh = _unary(_sloped(math_functions.atanh, lambda x: 1 / ((1 - x) * (1 + x))))
     floor, ceil, round = _rounding(ops.floor), _rounding(ops.ceil), _rounding(ops.rint)
     trunc, sign = _rounding(math_functions.truncate), _unary(_sign, _numeric)
     isnan = _unary(ops.is_nan)
-    isinf, isfinite = _unary(math_functions.is_inf), _unary(math_functions.is_finite)
+    _isinf, isfinite = _unary(math_functions.is_inf), _unary(math_functions.is_finite)
+
+    def isinf(self, detect_positive: bool = True, detect_negative: bool = True) -> Self:
+        if detect_positive and detect_negative:
+            return self._isinf()
+        return self._isinf() & ((self > 0) & detect_positive | (self < 0) & detect_negative)
+
+    def isclose(
+        self, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Self:
+        """Where it is within `atol + rtol * abs(other)` of `other`."""
+        if rtol < 0 or atol < 0:
+            raise ArgumentError(f"a tolerance can't be negative: rtol={rtol}, atol={atol}")
+        exact = self if dtypes.is_float(self.dtype) else self.double()
+        close = self._combine(_is_close, _same, exact, other, float(rtol), float(atol))
+        return close | (self.isnan() & self._tensor(other).isnan()) if equal_nan else close
+
+    def lerp(self, end: Any, weight: Any) -> Self:
+        """`self + weight * (end - self)`."""
+        return self._combine(_lerp, promotion.floating, self, end, weight)
+
+    def div(
+        self,
+        other: Any,
+        reverse: bool = False,
+        rounding_mode: Literal["trunc", "floor"] | None = None,
+    ) -> Self:
+        """With a `rounding_mode`, integers stay integers."""
+        check_choice("rounding_mode", rounding_mode, _DIVISIONS)
+        quotient: Self = _DIVISIONS[rounding_mode](self, other, reverse)
+        return quotient
+
+    def pow(self, exponent: Any, reverse: bool = False) -> Self:
+        power = self.__rpow__(exponent) if reverse else self.__pow__(exponent)
+        return _implemented(power, exponent)
 
     def __pow__(self, exponent: Any) -> Self:
         if type(exponent) in (int, float) and (shortcut := POWERS.get(exponent)):
@@ -257,9 +375,35 @@ class Arithmetic(Core):
             apply(promotion.in_dtype(_matmul, dtype), *values, pattern=Pattern((_matmul, dtype)))
         )
 
-    add, sub, mul, div, mod, pow = __add__, __sub__, __mul__, __truediv__, __mod__, __pow__
+    def matmul(self, other: Any, reverse: bool = False, dtype: Any = None) -> Self:
+        """With a `dtype`, it multiplies and adds in that."""
+        pair = (
+            [self, other]
+            if dtype is None
+            else [self.cast(dtype), self._tensor(other, dtype).cast(dtype)]
+        )
+        return self._product(*pair[:: -1 if reverse else 1])
+
+    def dot(self, other: Any, dtype: Any = None) -> Self:
+        return self.matmul(other, dtype=dtype)
+
+    @classmethod
+    def einsum(cls, equation: str, *operands: Any, dtype: Any = None) -> Self:
+        """NumPy's, as in `Tensor.einsum("bij,bjk->bik", a, b)`. It contracts from left to right."""
+        given = (
+            operands[0]
+            if len(operands) == 1 and isinstance(operands[0], list | tuple)
+            else operands
+        )
+        if not isinstance(equation, str) or not given:
+            raise ArgumentError("einsum takes an equation, and then tensors")
+        joint, values = joint_values(given)
+        joint = _numeric(joint if dtype is None else promotion.as_dtype(dtype))
+        build = promotion.in_dtype(partial(contract, equation), joint)
+        return cls._of(apply(build, *values, pattern=pattern_of(build)))
+
     eq, ne, lt, le, gt, ge = __eq__, __ne__, __lt__, __le__, __gt__, __ge__
-    neg, abs, matmul, dot = __neg__, __abs__, __matmul__, __matmul__
+    neg, abs, bitwise_not = __neg__, __abs__, __invert__
 
     def where(self, chosen: Any, otherwise: Any) -> Self:
         """`chosen` where this tensor is true, and `otherwise` elsewhere."""
@@ -273,7 +417,9 @@ class Arithmetic(Core):
         return self._of(apply(choose, condition, *values, pattern=Pattern((ops.where, dtype))))
 
     def masked_fill(self, mask: Self, value: Any) -> Self:
-        return mask.where(value if isinstance(value, Core) else self._like(value), self)
+        return self._tensor(mask).where(
+            value if isinstance(value, Core) else self._like(value), self
+        )
 
     def clamp(self, min: Any = None, max: Any = None) -> Self:
         """At the limits themselves the gradient passes whole, as in PyTorch."""
@@ -301,6 +447,12 @@ class Arithmetic(Core):
 
     def double(self) -> Self:
         return self.cast(dtypes.float64)
+
+    def bfloat16(self) -> Self:
+        return self.cast("bfloat16")
+
+    def short(self) -> Self:
+        return self.cast("int16")
 
     def half(self) -> Self:
         return self.cast(dtypes.float16)

@@ -127,6 +127,11 @@ class Core:
         scalar._place.requires_grad = False
         return scalar
 
+    @classmethod
+    def _tensor(cls, thing: Any, dtype: DType | None = None) -> Self:
+        """An operand that may have come as a number, a list or an array."""
+        return thing if isinstance(thing, cls) else cls(thing, dtype, requires_grad=False)
+
     @property
     def _shape(self) -> Shape:
         return self._place.type.shape
@@ -216,6 +221,18 @@ class Core:
     def numel(self) -> Any:
         count = product(self._shape)
         return public(count) if modes.tracing.get() else sizes.actual(count)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def nbytes(self) -> Any:
+        return self.numel() * self.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return dtypes.is_float(self.dtype)
 
     def realize(self, *others: Core) -> Self:
         """Compute it now, together with any others. While a function is traced it does nothing."""

@@ -1,8 +1,10 @@
 """Constructors. Each random draw has a key, so when it is computed makes no difference."""
 
 import math
+import numbers
 import secrets
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,16 +12,19 @@ import numpy as np
 from tensorkiln import dtypes, ops, symbolic
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph import Node
+from tensorkiln.ops.randomness import random_bits
 from tensorkiln.symbolic import Shape, format_shape
 from tensorkiln.tensor import modes, promotion, sizes
 from tensorkiln.tensor.core import Core, born_on, scalar_value
 from tensorkiln.tensor.errors import ArgumentError, DTypeError
 from tensorkiln.tensor.lazy_values import LazyValue, apply
 from tensorkiln.tensor.places import Storage
-from tensorkiln.tensor.variables import as_size
+from tensorkiln.tensor.recipes import pattern_of
+from tensorkiln.tensor.variables import as_size, public
 
 # Filling this many elements takes far less time than compiling the code for it.
 MAX_FILLED_AT_ONCE = 1 << 16
+MAX_SCALED_SPAN = 1 << 53  # a float64 fraction can pick among no more integers than this
 
 
 def as_shape(given: Sequence[Any]) -> Shape:
@@ -68,7 +73,7 @@ class Creation(Core):
 
     @classmethod
     def _formula(cls, function: Callable[..., Node], *operands: LazyValue, **options: Any) -> Self:
-        value = apply(function, *operands)
+        value = apply(function, *operands, pattern=pattern_of(function))
         value.is_free = True
         return cls._made(value, **options)
 
@@ -126,6 +131,11 @@ class Creation(Core):
             span = (as_size(stop) - as_size(start)) * (1 if step > 0 else -1)
             count = symbolic.maximum(symbolic.ceil_div(span, abs(sizes.whole(step))), 0)
             exact = dtypes.int64
+            ends = (as_size(start) + n * sizes.whole(step) for n in (0, count - 1))
+            known = [end for end in map(sizes.peek, ends) if end is not None]
+            kind = promotion.result_type([kind, *map(promotion.default_for, known)])
+            if dtype is not None and sizes.peek(count) != 0:
+                promotion.as_array(known, promotion.as_dtype(dtype))  # which fails unless they fit
         return cls._line(start, step, count, exact, kind if dtype is None else dtype, options)
 
     @classmethod
@@ -164,7 +174,7 @@ class Creation(Core):
     @classmethod
     def _drawn(
         cls,
-        draw: Callable[[Node, Shape], Node],
+        draw: Callable[..., Node],
         shape: Sequence[Any],
         *,
         seed: int | None = None,
@@ -172,7 +182,8 @@ class Creation(Core):
     ) -> Self:
         dims = new_shape(shape)
         key = _next_key() if seed is None else LazyValue.of(Keys(seed).take())
-        return cls._made(apply(lambda x: draw(x, dims), key), **options)
+        build = partial(draw, dims=dims)
+        return cls._made(apply(build, key, pattern=pattern_of(build)), **options)
 
     @classmethod
     def rand(cls, *shape: Any, dtype: Any = None, **options: Any) -> Self:
@@ -184,6 +195,8 @@ class Creation(Core):
         cls, *shape: Any, low: float = 0, high: float = 1, dtype: Any = None, **options: Any
     ) -> Self:
         kind = _float_dtype(dtype)
+        if low > high:
+            raise ArgumentError(f"there is no number from {low} up to {high}")
 
         def draw(key: Node, dims: Shape) -> Node:
             shares = ops.random_uniform(key, dims, dtypes.widened(kind))
@@ -203,6 +216,8 @@ class Creation(Core):
         cls, *shape: Any, mean: float = 0, std: float = 1, dtype: Any = None, **options: Any
     ) -> Self:
         kind = _float_dtype(dtype)
+        if std < 0:
+            raise ArgumentError(f"a standard deviation can't be {std}")
 
         def draw(key: Node, dims: Shape) -> Node:
             return ops.cast(mean + std * ops.random_normal(key, dims, dtypes.widened(kind)), kind)
@@ -218,33 +233,99 @@ class Creation(Core):
             raise ArgumentError(f"there is no integer from {low} up to {high}")
         if dtype is int:
             dtype = promotion.result_type(map(promotion.default_for, (int(low), int(high) - 1)))
+        dtype = promotion.as_dtype(dtype)
+        if not all(isinstance(end, numbers.Integral) for end in (low, high)):
+            raise DTypeError(f"low and high must be integers, not {low!r} and {high!r}")
+        low, span = int(low), int(high) - int(low)
+        promotion.as_array([low, low + span - 1], dtype)  # which fails unless they fit
 
         def draw(key: Node, dims: Shape) -> Node:
-            offsets = ops.random_uniform(key, dims, dtypes.float64) * (high - low)
-            return ops.cast(low + ops.cast(offsets, dtypes.int64), promotion.as_dtype(dtype))
+            if span <= MAX_SCALED_SPAN:
+                offsets = ops.random_uniform(key, dims, dtypes.float64) * span
+            else:
+                offsets = ops.rem(random_bits(key, dims), min(span, 2**64 - 1))
+            bits = ops.cast(offsets, dtypes.uint64) + low % 2**64
+            return ops.cast(bits if dtype == bits.dtype else ops.cast(bits, dtypes.int64), dtype)
 
         return cls._drawn(draw, shape, **options)
 
     def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
         """Positions along the last axis, drawn in proportion to the weights there."""
 
+        if not self.ndim or sizes.whole(num_samples) < 1:
+            raise ArgumentError(f"{num_samples} samples can't be drawn from {self!r}")
+
         def draw(weights: Node, key: Node) -> Node:
             """In a race with exponential times, a position wins in proportion to its rate."""
             *rows, length = weights.shape
-            rates = ops.cast(weights, dtypes.float64)
+            rates = _checked_weights(
+                ops.cast(weights, dtypes.float64), 1 if replacement else num_samples
+            )
             if replacement:
                 rates = ops.broadcast_to(ops.unsqueeze(rates, [-2]), (*rows, num_samples, length))
             times = -ops.log(ops.random_uniform(key, rates.shape, dtypes.float64)) / rates
             winners = ops.argsort(times, -1, count=1 if replacement else num_samples)
             return ops.reshape(winners, (*rows, num_samples))
 
-        return self._of(apply(draw, self._read(), _next_key()))
+        value = apply(draw, self._read(), _next_key(), pattern=pattern_of(draw))
+        value.may_fail = True
+        return self._of(value)
+
+    @classmethod
+    def randperm(cls, n: Any, dtype: Any = int, **options: Any) -> Self:
+        """The integers from 0 up to `n`, in a random order."""
+        kind = promotion.as_dtype(dtype)
+        promotion.as_array(max((sizes.peek(as_size(n)) or 0) - 1, 0), kind)  # it must fit
+
+        def draw(key: Node, dims: Shape) -> Node:
+            return ops.cast(ops.argsort(random_bits(key, dims), 0), kind)
+
+        return cls._drawn(draw, [n], **options)
+
+    @classmethod
+    def scaled_uniform(cls, *shape: Any, **options: Any) -> Self:
+        """Within one over the root of its number of elements."""
+        return cls._within(max(math.prod(_fixed(shape)), 1) ** -0.5, shape, options)
+
+    @classmethod
+    def glorot_uniform(cls, *shape: Any, **options: Any) -> Self:
+        fans = sum(_fixed(shape)[:1]) + math.prod(_fixed(shape)[1:])
+        return cls._within(math.sqrt(6 / max(fans, 1)), shape, options)
+
+    @classmethod
+    def kaiming_uniform(cls, *shape: Any, a: float = 0.01, **options: Any) -> Self:
+        """For weights of (outputs, ...), before a leaky ReLU of slope `a`."""
+        return cls._within(math.sqrt(3) * _kaiming_deviation(shape, a), shape, options)
+
+    @classmethod
+    def kaiming_normal(cls, *shape: Any, a: float = 0.01, **options: Any) -> Self:
+        return cls.normal(*shape, std=_kaiming_deviation(shape, a), **options)
+
+    @classmethod
+    def _within(cls, bound: float, shape: Sequence[Any], options: Any) -> Self:
+        return cls.uniform(*shape, low=-bound, high=bound, **options)
 
     def rand_like(self, **options: Any) -> Self:
-        return self.rand(self._shape, **{"dtype": self.dtype, **options})
+        return self.rand(self._shape, **{"dtype": self.dtype, "device": self.device, **options})
 
     def randn_like(self, **options: Any) -> Self:
-        return self.randn(self._shape, **{"dtype": self.dtype, **options})
+        return self.randn(self._shape, **{"dtype": self.dtype, "device": self.device, **options})
+
+
+def _checked_weights(weights: Node, needed: int) -> Node:
+    is_valid = ops.bit_and(ops.less_equal(0, weights), ops.less(weights, math.inf))
+    positive = ops.reduce(ops.cast(ops.less(0, weights), dtypes.int64), "add", [-1])
+    is_bad = ops.bit_or(ops.bit_not(is_valid), ops.less(positive, needed))
+    rule = f"multinomial needs finite weights from 0 up, and {needed} above 0 in each row"
+    return ops.absolute(ops.refusing(weights, is_bad, rule))  # a time over -0 would come first
+
+
+def _fixed(shape: Sequence[Any]) -> list[int]:
+    return [int(public(size)) for size in new_shape(shape)]
+
+
+def _kaiming_deviation(shape: Sequence[Any], slope: float) -> float:
+    return math.sqrt(2 / (1 + slope**2) / max(math.prod(_fixed(shape)[1:]), 1))
 
 
 def _float_dtype(given: Any) -> DType:

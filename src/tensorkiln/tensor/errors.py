@@ -1,5 +1,7 @@
 """What goes wrong with tensors. Each is also what NumPy or PyTorch would raise."""
 
+from collections.abc import Collection
+
 from tensorkiln.errors import InputError, KilnError
 
 
@@ -17,6 +19,11 @@ class DTypeError(KilnError, TypeError, RuntimeError):
 
 class UsageError(KilnError, RuntimeError):
     """Something can't be done now, such as reading a value while a function is traced."""
+
+
+def check_choice(name: str, given: object, choices: Collection[object]) -> None:
+    if given not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {given!r}")
 
 
 def from_run(error: InputError) -> InputError:

@@ -1,4 +1,4 @@
-"""NumPy says `axis` and `keepdims` where PyTorch says `dim` and `keepdim`. Methods take either."""
+"""NumPy, PyTorch and tinygrad have their own words, such as `axis` and `dim`. Methods take any."""
 
 import functools
 import inspect
@@ -9,6 +9,10 @@ from typing import Any
 SYNONYMS = (
     ("axis", "dim", "axes", "dims"),
     ("keepdim", "keepdims"),
+    ("negative_slope", "neg_slope"),
+    ("min", "min_"),
+    ("max", "max_"),
+    ("sorted", "sorted_"),
     *((f"axis{end}", f"dim{end}") for end in "012"),
     *((f"{end}_axis", f"{end}_dim") for end in ("start", "end")),
 )
@@ -20,6 +24,7 @@ def accept_synonyms(cls: type) -> None:
             setattr(cls, name, _with_synonyms(method))
 
 
+@functools.cache  # a method with two names stays one object, which pickle relies on
 def _with_synonyms(method: Callable[..., Any]) -> Callable[..., Any]:
     own = inspect.signature(method).parameters
     meanings = {

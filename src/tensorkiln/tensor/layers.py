@@ -6,9 +6,9 @@ method of the prediction, and takes the target.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -21,8 +21,9 @@ from tensorkiln.ops.nn.attention import Visibility, as_bias, attend, share_heads
 from tensorkiln.ops.nn.losses import Reduction
 from tensorkiln.ops.type_rules import check, require_same_shape
 from tensorkiln.symbolic import Shape, maximum, product
+from tensorkiln.tensor.arithmetic import Arithmetic
 from tensorkiln.tensor.core import Core
-from tensorkiln.tensor.creation import Creation
+from tensorkiln.tensor.creation import Creation, as_shape
 from tensorkiln.tensor.errors import ArgumentError
 from tensorkiln.tensor.movement import Movement
 
@@ -47,9 +48,13 @@ def log_softmax(x: Node, axis: int) -> Node:
     return ops.detach(y, x - ops.reduce(ops.detach(ops.exp(y)) * x, "add", [axis]))
 
 
-def dropped(x: Node, draws: Node, p: float) -> Node:
+def _check_probability(p: float) -> None:
     if not 0 <= p <= 1:
         raise ArgumentError(f"a dropout probability must be from 0 to 1, not {p}")
+
+
+def dropped(x: Node, draws: Node, p: float) -> Node:
+    _check_probability(p)
     return ops.where(ops.less(draws, p), 0, x * (1 / (1 - p) if p < 1 else 0))
 
 
@@ -59,6 +64,14 @@ def _ending_in(x: Node, shape: Sizes) -> tuple[Node, range]:
     axes = range(max(x.rank - len(sizes), 0), x.rank)
     reason = f"the input's shape must end in {sizes}"
     return ops.requiring(x, require_same_shape(x.shape[axes.start :], sizes, reason)), axes
+
+
+def _shifted_and_scaled(
+    x: Node, weight: Node | None, bias: Node | None, mean: Node, invstd: Node, axis: int
+) -> Node:
+    axis = ops.normalize_axis(axis, x.rank)
+    center, scale = (norms.per_channel(each, x, axis) for each in (mean, invstd))
+    return norms.affine_by_channel((x - center) * scale, weight, bias, axis)
 
 
 Padding = Sizes | Sequence[tuple[int, int]] | Literal["same", "valid"]
@@ -123,14 +136,29 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         padding: Padding = 0,
         dilation: Sizes = 1,
         ceil_mode: bool = False,
-    ) -> Layers:
-        """The stride is the kernel's size unless it is given. Padding takes no part."""
+        return_indices: bool = False,
+    ) -> Any:
+        """The stride is the kernel's size unless it is given. Padding takes no part.
+
+        The indices are each peak's position among the flattened spatial axes.
+        """
+
+        def peak_indices(x: Node, window: Window) -> Node:
+            x = ops.cast(x, dtypes.widened(x.dtype))
+            peaks = ops.pool(x, "maximum", **vars(window))
+            flat = pooling.peak_indices(x, peaks, window, column_major=False)
+            return ops.rem(flat, ops.dims(product(x.shape[2:])))
+
+        def locate(x: Node) -> Node:
+            window = _pool_window(rank, kernel_size, stride, dilation, padding)
+            return _pooled(x, window, ceil_mode, peak_indices)
 
         def build(x: Node) -> Node:
             window = _pool_window(rank, kernel_size, stride, dilation, padding)
             return _pooled(x, window, ceil_mode, lambda y, w: ops.pool(y, "maximum", **vars(w)))
 
-        return self._layer(build) if dtypes.is_float(self.dtype) else self._apply(build, self)
+        peaks = self._layer(build) if dtypes.is_float(self.dtype) else self._apply(build, self)
+        return (peaks, self._apply(locate, self)) if return_indices else peaks
 
     return max_pool
 
@@ -162,6 +190,11 @@ def _nll(axis: int, ignored: int, smoothing: float, reduction: Reduction) -> Cal
     return partial(losses.negative_log_likelihood, axis, ignored, smoothing, reduction)
 
 
+def _cross_entropy(axis: int, *options: Any) -> Callable[..., Node]:
+    """One operation, so that narrow logarithms aren't rounded on the way."""
+    return lambda x, *others: _nll(axis, *options)(log_softmax(x, axis), *others)
+
+
 def _in_floats(
     function: Callable[..., Node], count: int, are_given: Sequence[bool], *present: Node
 ) -> Node:
@@ -173,7 +206,7 @@ def _in_floats(
     return ops.cast(result, floats.pop() if len(floats) == 1 else wide)
 
 
-class Layers(Creation, Movement):
+class Layers(Creation, Movement, Arithmetic):
     def _layer(
         self, function: Callable[..., Node], *operands: Core | None, raw: Sequence[Core | None] = ()
     ) -> Self:
@@ -209,8 +242,10 @@ class Layers(Creation, Movement):
     def celu(self, alpha: float = 1.0) -> Self:
         return self._layer(lambda x: activations.celu(x, alpha))
 
-    def selu(self) -> Self:
-        return self._layer(activations.selu)
+    def selu(
+        self, alpha: float = activations.SELU_ALPHA, gamma: float = activations.SELU_GAMMA
+    ) -> Self:
+        return self._layer(lambda x: activations.selu(x, alpha, gamma))
 
     def gelu(self, approximate: Literal["none", "tanh"] = "none") -> Self:
         if approximate not in ("none", "tanh"):
@@ -246,14 +281,29 @@ class Layers(Creation, Movement):
     def mish(self) -> Self:
         return self._layer(activations.mish)
 
-    def softmax(self, axis: int = -1, *, dim: int | None = None) -> Self:
-        return self._layer(lambda x: ops.softmax(x, axis if dim is None else dim))
+    def softmax(self, axis: int = -1, dtype: Any = None) -> Self:
+        return self._along(ops.softmax, axis, dtype)
 
-    def log_softmax(self, axis: int = -1, *, dim: int | None = None) -> Self:
-        return self._layer(lambda x: log_softmax(x, axis if dim is None else dim))
+    def softmin(self, axis: int = -1, dtype: Any = None) -> Self:
+        return self._along(lambda x, axis: ops.softmax(-x, axis), axis, dtype)
+
+    def log_softmax(self, axis: int = -1, dtype: Any = None) -> Self:
+        return self._along(log_softmax, axis, dtype)
+
+    def _along(self, function: Callable[[Node, int], Node], axis: int, dtype: Any) -> Self:
+        axis, source = self._axis(axis), self if dtype is None else self.cast(dtype)
+
+        def build(x: Node) -> Node:
+            return ops.reshape(function(x if x.rank else ops.reshape(x, [1]), axis), x.shape)
+
+        return source._layer(build)
+
+    def sequential(self, layers: Iterable[Callable[[Any], Any]]) -> Any:
+        return reduce(lambda x, layer: layer(x), layers, self)
 
     def dropout(self, p: float = 0.5, training: bool = True) -> Self:
         """Clears each element with probability `p`, and scales the others to keep the mean."""
+        _check_probability(p)
         if not training or p == 0:
             return self
         return self._layer(lambda x, draws: dropped(x, draws, p), raw=[self.rand(self.shape)])
@@ -300,13 +350,7 @@ class Layers(Creation, Movement):
         self, weight: Self | None, bias: Self | None, mean: Self, invstd: Self, axis: int = 1
     ) -> Self:
         """`(self - mean) * invstd * weight + bias`, with one of each for each place on `axis`."""
-
-        def build(x: Node, weight: Node | None, bias: Node | None, *statistics: Node) -> Node:
-            along = ops.normalize_axis(axis, x.rank)
-            center, scale = (norms.per_channel(each, x, along) for each in statistics)
-            return norms.affine_by_channel((x - center) * scale, weight, bias, along)
-
-        return self._layer(build, weight, bias, mean, invstd)
+        return self._layer(partial(_shifted_and_scaled, axis=axis), weight, bias, mean, invstd)
 
     def batch_norm(
         self,
@@ -322,8 +366,11 @@ class Layers(Creation, Movement):
         if not training:
             if running_mean is None or running_var is None:
                 raise ArgumentError("running_mean and running_var are needed, unless training")
-            invstd = running_var._layer(lambda variance: 1 / ops.sqrt(variance + eps))
-            return self.batchnorm(weight, bias, running_mean, invstd)
+
+            def build(x: Node, weight: Node, bias: Node, mean: Node, variance: Node) -> Node:
+                return _shifted_and_scaled(x, weight, bias, mean, 1 / ops.sqrt(variance + eps), 1)
+
+            return self._layer(build, weight, bias, running_mean, running_var)
 
         def track(running: Self | None, statistic: Callable[[Node], Node]) -> None:
             def moving_average(old: Node, x: Node) -> Node:
@@ -438,6 +485,33 @@ class Layers(Creation, Movement):
     max_pool1d, max_pool2d, max_pool3d = _max_pool(1), _max_pool(2), _max_pool(3)
     avg_pool1d, avg_pool2d, avg_pool3d = _avg_pool(1), _avg_pool(2), _avg_pool(3)
 
+    def max_unpool2d(
+        self,
+        indices: Self,
+        kernel_size: Sizes = 2,
+        stride: Sizes | None = None,
+        *,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        output_size: Sequence[Any] | None = None,
+    ) -> Self:
+        """Zeros, with each element where `max_pool2d` found it."""
+        wanted = None if output_size is None else as_shape([output_size])
+
+        def build(x: Node, indices: Node) -> Node:
+            window = _pool_window(2, kernel_size, stride, dilation, padding)
+            outer = x.rank - len(window.sizes)
+            axes = zip(x.shape[outer:], window.strides, window.extents, window.pads, strict=True)
+            least = tuple((n - 1) * step + extent - a - b for n, step, extent, (a, b) in axes)
+            spatial = least if wanted is None else wanted[-len(least) :]
+            rows = product(x.shape[:outer]), product(x.shape[outer:])
+            at = [ops.positions(rows, 0), ops.reshape(losses.shaped_like(indices, x), rows)]
+            blank = ops.full((rows[0], product(spatial)), 0, x.dtype)
+            y = ops.scatter(blank, at, ops.reshape(x, rows))
+            return ops.reshape(y, x.shape[:outer] + spatial)
+
+        return self._apply(build, self, indices)
+
     def cross_entropy(
         self,
         target: Self,
@@ -449,10 +523,8 @@ class Layers(Creation, Movement):
     ) -> Self:
         """Of logits (batch, classes, ...), against class numbers or probabilities."""
         axis = min(len(self.shape) - 1, 1)
-        logs = self._layer(lambda x: log_softmax(x, axis))
-        return logs._layer(
-            _nll(axis, ignore_index, label_smoothing, reduction), weight, raw=[target]
-        )
+        loss = _cross_entropy(axis, ignore_index, label_smoothing, reduction)
+        return self._layer(loss, weight, raw=[target])
 
     def sparse_categorical_crossentropy(
         self,
@@ -462,8 +534,8 @@ class Layers(Creation, Movement):
         reduction: Reduction = "mean",
     ) -> Self:
         """Cross entropy with the classes on the last axis."""
-        logs = self._layer(lambda x: log_softmax(x, -1))
-        return logs._layer(_nll(-1, ignore_index, label_smoothing, reduction), None, raw=[target])
+        loss = _cross_entropy(-1, ignore_index, label_smoothing, reduction)
+        return self._layer(loss, None, raw=[target])
 
     def nll_loss(
         self,

@@ -7,19 +7,36 @@ from typing import Any, Self, TypeVar
 
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node, map_dims
-from tensorkiln.symbolic import format_shape, product
+from tensorkiln.ops.nn.padding import Mode, Pairs, repeat_border
+from tensorkiln.ops.nn.scatter import Reduction, scatter_reduce
+from tensorkiln.symbolic import format_shape, maximum, product, require_at_most
 from tensorkiln.tensor import indexing, modes, promotion, sizes, views, writes
 from tensorkiln.tensor.arithmetic import joint_values
 from tensorkiln.tensor.core import SCALARS, Core, scalar_value
 from tensorkiln.tensor.creation import as_shape
-from tensorkiln.tensor.errors import ArgumentError, BadIndexError, DTypeError
+from tensorkiln.tensor.errors import ArgumentError, BadIndexError, DTypeError, check_choice
 from tensorkiln.tensor.lazy_values import LazyValue, apply, copy_of
 from tensorkiln.tensor.places import Place, Storage
+from tensorkiln.tensor.recipes import Pattern, pattern_of
 from tensorkiln.tensor.variables import as_size
 from tensorkiln.tensor.views import ViewOp
 from tensorkiln.tensor.writes import check_writable, fitted, write
 
 T = TypeVar("T", bound="Movement")
+
+PAD_MODES: dict[str, Mode] = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
+REDUCTIONS: dict[str, Reduction] = {
+    "sum": "add",
+    "prod": "mul",
+    "mean": "mean",
+    "amax": "max",
+    "amin": "min",
+}
 
 
 def _in_place(
@@ -125,7 +142,7 @@ class Movement(Core):
         self._write_back()
         return self
 
-    copy_ = fill_ = assign
+    copy_ = fill_ = replace = assign
 
     def zero_(self) -> Self:
         return self.assign(0)
@@ -184,6 +201,8 @@ class Movement(Core):
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         shape, start, end = self._shape, self._axis(start_dim), self._axis(end_dim) + 1
+        if start >= end:
+            raise ArgumentError(f"flatten can't start at axis {start_dim} and end at {end_dim}")
         return self.reshape(*shape[:start], product(shape[start:end]), *shape[end:])
 
     def unflatten(self, dim: int, sizes: Sequence[Any]) -> Self:
@@ -200,8 +219,11 @@ class Movement(Core):
         axis = self._axis(dim, extra=1)
         return self.reshape(*self._shape[:axis], 1, *self._shape[axis:])
 
-    def permute(self, *order: Any) -> Self:
-        return self._view(views.transpose(self._axes(map(sizes.whole, as_shape(order)))))
+    def permute(self, *order: Any, dims: Sequence[int] = ()) -> Self:
+        axes = [sizes.whole(axis) for axis in as_shape(order or [dims])]
+        if len(axes) != self.ndim:
+            raise ArgumentError(f"{axes} is no order of the {self.ndim} axes of {self!r}")
+        return self._view(views.transpose(self._axes(axes)))
 
     def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
         a, b = self._axis(dim0), self._axis(dim1)
@@ -212,9 +234,9 @@ class Movement(Core):
         """With its axes reversed."""
         return self.permute(range(self.ndim)[::-1])
 
-    def flip(self, *axes: Any, axis: Any = None, dims: Any = None) -> Self:
+    def flip(self, *axes: Any, axis: Any = None) -> Self:
         """Reversed along these axes, or else along all."""
-        given = axes or [x for x in (axis, dims) if x is not None]
+        given = axes or (() if axis is None else [axis])
         chosen = self._axes(map(sizes.whole, as_shape(given)) if given else None)
         return self[(*(slice(None, None, -1 if n in chosen else 1) for n in range(self.ndim)), ...)]
 
@@ -244,13 +266,19 @@ class Movement(Core):
     def split(self, lengths: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Views of these lengths, or of that one length as far as it goes."""
         size = self.size(dim)
-        if isinstance(lengths, int):
-            lengths = [min(lengths, size - n) for n in range(0, size, lengths)] or [0]
+        if not isinstance(lengths, Sequence):
+            if lengths < 1 and size:
+                raise ArgumentError(f"an axis can't be split into lengths of {lengths}")
+            lengths = [min(lengths, size - n) for n in range(0, size, lengths or 1)] or [0]
         if sum(lengths) != size:
             raise ArgumentError(f"the lengths {lengths} don't add up to {size}")
         return tuple(self.narrow(dim, sum(lengths[:n]), x) for n, x in enumerate(lengths))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        if chunks < 1:
+            raise ArgumentError(f"there can't be {chunks} chunks")
+        if self.size(dim) == 0:
+            return self.split([0] * chunks, dim)
         return self.split(max(-(-self.size(dim) // chunks), 1), dim)
 
     def expand(self, *shape: Any) -> Self:
@@ -289,9 +317,11 @@ class Movement(Core):
         """`a.cat(b, c)`, or `Tensor.cat([a, b, c])`."""
         pieces, dim = _pieces(self, others, dim)
         axis, (dtype, values) = pieces[0]._axis(dim), joint_values(pieces)
-        return pieces[0]._of(
-            apply(lambda *xs: ops.concat([ops.cast(x, dtype) for x in xs], axis), *values)
-        )
+
+        def joined(*nodes: Node) -> Node:
+            return ops.concat([ops.cast(x, dtype) for x in nodes], axis)
+
+        return pieces[0]._of(apply(joined, *values, pattern=Pattern((ops.concat, dtype, axis))))
 
     def stack(self: Any, *others: Any, dim: int = 0) -> Any:
         pieces, dim = _pieces(self, others, dim)
@@ -304,16 +334,26 @@ class Movement(Core):
         counts = (1,) * (len(shape) - len(counts)) + counts
         return self._apply(lambda x: ops.tile(ops.reshape(x, shape), counts), self)
 
-    def pad(self, padding: Sequence[Any], value: float = 0) -> Self:
+    def pad(self, padding: Sequence[Any], value: Any = 0, mode: Any = "constant") -> Self:
         """A pair or None for each axis, or PyTorch's flat list, which starts at the last axis.
 
-        A negative amount takes elements off.
+        A negative amount takes elements off. `mode` and `value` may come in either order.
         """
+        if isinstance(value, str):
+            value, mode = 0 if mode == "constant" else mode, value
+        check_choice("mode", mode, PAD_MODES)
         if not any(pair is None or isinstance(pair, Sequence) for pair in padding):
+            if len(padding) % 2:
+                raise ArgumentError(f"padding needs two numbers for each axis, not {padding}")
             pairs = list(zip(padding[::2], padding[1::2], strict=True))
             padding = [None] * (self.ndim - len(pairs)) + pairs[::-1]
+        if len(padding) != self.ndim:
+            raise ArgumentError(f"{self!r} doesn't have {len(padding)} axes to pad")
         pads = [(as_size(pair[0]), as_size(pair[1])) if pair else (0, 0) for pair in padding]
-        return self._apply(lambda x: ops.pad_or_crop(x, pads, value), self)
+        if mode != "constant":
+            return self._apply(partial(_bordered, pads=pads, mode=mode), self)
+        number = promotion.as_array(0 if value is None else value, self.dtype).item()
+        return self._apply(lambda x: ops.pad_or_crop(x, pads, number), self)
 
     def gather(self, dim: int, index: Core) -> Self:
         """PyTorch's: along `dim`, the element that `index` has at each position."""
@@ -322,8 +362,14 @@ class Movement(Core):
         result._read().may_fail = True
         return result
 
-    def scatter(self, dim: int, index: Core, src: Any) -> Self:
-        """A copy, with a number or the elements of `src` where `gather` would read."""
+    def scatter(self, dim: int, index: Core, src: Any, reduce: str | None = None) -> Self:
+        """A copy, with a number or the elements of `src` where `gather` would read.
+
+        With `reduce`, they "add" to what is there or "multiply" it.
+        """
+        check_choice("reduce", reduce, (None, "add", "multiply"))
+        if reduce:
+            return self.scatter_reduce(dim, index, src, "sum" if reduce == "add" else "prod")
         axis, result = self._axis_along(dim, index), self.clone()
         if isinstance(src, Movement) and src.ndim:
             src = src.shrink([(0, size) for size in index.shape])
@@ -334,12 +380,38 @@ class Movement(Core):
         result[tuple(key)] = src
         return result
 
+    def scatter_reduce(
+        self, dim: int, index: Core, src: Any, reduce: str, include_self: bool = True
+    ) -> Self:
+        """A copy, with the "sum", "prod", "mean", "amax" or "amin" of all that meets in a place."""
+        check_choice("reduce", reduce, REDUCTIONS)
+        axis = self._axis_along(dim, index)
+        if isinstance(src, Movement) and src.ndim:
+            src = src.shrink([(0, size) for size in index.shape])
+
+        def combined(x: Node, picks: Node, updates: Node) -> Node:
+            at = [picks if n == axis else _positions(picks, n) for n in range(x.rank)]
+            old, new = (ops.cast(each, dtypes.widened(x.dtype)) for each in (x, updates))
+            y = scatter_reduce(old, at, new, REDUCTIONS[reduce], include_self=include_self)
+            return ops.cast(y, x.dtype)
+
+        operands = self._read(), index._read(), self._updates(src)
+        value = apply(combined, *operands, pattern=pattern_of(combined))
+        value.may_fail = True
+        return self._of(value)
+
     def _axis_along(self, dim: int, index: Core) -> int:
+        if not isinstance(index, Core):
+            raise TypeError(f"an index must be a Tensor, not {type(index).__name__}")
         if index.ndim != self.ndim or not dtypes.is_integer(index.dtype):
             raise BadIndexError(
                 f"{index!r} can't index {self!r}: it needs as many axes of integers"
             )
-        return self._axis(dim)
+        axis = self._axis(dim)
+        for n, (length, size) in enumerate(zip(index._shape, self._shape, strict=True)):
+            if n != axis and (sizes.peek(length - size) or 0) > 0:
+                raise BadIndexError(f"{index!r} is longer than {self!r} along axis {n}")
+        return axis
 
     def one_hot(self, num_classes: Any) -> Self:
         """A new last axis of int64 zeros, with a 1 at the position that each element names."""
@@ -364,6 +436,16 @@ class Movement(Core):
 
     def triu(self, diagonal: Any = 0) -> Self:
         return self._apply(partial(ops.triangular, upper=True), self, Core(diagonal, dtypes.int64))
+
+
+def _bordered(x: Node, pads: Pairs, mode: str) -> Node:
+    """As in PyTorch, a reflection or a wrap goes round once at most."""
+    for size, pair in zip(x.shape, pads, strict=True):
+        for amount in pair if mode != "replicate" and pair != (0, 0) else ():
+            reason = f"{mode} padding of {amount} is too much for an axis of {size}"
+            x = ops.requiring(x, require_at_most(amount + (mode == "reflect"), size, reason))
+    grown = repeat_border(x, [(maximum(a, 0), maximum(b, 0)) for a, b in pads], PAD_MODES[mode])
+    return repeat_border(x, pads, "wrap") if mode == "circular" else ops.crop(grown, pads)
 
 
 def _positions(x: Node, axis: int) -> Node:

@@ -1,18 +1,19 @@
 """Calling a Program on tensors. In a trace its nodes join the graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from tensorkiln import dtypes, ops
 from tensorkiln.api import Executable, Program
 from tensorkiln.api.compilation import compile_on
-from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.errors import InputError, ModelError, UnsupportedError
 from tensorkiln.graph import Graph, Measured, Node, Type
+from tensorkiln.passes import unify_sizes
 from tensorkiln.runtime.arguments import wrong_names
 from tensorkiln.runtime.outputs import Outputs
-from tensorkiln.signature import input_slots
+from tensorkiln.signature import Port, input_slots
 from tensorkiln.symbolic import Atom, Dim, Symbol, format_shape, require_equal
 from tensorkiln.tensor import modes
 from tensorkiln.tensor.core import Core
@@ -21,12 +22,22 @@ from tensorkiln.tensor.errors import ArgumentError, from_run
 from tensorkiln.tensor.lazy_values import LazyValue, apply_many, follow_recipe
 from tensorkiln.tensor.placement import Gpu, joint, placed
 from tensorkiln.tensor.realization import realize
-from tensorkiln.tensor.recipes import BoundRecipe, renamed, renamed_conditions, splice, write_recipe
+from tensorkiln.tensor.recipes import (
+    BoundRecipe,
+    pattern_of,
+    renamed,
+    renamed_conditions,
+    splice,
+    write_recipe,
+)
 
 MAX_SHAPES_KEPT = 64
 
 _executables: WeakKeyDictionary[Graph, dict[Gpu, Executable]] = WeakKeyDictionary()
 _recipes: WeakKeyDictionary[Graph, dict[tuple[Type, ...], BoundRecipe]] = WeakKeyDictionary()
+_programs: dict[Hashable, Program] = {}
+
+T = TypeVar("T", bound=Core)
 
 
 def call(program: Program, given: Mapping[str, Any], kind: type[Core]) -> Outputs:
@@ -52,6 +63,30 @@ def call(program: Program, given: Mapping[str, Any], kind: type[Core]) -> Output
         values = _computed(program, tensors)
     results: list[Any] = [kind._of(value) for value in values]
     return Outputs(results, {name: number for number, name in enumerate(graph.outputs)})
+
+
+def measured(function: Callable[..., Sequence[Node]], *tensors: T) -> list[T]:
+    """The results of a pure function whose shapes depend on data. They have no gradients.
+
+    Outside a trace they are computed at once, by code that serves operands of any size.
+    """
+    kind = type(tensors[0])
+    if modes.tracing.get():
+        return kind._apply_many(function, *tensors)
+    key = pattern_of(function) or function, *((x.dtype, x.ndim) for x in tensors)
+    if key not in _programs:
+        ports = [
+            Port(f"in{n}", x.dtype, tuple(Symbol(f"in{n}.{axis}") for axis in range(x.ndim)))
+            for n, x in enumerate(tensors)
+        ]
+        try:
+            results = function(*(ops.graph_input(x.name, x.dtype, x.shape) for x in ports))
+        except ModelError as error:
+            raise ArgumentError(str(error)) from None
+        graph = Graph.of(ports, {f"out{n}": x for n, x in enumerate(results)})
+        _programs[key] = Program(unify_sizes(graph))
+    with modes.no_grad():
+        return [kind._of(value) for value in _computed(_programs[key], tensors)]
 
 
 def _computed(program: Program, tensors: Sequence[Core]) -> list[LazyValue]:

@@ -15,7 +15,6 @@ from tensorkiln.graph import Node
 from tensorkiln.ops.gradients import gradients
 from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.tensor import modes, program_call, promotion, sizes
-from tensorkiln.tensor.arithmetic import Arithmetic
 from tensorkiln.tensor.core import Core
 from tensorkiln.tensor.cuts import Cause, mark_partial, missing_parts, refuse_missing
 from tensorkiln.tensor.errors import ArgumentError, DTypeError, UsageError
@@ -31,7 +30,9 @@ from tensorkiln.tensor.lazy_values import (
 )
 from tensorkiln.tensor.places import Place, Storage
 from tensorkiln.tensor.realization import realize
+from tensorkiln.tensor.rearranging import Rearranging
 from tensorkiln.tensor.reductions import Reductions
+from tensorkiln.tensor.signals import Signals
 from tensorkiln.tensor.writes import fitted, write
 
 
@@ -42,7 +43,7 @@ def _set_grad(place: Place, grad: Core | None) -> None:
         place.grad = grad
 
 
-class Tensor(Layers, Arithmetic, Reductions):
+class Tensor(Signals, Rearranging, Reductions):
     """An array that is computed when it is needed, and always holds what NumPy's would."""
 
     def _call_program(self, program: Program, inputs: Mapping[str, Any]) -> Outputs:
@@ -109,9 +110,14 @@ class Tensor(Layers, Arithmetic, Reductions):
         for target in targets:
             if target._place in missing:
                 raise missing[target._place].error(target._place)
-            if target._place not in found:
+            if target._place not in versions:
                 raise UsageError(f"no gradient passes from {self!r} back to {target!r}")
-        return [self._of(copy_of(found[x._place])).requires_grad_(False) for x in targets]
+        return [
+            self._of(copy_of(found[x._place])).requires_grad_(False)
+            if x._place in found
+            else self.zeros(x._shape, dtype=x.dtype, device=x.device, requires_grad=False)
+            for x in targets
+        ]
 
     def _seed(self, gradient: Any) -> LazyValue:
         if not dtypes.is_float(self.dtype):

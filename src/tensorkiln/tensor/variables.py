@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from tensorkiln import symbolic
 from tensorkiln.symbolic import Atom, Dim, Expr, Symbol, bounds, substitute, symbols_of
 from tensorkiln.tensor import modes, sizes
 from tensorkiln.tensor.errors import ArgumentError, UsageError
@@ -27,7 +28,7 @@ def _arithmetic(
         if not isinstance(other, Variable | numbers.Real):
             return NotImplemented
         if whole and isinstance(other, Variable | numbers.Integral):
-            a, b = self._size, other._size if isinstance(other, Variable) else int(other)
+            a, b = self._size, _size_of(other)
             return public(function(b, a) if reflected else function(a, b))
         from tensorkiln.tensor.tensor import Tensor
 
@@ -40,13 +41,15 @@ def _comparison(function: Callable[[int, int], bool]) -> Callable[[Variable, Any
     def method(self: Variable, other: Any) -> Any:
         if not isinstance(other, Variable | numbers.Integral):
             return NotImplemented
-        low, high = bounds(
-            self._size - (other._size if isinstance(other, Variable) else int(other))
-        )
+        low, high = bounds(self._size - _size_of(other))
         outcomes = {function(sign, 0) for sign in (-1, 0, 1) if _has_sign(low, high, sign)}
         return outcomes.pop() if len(outcomes) == 1 else function(int(self), int(other))
 
     return method
+
+
+def _size_of(number: Any) -> Dim:
+    return number._size if isinstance(number, Variable) else sizes.whole(number)
 
 
 def _has_sign(low: float, high: float, sign: int) -> bool:
@@ -80,6 +83,13 @@ class Variable:
             )
         bound: Variable = public(sizes.KnownSize.of(symbol.label, low, high, value, symbol.label))
         return bound
+
+    def minimum(self, other: Any) -> Any:
+        """Python's `min` would have to know which is less, which a trace can't."""
+        return public(symbolic.minimum(self._size, _size_of(other)))
+
+    def maximum(self, other: Any) -> Any:
+        return public(symbolic.maximum(self._size, _size_of(other)))
 
     def __int__(self) -> int:
         modes.refuse_in_trace(f"The value of {self}")

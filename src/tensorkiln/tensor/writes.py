@@ -58,8 +58,8 @@ def write(
 def check_writable(place: Place) -> None:
     if place.is_read_only:
         raise ArgumentError(
-            "assignment destination is read-only: it is a broadcast view, or borrowed memory.\n"
-            "  Write to a .clone() of it."
+            "assignment destination is read-only: it is a broadcast view, windows, a diagonal or"
+            " borrowed memory.\n  Write to a .clone() of it."
         )
 
 

@@ -51,6 +51,12 @@ def reduce(node: Node, g: Node, position: int) -> Node:
     return is_extreme * (g / ops.reduce(is_extreme, "add", axes))
 
 
+def latest_extremes(x: Node, running: Node, axis: int) -> Node:
+    """For each running extreme, the position of the latest element that reached it."""
+    reached = ops.bit_or(ops.equal(x, running), ops.is_nan(x))
+    return ops.scan(ops.where(reached, ops.positions(x.shape, axis), 0), "maximum", axis)
+
+
 @differentiates(ops.SCAN)
 def scan(node: Node, g: Node, position: int) -> Node:
     """A running extreme belongs to the latest element that reached it."""
@@ -64,8 +70,7 @@ def scan(node: Node, g: Node, position: int) -> Node:
     if node.attrs["combine"] == "mul":
         return through_own_products(x, g, lambda y, combine: ops.scan(y, combine, axis), spread)
     index = [ops.positions(x.shape, each) for each in range(x.rank)]
-    reached = ops.bit_or(ops.equal(x, node), ops.is_nan(x))
-    index[axis] = ops.scan(ops.where(reached, index[axis], 0), "maximum", axis)
+    index[axis] = latest_extremes(x, node, axis)
     return ops.scatter(ops.full(x.shape, 0, x.dtype), index, g, combine="add")
 
 

@@ -14,8 +14,8 @@ MIN_LOG = -100  # keeps the loss of a prediction that is certain and wrong finit
 
 def reduced(losses: Node, reduction: Reduction, shares: Node | None = None) -> Node:
     """A mean divides by the sum of the `shares`, if there are any."""
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    is_known = reduction in ("mean", "sum", "none")
+    check(is_known, f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if reduction == "none":
         return losses
     total = ops.reduce(losses, "add", range(losses.rank), keepdims=False)
@@ -74,6 +74,8 @@ def _floored_log(x: Node) -> Node:
 
 
 def binary_cross_entropy(chances: Node, target: Node) -> Node:
+    is_chance = ops.bit_and(ops.less_equal(0, chances), ops.less_equal(chances, 1))
+    chances = ops.refusing(chances, ops.bit_not(is_chance), "a probability must be from 0 to 1")
     return -(target * _floored_log(chances) + (1 - target) * _floored_log(1 - chances))
 
 

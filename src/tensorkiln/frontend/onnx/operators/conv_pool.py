@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from tensorkiln import dtypes, ops
-from tensorkiln.errors import UnsupportedError
+from tensorkiln import ops
 from tensorkiln.frontend.onnx.operators.common import check_float, check_rank
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts, forwards_attributes
 from tensorkiln.graph import Node
@@ -27,9 +26,6 @@ from tensorkiln.symbolic import (
 )
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
-
-# MaxPool's indices take a few nodes for each tap of the window.
-MAX_INDEXED_TAPS = 1024
 
 
 def explicit_window(x: Node, sizes: Ints, strides: Ints, dilations: Ints, pads: Ints) -> Window:
@@ -181,32 +177,7 @@ def max_pool(
     peaks = _pool(x, "maximum", window)
     if output_count < 2:
         return [peaks]
-    return peaks, _peak_indices(x, peaks, window, column_major=bool(storage_order))
-
-
-def _peak_indices(x: Node, peaks: Node, window: Window, *, column_major: bool) -> Node:
-    """Where in the flattened `x` each window first meets its peak."""
-    if (taps := product(window.sizes)) not in range(MAX_INDEXED_TAPS + 1):
-        raise UnsupportedError(f"MaxPool's indices for a window of {taps} elements")
-    spatial = range(2, x.rank)
-    order = (0, 1, *(reversed(spatial) if column_major else spatial))
-    offsets = ops.transpose(ops.reshape(ops.iota(x.size), [x.shape[a] for a in order]), order)
-    padding = ((0, 0), (0, 0), *window.pads)
-    values, offsets = ops.pad(x, padding), ops.pad(offsets, padding, -1)
-
-    def seen_by(tap: Ints, padded: Node) -> Node:
-        for axis, k, gap, stride in zip(
-            spatial, tap, window.dilations, window.strides, strict=True
-        ):
-            padded = ops.narrow(padded, axis, k * gap, peaks.shape[axis], stride)
-        return padded
-
-    found = ops.full(peaks.shape, -1, dtypes.int64)
-    for tap in reversed(window.taps):
-        value, offset = seen_by(tap, values), seen_by(tap, offsets)
-        is_peak = ops.bit_or(ops.equal(value, peaks), ops.is_nan(value))
-        found = ops.where(ops.bit_and(is_peak, ops.less_equal(0, offset)), offset, found)
-    return found
+    return peaks, pooling.peak_indices(x, peaks, window, column_major=bool(storage_order))
 
 
 @converts("AveragePool")

@@ -16,8 +16,8 @@ from tensorkiln.frontend.onnx.operators.common import (
 from tensorkiln.frontend.onnx.operators.registry import converts, forwards_attributes
 from tensorkiln.graph import Node
 from tensorkiln.ops import Complex
+from tensorkiln.ops.nn import spectra
 from tensorkiln.ops.type_rules import check
-from tensorkiln.symbolic import require_at_most
 
 
 def _as_complex(x: Node) -> Complex:
@@ -27,15 +27,6 @@ def _as_complex(x: Node) -> Complex:
     if parts != 1:
         x = ops.pad(x, [(0, 0)] * (x.rank - 1) + [(0, 2 - parts)])
     return Complex(*(ops.squeeze(ops.narrow(x, -1, k, 1), [-1]) for k in range(1 + (parts != 1))))
-
-
-def _spectrum(signal: Complex, onesided: int) -> Node:
-    spectrum = ops.fft(signal)
-    return _joined(spectrum.resized(signal.length // 2 + 1) if onesided else spectrum)
-
-
-def _joined(x: Complex) -> Node:
-    return ops.concat([ops.unsqueeze(part, [-1]) for part in x.parts], -1)
 
 
 def with_principal_phase(condition: Node, chosen: Node) -> Node:
@@ -76,9 +67,9 @@ def dft_by_attribute(
     if inverse and onesided:
         y = ops.unsqueeze(ops.inverse_real_fft(signal, n), [-1])
     elif inverse:
-        y = _joined(ops.inverse_fft(signal.resized(n)))
+        y = spectra.joined(ops.inverse_fft(signal.resized(n)))
     else:
-        y = _spectrum(signal.resized(n), onesided)
+        y = spectra.spectrum(signal.resized(n), onesided=bool(onesided))
     return ops.transpose(y, map(order.index, range(x.rank)))
 
 
@@ -126,15 +117,7 @@ def stft(
             window = shaped(window, (given,), "the window")
         # A fixed length gets the better transform, whichever operand tells it.
         length = length if window is not None and isinstance(length, int) else given
-    signal = ops.requiring(
-        signal, require_at_most(length, samples, "a frame must fit in the signal")
-    )
-    starts = ops.iota((samples - length) // step + 1) * ops.dims(step)
-    places = ops.unsqueeze(starts, [1]) + ops.iota(length)
-    frames = _as_complex(signal).map(lambda part: ops.gather(part, [places], 1))
-    if window is not None:
-        frames = Complex(ops.reshape(window, [length])) * frames
-    return _spectrum(frames, onesided)
+    return spectra.short_time(_as_complex(signal), step, length, window, onesided=bool(onesided))
 
 
 @converts("MelWeightMatrix")

@@ -1,29 +1,10 @@
-"""GridSample: reads an image at fractional positions that are themselves data."""
+"""GridSample."""
 
-import functools
-import itertools
-from typing import Literal, NamedTuple
-
-from tensorkiln import dtypes, ops
-from tensorkiln.errors import UnsupportedError
-from tensorkiln.frontend.onnx.operators.common import as_float, check_float, check_rank
+from tensorkiln import ops
+from tensorkiln.frontend.onnx.operators.common import as_float, check_float
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
-from tensorkiln.ops.nn.resize import cubic, triangle
-from tensorkiln.ops.type_rules import check
-from tensorkiln.symbolic import Dim
-
-Mode = Literal["nearest", "linear", "bilinear", "cubic", "bicubic"]
-Padding = Literal["zeros", "border", "reflection"]
-
-MAX_SPATIAL_AXES = 4  # the number of gathers is exponential in them
-
-
-class _Tap(NamedTuple):
-    """One neighbour along one axis."""
-
-    position: Node
-    weight: Node
+from tensorkiln.ops.nn.grid_sample import Mode, Padding, sample_at
 
 
 @converts("GridSample")
@@ -36,51 +17,4 @@ def grid_sample(
     padding_mode: Padding = "zeros",
 ) -> Node:
     check_float(grid)
-    check_rank(x, at_least=3)
-    rank = x.rank - 2
-    check(grid.rank == x.rank, "the image and the grid must have one rank")
-    if rank > MAX_SPATIAL_AXES:
-        raise UnsupportedError(f"GridSample in more than {MAX_SPATIAL_AXES} dimensions")
-    grid = ops.reshape(grid, (x.shape[0], *grid.shape[1:-1], rank))
-
-    taps_by_axis = []
-    for axis, size in enumerate(x.shape[2:]):
-        position = ops.squeeze(ops.narrow(grid, -1, rank - 1 - axis, 1), [-1])  # x comes first
-        taps_by_axis.append(_taps(position, size, mode, padding_mode, bool(align_corners)))
-
-    # With the channels last, one position and one weight serve a whole vector of them.
-    image, terms = ops.transpose(as_float(x), (0, *range(2, x.rank), 1)), []
-    for corner in itertools.product(*taps_by_axis):
-        indices = [ops.positions(grid.shape[:-1], 0), *(tap.position for tap in corner)]
-        weight = ops.cast(functools.reduce(ops.mul, (tap.weight for tap in corner)), image.dtype)
-        weight = ops.unsqueeze(weight, [-1])
-        terms.append(ops.where(ops.equal(weight, 0), 0, weight * ops.gather(image, indices)))
-    total = ops.cast(functools.reduce(ops.add, terms), x.dtype)
-    return ops.transpose(total, (0, rank + 1, *range(1, rank + 1)))
-
-
-def _taps(position: Node, size: Dim, mode: Mode, padding: Padding, aligned: bool) -> list[_Tap]:
-    """`position` runs from -1 to 1 between the outer elements' centres, or else their edges."""
-    last = ops.dims(size - 1, position.dtype)
-    low, span = (0.0, last) if aligned else (-0.5, last + 1)
-
-    def padded(at: Node) -> Node:
-        if padding == "reflection":
-            phase = ops.mod(at - low, ops.maximum(2 * span, 1))
-            at = low + span - ops.absolute(phase - span)
-        return at if padding == "zeros" else ops.clip(at, 0, last)
-
-    at = (position + 1) / 2 * span + low
-    if mode == "nearest":
-        neighbours = [(ops.rint(padded(at)), ops.constant(1, at.dtype))]
-    else:
-        weigh, offsets = (triangle, range(2)) if "linear" in mode else (cubic, range(-1, 3))
-        points = [ops.floor(at) + offset for offset in offsets]
-        neighbours = [(padded(point), weigh(point - at)) for point in points]
-
-    taps = []
-    for point, weight in neighbours:
-        index = ops.clip(ops.cast(point, dtypes.int64), 0, ops.dims(size - 1))
-        is_inside = ops.equal(ops.cast(index, point.dtype), point)
-        taps.append(_Tap(index, ops.where(is_inside, weight, 0)))
-    return taps
+    return ops.cast(sample_at(as_float(x), grid, mode, padding_mode, bool(align_corners)), x.dtype)

@@ -7,11 +7,11 @@ from tensorkiln import dtypes, ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.onnx.operators.common import check_float, check_rank, counts, shaped
 from tensorkiln.frontend.onnx.operators.conv_pool import add_bias, explicit_window
-from tensorkiln.frontend.onnx.operators.grid_sample import MAX_SPATIAL_AXES
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.frontend.onnx.unsupported import FreeSizeError
 from tensorkiln.graph import Node
 from tensorkiln.ops import Window
+from tensorkiln.ops.nn.grid_sample import MAX_SPATIAL_AXES
 from tensorkiln.ops.nn.resize import triangle
 from tensorkiln.ops.type_rules import check
 from tensorkiln.symbolic import Shape, product

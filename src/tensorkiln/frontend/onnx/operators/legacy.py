@@ -17,7 +17,7 @@ from tensorkiln.frontend.onnx.operators import (
     static,
 )
 from tensorkiln.frontend.onnx.operators.common import along
-from tensorkiln.frontend.onnx.operators.padding import Mode, pad_by_attributes
+from tensorkiln.frontend.onnx.operators.padding import pad_by_attributes
 from tensorkiln.frontend.onnx.operators.registry import (
     FIRST_MODERN_OPSET,
     Converter,
@@ -27,6 +27,7 @@ from tensorkiln.frontend.onnx.operators.registry import (
 )
 from tensorkiln.frontend.onnx.protos import TensorProto
 from tensorkiln.graph import Node
+from tensorkiln.ops.nn.padding import Mode
 from tensorkiln.ops.type_rules import check
 
 # Attributes that don't change what inference gives. Any operator may have `consumed_inputs`, a

@@ -1,26 +1,21 @@
 """Pad, in all its modes."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators import dynamic, static
 from tensorkiln.frontend.onnx.operators.common import as_scalar, distinct_axes
 from tensorkiln.frontend.onnx.operators.registry import Ints, converts
 from tensorkiln.graph import Node
+from tensorkiln.ops.nn.padding import Mode, Pairs, repeat_border
 from tensorkiln.ops.type_rules import check, check_same_dtype
-from tensorkiln.symbolic import Dim, Shape, maximum
-
-Mode = Literal["constant", "edge", "reflect", "wrap"]
-Pairs = Sequence[tuple[Dim, Dim]]
+from tensorkiln.symbolic import Shape
 
 
 @converts("Pad")
 def pad_by_attributes(x: Node, *, mode: Mode = "constant", pads: Ints, value: float = 0.0) -> Node:
     pairs = _pairs(x, pads, range(x.rank))
-    return (
-        ops.pad_or_crop(x, pairs, value) if mode == "constant" else _repeat_border(x, pairs, mode)
-    )
+    return ops.pad_or_crop(x, pairs, value) if mode == "constant" else repeat_border(x, pairs, mode)
 
 
 @converts("Pad", since=11)
@@ -39,7 +34,7 @@ def pad(
     pads = pads if isinstance(pads.size, int) else ops.reshape(pads, [2 * len(listed)])
     pairs = _pairs(x, static.sizes(pads, "Pad's pads"), listed)
     if mode != "constant":
-        return _repeat_border(x, pairs, mode)
+        return repeat_border(x, pairs, mode)
     if value is None or value.size == 0:
         return ops.pad_or_crop(x, pairs)
     check_same_dtype(x, value)
@@ -63,37 +58,3 @@ def _pairs(x: Node, pads: Shape, axes: Sequence[int]) -> Pairs:
         axis: (pads[k], pads[count + k]) for k, axis in enumerate(distinct_axes(axes, x.rank))
     }
     return [listed.get(axis, (0, 0)) for axis in range(x.rank)]
-
-
-def _repeat_border(x: Node, pairs: Pairs, mode: Mode) -> Node:
-    x = ops.crop(x, pairs)
-    for axis, pair in enumerate(pairs):
-        before, after = (maximum(amount, 0) for amount in pair)
-        if (before, after) != (0, 0):
-            size = x.shape[axis]
-            if axis < x.rank - 1:
-                x = _border(x, axis, -before, before + size + after, mode)
-            else:  # whole vectors can be read from the middle of a row, unless it is gathered
-                left, right = (
-                    _border(x, axis, -before, before, mode),
-                    _border(x, axis, size, after, mode),
-                )
-                x = ops.concat([left, x, right], axis)
-    return x
-
-
-def _border(x: Node, axis: int, start: Dim, count: Dim, mode: Mode) -> Node:
-    positions = ops.iota(count) + ops.dims(start)
-    return ops.gather(x, [_brought_inside(positions, x.shape[axis], mode)], axis)
-
-
-def _brought_inside(positions: Node, size: Dim, mode: Mode) -> Node:
-    """For positions that may lie off either end of an axis, the ones whose values they repeat."""
-    last = ops.dims(size - 1)
-    if mode == "edge":
-        return ops.clip(positions, 0, last)
-    if mode == "wrap":
-        return ops.mod(positions, ops.dims(size))
-    # Reflections of 0 1 2 3 run 0 1 2 3 2 1, and then start again.
-    phase = ops.mod(positions, ops.dims(maximum(2 * (size - 1), 1)))
-    return last - ops.absolute(phase - last)

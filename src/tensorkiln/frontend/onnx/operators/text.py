@@ -7,9 +7,9 @@ from tensorkiln.dtypes import DType
 from tensorkiln.frontend.onnx.operators import lookup
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
-from tensorkiln.hostcalls.image_decoding import import_pillow
 from tensorkiln.hostcalls.regex import compile_pattern
 from tensorkiln.hostcalls.text import change_case
+from tensorkiln.ops.nn import images
 from tensorkiln.ops.type_rules import check
 
 ASCII_LOCALES = ("C", "POSIX")
@@ -121,12 +121,4 @@ def _without(words: Node, is_dropped: Node) -> Node:
 
 @converts("ImageDecoder")
 def image_decoder(file: Node, *, pixel_format: Literal["RGB", "BGR", "Grayscale"] = "RGB") -> Node:
-    check(
-        file.dtype == dtypes.uint8 and file.rank == 1, f"it takes a file's bytes, not {file.type}"
-    )
-    import_pillow()
-    mode = "L" if pixel_format == "Grayscale" else "RGB"
-    size = ops.measure(ops.host_call("image_size", file, dtype=dtypes.int64, shape=(2,)), low=0)
-    shape = (*size, len(mode))
-    pixels = ops.host_call("decode_image", file, dtype=dtypes.uint8, shape=shape, mode=mode)
-    return ops.flip(pixels, 2) if pixel_format == "BGR" else pixels
+    return images.decode(file, pixel_format)
