@@ -87,6 +87,7 @@ class Abort(IntEnum):
 
 
 HEADER_BYTES = 256
+BROKEN_RULE = -(1 << 62) - 1  # as the index: a check of values failed, and its origin says which
 DIVERGED = -1  # as the size: only some threads of a user's kernel came to a barrier or a shuffle
 
 # `run` returns 0, or 1 + the number of the launch that met a bad index, or this after a callback's

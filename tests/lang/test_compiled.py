@@ -28,6 +28,7 @@ EXPORTS = {
     "shuffle": "value lane",
     "shuffle_xor": "value mask",
     "operator": "name",
+    "bitcast": "value dtype source",
 }
 
 

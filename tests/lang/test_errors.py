@@ -7,7 +7,8 @@ from tensorkiln import lang
 
 # Each statement, what its error says, and what the error underlines.
 REFUSED = [
-    ("print(i)", "print can't be called", "print(i)"),
+    ("input(i)", "input can't be called", "input(i)"),
+    ("print(x)", "printed whole", "print(x)"),
     ("a = [1, 2]", "lists", "[1, 2]"),
     ("a = sum(v for v in x)", "comprehensions", "(v for v in x)"),
     ("raise ValueError", "exceptions", "raise ValueError"),
@@ -26,7 +27,7 @@ REFUSED = [
     ("a = x[i / 2]", "an integer is needed", "x[i / 2]"),
     ("a = x[0, 1]", "1 axes, but 2", "x[0, 1]"),
     ("a = x[::2]", "step", "x[::2]"),
-    ("x[:] = 0", "one element", "x[:] = 0"),
+    ("x[:] = x", "a number is needed", "x[:] = x"),
     ("a = x.sum()", "no 'sum'", "x.sum"),
     ("a = x.shape[1]", "no item 1", "x.shape[1]"),
     ("a, b = x.shape", "1 values can't be unpacked into 2", "a, b = x.shape"),
@@ -39,7 +40,6 @@ REFUSED = [
     ("a = lang.sync()", "no attribute 'sync'", "lang.sync"),
     ("lang.atomic_or(x, 0, 1)", "needs integers", "lang.atomic_or(x, 0, 1)"),
     ("a = math.sqrt()", "arguments", "math.sqrt()"),
-    ("assert i > 0", "only constants", "assert i > 0"),
     ("assert x.ndim == 2", "false", "assert x.ndim == 2"),
     ("for a in range(0, 5, 0): pass", "step can't be 0", "range(0, 5, 0)"),
     ("return i", "can't return a value", "return i"),

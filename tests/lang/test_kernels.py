@@ -311,3 +311,52 @@ def test_a_missing_gpu_is_never_replaced_by_the_cpu(target):
     with pytest.raises(kiln.DeviceError):
         axpy[1, 4](1, ONES, ONES, target=target)
     assert (ONES == 1).all()
+
+
+def test_a_slice_is_filled():
+    @lang.kernel
+    def fill(x, start):
+        x[0] = 1
+        x[1:, start:-1] = 2.5
+        x[9:] = 7
+
+    x = np.zeros((3, 4), np.float32)
+    fill[1, 1](x, 1)
+    assert x.tolist() == [[1] * 4, [0, 2.5, 2.5, 0], [0, 2.5, 2.5, 0]]
+
+
+def test_bits_are_read_as_another_dtype():
+    @lang.kernel
+    def read(x, out):
+        out[0] = lang.bitcast(x[0], "int32")
+        out[1] = x[0].view(np.uint32)
+        out[2] = lang.bitcast(x[0], "uint16", "float16")
+        x[0] = lang.bitcast(np.uint16(0x4100), "float16")
+
+    x, out = np.float32([-1]), np.zeros(3, np.int64)
+    read[1, 1](x, out)
+    assert (out.tolist(), x[0]) == ([0xBF800000 - 2**32, 0xBF800000, 0xBC00], 2.5)
+
+
+def test_an_index_never_wraps_unless_that_is_asked_for():
+    @lang.kernel
+    def mark(labels, table, width):
+        label = labels[0]
+        table[label * width + 1] = 1
+        table[label * 100] = 2
+        at = label
+        for _ in range(width // 500):
+            at += 100
+        if at < len(table):
+            table[at] = 3
+        table[(label + label) // 2 + 1] = 4
+        table[np.uint8(label + 100)] = 5
+        table[(label + 101) & 255] = 6
+        table[0] = label + label
+        for n in range(label * 2):
+            table[1] = n
+
+    table = np.zeros(200_002, np.int32)
+    mark[1, 1](np.uint8([200]), table, 1000)
+    found = {int(n): table[n] for n in np.flatnonzero(table)}
+    assert found == {200_001: 1, 20_000: 2, 400: 3, 201: 4, 44: 5, 45: 6, 0: 144, 1: 399}

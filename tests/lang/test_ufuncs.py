@@ -105,3 +105,17 @@ def test_a_kernel_can_call_it():
 def test_what_is_no_function_of_scalars(function, words):
     with pytest.raises(kiln.UnsupportedError, match=words):
         lang.vectorize(function)(np.ones(1))
+
+
+def test_results_go_into_out():
+    step = lang.vectorize(lambda x: x + 1)
+    x, wide, tensor = np.float32([1, 2]), np.zeros((2, 2)), Tensor.zeros(2)
+    out = np.zeros_like(x)
+    assert step(x, out=out) is out
+    assert step(out, out=out[::-1]).tolist() == [3, 4]
+    assert step(x, out=wide).tolist() == [[2, 3], [2, 3]]
+    assert step(Tensor(x), out=tensor) is tensor
+    assert tensor.tolist() == [2, 3]
+    for bad in (np.zeros(3, "f"), np.zeros(2, int), (out, out), [0, 0]):
+        with pytest.raises(kiln.InputError, match="out"):
+            step(x, out=bad)

@@ -184,3 +184,12 @@ def test_bad_settings_are_named():
 def test_a_method_that_the_first_release_pickled_as_a_layer_still_loads(module, owner, method):
     pickled = f"cbuiltins\ngetattr\n(ctensorkiln.tensor.{module}\n{owner}\nV{method}\ntR."
     assert pickle.loads(pickled.encode()) is getattr(Tensor, method)
+
+
+@eagerly_and_jitted
+def test_gradients_are_clipped(wrap):
+    a, b = Tensor([0.0], requires_grad=True), Tensor([0.0, 0.0], requires_grad=True)
+    a.grad, b.grad = Tensor([3.0]), Tensor([0.0, -4.0])
+    assert wrap(lambda: nn.clip_grad_norm_([a, b, a], 2.5))().item() == 5
+    wrap(lambda: nn.clip_grad_value_([a, b], 1.75))()
+    assert_allclose([*a.grad.tolist(), *b.grad.tolist()], [1.5, 0, -1.75], 1e-5)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 from tensorkiln.abi import MAX_POOL_THREADS
 from tensorkiln.api.executable import Executable
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import onnx
 
     from tensorkiln.api.model_cache import CachedModel
+    from tensorkiln.graph import Graph
     from tensorkiln.runtime.image import Image
 
 ModelSource: TypeAlias = (
@@ -94,7 +96,38 @@ def read_model(source: Snapshot | onnx.ModelProto, options: ReadOptions) -> Prog
 
     source = as_onnx(source)
     with progress_bar("Reading the model"), _without_collections():
-        return Program(unify_sizes(import_model(source, **options._asdict())))
+        graph = unify_sizes(import_model(source, **options._asdict()))
+    if isinstance(source, Snapshot):
+        _sources[graph] = source, options
+    return Program(graph)
+
+
+# The weights view these files anyway.
+_sources: WeakKeyDictionary[Graph, tuple[Snapshot, ReadOptions]] = WeakKeyDictionary()
+
+
+def with_weights_as_inputs(
+    model: Program | ModelSource, choose: Callable[[Mapping[str, list[str]]], list[str]]
+) -> tuple[Graph, list[str]] | None:
+    """The model read afresh, since reading folds weights, and the names that were chosen.
+
+    `choose` is given each weight's readers. A program that has no ONNX file gives None.
+    """
+    from tensorkiln.frontend.onnx import import_model
+    from tensorkiln.frontend.onnx.files import open_model
+    from tensorkiln.frontend.onnx.trainable import trainable_weights
+    from tensorkiln.passes import unify_sizes
+
+    if not isinstance(model, Program):
+        source, options = as_onnx(_opened(model)), ReadOptions()
+    elif model._graph in _sources:
+        source, options = _sources[model._graph]
+    else:
+        return None
+    file = open_model(source)
+    names = choose(trainable_weights(file.model.graph))
+    with _without_collections():
+        return unify_sizes(import_model(file, **options._asdict(), as_inputs=names)), names
 
 
 def compile(

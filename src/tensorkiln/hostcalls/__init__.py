@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from tensorkiln.hostcalls import image_decoding, text
+from tensorkiln.hostcalls import image_decoding, kernel_reports, text
 
 
 def random_seed(*, stream: int = 0) -> int:
@@ -20,6 +20,7 @@ _FUNCTIONS: list[Callable[..., Any]] = [
     *(text.format_numbers, text.parse_floats, text.parse_integers),
     *(text.join_strings, text.match_strings, text.change_case, text.string_ranks),
     *(text.count_pieces, text.cut_strings, text.count_splits),
+    kernel_reports.report_kernel_log,
 ]
 # A graph names its host functions, so their names are part of the file format.
 HOST_FUNCTIONS = {function.__name__: function for function in _FUNCTIONS}

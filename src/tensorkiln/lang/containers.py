@@ -18,12 +18,13 @@ from tensorkiln.lang.scalars import (
     as_index,
     as_node,
     describe,
+    kind_of,
     less,
     multiply,
     subtract,
 )
 from tensorkiln.lang.source import Refusal
-from tensorkiln.lang.ssa_builder import current_builder
+from tensorkiln.lang.ssa_builder import Names, current_builder
 from tensorkiln.passes.narrow_casts import decode, encode
 
 
@@ -85,10 +86,23 @@ class ArrayView(NamedTuple):
         return Scalar(decode(bits, self.dtype) if self.dtype in dtypes.HALVES else bits)
 
     def write(self, value: object) -> None:
-        if self.dtype in dtypes.HALVES:
+        """A number goes into each element."""
+        if self.ndim:
+            self._fill(value)
+        elif self.dtype in dtypes.HALVES:
             self.access("store", encode(as_node(value), self.dtype))
         else:
             self.access("store", as_node(value, self.dtype))
+
+    def _fill(self, value: object) -> None:
+        def trip(names: Names) -> Names:
+            self.at(names["position"]).write(value)
+            following = add(names["position"], 1)
+            return {"position": following, "goes on": less(following, self.shape[0])}
+
+        kind_of(value)  # which refuses an array
+        if (starts := less(0, self.shape[0])) is not False:
+            current_builder().loop({"position": 0, "goes on": starts}, "goes on", trip)
 
     def access(self, action: str, *values: Node) -> Any:
         if self.ndim:
@@ -103,7 +117,15 @@ class ArrayView(NamedTuple):
 def _position(key: object, size: object) -> Any:
     if isinstance(key, FromEnd):
         return scalars.add(size, key.offset)
-    return int(key) if isinstance(key, int | np.integer) else Scalar(as_index(key), True)
+    return _whole(key)
+
+
+def _whole(number: object) -> Any:
+    """A number that counts or picks elements, so that what it is made from must not wrap."""
+    if isinstance(number, int | np.integer):
+        return int(number)
+    current_builder().indices.append(node := as_index(number))
+    return Scalar(node, True)
 
 
 def _narrowed(key: object, size: object) -> tuple[Any, Any]:
@@ -137,7 +159,24 @@ def convert(value: object, dtype: DType) -> Scalar:
     """A half is rounded as such, and then held as a float32."""
     if dtype in dtypes.HALVES:
         return Scalar(decode(encode(as_node(value), dtype), dtype))
-    return Scalar(as_node(value, dtype))
+    node = as_node(value, dtype)
+    if dtypes.is_integer(dtype) and dtype.itemsize < 8:
+        node = ops.bit_or(node, 0)  # it marks where wrapping was asked for
+    return Scalar(node)
+
+
+def reinterpret(value: object, dtype: Any, source: Any = None) -> Scalar:
+    old, new = (
+        element_dtype(kind_of(value).dtype if source is None else source),
+        element_dtype(dtype),
+    )
+    if old.itemsize != new.itemsize or dtypes.bool_ in (old, new):
+        hint = ". A half is held as a float32, so name its dtype as the source"
+        is_half = (old, new.itemsize) == (dtypes.float32, 2)
+        raise Refusal(f"the bits of {old} can't be read as {new}{hint * is_half}")
+    node = encode(as_node(value), old) if old in dtypes.HALVES else as_node(value, old)
+    bits = ops.bitcast(node, dtypes.carrier(new))
+    return Scalar(decode(bits, new) if new in dtypes.HALVES else bits)
 
 
 MAX_CHOICES = 256  # a run-time index into constants costs a comparison for each
@@ -182,9 +221,7 @@ def unpacked(value: object) -> list[Any]:
 
 def range_(first: Any, stop: Any = None, step: Any = 1, /) -> Items:
     given = (0, first, step) if stop is None else (first, stop, step)
-    start, stop, step = (
-        int(x) if isinstance(x, int | np.integer) else Scalar(as_index(x), True) for x in given
-    )
+    start, stop, step = map(_whole, given)
     if step == 0:
         raise Refusal("a range's step can't be 0")
 
@@ -245,7 +282,7 @@ def _pick(table: Any, keys: tuple[Any, ...]) -> Any:
             f"a run-time index can pick among at most {MAX_CHOICES} constants. "
             "Pass the table to the kernel as an array"
         )
-    return _among([_pick(item, rest) for item in table], Scalar(as_index(key), True))
+    return _among([_pick(item, rest) for item in table], _whole(key))
 
 
 def _among(choices: list[Any], position: Scalar) -> Any:

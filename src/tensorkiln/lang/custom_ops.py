@@ -13,6 +13,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.graph.procedures import Procedure
+from tensorkiln.lang.reports import launch_node
 from tensorkiln.lang.scalars import Known, ScalarType, as_node
 from tensorkiln.lang.specialization import ArgumentType, Constant, is_constant, three_sizes, type_of
 from tensorkiln.symbolic import Dim, Expr, Shape
@@ -154,14 +155,14 @@ def _launch_on_operands(specialized: Specializer, grid: object, given: Mapping[s
             nodes[name] = node_of(value)
     procedure = specialized(types)
     written = [
-        n for n, x in zip(nodes, procedure.parameters, strict=True) if x in procedure.written
+        n for n, x in zip(nodes, procedure.parameters, strict=False) if x in procedure.written
     ]
     for name in written:
         if not isinstance(given[name], Operand):
             raise InputError(f"'{name}' is a constant, but the kernel writes it. Use lang.zeros.")
         if sum(given[other] is given[name] for other in written) > 1:
             raise InputError(f"'{name}' is given for two parameters that the kernel writes.")
-    results = ops.launch(procedure, three_sizes(grid, "grid", as_size), list(nodes.values()))
+    results = launch_node(procedure, three_sizes(grid, "grid", as_size), list(nodes.values()))
     for name, result in zip(written, results, strict=True):
         given[name]._node = result
 

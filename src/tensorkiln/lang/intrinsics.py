@@ -9,7 +9,7 @@ from typing import Any
 from tensorkiln import dtypes, ops
 from tensorkiln.graph.procedures import Space, Storage
 from tensorkiln.lang import scalars
-from tensorkiln.lang.containers import ArrayView, element_dtype
+from tensorkiln.lang.containers import ArrayView, element_dtype, reinterpret
 from tensorkiln.lang.scalars import Scalar, add, as_index, as_node, known_count, multiply
 from tensorkiln.lang.source import Refusal, assigned_name
 from tensorkiln.lang.ssa_builder import SsaBuilder, current_builder
@@ -91,6 +91,12 @@ def shared(shape: int | tuple[int, ...], dtype: Any) -> Any:
 def local(shape: int | tuple[int, ...], dtype: Any) -> Any:
     """An array for this thread alone. Its first contents are unspecified."""
     return _allocate("local", current_builder(), shape, dtype)
+
+
+def bitcast(value: Any, dtype: Any, source: Any = None) -> Any:
+    """A number's bits as another dtype of its width. It is first converted to any `source`."""
+    current_builder()
+    return reinterpret(value, dtype, source)
 
 
 def barrier() -> None:

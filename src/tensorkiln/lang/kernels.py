@@ -20,7 +20,9 @@ from tensorkiln.compiler import find_target
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DeviceError, InputError
 from tensorkiln.graph.procedures import Procedure, Step
+from tensorkiln.hostcalls.kernel_reports import report_kernel_log
 from tensorkiln.lang import custom_ops
+from tensorkiln.lang.reports import LOGS
 from tensorkiln.lang.scalars import Known
 from tensorkiln.lang.source import FunctionSource
 from tensorkiln.lang.specialization import (
@@ -44,6 +46,8 @@ from tensorkiln.runtime.gpu.device import DEFAULT_STREAM, HARDWARE, Device
 from tensorkiln.runtime.gpu.discovery import open_device, target_for, unable_to_run
 from tensorkiln.runtime.gpu.memory import on_release
 from tensorkiln.targets import Target
+from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.lending import lent, memory_of
 from tensorkiln.tensor.variables import Variable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,7 +69,8 @@ class CompiledKernel:
     def __init__(self, procedure: Procedure, names: Sequence[str], target: Target) -> None:
         self._procedure, self._target = procedure, target
         self._written = [x in procedure.written for x in procedure.parameters]
-        self._arguments = _layout(procedure, names)
+        self._log = LOGS.get(procedure)
+        self._arguments = _layout(procedure, [*names, *["<log>"] * bool(self._log)])
         self._checks: list[tuple[Step, int]] = []
         self._handles: dict[Device, int] = {}
         self._function = self._write()
@@ -244,12 +249,17 @@ class Kernel:
             if target is not None:
                 raise InputError("Inside a graph, a kernel runs on that graph's target.")
             return custom_ops.launch(partial(self._procedure, group=group, wave=WAVE), grid, given)
+        tensors = {name: x for name, x in given.items() if isinstance(x, Core)}
         given = {name: as_argument(name, value) for name, value in given.items()}
         types = {name: type_of(name, value) for name, value in given.items()}
         described, device = find_place(target, given)
         passed = {name: x for name, x in given.items() if not isinstance(types[name], Constant)}
         compiled = self._code(types, group, described)
-        return launch(compiled, device, three_sizes(grid, "grid"), passed)
+        if not tensors:
+            return launch(compiled, device, three_sizes(grid, "grid"), passed)
+        written = {*itertools.compress(passed, compiled._written)}
+        with lent(tensors, written) as memory:
+            return launch(compiled, device, three_sizes(grid, "grid"), passed | memory)
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
@@ -275,6 +285,8 @@ def as_argument(name: str, value: Any) -> Any:
     """A number, a constant, or a view of an array's own memory."""
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    if isinstance(value, Core):
+        return memory_of(value)
     if isinstance(value, Variable):
         return int(value)
     if isinstance(value, Known) or is_constant(value):
@@ -326,6 +338,9 @@ def launch(
         _check_array(name, array, name in written)
     if 0 in grid:
         return
+    if log := compiled._log:
+        arrays["<log>"] = np.zeros(log.length, np.int64)
+        arguments, written = {**arguments, **arrays}, written | {"<log>"}
     copies = _copies(
         {n: x for n, x in arrays.items() if isinstance(x, np.ndarray)}, written, device
     )
@@ -338,6 +353,8 @@ def launch(
             copy._download(arrays[name], DEFAULT_STREAM)
         else:
             arrays[name][...] = copy
+    if log:
+        report_kernel_log(arrays["<log>"], messages=log.messages)
 
 
 def _check_array(name: str, array: Array | DeviceArray, is_written: bool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import bool_, float64, int64
 from tensorkiln.graph import Node
-from tensorkiln.lang import containers, scalars
+from tensorkiln.lang import containers, reports, scalars
 from tensorkiln.lang.containers import unpacked
 from tensorkiln.lang.scalars import Scalar, apply, arithmetic, as_node, folding, kind_of
 from tensorkiln.ops import math_functions
@@ -90,6 +90,7 @@ _OF_NUMBERS: dict[Any, Callable[..., Any]] = {
 
 LIBRARY: dict[Any, Callable[..., Any]] = {
     **{meaning: folding(meaning, function) for meaning, function in _OF_NUMBERS.items()},
+    print: reports.print_,
     np.where: scalars.choose,
     min: partial(_extreme, largest=False),
     max: partial(_extreme, largest=True),

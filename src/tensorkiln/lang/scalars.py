@@ -99,6 +99,18 @@ def as_index(value: object) -> Node:
     return as_node(value, int64)
 
 
+def is_narrow(value: object) -> bool:
+    """Whether it is an integer that an index could outgrow. Hashes count on uint32's wrapping."""
+    if not isinstance(value, Scalar | np.integer):
+        return False
+    dtype = kind_of(value).dtype
+    return dtypes.is_integer(dtype) and dtype.itemsize < 8 and dtype != np.uint32
+
+
+def as_int64(value: Any) -> Any:
+    return Scalar(as_node(value, int64)) if is_narrow(value) else value
+
+
 def known_count(value: object, what: str) -> int:
     if not isinstance(value, int | np.integer) or value < 0:
         raise Refusal(f"{what} must be a constant integer from 0 up, not {describe(value)}")

@@ -14,9 +14,11 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Node
 from tensorkiln.graph.procedures import Block, Procedure, Step, Storage
+from tensorkiln.hostcalls.kernel_reports import FIRST_PRINT, MAX_PRINTED_WORDS
 from tensorkiln.lang.containers import ArrayView
+from tensorkiln.lang.reports import LOGS, Log
 from tensorkiln.lang.scalars import Known, Scalar, ScalarType, kind_of
-from tensorkiln.lang.ssa_builder import Names, SsaBuilder
+from tensorkiln.lang.ssa_builder import Names, Site, SsaBuilder
 from tensorkiln.targets import MAX_GROUP_DEPTH, MAX_GROUP_THREADS
 
 Triple = tuple[int, int, int]
@@ -86,7 +88,7 @@ def specialize(
     write: Callable[[SsaBuilder, Names], object],
 ) -> Procedure:
     """`write` is given what each argument is inside the kernel."""
-    builder, names = SsaBuilder(group, wave), Names()
+    names = Names()
     parameters: list[Node] = []
     arrays = []
     for key, type in types.items():
@@ -100,13 +102,61 @@ def specialize(
             shape = tuple(ops.parameter(dtypes.int64) for _ in range(type.rank))
             arrays.append(Storage(key, "global", parameters[-1], shape))
             names[key] = ArrayView.of(arrays[-1], type.dtype)
-    with builder.active():
-        write(builder, names)
+    widened: frozenset[Site] = frozenset()
+    while True:
+        builder = SsaBuilder(group, wave)
+        builder.widened = widened
+        with builder.active():
+            write(builder, dict(names))
+        if (sites := _wrapping_in_indices(builder)) <= widened:
+            break
+        widened |= sites
     body = prune(Block(tuple(builder.steps)))
     used = {operand for step in body.walk() for operand in step.operands}
     arrays += (array for array in builder.arrays.values() if array.handle in used)
+    if has_log := builder.log.handle in used:
+        parameters.append(builder.log.handle)
+        arrays.append(builder.log)
     ids = builder.local_ids, builder.group_ids, builder.group_counts
-    return Procedure(symbol_for(name), tuple(parameters), tuple(arrays), body, group, wave, *ids)
+    made = Procedure(symbol_for(name), tuple(parameters), tuple(arrays), body, group, wave, *ids)
+    if has_log:
+        length = FIRST_PRINT + MAX_PRINTED_WORDS * builder.prints
+        LOGS[made] = Log(length, tuple(builder.messages))
+    return made
+
+
+def _wrapping_in_indices(builder: SsaBuilder) -> set[Site]:
+    """Where narrow arithmetic goes into an index, other than through a mask, a remainder or a cast.
+
+    Translating again with those in int64 widens the variables too, so a guard sees what is used.
+    """
+    sources = _sources(Block(tuple(builder.steps)))
+    seen: set[Node] = set()
+    pending = list(builder.indices)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            is_wide_shift = node.op.name == "shift_right" and node.dtype.itemsize == 4  # a hash's
+            if node.op.name in _KEEPING_SIZE and node.dtype.kind in "iu" and not is_wide_shift:
+                pending += node.inputs
+            pending += sources.get(node, ())
+    return {site for node, site in builder.wrapping.items() if node in seen}
+
+
+_KEEPING_SIZE = {
+    *("add", "sub", "mul", "div", "neg", "absolute", "power", "shift_left", "shift_right"),
+    *("maximum", "minimum", "where", "cast"),
+}
+
+
+def _sources(body: Block) -> dict[Node, list[Node]]:
+    """What each result of a branch or a loop may be."""
+    sources = {}
+    for step in body.walk():
+        for position, result in enumerate(step.results):
+            sources[result] = [block.results[position] for block in step.blocks]
+            sources[result] += step.operands[position : position + 1] * (step.action == "while")
+    return sources
 
 
 def symbol_for(name: str) -> str:
@@ -120,12 +170,9 @@ def prune(body: Block) -> Block:
 
     On a CPU, each would have to be kept for every thread of a group that meets at a barrier.
     """
-    sources: dict[Node, list[Node]] = {}
+    sources = _sources(body)
     pending: list[Node] = []
     for step in body.walk():
-        for position, result in enumerate(step.results):
-            sources[result] = [block.results[position] for block in step.blocks]
-            sources[result] += step.operands[position : position + 1] * (step.action == "while")
         pending += step.results[:1] if step.action == "while" else step.operands
     needed: set[Node] = set()
     while pending:

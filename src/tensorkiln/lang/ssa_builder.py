@@ -15,6 +15,7 @@ from tensorkiln.lang.source import Refusal
 from tensorkiln.tensor import modes
 
 Names = dict[str, Any]
+Site = tuple[Any, ...]  # some syntax, after all that it is within
 
 UNSET: Any = object()
 MAX_PASSES = 32  # translations of a loop. Each but the last widens a variable, so few are needed
@@ -42,6 +43,15 @@ class SsaBuilder:
         self.places: list[Any] = []  # the syntax that is being translated, outermost first
         self.line = ""
         self.work = 0  # how many statements have been translated
+        self.log = Storage(
+            "<log>", "global", ops.parameter(dtypes.int64), (ops.parameter(dtypes.int64),)
+        )
+        self.messages: dict[Any, int] = {}  # what may be written to the log, with its number
+        self.prints = False
+        self.depth = 0  # how many run-time branches and loops are open
+        self.indices: list[Node] = []
+        self.wrapping: dict[Node, Site] = {}  # the results of arithmetic on narrow integers
+        self.widened: frozenset[Site] = frozenset()  # where that is done in int64 instead
 
     def active(self) -> AbstractContextManager[None]:
         return modes.setting(_current, self)
@@ -53,11 +63,13 @@ class SsaBuilder:
 
     def _aside(self, write: Callable[[], Names]) -> tuple[tuple[Step, ...], Names]:
         outer, self.steps = self.steps, []
+        self.depth += 1
         try:
             result = write()
             return tuple(self.steps), result
         finally:
             self.steps = outer
+            self.depth -= 1
 
     def branch(
         self, condition: Scalar, then: Callable[[], Names], other: Callable[[], Names]

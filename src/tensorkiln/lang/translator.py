@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.lang import intrinsics, scalars
+from tensorkiln.lang import intrinsics, reports, scalars
 from tensorkiln.lang.containers import (
     ArrayView,
     FromEnd,
@@ -26,6 +26,7 @@ from tensorkiln.lang.containers import (
     convert,
     element_dtype,
     items_of,
+    reinterpret,
     subscript,
     unpacked,
 )
@@ -36,6 +37,7 @@ from tensorkiln.lang.ssa_builder import UNSET, Conflict, Names, SsaBuilder
 
 VALUE = "<value>"  # no variable can have this name
 
+WRAPPING = (ast.Add, ast.Sub, ast.Mult, ast.Pow, ast.LShift, ast.USub)
 ARRAY_ATTRIBUTES = ("shape", "ndim", "size", "dtype")
 _CONSTRUCTS = {
     "comprehensions": (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
@@ -44,7 +46,6 @@ _CONSTRUCTS = {
     "definitions": (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda),
     "imports": (ast.Import, ast.ImportFrom),
     "generators": (ast.Yield, ast.YieldFrom),
-    "f-strings": (ast.JoinedStr,),
     "assignments inside expressions": (ast.NamedExpr,),
     "`del` statements": (ast.Delete,),
 }
@@ -182,18 +183,32 @@ class Translator:
                 self.names[EXIT] = Exit.BREAK
             case ast.Return(value):
                 result = value and self.value(value)
-                if self._depth == 0 and self.builder.group:
-                    if result is not None:
-                        raise Refusal("a kernel can't return a value. Write it into an array")
-                    self.builder.emit("return")
-                self.names |= {RESULT: result, EXIT: Exit.RETURN}
-            case ast.Assert(test):
-                if (holds := self.condition(test)) is not True:
-                    raise Refusal("only constants can be asserted" if holds else "this is false")
+                if self._is_kernel and result is not None:
+                    raise Refusal("a kernel can't return a value. Write it into an array")
+                self.names[RESULT] = result
+                self._leave()
+            case ast.Assert(test, message):
+                if (holds := self.condition(test)) is False and not self.builder.depth:
+                    raise Refusal("this is false")
+                self.branch(holds, lambda: None, lambda: self._fail(node, message))
             case ast.Pass():
                 pass
             case _:
                 raise unsupported(node)
+
+    @property
+    def _is_kernel(self) -> bool:
+        return self._depth == 0 and self.builder.group is not None
+
+    def _leave(self) -> None:
+        if self._is_kernel:
+            self.builder.emit("return")
+        self.names[EXIT] = Exit.RETURN
+
+    def _fail(self, node: ast.stmt, message: ast.expr | None) -> None:
+        """The function goes no further, since what follows may rely on the assertion."""
+        reports.note_failure(self.source.quote(node), message and self.value(message))
+        self._leave()
 
     def _array(self, node: ast.expr) -> ArrayView:
         if not isinstance(array := self.value(node), ArrayView):
@@ -316,6 +331,10 @@ class Translator:
                 return found
             case ast.Tuple(parts):
                 return tuple(self._values(parts))
+            case ast.JoinedStr(parts):
+                return reports.Text(tuple(map(self._formatted, parts)))
+            case ast.Call(ast.Attribute(owner, "view"), [dtype], []):
+                return reinterpret(self.value(owner), self.value(dtype))
             case ast.Attribute(owner, name):
                 return _attribute(self.value(owner), name)
             case ast.Subscript(container, key):
@@ -339,6 +358,16 @@ class Translator:
                 )
         raise unsupported(node)
 
+    def _formatted(self, node: ast.expr) -> reports.Formatted:
+        match node:
+            case ast.FormattedValue(value, _, None):
+                return reports.Formatted(self.value(value))
+            case ast.FormattedValue(value, _, ast.JoinedStr([ast.Constant(str(spec))])):
+                return reports.Formatted(self.value(value), spec)
+            case ast.FormattedValue():
+                raise Refusal("a format must be plain text")
+        return reports.Formatted(self.value(node))
+
     def _values(self, nodes: Sequence[ast.expr]) -> list[Any]:
         values = []
         for node in nodes:
@@ -359,7 +388,13 @@ class Translator:
     def operate(self, op: ast.AST, *operands: Any) -> Any:
         if type(op) not in OPERATORS:
             raise unsupported(op)
-        return OPERATORS[type(op)](*operands)
+        builder, site = self.builder, tuple(self.builder.places)
+        if site in builder.widened:
+            operands = tuple(map(scalars.as_int64, operands))
+        result: Any = OPERATORS[type(op)](*operands)
+        if isinstance(op, WRAPPING) and scalars.is_narrow(result):
+            builder.wrapping[result.node] = site
+        return result
 
     def condition(self, node: ast.expr) -> Scalar | bool:
         with self.at(node):
@@ -439,7 +474,7 @@ class Translator:
 def _has(statements: Sequence[ast.stmt], *kinds: type[ast.stmt]) -> bool:
     """Whether there is such a way out. An inner loop's `break` and `continue` are its own."""
     for node in statements:
-        if isinstance(node, kinds):
+        if isinstance(node, kinds) or (isinstance(node, ast.Assert) and ast.Return in kinds):
             return True
         if isinstance(node, ast.If | ast.For | ast.While):
             inner = kinds if isinstance(node, ast.If) else {ast.Return}.intersection(kinds)

@@ -3,7 +3,7 @@
 Without loops it becomes elementwise nodes like any other. With them it becomes a kernel.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import update_wrapper
 from typing import Any
 
@@ -15,6 +15,7 @@ from tensorkiln.errors import InputError, UnsupportedError
 from tensorkiln.graph import Graph, Node, requirements_of, topological
 from tensorkiln.graph.procedures import Procedure
 from tensorkiln.lang import custom_ops, intrinsics, kernels, scalars
+from tensorkiln.lang.reports import launch_node
 from tensorkiln.lang.scalars import Known, Scalar, ScalarType, as_node, describe, is_number, kind_of
 from tensorkiln.lang.source import FunctionSource
 from tensorkiln.lang.specialization import (
@@ -29,9 +30,11 @@ from tensorkiln.lang.ssa_builder import Conflict, Names, SsaBuilder
 from tensorkiln.lang.translator import translate
 from tensorkiln.ops.procedure_rules import WAVE
 from tensorkiln.runtime.gpu.arguments import common_device
+from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.signature import Port
 from tensorkiln.symbolic import Expr, Symbol, ceil_div, product
 from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.promotion import category
 from tensorkiln.tensor.variables import Variable
 
 GROUP_THREADS = 128
@@ -59,9 +62,9 @@ class Formula:
                     f"A vectorized function must return numbers, but the result {what}.\n"
                     + source.quote(source.body[-1])
                 )
-        self._dtypes = list(map(self._result_dtype, results))
+        self.dtypes = list(map(self._result_dtype, results))
         self._results = [
-            as_node(x, dtypes.widened(t)) for x, t in zip(results, self._dtypes, strict=True)
+            as_node(x, dtypes.widened(t)) for x, t in zip(results, self.dtypes, strict=True)
         ]
         self._procedure = self._as_kernel() if builder.steps else None
 
@@ -82,7 +85,7 @@ class Formula:
         shape = ops.broadcast_shapes(*(x.shape for x in operands))
         wide = [ops.cast(x, dtypes.widened(x.dtype)) for x in operands]
         results = self._launch(wide, shape) if self._procedure else self._substitute(wide)
-        pairs = zip(results, self._dtypes, strict=True)
+        pairs = zip(results, self.dtypes, strict=True)
         return [ops.broadcast_to(ops.cast(x, dtype), shape) for x, dtype in pairs]
 
     def _substitute(self, operands: list[Node]) -> list[Node]:
@@ -103,7 +106,7 @@ class Formula:
             for x, kind in zip(operands, self._kinds.values(), strict=True)
         ]
         blanks = [ops.full((size,), 0, x.dtype) for x in self._results]
-        results = ops.launch(
+        results = launch_node(
             self._procedure, (ceil_div(size, GROUP_THREADS), 1, 1), [*flat, *blanks]
         )
         return [ops.reshape(x, shape) for x in results]
@@ -147,7 +150,13 @@ class Vectorized:
         update_wrapper(self, function)
 
     def __call__(self, *arguments: Any, target: str | None = None, **keywords: Any) -> Any:
-        """Tensors give a Tensor. Arrays give an array, made on the `target` or where they are."""
+        """Tensors give a Tensor. Arrays give an array, made on the `target` or where they are.
+
+        With `out`, an array or a Tensor for each result, it writes those and gives them back.
+        """
+        has_own_out = "out" in self._inlined.signature.parameters
+        out = None if has_own_out else keywords.pop("out", None)
+        outs = None if out is None else out if isinstance(out, tuple) else (out,)
         given = self._inlined.bind(arguments, keywords)
         is_lazy = any(isinstance(x, Core | custom_ops.Operand) for x in given.values())
         if is_lazy and target is not None:
@@ -155,6 +164,8 @@ class Vectorized:
         given = {name: _as_operand(name, value) for name, value in given.items()}
         formula = self._formula({name: _type_of(name, x) for name, x in given.items()})
         operands = {name: x for name, x in given.items() if not is_constant(x)}
+        if outs is not None and len(outs) != len(formula.dtypes):
+            raise InputError(f"out needs {len(formula.dtypes)} arrays, not {len(outs)}.")
         results: list[Any]
         if tensor := next((type(x) for x in operands.values() if isinstance(x, Core)), None):
             tensors = [
@@ -166,7 +177,11 @@ class Vectorized:
                 map(custom_ops.Operand, formula(*map(custom_ops.node_of, operands.values())))
             )
         else:
-            results = self._run(formula, operands, target)
+            results = self._run(formula, operands, target, outs or ())
+        if outs is not None:
+            for buffer, result in zip(outs, results, strict=True):
+                _check_out(buffer, result)
+            results = list(map(_filled, outs, results))
         return tuple(results) if formula.gives_tuple else results[0]
 
     def __repr__(self) -> str:
@@ -177,14 +192,16 @@ class Vectorized:
             self._formulas[key] = Formula(self._inlined, types)
         return self._formulas[key]
 
-    def _run(self, formula: Formula, operands: Mapping[str, Any], target: str | None) -> list[Any]:
+    def _run(
+        self, formula: Formula, operands: Mapping[str, Any], target: str | None, outs: Sequence[Any]
+    ) -> list[Any]:
         """The code serves all shapes that broadcast in the same way."""
         arrays = {
             n: np.asarray(kernels.as_argument(n, x)) if isinstance(x, Known | Variable) else x
             for n, x in operands.items()
         }
         try:
-            np.broadcast_shapes(*(x.shape for x in arrays.values()))
+            shape = np.broadcast_shapes(*(x.shape for x in arrays.values()))
         except ValueError:
             shapes = " and ".join(f"'{name}' of shape {x.shape}" for name, x in arrays.items())
             raise InputError(f"{shapes} can't be broadcast together.") from None
@@ -203,8 +220,40 @@ class Vectorized:
         )
         if (key := (formula, ports, target)) not in self._executables:
             self._executables[key] = api.compile(_program(formula, ports), target=target)
-        outputs = self._executables[key].run(arrays)
+        # A buffer that fits and is apart from the others is written directly. The rest get copies.
+        direct = {
+            f"result {n}": out
+            for n, (out, dtype) in enumerate(zip(outs, formula.dtypes, strict=False))
+            if isinstance(out, np.ndarray | DeviceArray)
+            and (out.dtype, out.shape) == (dtype, shape)
+            if not any(_overlap(out, x) for x in (*arrays.values(), *outs[:n], *outs[n + 1 :]))
+        }
+        outputs = self._executables[key].run(arrays, out=direct or None)
         return [x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in outputs]
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+    return np.may_share_memory(a, b) if are_arrays else a is b
+
+
+def _check_out(out: Any, result: Any) -> None:
+    """As in NumPy, the result may be stretched, and converted within its kind."""
+    if out is result:
+        return
+    if not isinstance(out, np.ndarray | Core) or isinstance(result, custom_ops.Operand):
+        raise InputError(f"The result can't be written to out, a {type(out).__name__}.")
+    pairs = zip(result.shape[::-1], out.shape[::-1], strict=False)
+    if len(result.shape) > out.ndim or not all(a == b or a == 1 for a, b in pairs):
+        raise InputError(f"out has shape {out.shape}, but the result has {result.shape}.")
+    if category(result.dtype) > category(out.dtype):
+        raise InputError(f"out is {out.dtype}, but the result is {result.dtype}.")
+
+
+def _filled(out: Any, result: Any) -> Any:
+    if out is not result:
+        out[...] = result.cast(out.dtype) if isinstance(result, Core) else result  # type: ignore[attr-defined]
+    return out
 
 
 def _as_operand(name: str, value: Any) -> Any:

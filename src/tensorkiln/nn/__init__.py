@@ -1,17 +1,24 @@
 """Layers with parameters, optimizers, and weights in safetensors files. All work under `jit`."""
 
+from tensorkiln.nn.clipping import clip_grad_norm_, clip_grad_value_
 from tensorkiln.nn.layers import (
     BatchNorm2d,
+    Conv1d,
     Conv2d,
+    ConvTranspose1d,
+    ConvTranspose2d,
     Dropout,
     Embedding,
+    GroupNorm,
     LayerNorm,
     Linear,
+    LSTMCell,
     RMSNorm,
     Sequential,
 )
 from tensorkiln.nn.modules import Module
 from tensorkiln.nn.optimizers import SGD, Adam, AdamW
+from tensorkiln.nn.programs import ProgramModule
 from tensorkiln.nn.weights import load_safetensors, save_safetensors
 
 __all__ = [
@@ -19,14 +26,22 @@ __all__ = [
     "Adam",
     "AdamW",
     "BatchNorm2d",
+    "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "Dropout",
     "Embedding",
+    "GroupNorm",
+    "LSTMCell",
     "LayerNorm",
     "Linear",
     "Module",
+    "ProgramModule",
     "RMSNorm",
     "Sequential",
+    "clip_grad_norm_",
+    "clip_grad_value_",
     "load_safetensors",
     "save_safetensors",
 ]

@@ -30,6 +30,13 @@ def _dense(x: Node, weight: Node, bias: Node | None) -> Node:
     return y if bias is None else y + bias
 
 
+def _check_groups(groups: int, *channels: int) -> None:
+    if groups < 1 or any(count % groups for count in channels):
+        raise ValueError(
+            f"{groups} groups don't divide {' and '.join(map(str, channels))} channels"
+        )
+
+
 class Linear(Module):
     """`x @ weight.T + bias`."""
 
@@ -44,6 +51,8 @@ class Linear(Module):
 class Conv2d(Module):
     """A `kernel_size` of one or three numbers makes it a convolution of that many axes."""
 
+    _axes = 2
+
     def __init__(
         self,
         in_channels: int,
@@ -55,12 +64,9 @@ class Conv2d(Module):
         groups: int = 1,
         bias: bool = True,
     ) -> None:
-        if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(
-                f"{groups} groups don't divide {in_channels} and {out_channels} channels"
-            )
+        _check_groups(groups, in_channels, out_channels)
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
-        inputs = (in_channels // groups, *as_tuple(kernel_size, 2))
+        inputs = (in_channels // groups, *as_tuple(kernel_size, self._axes))
         self.weight = _uniform(out_channels, *inputs, fan_in=math.prod(inputs))
         self.bias = _uniform(out_channels, fan_in=math.prod(inputs)) if bias else None
 
@@ -73,6 +79,72 @@ class Conv2d(Module):
             dilation=self.dilation,
             groups=self.groups,
         )
+
+
+class Conv1d(Conv2d):
+    """Of (batch, channels, length)."""
+
+    _axes = 1
+
+
+class ConvTranspose2d(Module):
+    _axes = 2
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+    ) -> None:
+        _check_groups(groups, in_channels, out_channels)
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self.output_padding = output_padding
+        outputs = (out_channels // groups, *as_tuple(kernel_size, self._axes))
+        self.weight = _uniform(in_channels, *outputs, fan_in=math.prod(outputs))
+        self.bias = _uniform(out_channels, fan_in=math.prod(outputs)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.conv_transpose2d(
+            self.weight,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            output_padding=self.output_padding,
+            dilation=self.dilation,
+            groups=self.groups,
+        )
+
+
+class ConvTranspose1d(ConvTranspose2d):
+    _axes = 1
+
+
+class LSTMCell(Module):
+    """One step. Its gates are in the order input, forget, cell, output."""
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        self.hidden_size = hidden_size
+        self.weight_ih = _uniform(4 * hidden_size, input_size, fan_in=hidden_size)
+        self.weight_hh = _uniform(4 * hidden_size, hidden_size, fan_in=hidden_size)
+        self.bias_ih = _uniform(4 * hidden_size, fan_in=hidden_size) if bias else None
+        self.bias_hh = _uniform(4 * hidden_size, fan_in=hidden_size) if bias else None
+
+    def forward(self, x: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """The next hidden state and cell state. They start as zeros."""
+        if hx is None:
+            shape = (*x.shape[:-1], self.hidden_size)
+            hx = (Tensor.zeros(shape, dtype=self.weight_hh.dtype, requires_grad=False),) * 2
+        gates = x._layer(_dense, self.weight_ih, self.bias_ih)
+        gates = gates + hx[0]._layer(_dense, self.weight_hh, self.bias_hh)
+        admit, keep, candidate, emit = gates.chunk(4, -1)
+        cell = keep.sigmoid() * hx[1] + admit.sigmoid() * candidate.tanh()
+        return emit.sigmoid() * cell.tanh(), cell
 
 
 class Embedding(Module):
@@ -110,6 +182,18 @@ class RMSNorm(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.rms_norm(self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(Module):
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        _check_groups(num_groups, num_channels)
+        self.num_groups, self.eps = num_groups, eps
+        self.weight, self.bias = _scales(num_channels, affine), _shifts(num_channels, affine)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.group_norm(self.num_groups, self.weight, self.bias, self.eps)
 
 
 class BatchNorm2d(Module):

@@ -30,7 +30,7 @@ class Stateful:
         unknown = [name for name in state if name not in own]
         if strict and (missing or unknown):
             faults = {"lacks": missing, "has no place for": unknown}
-            told = (f"{verb} {_listed(names)}" for verb, names in faults.items() if names)
+            told = (f"{verb} {listed(names)}" for verb, names in faults.items() if names)
             raise InputError(f"loading {' and '.join(told)}. strict=False allows that.")
         values = {name: _as_tensor(state[name]) for name in own if name in state}
         for name, value in values.items():
@@ -75,7 +75,7 @@ class Module(Stateful):
         return list(self.named_parameters().values())
 
     def train(self, mode: bool = True) -> Self:
-        """Tell dropout and batch norm. A jitted function keeps the mode that it was traced in."""
+        """Tell dropout and batch norm."""
         for _, module in _walk(self):
             if isinstance(module, Module):
                 module.training = mode
@@ -100,6 +100,6 @@ def _as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else Tensor(np.asarray(value))
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     more = len(names) - MAX_NAMES_LISTED
     return ", ".join(map(repr, names[:MAX_NAMES_LISTED])) + (f" and {more} more" * (more > 0))

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from tensorkiln import dtypes
+from tensorkiln.abi import BROKEN_RULE
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Node, Op
 from tensorkiln.ops import elementwise as ew
@@ -83,7 +84,7 @@ def refusing(x: Node, is_bad: Node, rule: str) -> Node:
     The check is an index that is out of range, so it measures no size and fuses like any other.
     """
     index = ew.cast(reduce(is_bad, "maximum", range(is_bad.rank), keepdims=False), dtypes.int64)
-    is_fine = gather(constant([True, False]), [2 * index])
+    is_fine = gather(constant([True, False]), [BROKEN_RULE * index])
     is_fine.origin = rule
     return ew.where(is_fine, x, 0)
 

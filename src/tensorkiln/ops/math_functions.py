@@ -53,7 +53,10 @@ def logarithm(x: Node, base: int) -> Node:
     """Exact for a power of the base, since users round it down."""
     rough = ops.log(x) / math.log(base)
     whole = ops.rint(rough)
-    return ops.where(ops.equal(ops.power(base, whole), x), whole, rough)
+    # A far power may be off by a step itself. Any `x` this near has a logarithm that rounds to it.
+    slack = ops.absolute(whole) * (float(np.finfo(x.dtype).eps) / 6)
+    is_power = ops.less_equal(ops.absolute(ops.power(base, whole) / x - 1), slack)
+    return ops.where(is_power, whole, rough)
 
 
 def truncate(x: Node) -> Node:

@@ -10,7 +10,17 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.abi import DIVERGED, GROW, POLL, RAISED, Abort, Growable, Message, WorkspaceHeader
+from tensorkiln.abi import (
+    BROKEN_RULE,
+    DIVERGED,
+    GROW,
+    POLL,
+    RAISED,
+    Abort,
+    Growable,
+    Message,
+    WorkspaceHeader,
+)
 from tensorkiln.binding import unmet_at_run_time
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError, KilnError, OutOfMemoryError
@@ -88,6 +98,8 @@ class Host:
 
     def bad_index(self, launch: int, check: int, index: int, size: int) -> InputError:
         place = self._image.steps[launch].checks[check - 1]
+        if index == BROKEN_RULE:
+            return InputError(place)
         if size == DIVERGED:
             return InputError(f"Only some threads reach a barrier or a shuffle in {place}.")
         lowest = 0 if -size <= index < 0 else -size  # a user's kernel doesn't count from the end
@@ -163,7 +175,7 @@ class Host:
         try:
             value = HOST_FUNCTIONS[call.function](*operands, **dict(call.options))
         except InputError as error:
-            raise InputError(f"{call.origin}: {error}") from None
+            raise type(error)(f"{call.origin}: {error}" if call.origin else str(error)) from None
         array = np.asarray(value, call.signature[-1]).reshape(result.shape)
         self._write(result, self._strings.handles(array) if array.dtype == dtypes.string else array)
 

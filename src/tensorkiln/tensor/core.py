@@ -309,13 +309,8 @@ class Core:
         with modes.lock:
             storage.replace(storage.value.with_data(storage.own_memory()))
             storage.is_shared = True
-        if storage.gpu:
-            view = self._place.memory()._view(lambda whole: whole)
-            view._is_writable = not self._place.is_read_only
-            return view.__dlpack__(**options)
-        array = self._place.array().view()
-        array.flags.writeable = not self._place.is_read_only
-        return dlpack.to_capsule(array, **options)
+        memory = self._place.lend()
+        return memory.__dlpack__(**options) if storage.gpu else dlpack.to_capsule(memory, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         gpu = self._place.gpu

@@ -142,6 +142,8 @@ class Creation(Core):
     def linspace(
         cls, start: float, stop: float, steps: int, dtype: Any = None, **options: Any
     ) -> Self:
+        if dtype is not None and promotion.as_dtype(dtype) == dtypes.bool_:
+            raise DTypeError("there are no evenly spaced bools")
         (count,), step = new_shape([steps]), (stop - start) / max(steps - 1, 1)
         return cls._line(start, step, count, dtypes.float64, dtype or dtypes.float32, options)
 

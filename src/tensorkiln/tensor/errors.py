@@ -28,4 +28,6 @@ def check_choice(name: str, given: object, choices: Collection[object]) -> None:
 
 def from_run(error: InputError) -> InputError:
     """The error of a failed run, which is an `IndexError` too if an index was the cause."""
+    if type(error) is not InputError:
+        return error
     return (BadIndexError if error.is_index else ArgumentError)(str(error))

@@ -26,11 +26,12 @@ def accept_synonyms(cls: type) -> None:
 
 @functools.cache  # a method with two names stays one object, which pickle relies on
 def _with_synonyms(method: Callable[..., Any]) -> Callable[..., Any]:
-    own = inspect.signature(method).parameters
+    parameters = inspect.signature(method).parameters.values()
+    own = {x.name for x in parameters if x.kind is not x.VAR_POSITIONAL}
     meanings = {
         other: name
         for group in SYNONYMS
-        for name in own.keys() & group
+        for name in own.intersection(group)
         for other in group
         if other not in own
     }

@@ -34,9 +34,11 @@ def setting(mode: ContextVar[T], value: T) -> Iterator[None]:
         mode.reset(token)
 
 
-def no_grad() -> AbstractContextManager[None]:
+@contextmanager
+def no_grad() -> Iterator[None]:
     """Results that are made inside keep no history. It also serves as a decorator."""
-    return setting(recording, False)
+    with setting(recording, False):
+        yield
 
 
 def strict_writes() -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node, map_dims
 from tensorkiln.ops.nn.padding import Mode, Pairs, repeat_border
 from tensorkiln.ops.nn.scatter import Reduction, scatter_reduce
-from tensorkiln.symbolic import format_shape, maximum, product, require_at_most
+from tensorkiln.symbolic import Shape, format_shape, maximum, product, require_at_most
 from tensorkiln.tensor import indexing, modes, promotion, sizes, views, writes
 from tensorkiln.tensor.arithmetic import joint_values
 from tensorkiln.tensor.core import SCALARS, Core, scalar_value
@@ -189,15 +189,23 @@ class Movement(Core):
 
     def reshape(self, *shape: Any) -> Self:
         """A view wherever NumPy's would be one, and otherwise a copy. One size may be -1."""
-        new, count = as_shape(shape), product(self._shape)
+        new, count = self._keeping(shape), product(self._shape)
         rest = product(size for size in new if size != -1)
         if new.count(-1) == 1 and rest != 0:
             new = tuple(count // rest if size == -1 else size for size in new)
         if any((sizes.peek(n) or 0) < 0 for n in new) or not sizes.may_equal(count, product(new)):
-            raise ArgumentError(f"cannot reshape {self.shape} into {format_shape(as_shape(shape))}")
+            raise ArgumentError(
+                f"cannot reshape {self.shape} into {format_shape(self._keeping(shape))}"
+            )
         return self._view(views.reshape(new))
 
     view = reshape
+
+    def _keeping(self, given: Sequence[Any]) -> Shape:
+        """A shape in which None stands for the size that an axis has now."""
+        given = given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
+        old = dict(enumerate(self._shape))
+        return as_shape([old.get(n) if size is None else size for n, size in enumerate(given)])
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         shape, start, end = self._shape, self._axis(start_dim), self._axis(end_dim) + 1
@@ -413,10 +421,14 @@ class Movement(Core):
                 raise BadIndexError(f"{index!r} is longer than {self!r} along axis {n}")
         return axis
 
-    def one_hot(self, num_classes: Any) -> Self:
+    def one_hot(self, num_classes: Any = -1) -> Self:
         """A new last axis of int64 zeros, with a 1 at the position that each element names."""
         if not dtypes.is_integer(self.dtype):
             raise DTypeError(f"classes must be integers, not {self.dtype}")
+        if type(num_classes) is int and num_classes == -1:
+            num_classes = (
+                int(self._apply(lambda x: ops.reduce(x, "maximum", range(x.rank)), self)) + 1
+            )
         shape = (*self._shape, as_size(num_classes))
 
         def mark(x: Node) -> Node:
@@ -457,4 +469,6 @@ def _pieces(first: Any, others: Sequence[Any], dim: int) -> tuple[list[Any], int
         return [first, *others], dim
     if not first:
         raise ArgumentError("there is nothing to join")
+    if len(others) > 1 or any(isinstance(other, Core) for other in others):
+        raise ArgumentError("give the tensors either in one list or one by one")
     return list(first), others[0] if others else dim

@@ -108,6 +108,17 @@ class Place:
             return data._view(partial(views.follow_array, steps=self.path)) if self.parent else data
         return views.follow_array(data, self.path)
 
+    def lend(self) -> Any:
+        """A view of `memory` for others, which is read-only if the place is."""
+        memory = self.memory()
+        if isinstance(memory, DeviceArray):
+            memory = memory._view(lambda whole: whole)
+            memory._is_writable = not self.is_read_only
+        else:
+            memory = memory.view()
+            memory.flags.writeable = not self.is_read_only
+        return memory
+
     def array(self) -> Array:
         """The memory itself, or a copy of it if that is on a GPU."""
         return np.asarray(self.memory())

@@ -98,7 +98,7 @@ class Rearranging(Movement):
     def meshgrid(self: Any, *others: Any, indexing: Literal["ij", "xy"] = "ij") -> tuple[Any, ...]:
         """`a.meshgrid(b)`, or `Tensor.meshgrid([a, b])`. Each is a broadcast view."""
         check_choice("indexing", indexing, ("ij", "xy"))
-        lines = [self, *others] if isinstance(self, Core) else list(self)
+        lines: list[Any] = [self, *others] if isinstance(self, Core) else list(self)
         if any(line.ndim > 1 for line in lines):
             raise ArgumentError("meshgrid takes vectors")
         if indexing == "xy" and len(lines) > 1:

@@ -77,8 +77,9 @@ class Replay:
 
         trace.drop_spare_grads()
         grads = trace.grads
-        copies = {id(copy) for copy, _ in arguments.traced_containers}
+        copies = {id(copy): n for n, (copy, _) in enumerate(arguments.traced_containers)}
         refills = arguments.changed_containers()
+        refills |= {copies[id(x.target)]: x.value for x in changes if id(x.target) in copies}
         changes = [x for x in changes if id(x.target) not in copies]
         leaving = leaves([returned, *grads.values(), refills, [x.value for x in changes]])
         places = list(dict.fromkeys(x._place for x in leaving if isinstance(x, Core)))

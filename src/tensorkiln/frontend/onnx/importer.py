@@ -52,6 +52,7 @@ def import_model(
     outputs: Sequence[str] | None = None,
     share_dim_names: bool = True,
     fold_defaults: bool = False,
+    as_inputs: Sequence[str] = (),
 ) -> Graph:
     """Read an ONNX model from a path, from bytes or from a ModelProto.
 
@@ -60,7 +61,8 @@ def import_model(
     in any of these is an `InputError`. Large constants view the file.
 
     Without `share_dim_names`, two inputs may give one name two sizes. An initializer that is also
-    an input is that input's default, unless `fold_defaults` makes it a constant.
+    an input is that input's default, unless `fold_defaults` makes it a constant. Those that are
+    named in `as_inputs` become such inputs.
     """
     file = open_model(source)
     model, graph = file.model, file.model.graph
@@ -73,6 +75,10 @@ def import_model(
     inputs = declared if has_defaults else required
     shape_of = input_shapes(inputs, dims or {}, shapes or {}, share_dim_names=share_dim_names)
     wanted = None if outputs is None else _chosen_outputs(graph, outputs)
+    if as_inputs:
+        listed = {value.name: value for value in inputs}
+        chosen = [listed.get(name) or ValueInfoProto(name=name) for name in as_inputs]
+        required, inputs = required + chosen, inputs + [x for x in chosen if x.name not in listed]
     try:
         if len(inputs) > len(required):
             # Some operands must be known now. The model is more useful with constants than refused.
