@@ -51,6 +51,7 @@ test-libraries: $(VENV)/libraries/.installed
 	$(VENV)/libraries/bin/python -m pytest tests/libraries
 
 test-torch: $(VENV)/.torch
+	$(INSTALL) 'transformers>=5.27,<6'
 	$(BIN)/python -m pytest tests/pytorch
 
 test-families: $(VENV)/.torch

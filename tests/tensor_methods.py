@@ -1,6 +1,6 @@
 """A case for each method of Tensor, with how PyTorch and NumPy spell it.
 
-`make test` compares with NumPy's, and `make test-pytorch` with PyTorch's.
+`make test` compares with NumPy's, and `make test-torch` with PyTorch's.
 """
 
 import math

@@ -18,13 +18,12 @@ from tensorkiln.frontend.onnx import element_types, importer, initializers, scop
 from tensorkiln.frontend.onnx.functions import StandardFunction
 from tensorkiln.frontend.onnx.operators import (
     all_converters,
-    conv_pool,
     find_converter,
     gguf,
-    grid_sample,
 )
 from tensorkiln.frontend.onnx.operators.registry import NEWEST_OPSET, Converter
-from tensorkiln.ops import folding
+from tensorkiln.ops import folding, pooling
+from tensorkiln.ops.nn import grid_sample
 from tensorkiln.signature import MAX_PACKED_AXES
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "operators.md"
@@ -44,7 +43,7 @@ NOTES = {
     "DequantizePacked": f"Only these GGUF formats: {_PACKED_FORMATS}",
     "GatherND": "The last size of the indices [decides a rank](#operands-given-at-run-time)",
     "GridSample": _FEW_AXES,
-    "MaxPool": f"Indices only for windows of up to {conv_pool.MAX_INDEXED_TAPS} elements",
+    "MaxPool": f"Indices only for windows of up to {pooling.MAX_INDEXED_TAPS} elements",
     "Resize": "A scale given at run time must be below 65536",
     "Squeeze": "Without `axes`, a symbolic size makes the [rank vary](../guides/control-flow.md)",
     "com.microsoft.Attention": "No `past_sequence_length`",

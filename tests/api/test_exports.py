@@ -29,7 +29,7 @@ FUNCTIONS = {
 }
 PORTS = {"inputs": "property", "outputs": "property", "metadata": "property"}
 CLASSES = {
-    "Variable": {"bind": "(self, value)"},
+    "Variable": {"bind": "(self, value)", "minimum": "(self, other)", "maximum": "(self, other)"},
     "Program": {**PORTS, "sort": "(self)"},
     "Builder": {
         "op": "property",
@@ -60,24 +60,30 @@ CLASSES = {
     },
 }
 TENSOR_MEMBERS = """
-    T abs add add_ all amax amin any arange argmax argmin argsort assign atan avg_pool1d avg_pool2d
-    avg_pool3d backward batch_norm batchnorm binary_cross_entropy binary_cross_entropy_with_logits
-    binary_crossentropy binary_crossentropy_logits bitcast bool broadcast_to cast cat ceil celu
-    chunk clamp clip clone contiguous conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-    conv_transpose3d copy_ cos cross_entropy cumprod cumsum detach device div div_ dot double
-    dropout dtype elu empty empty_like eq erf exp exp2 expand expm1 eye fill_ flatten flip float
-    floor fmod from_dlpack full full_like gather ge gelu grad gradient group_norm gt half
-    hardsigmoid hardswish hardtanh huber_loss int invalids is_contiguous isfinite isinf isnan item
-    l1_loss layer_norm layernorm le leaky_relu linear linspace log log10 log1p log2 log_softmax
-    logical_and logical_not logical_or logsigmoid logsumexp long lt manual_seed masked_fill matmul
-    max max_pool1d max_pool2d max_pool3d maximum mean min minimum mish mod mse_loss mul mul_
-    multinomial narrow ndim ne neg nll_loss no_grad nonzero normal numel numpy one_hot ones
-    ones_like pad permute pow prod quick_gelu rand rand_like randint randn randn_like realize
-    reciprocal relu relu6 repeat requires_grad requires_grad_ reshape rms_norm round rsqrt
-    scaled_dot_product_attention scatter selu shape shrink sigmoid sign silu sin size smooth_l1_loss
-    softmax softplus softsign sort sparse_categorical_crossentropy split sqrt square squeeze stack
-    std sub sub_ sum swish tan tanh to to_ tolist topk transpose tril triu trunc unflatten uniform
-    unsqueeze var view where zero_ zeros zeros_like
+    T abs acos acosh adaptive_avg_pool2d add add_ all allclose amax amin any arange argmax argmin
+    argsort asin asinh assign atan atan2 atanh avg_pool1d avg_pool2d avg_pool3d backward batch_norm
+    batchnorm bfloat16 binary_cross_entropy binary_cross_entropy_with_logits binary_crossentropy
+    binary_crossentropy_logits bitcast bitwise_and bitwise_not bitwise_or bitwise_xor bool
+    broadcast_to cast cat ceil celu chunk clamp clip clone contiguous conv1d conv2d conv3d
+    conv_transpose1d conv_transpose2d conv_transpose3d copy_ copysign cos cosh cross_entropy cummax
+    cummin cumprod cumsum decode_image detach device diag diagonal dim div div_ dot double dropout
+    dtype einsum element_size elu empty empty_like eq erf exp exp2 expand expm1 eye fill_ flatten
+    flip float floor fmod from_dlpack full full_like gather ge gelu glorot_uniform grad gradient
+    grid_sample group_norm gt half hardsigmoid hardswish hardtanh huber_loss idiv index_select int
+    interpolate invalids is_contiguous is_floating_point isclose isfinite isinf isnan item
+    kaiming_normal kaiming_uniform l1_loss layer_norm layernorm le leaky_relu lerp linear linspace
+    log log10 log1p log2 log_softmax logaddexp logcumsumexp logical_and logical_not logical_or
+    logical_xor logsigmoid logsumexp long lshift lt manual_seed masked_fill masked_select matmul max
+    max_pool1d max_pool2d max_pool3d max_unpool2d maximum mean meshgrid min minimum mish mod
+    mse_loss mul mul_ multinomial narrow nbytes ndim ne neg nll_loss nms no_grad nonzero norm normal
+    normalize numel numpy one_hot ones ones_like pad pad_to permute pow prod quick_gelu rand
+    rand_like randint randn randn_like randperm realize rearrange reciprocal relu relu6 remainder
+    repeat repeat_interleave replace requires_grad requires_grad_ reshape rms_norm roll round rshift
+    rsqrt scaled_dot_product_attention scaled_uniform scatter scatter_reduce selu sequential shape
+    short shrink shrink_to sigmoid sign silu sin sinh size smooth_l1_loss softmax softmin softplus
+    softsign sort sparse_categorical_crossentropy split sqrt square squeeze stack std std_mean stft
+    sub sub_ sum swish tan tanh to to_ tolist topk transpose tril triu trunc unflatten unfold
+    uniform unsqueeze var var_mean view where zero_ zeros zeros_like
 """
 DTYPES = """
     bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64
@@ -121,7 +127,8 @@ def test_the_names_in_dtypes():
 
 def test_the_names_in_nn():
     layers = "BatchNorm2d Conv2d Dropout Embedding LayerNorm Linear Module RMSNorm Sequential"
-    others = "SGD Adam AdamW load_safetensors save_safetensors"
+    layers += " Conv1d ConvTranspose1d ConvTranspose2d GroupNorm LSTMCell ProgramModule"
+    others = "SGD Adam AdamW load_safetensors save_safetensors clip_grad_norm_ clip_grad_value_"
     assert sorted(kiln.nn.__all__) == sorted(f"{layers} {others}".split())
 
 

@@ -60,7 +60,7 @@ def test_stft_serves_signals_of_any_length():
         signal = normal(*shape)
         frames = sliding_window_view(signal[..., 0], 100, 1)[:, ::40]
         assert_same(call.native(signal, 40, window), [as_pairs(np.fft.rfft(frames * window))])
-    with pytest.raises(kiln.InputError, match="a frame must fit"):
+    with pytest.raises(kiln.InputError, match="a window must fit"):
         call.native(normal(1, 99, 1), 40, window)
 
 

@@ -1,7 +1,6 @@
 """Constructors. Each random draw has a key, so when it is computed makes no difference."""
 
 import math
-import numbers
 import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -236,7 +235,7 @@ class Creation(Core):
         if dtype is int:
             dtype = promotion.result_type(map(promotion.default_for, (int(low), int(high) - 1)))
         dtype = promotion.as_dtype(dtype)
-        if not all(isinstance(end, numbers.Integral) for end in (low, high)):
+        if not all(end == int(end) for end in (low, high)):
             raise DTypeError(f"low and high must be integers, not {low!r} and {high!r}")
         low, span = int(low), int(high) - int(low)
         promotion.as_array([low, low + span - 1], dtype)  # which fails unless they fit

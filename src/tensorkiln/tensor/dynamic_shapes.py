@@ -172,8 +172,8 @@ class General:
             made.origins = node.origins
             if made.defines:
                 Measured.define(made)
-            if made.op is ops.CONV and symbols_of(*made.inputs[1].shape):
-                raise UnsupportedError("a convolution is compiled for the shape of its weights")
+            if made.op is ops.CONV and symbols_of(*ops.with_size(made.inputs[1].shape, 2, 0)):
+                raise UnsupportedError("a convolution's outputs and kernel must be fixed")
             self._learn(made)
         needs = [replace(x, left=general(x.left), right=general(x.right)) for x in last.needs]
         outputs = {name: new[node] for name, node in last.graph.outputs.items()}
