@@ -25,7 +25,7 @@ from tensorkiln.runtime.system import usable_cores
 from tensorkiln.text.folder import ModelFolder
 from tensorkiln.text.tokenizer import Tokenizer
 
-WEIGHT_MODES = ("float16", "bfloat16", "int8-weights", "int4-weights")
+WEIGHT_MODES = ("float16", "bfloat16", "int8-weights", "int4-weights", "w8a8", "w4a8")
 TIMED = {
     "smollm2": (WEIGHT_MODES, {"tokens": 1, "cached": 256}),
     "resnet50": (("int8-weights", "int8"), {}),
@@ -138,6 +138,8 @@ def print_text_accuracy(threads: int) -> None:
     judge.peer("8-bit blocks of 32", partial(write_peer_blocks, bits=8))
     judge.ours("int4-weights")
     judge.peer("4-bit blocks of 32", partial(write_peer_blocks, bits=4))
+    judge.ours("w8a8")
+    judge.ours("w4a8")
 
 
 def print_image_accuracy(threads: int) -> None:
@@ -161,14 +163,42 @@ def print_speeds(model: str, threads: int, rounds: int) -> None:
         print_row(mode, f"{1e3 * median(timing.calls):.4g}", f"{speed_up:.2f}")
 
 
+def print_qdq_race(model: str, threads: int, rounds: int) -> None:
+    """The file is as ONNX Runtime writes it by default, but with a scale for each channel."""
+    from onnxruntime import quantization
+
+    feeds = zoo.make_feeds(kiln.parse_onnx(zoo.path_of(model)))
+
+    class Reader(quantization.CalibrationDataReader):
+        get_next = partial(next, iter([feeds]), None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        source, path = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
+        source.write_bytes(zoo.path_of(model).read_bytes())
+        quantization.quantize_static(source, path, Reader(), per_channel=True)
+        ours, theirs = kiln.compile(path, threads=threads), onnxruntime_session(path, threads)
+        runs = {"kiln": partial(ours.run, feeds), "onnxruntime": partial(theirs.run, None, feeds)}
+        timings = race(runs, rounds)
+    print_row(f"{model} as a QDQ file", "median ms", "ratio")
+    for name, timing in timings.items():
+        ratio = timing.ratio_to(timings["onnxruntime"])
+        print_row(name, f"{1e3 * median(timing.calls):.4g}", f"{ratio:.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("accuracy", "speed"))
+    parser.add_argument("part", choices=("accuracy", "speed", "qdq"))
     parser.add_argument("--model", choices=list(TIMED), help="by default, both")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     accuracies = {"smollm2": print_text_accuracy, "resnet50": print_image_accuracy}
+    if arguments.part == "qdq":
+        import_onnxruntime()
+        logging.disable(logging.WARNING)
+        for model in ("resnet50", "mobilenetv2"):
+            print_qdq_race(model, arguments.threads, arguments.rounds)
+        return
     for model in [arguments.model] if arguments.model else TIMED:
         if arguments.part == "speed":
             print_speeds(model, arguments.threads, arguments.rounds)

@@ -20,6 +20,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.backends.cpu.algorithms import choose_algorithms
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.compiler import fused_graph
+from tensorkiln.frontend.onnx.operators.quantization import dequantize, quantize
 
 WITH_VNNI = replace(SCHEDULES["avx512, tiny caches"], extensions=("vnni",))
 WITH_SDOT = replace(SCHEDULES["neon"], extensions=("dotprod",))
@@ -109,3 +110,25 @@ def test_packed_rows_mean_the_same(target):
     graph, x = graph_of(product_with(weights_of("uint4", 64, 9, 32)), x=(3, 64)), random(3, 64)
     packed = choose_algorithms(graph, target)
     assert_close(ops.interpret(packed, {"x": x})["y"], ops.interpret(graph, {"x": x})["y"])
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("int8", -128), ("int8", 7), ("uint8", 100)])
+@pytest.mark.parametrize("target", [WITH_VNNI, WITH_SDOT], ids=["vnni", "sdot"])
+@pytest.mark.cpu_schedule
+def test_a_qdq_network_stays_in_integers(target, dtype, zero):
+    scale, zero = ops.constant(0.25, dtypes.float32), ops.constant(zero, np.dtype(dtype))
+    window = {"strides": (1, 1), "dilations": (1, 1), "pads": ((1, 1), (1, 1))}
+
+    def network(x):
+        for seed in range(2):
+            x = dequantize(quantize(x, scale, zero), scale, zero)
+            codes, scales = weight(32, 32, 3, 3, dtype="int8", seed=seed), np.float32([2**-6] * 32)
+            weights = dequantize(codes, ops.constant(scales), axis=0)
+            x += ops.conv(x, weights, **window)
+        return x
+
+    model = build(network, target, x=("n", 32, 5, 6))
+    assert_matches_at(model, n=[2])
+    groups = fused_graph(model.graph, target).groups
+    assert [x.anchor.dtype for x in groups if x.anchor] == [dtypes.int32] * 2
+    assert all(x.root.dtype.itemsize == 1 for x in groups[:-1])

@@ -9,7 +9,13 @@ import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.cpu import operators
-from tensorkiln.backends.cpu.integer_dot import use_integer_blocks, use_integer_dot
+from tensorkiln.backends.cpu.integer_dot import (
+    keep_codes_integers,
+    merge_zero_points,
+    unsign_codes,
+    use_integer_blocks,
+    use_integer_dot,
+)
 from tensorkiln.backends.cpu.microkernels import find_microkernel
 from tensorkiln.backends.scheduling.weight_narrowing import MIN_NARROW_ELEMENTS
 from tensorkiln.graph import Graph, Node
@@ -33,12 +39,16 @@ MAX_DECODING_NODES = 64  # a thin product repeats their code for each line that 
 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules = Rules()
+    if any(node.op is ops.DECODE for node in graph.nodes):
+        rules(ops.CAST, target=target)(unsign_codes)
+        rules(ops.SCALAR_OPS["sub"])(merge_zero_points)
+    rules(ops.MATMUL, ops.CONV)(scale_the_sums)
+    rules(ops.MATMUL, ops.CONV, target=target)(keep_codes_integers)
     rules(ops.CONV, target=target)(use_winograd)
     rules(ops.MATMUL)(use_gemv_for_few_columns)
     rules(ops.MATMUL)(read_where_it_lies)
     rules(ops.MATMUL, target=target)(use_integer_blocks)
     rules(ops.MATMUL, ops.CONV, target=target)(use_integer_dot)
-    rules(ops.MATMUL, ops.CONV)(scale_the_sums)
     rules(ops.MATMUL, ops.CONV, target=target)(widen_weights)
     rules(ops.CONV)(pad_short_rows)
     graph = rewrite(graph, rules)

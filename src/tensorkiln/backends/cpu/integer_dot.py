@@ -9,7 +9,10 @@ from tensorkiln.backends.cpu.operators import QUANTIZE_ROWS, QUANTIZED_MATMUL, R
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
 from tensorkiln.passes.rewriting import Declined
+from tensorkiln.symbolic import product, prove_below
 from tensorkiln.targets import Target
+
+MIN_QDQ_DEPTH = 48
 
 
 def use_integer_dot(node: Node, target: Target) -> Node | Declined:
@@ -29,6 +32,66 @@ def use_integer_dot(node: Node, target: Target) -> Node | Declined:
                 if offset is not None:
                     return _with_microkernel(node, each, element, offset)
     return Declined("no microkernel's dtypes hold its values")
+
+
+def keep_codes_integers(node: Node, target: Target) -> Node | Declined:
+    """`(a * s) @ (w * t)` is `(a @ w) * (s * t)`, so a QDQ model's products can be of its codes."""
+    x, weights = node.inputs
+    is_bytes = weights.op is ops.DECODE and weights.attrs["encoding"] == ops.Encoding("int8")
+    if not is_bytes or len(weights.inputs) != 1 or node.dtype != dtypes.float32:
+        return Declined("its weights are not bytes whose scales have moved after it")
+    views = []
+    while x.op.kind == "view":
+        views.append(x)
+        x = x.inputs[0]
+    scale = ops.uniform_value(x.inputs[1]) if x.op.name == "mul" else None
+    if scale is None or x.inputs[0].op is not ops.CAST or ops.is_channelwise(node):
+        return Declined("its input is not dequantized with one scale, or it is depthwise")
+    counts = ops.cast(x.inputs[0].inputs[0], dtypes.int32)
+    is_whole = dtypes.is_integer(x.inputs[0].inputs[0].dtype)
+    low, high = _range_of(x.inputs[0].inputs[0]) if is_whole else (-np.inf, np.inf)
+    depth = product(weights.shape[2:]) if node.op is ops.CONV else weights.shape[-2]
+    if max(-low, high) > 255 or not prove_below(depth * 255 * 128, 2**31):
+        return Declined("its input is not of bytes, or a sum might overflow")
+    if not {"vnni", "dotprod"} & {*target.extensions} or prove_below(depth, MIN_QDQ_DEPTH):
+        return Declined("without a dot product of bytes, or with short sums, floats are as quick")
+    for view in reversed(views):
+        counts = view.with_inputs([counts])
+    sums = node.with_inputs([counts, weights.with_inputs(weights.inputs, dtype=dtypes.int32)])
+    return ops.cast(sums, dtypes.float32) * scale
+
+
+def unsign_codes(node: Node, target: Target) -> Node | Declined:
+    """vpdpbusd takes unsigned codes. If every user reads those, only they need be stored."""
+    (codes,) = node.inputs
+    is_rounded = codes.op is ops.CAST and dtypes.is_float(codes.inputs[0].dtype)
+    if (codes.dtype, node.dtype) != (dtypes.int8, dtypes.int32) or not is_rounded:
+        return Declined("it doesn't widen signed bytes that were just rounded")
+    if "vnni" not in target.extensions:
+        return Declined("this processor multiplies signed codes")
+    return ops.cast(ops.bit_xor(ops.bitcast(codes, dtypes.uint8), 128), node.dtype) - 128
+
+
+def _less_a_number(x: Node) -> tuple[Node, float]:
+    zero = ops.uniform_value(x.inputs[1]) if x.op.name == "sub" else None
+    return (x, 0) if zero is None else (x.inputs[0], zero)
+
+
+def merge_zero_points(node: Node) -> Node | Declined:
+    """Integers wrap alike in any order."""
+    inner, second = _less_a_number(node)
+    x, first = _less_a_number(inner)
+    if node.dtype != dtypes.int32 or x is inner or abs(first + second) >= 2**31:
+        return Declined("it doesn't subtract two numbers from int32 values")
+    return x - (first + second) if first + second else x
+
+
+def _as_codes(x: Node, offset: Node, dtype: DType) -> Node:
+    """`x + offset`, which may be the very codes that `x` was made from."""
+    (wide, zero), added = _less_a_number(x), ops.uniform_value(offset)
+    if added == zero and wide.op is ops.CAST and wide.inputs[0].dtype == dtype:
+        return wide.inputs[0]
+    return ops.cast(x if added == 0 else x + offset, dtype)
 
 
 def use_integer_blocks(node: Node, target: Target) -> Node | Declined:
@@ -53,10 +116,15 @@ def _with_microkernel(node: Node, microkernel: Microkernel, element: str, offset
     (x, weights), attrs, is_conv = node.inputs, dict(node.attrs), node.op is ops.CONV
     values = (weights.inputs or [weights])[0].attrs["value"]
     is_centered = ops.uniform_value(offset) == 0
+    left, zero = np.dtype(microkernel.left), ops.uniform_value(offset)
     if is_conv and not is_centered:  # padding must stand for 0 too
-        x = ops.pad(x, [(0, 0), (0, 0), *attrs["pads"]])
-        attrs["pads"] = ((0, 0),) * (x.rank - 2)
-    x = ops.cast(x if is_centered else x + offset, np.dtype(microkernel.left))
+        pads, attrs["pads"] = [(0, 0), (0, 0), *attrs["pads"]], ((0, 0),) * (x.rank - 2)
+        if zero is not None and dtypes.lowest(left) <= zero <= dtypes.highest(left):
+            x = ops.pad(_as_codes(x, offset, left), pads, zero)
+        else:
+            x = _as_codes(ops.pad(x, pads), offset, left)
+    else:
+        x = _as_codes(x, offset, left)
     mine, theirs = (1, 2) if is_conv else (x.rank - 1, values.ndim - 2)
     if spare := -values.shape[theirs] % microkernel.group:
         values = np.pad(values, [(0, spare * (axis == theirs)) for axis in range(values.ndim)])
@@ -69,6 +137,8 @@ def _with_microkernel(node: Node, microkernel: Microkernel, element: str, offset
         totals = values.sum(tuple(range(2, values.ndim))).reshape(1, -1, *[1] * (x.rank - 2))
     else:
         totals = values.sum(-2, keepdims=True)
+    if zero is not None:
+        return sums - ops.constant((totals * int(zero)).astype(np.int32))
     return sums - offset * ops.constant(totals.astype(np.int32))
 
 
