@@ -11,8 +11,8 @@ from tensorkiln import dtypes, ops
 from tensorkiln.backends.cpu import operators
 from tensorkiln.backends.cpu.integer_dot import (
     keep_codes_integers,
+    match_sign_of_codes,
     merge_zero_points,
-    unsign_codes,
     use_integer_blocks,
     use_integer_dot,
 )
@@ -40,7 +40,7 @@ MAX_DECODING_NODES = 64  # a thin product repeats their code for each line that 
 def choose_algorithms(graph: Graph, target: Target) -> Graph:
     rules = Rules()
     if any(node.op is ops.DECODE for node in graph.nodes):
-        rules(ops.CAST, target=target)(unsign_codes)
+        rules(ops.CAST, target=target)(match_sign_of_codes)
         rules(ops.SCALAR_OPS["sub"])(merge_zero_points)
     rules(ops.MATMUL, ops.CONV)(scale_the_sums)
     rules(ops.MATMUL, ops.CONV, target=target)(keep_codes_integers)

@@ -53,7 +53,7 @@ def keep_codes_integers(node: Node, target: Target) -> Node | Declined:
     depth = product(weights.shape[2:]) if node.op is ops.CONV else weights.shape[-2]
     if max(-low, high) > 255 or not prove_below(depth * 255 * 128, 2**31):
         return Declined("its input is not of bytes, or a sum might overflow")
-    if not {"vnni", "dotprod"} & {*target.extensions} or prove_below(depth, MIN_QDQ_DEPTH):
+    if _byte_dtype(target) is None or prove_below(depth, MIN_QDQ_DEPTH):
         return Declined("without a dot product of bytes, or with short sums, floats are as quick")
     for view in reversed(views):
         counts = view.with_inputs([counts])
@@ -61,15 +61,29 @@ def keep_codes_integers(node: Node, target: Target) -> Node | Declined:
     return ops.cast(sums, dtypes.float32) * scale
 
 
-def unsign_codes(node: Node, target: Target) -> Node | Declined:
-    """vpdpbusd takes unsigned codes. If every user reads those, only they need be stored."""
-    (codes,) = node.inputs
+def match_sign_of_codes(node: Node, target: Target) -> Node | Declined:
+    """A dot product takes bytes of one sign. If every user reads those, only they are stored."""
+    (codes,), wanted = node.inputs, _byte_dtype(target)
     is_rounded = codes.op is ops.CAST and dtypes.is_float(codes.inputs[0].dtype)
-    if (codes.dtype, node.dtype) != (dtypes.int8, dtypes.int32) or not is_rounded:
-        return Declined("it doesn't widen signed bytes that were just rounded")
-    if "vnni" not in target.extensions:
-        return Declined("this processor multiplies signed codes")
-    return ops.cast(ops.bit_xor(ops.bitcast(codes, dtypes.uint8), 128), node.dtype) - 128
+    if (
+        codes.dtype not in (dtypes.int8, dtypes.uint8)
+        or node.dtype != dtypes.int32
+        or not is_rounded
+    ):
+        return Declined("it doesn't widen bytes that were just rounded")
+    if wanted is None or wanted == codes.dtype:
+        return Declined("this processor multiplies them as they are")
+    shift = int(dtypes.lowest(wanted) - dtypes.lowest(codes.dtype))
+    return ops.cast(ops.bit_xor(ops.bitcast(codes, wanted), shift), node.dtype) - shift
+
+
+def _byte_dtype(target: Target) -> DType | None:
+    """That of the left operand, if the processor has a dot product of bytes."""
+    weights = ops.Encoding("int8")
+    for left in (dtypes.uint8, dtypes.int8):
+        if microkernels.find_microkernel(target, left, weights, dtypes.int32):
+            return left
+    return None
 
 
 def _less_a_number(x: Node) -> tuple[Node, float]:
