@@ -6,25 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _entrance, _changed = threading.Lock(), threading.Condition(threading.Lock())
-_inside = 0
+_inside: set[int] = set()
 
 
 @contextmanager
 def postponed() -> Iterator[None]:
     """Any number of threads may be inside at once. It must not nest."""
     with _entrance:
-        _count(1)
+        _inside.add(threading.get_ident())
     try:
         yield
     finally:
-        _count(-1)
-
-
-def _count(change: int) -> None:
-    global _inside
-    with _changed:
-        _inside += change
-        _changed.notify_all()
+        with _changed:
+            _inside.remove(threading.get_ident())
+            _changed.notify_all()
 
 
 def _wait() -> None:

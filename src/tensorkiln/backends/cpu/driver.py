@@ -24,6 +24,9 @@ class CpuDriver(Driver):
     ) -> None:
         super().__init__(model, launches)
         self._is_checked = is_checked
+        most = max((len(x.group.inputs) + len(x.symbols) for x in launches.values()), default=0)
+        self._arguments = self.b.local(dtypes.int64, 2 + most)
+        self.b.store(self._arguments, 0, self._workspace)
 
     def _memory(self) -> Value:
         return self._workspace

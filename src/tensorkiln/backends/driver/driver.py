@@ -38,15 +38,9 @@ class Driver(ABC):
         for size in plan.slot_bytes[:-1]:
             self._slots.append(self._slots[-1] + size)
         self._growable_scratch = plan.new_growables(bool(plan.needs_growable_scratch))
-        most = max((len(x.group.inputs) + len(x.symbols) for x in launches.values()), default=0)
-        self._arguments = b.local(dtypes.int64, 2 + most)
-        b.store(self._arguments, 0, self._workspace)
-        for field, word in {
-            WorkspaceHeader.CHECK: 0,
-            WorkspaceHeader.FUEL: FUEL,
-            WorkspaceHeader.NEXT_POLL: 0,
-        }.items():
-            b.store(self._head, field, word)
+        b.store(self._head, WorkspaceHeader.CHECK, 0)
+        b.store(self._head, WorkspaceHeader.FUEL, FUEL)
+        b.store(self._head, WorkspaceHeader.NEXT_POLL, 0)
 
     def finish(self) -> None:
         self.function = _in_ieee_mode(self.b.function)
