@@ -1,6 +1,7 @@
 """A jitted function gives what the plain one does, whatever is rebound inside it or around it."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,6 +111,27 @@ def equal_objects(wrap):
     return lambda x: step(Batch("same", x))
 
 
+def running_mean(wrap):
+    class Mean:
+        def __init__(self):
+            self.total, self.count = Tensor([0.0]), 0
+
+        def update(self, x):
+            self.total, self.count = self.total + x, self.count + 1
+            return self.total / self.count
+
+    holder = SimpleNamespace(mean=Mean())
+    return wrap(lambda x: holder.mean.update(x))
+
+
+def bound_argument(wrap):
+    def step(state, x):
+        state["total"] = state["total"] + x
+        return state["total"]
+
+    return wrap(partial(step, {"total": Tensor([0.0])}))
+
+
 def module(wrap):
     model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Dropout(1.0))
     step = wrap(model)
@@ -126,7 +148,14 @@ def module(wrap):
     "make",
     [
         *(attribute, containers, cell, captured_list, plain_position),
-        *(rebound_global, changed_from_outside, equal_objects, module),
+        *(
+            rebound_global,
+            changed_from_outside,
+            equal_objects,
+            running_mean,
+            bound_argument,
+            module,
+        ),
     ],
 )
 def test_state_is_followed(make):

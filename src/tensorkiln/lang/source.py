@@ -45,6 +45,11 @@ class FunctionSource:
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
+    @cached_property
+    def _positional(self) -> list[str]:
+        parameters = self.signature.parameters.values()
+        return [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+
     def refuse_variadics(self, rule: str) -> None:
         for parameter in self.signature.parameters.values():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -52,6 +57,10 @@ class FunctionSource:
 
     def bind(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """Each parameter's value in a call."""
+        if not keywords and len(arguments) == len(self._positional) == len(
+            self.signature.parameters
+        ):
+            return dict(zip(self._positional, arguments, strict=True))
         bound = self.signature.bind(*arguments, **keywords)
         bound.apply_defaults()
         return dict(bound.arguments)

@@ -36,8 +36,10 @@ MAX_ITEMS = 4096  # of one container
 MAX_ARRAY_BYTES = 1 << 16
 
 UNSET: Any = object()
+PINNED = "a default or bound argument"  # the name of a slot that nothing can be put in
 
 _NUMBERS = (int, float, str, bytes, type(None), np.generic, np.dtype)
+_TALLIES = (*_NUMBERS, list, dict, set, deque, Core)
 _ADDING = ("append", "extend", "add", "update")
 _NEVER_TRACED = {f"__{x}__" for x in ("init", "post_init", "new", "repr", "str", "eq", "hash")}
 
@@ -47,14 +49,19 @@ class Names(NamedTuple):
 
     variables: set[str]  # the globals and cells that it uses at all
     read_variables: set[str]
-    read: set[str]  # these three are attributes
+    read: set[str]  # these four are attributes
+    tallied: set[str]
     called: set[str]
     stored: set[str]
+
+    @classmethod
+    def none(cls) -> "Names":
+        return cls(*(set() for _ in cls._fields))
 
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> Names:
-    names = Names(set(), set(), set(), set(), set())
+    names = Names.none()
     steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     stores = {(x.argval, x.positions) for x in steps if x.opname.startswith("STORE_")}
     for at, step in enumerate(steps):
@@ -76,6 +83,8 @@ def _names_in(code: CodeType) -> Names:
                 names.stored.add(step.argval)
             elif is_read:
                 (names.called if is_call else names.read).add(step.argval)
+            else:
+                names.tallied.add(step.argval)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             for mine, inner in zip(names, _names_in(constant), strict=True):
@@ -154,7 +163,8 @@ class Slot:
         """Whether it now has tensors or variables, which a replay could take as arguments."""
         now = Slot(self.holder, self.name, None)
         return (
-            any(isinstance(x, Core | Variable) for x in now.leaves)
+            self.name != PINNED
+            and any(isinstance(x, Core | Variable) for x in now.leaves)
             and not any(isinstance(x, np.ndarray) for x in now.leaves)
             and not any(isinstance(x, deque) for x, _ in now.contents)
         )
@@ -216,7 +226,7 @@ class PythonState:
     def __init__(self, roots: Iterable[Any]) -> None:
         self._slots: dict[tuple[int, str], Slot] = {}
         self._seen: dict[int, Any] = {}
-        self._names = Names(set(), set(), set(), set(), set())
+        self._names = Names.none()
         self._objects: list[tuple[Any, Slot | None]] = []
         self._methods: list[tuple[str, Any]] = []  # of their classes
         self._waiting: list[Slot] = []
@@ -247,6 +257,9 @@ class PythonState:
         for slot in waiting:
             is_attribute = not isinstance(slot.holder, dict | CellType)
             is_called = slot.name in names.called and callable(slot.value)
+            # What looks like a tally may be a call of the user's own `add` or `update`.
+            is_used = slot.name in names.tallied or not is_attribute
+            slot.is_read |= is_used and not isinstance(slot.value, _TALLIES)
             slot.is_read |= is_attribute and (slot.name in names.read or is_called)
             for leaf in slot.leaves if slot.is_read else ():
                 self._visit(leaf, slot)
@@ -275,7 +288,8 @@ class PythonState:
         elif isinstance(thing, MethodType):
             inner = thing.__func__, thing.__self__
         elif isinstance(thing, partial):
-            inner = thing.func, *Slot({"": (thing.args, thing.keywords)}, "", None).leaves
+            inner = [thing.func]
+            self._pin((thing.args, thing.keywords), parent)
         elif isinstance(thing, property):
             inner = thing.fget, thing.fset
         elif isinstance(thing, staticmethod | classmethod):
@@ -311,9 +325,12 @@ class PythonState:
                 self._visit(value, parent)
             elif name in function.__globals__ or name not in vars(builtins):
                 self._slot(function.__globals__, name, parent, name in names.read_variables)
-        defaults = function.__defaults__, function.__kwdefaults__
-        for leaf in Slot({"": defaults}, "", None).leaves:
-            self._visit(leaf, parent)
+        self._pin((function.__defaults__, function.__kwdefaults__), parent)
+
+    def _pin(self, values: tuple[Any, Any], parent: Slot | None) -> None:
+        """For arguments that are bound for good, and may still be lists and dicts that change."""
+        if any(values):
+            self._slot({PINNED: values}, PINNED, parent, is_read=self._reads_code)
 
     def _visit_object(self, thing: Any, classes: Iterable[type], parent: Slot | None) -> None:
         names = [] if isinstance(thing, type) else list(getattr(thing, "__dict__", ()))
