@@ -29,24 +29,26 @@ GENAI = {
 
 
 def as_optimum(b):
-    """Attention is spelled out, and every optional input is there."""
+    """A merged decoder, whose attention is spelled out, with every optional input."""
     op, positions = b.op, b.input("position_ids", "int64", ("batch", "new"))
     has_past = b.input("use_cache_branch", "bool", (1,))
     mask = b.input("attention_mask", "int64", ("batch", "total"))
     places = op.Unsqueeze(op.Sub(op.CumSum(mask, 1), 1), [1, 2])
     bias = op.Where(op.LessOrEqual(places, op.Unsqueeze(positions, [1, 3])), np.float32(0), -1e30)
-    # The results are only right if the flag tells whether there is a past.
-    is_true = op.Equal(has_past, op.Greater(op.ReduceMin(positions, keepdims=0), 0))
+
+    def extended(past, new):
+        sides = {"then_branch": lambda: op.Concat(past, new, axis=2)}
+        return op.If(has_past, else_branch=lambda: op.Identity(new), **sides)
 
     def attend(q, k, v, past):
         q, k, v = (
             op.Transpose(op.Reshape(x, [0, 0, -1, 16]), perm=[0, 2, 1, 3]) for x in (q, k, v)
         )
         q, k = (op.RotaryEmbedding(x, COS, SIN, positions) for x in (q, k))
-        present = [op.Concat(*pair, axis=2) for pair in zip(past, (k, v), strict=True)]
+        present = [extended(*pair) for pair in zip(past, (k, v), strict=True)]
         k, v = (op.Gather(x, [0, 0, 1, 1], axis=1) for x in present)
         scores = op.Mul(op.MatMul(q, op.Transpose(k, perm=[0, 1, 3, 2])), 0.25)
-        mixed = op.Mul(op.MatMul(op.Softmax(op.Add(scores, bias)), v), op.Cast(is_true, to=1))
+        mixed = op.MatMul(op.Softmax(op.Add(scores, bias)), v)
         return op.Reshape(op.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, 64]), *present
 
     start = op.Unsqueeze(op.Neg(b.input("num_logits_to_keep", "int64", ())), [0])

@@ -58,6 +58,9 @@ class ExportedModel:
         lengths = "max_position_embeddings", "context_length", "n_positions"
         self.context_length = _size(None, config, *lengths)
         self.token_bytes = sum(x.itemsize * math.prod(shape) for x, *shape in self._slots.values())
+        # A cache that passes through a branch, as a merged decoder's does, is made anew each time.
+        updates = {(alias.input, alias.output) for alias in self.executable._image.aliases}
+        self._in_place = {x for x in self._slots if (PAST + x, PRESENT + x) in updates}
         self._last_row = _last_row(outputs["logits"].dtype)
         self._caches: dict[Sequence, dict[str, Array]] = {}
 
@@ -94,12 +97,14 @@ class ExportedModel:
             for name, spec in self._inputs.items()
             if name in known
         }
-        buffers = self._cache(sequence, stop).items()
-        inputs |= {PAST + slot: buffer[:, :, :start] for slot, buffer in buffers}
-        grown = {PRESENT + slot: buffer[:, :, :stop] for slot, buffer in buffers}
-        return self.executable.run(inputs, out=grown)["logits"]
+        cache = self._cache(sequence)
+        inputs |= {PAST + slot: buffer[:, :, :start] for slot, buffer in cache.items()}
+        grown = {PRESENT + slot: cache[slot][:, :, :stop] for slot in self._in_place}
+        outputs = self.executable.run(inputs, out=grown)
+        cache |= {slot: outputs[PRESENT + slot] for slot in cache.keys() - self._in_place}
+        return outputs["logits"]
 
-    def _cache(self, sequence: Sequence, length: int) -> dict[str, Array]:
+    def _cache(self, sequence: Sequence) -> dict[str, Array]:
         """It has room for the longest reply, but takes memory only as it fills."""
         if sequence not in self._caches:
             self._caches[sequence] = {}
