@@ -78,6 +78,7 @@ def test_the_models_defaults_hold_until_they_are_overridden(generator, tmp_path)
         ("a", {"max_tokens": 0}, "'max_tokens'"),
         ("a", {"stop": [""]}, "'stop'"),
         ("a", {"logit_bias": {999: 1}}, "'logit_bias': it has 999"),
+        ("a", {"tools": [{"x": json.loads("[" * 70 + "]" * 70)}]}, "nests more than 64 deep"),
         ("a", {"top_logprobs": 2}, "needs logprobs"),
         ("a", {"response_format": {"type": "json_schema"}}, "lacks its json_schema"),
     ],

@@ -2,12 +2,13 @@ import json
 import random
 
 import pytest
-from text_models import CALL, END, END_CALL, script
+from text_models import CALL, END, END_CALL, script, write_json
 
 import tensorkiln as kiln
+from tensorkiln.text.folder import ModelFolder
 from tensorkiln.text.options import Options
 from tensorkiln.text.replies import CallReader, Reply
-from tensorkiln.text.tokenizer import Detokenizer
+from tensorkiln.text.tokenizer import Detokenizer, Tokenizer
 from tensorkiln.text.tool_calls import ToolUse
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -42,6 +43,17 @@ def test_a_stop_string_may_span_tokens(generator, monkeypatch, stop, expected, c
     reply = generator.generate("a", stop=stop, temperature=0)
     assert (reply.text, len(reply.tokens), reply.finish_reason) == (expected, count, "stop")
     assert "".join(generator.stream("a", stop=stop, temperature=0)) == expected
+
+
+def test_a_continuation_keeps_the_space_that_a_lone_reply_loses(tmp_path):
+    """SentencePiece marks the start of each word, and drops the space before the first."""
+    marks = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": True}
+    model = {"type": "WordLevel", "vocab": {"▁a": 0, "▁b": 1, "c": 2}, "unk_token": "c"}
+    spec = {"version": "1.0", "pre_tokenizer": marks, "decoder": marks, "model": model}
+    write_json(tmp_path, {"tokenizer.json": spec})
+    for context, expected in (([0], " bc a"), ([], "bc a")):
+        detokenizer = Detokenizer(Tokenizer(ModelFolder(tmp_path)), context)
+        assert "".join(map(detokenizer.add, [1, 2, 0])) == expected
 
 
 def test_calls_are_taken_out_of_the_text(generator, monkeypatch):

@@ -1,5 +1,7 @@
+import gc
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -107,6 +109,26 @@ def test_a_step_that_fails_is_reported_and_leaves_the_model_usable(generator, mo
             generator.generate("a")
     assert len(generator.generate("a", max_tokens=1).tokens) == 1
     assert generator._scheduler.pages.held == 0
+
+
+def test_a_dropped_generator_frees_its_memory_without_a_collection(llama):
+    """A server freezes what it has loaded, so no cycle in that is ever collected."""
+    model = text.Generator(llama)
+    model.generate("a", max_tokens=2)
+    references = weakref.ref(model._model), weakref.ref(model._model.executable)
+    gc.disable()
+    try:
+        del model
+        eventually(lambda: not any(reference() for reference in references))
+    finally:
+        gc.enable()
+
+
+def test_a_prefix_counts_as_held_only_up_to_its_first_missing_page():
+    pages = Pages(count=4, max_idle=4)
+    for key in (b"first", b"third"):
+        pages.publish(pages.take(), key)
+    assert pages.held_of([b"first", b"second", b"third"]) == 1
 
 
 def test_fresh_pages_come_after_free_ones_and_surplus_prefixes():

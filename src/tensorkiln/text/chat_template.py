@@ -145,10 +145,11 @@ def _plain_messages(messages: object) -> list[dict[str, Any]]:
         ):
             if isinstance(arguments := call.function.arguments, str):
                 try:
-                    given["function"]["arguments"] = json.loads(arguments or "{}")
+                    value = json.loads(arguments or "{}")
                 except (ValueError, RecursionError):
                     reason = f"the arguments of a call in message {number} are not JSON."
                     raise ParameterError("messages", reason) from None
+                given["function"]["arguments"] = converted("messages", value, Any)
         role = "system" if message.role == "developer" else message.role
         plain[number] = {name: x for name, x in fields.items() if x not in (None, [])}
         plain[number] |= {"role": role, "content": content or ""}

@@ -12,6 +12,7 @@ from tensorkiln.runtime.arguments import unknown_name
 from tensorkiln.text.folder import ModelFolder
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_TOP_LOGPROBS, MAX_TOOLS = 16, 256, 20, 128
+MAX_NESTING = 64  # of messages, tools and schemas
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -96,9 +97,16 @@ def converted(name: str, value: object, kind: Any) -> Any:
     """Python's and NumPy's values are read as their JSON would be."""
     try:
         plain = msgspec.to_builtins(value, str_keys=True, enc_hook=_from_numpy)
-        return msgspec.convert(plain, kind, str_keys=True)
+        result = msgspec.convert(plain, kind, str_keys=True)
     except (msgspec.ValidationError, TypeError, RecursionError) as error:
         raise ParameterError(name, f"{error}.") from None
+    level = [plain]
+    for _ in range(MAX_NESTING + 1):
+        containers = [x for x in level if isinstance(x, dict | list | tuple)]
+        if not containers:
+            return result
+        level = [y for x in containers for y in (x.values() if isinstance(x, dict) else x)]
+    raise ParameterError(name, f"it nests more than {MAX_NESTING} deep.")
 
 
 def _from_numpy(value: object) -> object:

@@ -10,7 +10,6 @@ import numpy as np
 
 from tensorkiln.api import Executable
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import ClosedError
 from tensorkiln.ops import PAGE_TOKENS
 from tensorkiln.text.worker import Worker
 
@@ -62,7 +61,7 @@ class Packer:
         return job.future
 
     def close(self) -> None:
-        self._worker.close(ClosedError("The model is closed."))
+        self._worker.close()
 
     def _step(self) -> bool:
         self._step_texts = taken = []

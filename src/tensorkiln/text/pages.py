@@ -1,6 +1,7 @@
 """Which pages of the key/value cache are whose, and which prefixes they hold."""
 
 import hashlib
+import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -58,8 +59,10 @@ class Pages:
             self._idle.pop(page, None)
         return page
 
-    def is_held(self, key: bytes) -> bool:
-        return key in self._by_key and self._by_key[key] not in self._idle
+    def held_of(self, keys: Sequence[bytes]) -> int:
+        """How many pages of that prefix others hold, up to the first that is missing."""
+        found = itertools.takewhile(self._by_key.__contains__, keys)
+        return sum(self._by_key[key] not in self._idle for key in found)
 
     def publish(self, page: int, key: bytes) -> None:
         """The page is full, and won't be written again."""

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from tensorkiln.errors import ClosedError, KilnError
+from tensorkiln.errors import KilnError
 from tensorkiln.ops import PAGE_TOKENS
 from tensorkiln.text.pages import Pages, prefix_key
 from tensorkiln.text.sequence import Chunk, FinishReason, LanguageModel, Sequence
@@ -65,13 +65,15 @@ class Scheduler:
         self._has_cancellations = True
 
     def close(self) -> None:
-        self._worker.close(ClosedError("The generator is closed."))
+        self._worker.close()
 
     def _step(self) -> bool:
+        # The flag is read first, since a sequence may arrive and be cancelled in between.
+        if has_cancellations := self._has_cancellations:
+            self._has_cancellations = False
         while self._arrivals:
             self.waiting.append(self._arrivals.popleft())
-        if self._has_cancellations:
-            self._has_cancellations = False
+        if has_cancellations:
             for sequence in (*self.running, *self.waiting):
                 if sequence.is_cancelled:
                     self._finish(sequence, "stop")
@@ -111,7 +113,7 @@ class Scheduler:
         """It needs pages for all its tokens, and leaves one for each reply that is under way."""
         keys = self._reusable_keys(sequence)
         needed = -(-len(sequence.tokens) // PAGE_TOKENS)
-        if needed - sum(map(self.pages.is_held, keys)) + len(self.running) > self.pages.available:
+        if needed - self.pages.held_of(keys) + len(self.running) > self.pages.available:
             return False
         self._reuse_prefix(sequence)
         sequence.pages.extend(self.pages.take() for _ in range(needed - len(sequence.pages)))

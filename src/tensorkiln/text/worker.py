@@ -3,6 +3,10 @@
 import threading
 from collections.abc import Callable
 
+from tensorkiln.errors import ClosedError
+
+_CLOSED = "The model is closed."
+
 
 class Worker:
     """`step` says whether it found work. `fail` must end all the work there is, with an error."""
@@ -10,39 +14,41 @@ class Worker:
     def __init__(
         self, name: str, step: Callable[[], bool], fail: Callable[[Exception], None]
     ) -> None:
-        self._name, self._step, self._fail = name, step, fail
+        self._name = name
+        self._callbacks: tuple[Callable[..., object], ...] = step, fail
         self._lock = threading.RLock()  # a collection may close it, inside `wake`
         self._thread: threading.Thread | None = None
         self._is_woken = False
-        self._closed: Exception | None = None
+        self._is_closed = False
 
     def wake(self, add_work: Callable[[], object]) -> None:
         with self._lock:
-            if self._closed:
-                raise type(self._closed)(*self._closed.args)
+            if self._is_closed:
+                raise ClosedError(_CLOSED)
             add_work()
             self._is_woken = True
             if not (self._thread and self._thread.is_alive()):  # a forked child has no thread
-                self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+                self._thread = threading.Thread(target=self._run, args=self._callbacks, name=self._name, daemon=True)
                 self._thread.start()
 
-    def close(self, error: Exception) -> None:
+    def close(self) -> None:
         """Returns when the step in flight has ended."""
         with self._lock:
-            self._closed, thread = error, self._thread
+            self._is_closed, thread = True, self._thread
+            self._callbacks = ()  # they close a cycle, which would keep the model's memory
         if thread and thread is not threading.current_thread():
             thread.join()
 
-    def _run(self) -> None:
-        while not self._closed:
+    def _run(self, step: Callable[[], bool], fail: Callable[[Exception], None]) -> None:
+        while not self._is_closed:
             self._is_woken = False
             try:
-                if self._step():
+                if step():
                     continue
             except Exception as error:
-                self._fail(error)
+                fail(error)
             with self._lock:
                 if not self._is_woken:
                     self._thread = None
                     return
-        self._fail(self._closed)
+        fail(ClosedError(_CLOSED))
