@@ -28,7 +28,9 @@ class Worker:
             add_work()
             self._is_woken = True
             if not (self._thread and self._thread.is_alive()):  # a forked child has no thread
-                self._thread = threading.Thread(target=self._run, args=self._callbacks, name=self._name, daemon=True)
+                self._thread = threading.Thread(
+                    target=self._run, args=self._callbacks, name=self._name, daemon=True
+                )
                 self._thread.start()
 
     def close(self) -> None:
