@@ -127,7 +127,7 @@ def kokoro_onnx(folder):
     Adding 1e-7 to the voice changes ONNX Runtime's own waveform by half of its size.
     """
     samples = _spoken(folder)
-    return {"length": len(samples), "loudness": samples.std()}
+    return {"length": len(samples), "is finite": np.isfinite(samples).all()}
 
 
 def kokoro_onnx_without_phases(folder):

@@ -1,5 +1,6 @@
 """The back end of `torch.compile`."""
 
+import os
 import subprocess
 import sys
 
@@ -45,6 +46,20 @@ def test_weights_are_frozen_and_sizes_stay_symbolic(compiles):
         for shape in [(2, 3, 8, 9), (5, 3, 6, 11)]:
             assert_close(fast(x := torch.randn(shape)), model(x))
     assert [len(executable.inputs) for executable in compiles] == [1]
+
+
+def test_it_works_with_inductors_freezing_on():
+    script = """if True:
+        import torch
+        from torch import nn
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+        fast, x = torch.compile(model, backend="tensorkiln"), torch.randn(2, 4)
+        with torch.no_grad():
+            for _ in range(2):
+                torch.testing.assert_close(fast(x), model(x))
+                model[0].weight += 1"""
+    variables = os.environ | {"TORCHINDUCTOR_FREEZING": "1"}
+    assert subprocess.run([sys.executable, "-c", script], env=variables).returncode == 0
 
 
 def test_modules_of_one_class_keep_their_own_weights(compiles):

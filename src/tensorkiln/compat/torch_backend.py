@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -48,11 +49,13 @@ class CompiledGraph:
     """Compiles at its first call, which has real tensors and is outside Dynamo's tracing."""
 
     def __init__(self, graph: Any, examples: Operands) -> None:
-        self.graph = graph
-        nodes = graph.graph.find_nodes(op="placeholder")
+        self.graph, self._attributes = _with_lifted_attributes(graph)
+        nodes = self.graph.graph.find_nodes(op="placeholder")
         self.traced = [node.meta.get("example_value") for node in nodes]
-        self._freezable = [n for n, node in enumerate(nodes) if _is_weight(node, examples[n])]
-        self._floats = [n for n, node in enumerate(nodes) if _is_python_float(node, examples[n])]
+        given = list(enumerate(zip(nodes, examples, strict=False)))
+        self._floats = [n for n, operand in given if _is_python_float(*operand)]
+        self._freezable = [n for n, operand in given if _is_weight(*operand)]
+        self._freezable += range(len(examples), len(nodes))
         (results,) = graph.graph.output_node().args
         self._differentiable = [
             getattr(getattr(x, "meta", {}).get("example_value"), "requires_grad", False)
@@ -62,6 +65,7 @@ class CompiledGraph:
         self._lock = threading.Lock()
 
     def __call__(self, *operands: Any) -> list[Any]:
+        operands += self._attributes
         with self._lock:
             variant = self._variant_for(operands)
         results = variant.run(operands)
@@ -102,6 +106,24 @@ class CompiledGraph:
         # A tensor that was made in inference mode doesn't count its writes.
         counted = [n for n in self._freezable if not operands[n].is_inference()]
         return _Weights(references, {n: _stamp(operands[n]) for n in (*counted, *self._floats)})
+
+
+def _with_lifted_attributes(module: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The graph with a last few operands in place of the tensors that it holds, and those tensors.
+
+    It holds its weights if Inductor's `freezing` is on.
+    """
+    attributes = {x: attrgetter(x.target)(module) for x in module.graph.find_nodes(op="get_attr")}
+    tensors = {node: value for node, value in attributes.items() if torch.is_tensor(value)}
+    if not tensors:
+        return module, ()
+    graph = torch.fx.Graph()  # Dynamo goes on using its own
+    copies = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
+    for number, (node, tensor) in enumerate(tensors.items()):
+        copies[node] = graph.placeholder(f"attribute{number}")
+        copies[node].meta["example_value"] = tensor
+    graph.output(graph.graph_copy(module.graph, copies))
+    return torch.fx.GraphModule(module, graph), tuple(tensors.values())
 
 
 def _is_weight(node: Any, example: Any) -> bool:
