@@ -67,9 +67,10 @@ class WorkspaceHeader(IntEnum):
     CHECK = 0  # 1 + the number of the kernel's check that failed, or else an `Abort`
     INDEX = 1
     SIZE = 2
-    CALLBACK = 8  # the runtime's `callback(message)`
+    CALLBACK = 8  # the runtime's `callback(message, head)`
     GROWABLES = 9  # the address of a record for each growable slot
     CLOCK = 10  # the address of `clock_gettime`
+    OWNER = 11  # for the runtime's own use
     # Only the calling thread writes these, so they keep clear of what the workers read.
     FUEL = 16  # the work that is left before it next reads the clock
     NEXT_POLL = 17  # in nanoseconds, or 0 until it first does

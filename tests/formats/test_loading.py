@@ -81,14 +81,14 @@ def test_another_processors_code_is_used_unless_it_needs_a_missing_instruction(e
 
         return edited(kiln.save_buffer(executable), edit)
 
-    assert_alike(kiln.load_buffer(from_a_machine_with("")), executable)
-    assert_alike(load_with_one_warning(from_a_machine_with(",+avx9"), "lacks avx9"), executable)
+    assert_alike(kiln.load_buffer(from_a_machine_with(",+rtm,+pku")), executable)
+    assert_alike(load_with_one_warning(from_a_machine_with(",+xop"), "lacks xop"), executable)
 
 
 @x86_only
 def test_the_processor_is_read_as_llvm_reads_it():
     theirs = host_target.host_target().features.split(",")
-    for name in host_target._V4:
+    for name in cpuid.X86_FEATURES:
         assert cpuid.has_x86_feature(name) == (f"+{name}" in theirs), name
 
 

@@ -16,6 +16,7 @@ from tensorkiln.cli.compile import compile
 from tensorkiln.cli.console import complain
 from tensorkiln.cli.devices import devices
 from tensorkiln.cli.exec import EXEC_SETTINGS, exec
+from tensorkiln.cli.export import export
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
 from tensorkiln.cli.serve import serve
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, compile, inspect, view, bench, verify, serve, chat, devices):
+for command in (run, compile, export, inspect, view, bench, verify, serve, chat, devices):
     # Each of the server's flags has a variable, such as KILN_HTTP_PORT.
     variables = {"auto_envvar_prefix": "KILN"} if command is serve else {}
     app.command(context_settings=variables)(command)

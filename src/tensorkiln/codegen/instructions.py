@@ -197,6 +197,16 @@ def function_address(w: Writer, value: Value) -> str:
     return w.make(f"ptrtoint ptr @{value.detail.name} to i64")
 
 
+@emits("external")
+def external(w: Writer, value: Value) -> str:
+    w.declarations[external_declaration(value.detail)] = None
+    return w.make(f"ptrtoint ptr @{value.detail} to i64")
+
+
+def external_declaration(symbol: str) -> str:
+    return f"declare i64 @{symbol}(...)"
+
+
 @emits("call")
 def call(w: Writer, value: Value) -> str:
     arguments, hint = ", ".join(map(w.typed, value.operands)), " cold" * value.detail.is_cold

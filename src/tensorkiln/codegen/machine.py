@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -39,6 +39,25 @@ def quick_object_code(module: str, target: Target) -> bytes:
     """For long code whose speed hardly matters. LLVM makes it in a tenth of the time."""
     effort = 0 if target.architecture == "x86_64" else EFFORT
     return _for_cpu(module, target, effort, as_object=True)
+
+
+def linked_object_code(modules: Mapping[str, Sequence[str]], target: Target) -> bytes:
+    """Each module shows the others only the functions listed. The object shows the first one's."""
+    with _machine(target, EFFORT) as machine, llvm.create_context() as context:
+        whole, *others = (_hiding(llvm.parse_assembly(x, context), modules[x]) for x in modules)
+        with whole:
+            for other in others:
+                whole.link_in(other)
+            _prepare(_hiding(whole, next(iter(modules.values()))), machine)
+            with llvm_emit.as_written():
+                return llvm_emit.emit(machine, whole, as_object=True)
+
+
+def _hiding(parsed: Any, shown: Sequence[str]) -> Any:
+    for function in parsed.functions:
+        if not function.is_declaration and function.name not in shown:
+            function.linkage = "internal"
+    return parsed
 
 
 def assembly(module: str, target: Target) -> str:

@@ -1,9 +1,9 @@
 """Turns functions of the loop IR into the text of an LLVM module."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensorkiln.codegen import accesses, processors  # noqa: F401 (they register emitters)
-from tensorkiln.codegen.instructions import EMITTERS
+from tensorkiln.codegen.instructions import EMITTERS, external_declaration
 from tensorkiln.codegen.writer import Writer, type_name
 from tensorkiln.loops import Block, For, Function, If, Repeat, Value, reachable
 from tensorkiln.targets import Target
@@ -19,8 +19,9 @@ def llvm_module(entries: Sequence[Function], target: Target) -> str:
 class Module:
     """Functions in LLVM's text. Any of them can be taken out as a module of their own."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, *, is_generic: bool = False) -> None:
+        """A generic one has only the instructions of the architecture's oldest processors."""
+        self.target, self._is_generic = target, is_generic
         self._definitions: dict[Function, str] = {}
         self._intrinsics: dict[Function, dict[str, None]] = {}
 
@@ -36,16 +37,31 @@ class Module:
     def lines_of(self, function: Function) -> int:
         return self._definitions[function].count("\n")
 
-    def text(self, functions: Sequence[Function] | None = None) -> str:
+    def text(
+        self,
+        functions: Sequence[Function] | None = None,
+        data: Mapping[str, tuple[bytes, str, int]] = {},
+    ) -> str:
+        """`data` gives the contents, the section and the alignment of some external symbols."""
         functions = list(self._definitions) if functions is None else functions
         declarations = {line: None for function in functions for line in self._intrinsics[function]}
         for callee in (x for function in functions for x in function.callees if x not in functions):
             types = ", ".join(type_name(parameter.type) for parameter in callee.parameters)
             declarations[f"declare i64 @{callee.name}({types})"] = None
+        for symbol, (contents, section, alignment) in data.items():
+            declarations.pop(external_declaration(symbol), None)
+            array = f"[{len(contents)} x i8] [{', '.join(f'i8 {x}' for x in contents)}]"
+            placing = f'section "{section}", align {alignment}'
+            declarations[
+                f"@{symbol} = internal externally_initialized constant {array}, {placing}"
+            ] = None
         # Without this width, LLVM would split AVX-512 vectors in two. Without "no-builtins", it
         # could turn loops into calls of the C library.
         bits = 8 * self.target.vector_bytes
         attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{bits}"'
+        if self._is_generic:
+            oldest = "x86-64" if self.target.architecture == "x86_64" else "generic"
+            attributes += f' "target-cpu"="{oldest}" "target-features"=""'
         header = f'target triple = "{self.target.triple}"\nattributes #0 = {{ {attributes} }}'
         definitions = (self._definitions[function] for function in functions)
         return "\n\n".join([header, *definitions, "\n".join(declarations)]) + "\n"

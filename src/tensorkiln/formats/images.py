@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import llvmlite
 import msgspec
 import xxhash
 
@@ -38,8 +37,8 @@ _STORED_APART = ("weights", "program")
 
 @cache
 def release() -> str:
-    """A hash of our own source, and of the version of llvmlite, which fixes that of LLVM."""
-    hasher, root = xxhash.xxh3_128(llvmlite.__version__.encode()), Path(__file__).parents[1]
+    """A hash of our own source, which also fixes the version of LLVM that it compiles with."""
+    hasher, root = xxhash.xxh3_128(), Path(__file__).parents[1]
     # An installation may have only bytecode.
     suffix = os.path.splitext(__file__)[1]
     for folder, subfolders, names in os.walk(root):
@@ -82,7 +81,7 @@ def why_not_suited(document: Document) -> str | None:
     """What keeps this process from using the document's code, if anything does."""
     stamp = document.content["stamp"]
     if stamp["release"] != release():
-        return "another release of tensorkiln or LLVM compiled it"
+        return "another release of tensorkiln compiled it"
     if wants_bounds_checks() and not stamp["is_checked"]:
         return "it was compiled without KILN_CHECKED"
     names = (stamp[key] for key in ("target", "triple", "cpu", "features"))

@@ -33,6 +33,7 @@ from tensorkiln.loops.ir import (
 from tensorkiln.symbolic import (
     Atom,
     Call,
+    Condition,
     Dim,
     Expr,
     Symbol,
@@ -155,6 +156,11 @@ class Builder:
             return ~self.lanes_below(0, run.lanes, run.first + 1)
         return self.index(a) < b
 
+    def holds(self, condition: Condition) -> Value:
+        left, right = self.index(condition.left), self.index(condition.right)
+        holds = left <= right if condition.relation == "<=" else left.equals(right)
+        return holds | left.equals(1) if condition.relation == "broadcasts to" else holds
+
     def variable(self, initial: Value) -> "Variable":
         variable = Variable(self, self._effect("variable", (), initial.type))
         variable.set(initial)
@@ -175,6 +181,10 @@ class Builder:
 
     def address_of(self, function: Function) -> Value:
         return self._pure("function", (), INDEX, function)
+
+    def external(self, symbol: str) -> Value:
+        """The address of something that a linker will find."""
+        return self._pure("external", (), INDEX, symbol)
 
     def pause(self) -> None:
         """Tell the processor that this is a spin loop."""
@@ -566,7 +576,7 @@ class Builder:
     def atomic_swap(self, pointer: Value, index: Dim, new: int) -> Value:
         return self._effect("atomic_swap", (self.offset(pointer, index), self.index(new)))
 
-    def compare_swap(self, pointer: Value, index: Dim, old: int, new: int) -> Value:
+    def compare_swap(self, pointer: Value, index: Dim, old: int, new: Dim) -> Value:
         """Writes `new` if `old` is there, and tells whether it was."""
         operands = (self.offset(pointer, index), self.index(old), self.index(new))
         return self._effect("compare_swap", operands, ValueType(dtypes.bool_))

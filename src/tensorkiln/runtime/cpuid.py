@@ -1,45 +1,47 @@
 """Asks the processor what it can do, without the tenth of a second that importing LLVM takes."""
 
 import ctypes
+from collections.abc import Iterable
 from functools import cache
 
 from tensorkiln.runtime import system
 
 # void query(uint32 leaf, uint32 subleaf, uint32 out[4]), which stores eax, ebx, ecx and edx.
-_CPUID = bytes.fromhex(
+CPUID = bytes.fromhex(
     "53 4989d0 89f8 89f1"  # push rbx; mov r8, rdx; mov eax, edi; mov ecx, esi
     "0fa2"  # cpuid
     "418900 41895804 41894808 4189500c"  # mov [r8], eax; [r8+4], ebx; [r8+8], ecx; [r8+12], edx
     "5b c3"  # pop rbx; ret
 )
-_XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
+XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
 
-_EXTENDED = 0x8000_0000
-_HAS_XGETBV = 1 << 27
+EXTENDED = 0x8000_0000
+HAS_XGETBV = 1 << 27
 
-# The order of the words on x86-64. The last says which registers the operating system saves.
-_BASIC_C, _BASIC_D, _MORE_B, _MORE_C, _MORE_D, _NEW_A, _NEW_D, _EXTENDED_C, _SAVED = range(9)
-
-_BITS = {
-    "ssse3": (_BASIC_C, 9),
-    "fma": (_BASIC_C, 12),
-    "cx16": (_BASIC_C, 13),
-    "sse4.2": (_BASIC_C, 20),
-    "movbe": (_BASIC_C, 22),
-    "popcnt": (_BASIC_C, 23),
-    "f16c": (_BASIC_C, 29),
-    "bmi": (_MORE_B, 3),
-    "avx2": (_MORE_B, 5),
-    "bmi2": (_MORE_B, 8),
-    "avx512f": (_MORE_B, 16),
-    "avx512dq": (_MORE_B, 17),
-    "avx512cd": (_MORE_B, 28),
-    "avx512bw": (_MORE_B, 30),
-    "avx512vl": (_MORE_B, 31),
-    "sahf": (_EXTENDED_C, 0),
-    "lzcnt": (_EXTENDED_C, 5),
+# The leaf, the subleaf and the register of each word on x86-64. One more follows, which says what
+# registers the operating system saves.
+WORDS = (
+    *((1, 0, 2), (1, 0, 3), (7, 0, 1), (7, 0, 2), (7, 0, 3), (7, 1, 0), (7, 1, 3)),
+    (EXTENDED + 1, 0, 2),
+)
+# Each word's bits for the features that LLVM may use in code like ours, by its names. Others, such
+# as `rtm` and `pku`, are only ever used when asked for.
+_BITS = (
+    "sse3:0 pclmul:1 ssse3:9 fma:12 cx16:13 sse4.1:19 sse4.2:20 movbe:22 popcnt:23 avx:28 f16c:29",
+    "",
+    "bmi:3 avx2:5 bmi2:8 avx512f:16 avx512dq:17 avx512ifma:21 avx512cd:28 avx512bw:30 avx512vl:31",
+    "avx512vbmi:1 avx512vbmi2:6 gfni:8 avx512vnni:11 avx512bitalg:12 avx512vpopcntdq:14",
+    "avx512fp16:23",
+    "avxvnni:4 avx512bf16:5 avxifma:23",
+    "avxvnniint8:4 avxneconvert:5 avxvnniint16:10 avx10.1:19 egpr:21",
+    "sahf:0 lzcnt:5 sse4a:6 xop:11 fma4:16 tbm:21",
+)
+X86_FEATURES = {
+    name: (word, int(bit))
+    for word, listed in enumerate(_BITS)
+    for name, bit in (each.split(":") for each in listed.split())
 }
-_REGISTERS_NEEDED = {"avx2": 0b110, "avx512f": 0b1110_0110}
+_REGISTERS_NEEDED = {"avx": 0b110, "avx2": 0b110, "avx512f": 0b1110_0110}
 
 
 @cache
@@ -47,7 +49,7 @@ def feature_words() -> tuple[int, ...]:
     """The processor's own bit masks. One that has every bit of another can run that one's code."""
     if system.architecture() != "x86_64":
         return system.hardware_capabilities()
-    code = _CPUID + _XGETBV
+    code = CPUID + XGETBV
     memory = system.load_code(len(code), lambda _: code)
     word, start = ctypes.c_uint32, system.address_of(memory)
     query = ctypes.CFUNCTYPE(None, word, word, ctypes.c_void_p)(start)
@@ -58,14 +60,22 @@ def feature_words() -> tuple[int, ...]:
 
     def cpuid(leaf: int, subleaf: int = 0) -> list[int]:
         """A leaf past the last one would answer with another's bits."""
-        return ask(leaf, subleaf) if leaf <= ask(leaf & _EXTENDED)[0] else [0] * 4
+        return ask(leaf, subleaf) if leaf <= ask(leaf & EXTENDED)[0] else [0] * 4
 
-    basic, more, new, extended = cpuid(1), cpuid(7), cpuid(7, 1), cpuid(_EXTENDED + 1)
-    saved = ctypes.CFUNCTYPE(word)(start + len(_CPUID))() if basic[2] & _HAS_XGETBV else 0
-    return (*basic[2:], *more[1:], new[0], new[3], extended[2], saved)
+    words = [cpuid(leaf, subleaf)[register] for leaf, subleaf, register in WORDS]
+    saved = ctypes.CFUNCTYPE(word)(start + len(CPUID))() if words[0] & HAS_XGETBV else 0
+    return (*words, saved)
+
+
+def masks_of(features: Iterable[str]) -> list[int]:
+    """The bits that each word must have, for those features of x86-64."""
+    masks = [0] * (len(WORDS) + 1)
+    for name in features:
+        word, bit = X86_FEATURES[name]
+        masks[word] |= 1 << bit
+        masks[-1] |= _REGISTERS_NEEDED.get(name, 0)
+    return masks
 
 
 def has_x86_feature(name: str) -> bool:
-    """For the features that make up the levels of x86-64, by LLVM's names."""
-    words, (word, bit), registers = feature_words(), _BITS[name], _REGISTERS_NEEDED.get(name, 0)
-    return bool(words[word] >> bit & 1) and words[_SAVED] & registers == registers
+    return all(x & mask == mask for x, mask in zip(feature_words(), masks_of([name]), strict=True))

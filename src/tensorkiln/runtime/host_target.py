@@ -53,30 +53,26 @@ def is_native(target: str) -> bool:
     return target == "cpu" or target in targets.SIMULATED_WAVES
 
 
+def needed_features(target: Target) -> list[str]:
+    """Those of x86-64 that a target has, and that its code can use."""
+    own = (feature[1:] for feature in target.features.split(",") if feature.startswith("+"))
+    return sorted({*_X86_LEVELS.get(target.cpu, ()), *own} & cpuid.X86_FEATURES.keys())
+
+
 def why_not_runnable(target: Target) -> str | None:
-    """What keeps this machine from running a named target's code, if anything does."""
+    """What keeps this machine from running a target's code, if anything does."""
     if target.architecture != system.architecture():
         return f"this machine is {system.architecture()}"
-    needed = _X86_LEVELS.get(target.cpu, ())
-    return _lacking([name for name in needed if not cpuid.has_x86_feature(name)])
+    needed = needed_features(target) if target.architecture == "x86_64" else ()
+    lacking = [name for name in needed if not cpuid.has_x86_feature(name)]
+    return f"this processor lacks {', '.join(lacking)}" if lacking else None
 
 
 def why_not_like(target: Target, feature_words: Sequence[int]) -> str | None:
     """`why_not_runnable` for code compiled for `cpu`, on a machine that had those feature words."""
-    if obstacle := why_not_runnable(target):
+    if (obstacle := why_not_runnable(target)) or target.architecture == "x86_64":
         return obstacle
+    # LLVM takes an Arm core's features from its name, so all of them count.
     pairs = zip(feature_words, cpuid.feature_words(), strict=True)
-    if not any(theirs & ~ours for theirs, ours in pairs):
-        return None
-    if target.architecture != "x86_64":  # LLVM takes an Arm core's features from its name
-        return f"this processor lacks features of the {target.cpu}"
-    # Many of the bits are not about instructions. LLVM knows which are.
-    return _lacking(sorted(_features(target) - _features(host_target())))
-
-
-def _features(target: Target) -> set[str]:
-    return {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
-
-
-def _lacking(features: list[str]) -> str | None:
-    return f"this processor lacks {', '.join(features)}" if features else None
+    is_lacking = any(theirs & ~ours for theirs, ours in pairs)
+    return f"this processor lacks features of the {target.cpu}" if is_lacking else None

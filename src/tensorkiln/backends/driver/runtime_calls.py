@@ -45,13 +45,10 @@ class RuntimeCalls:
             self.b.return_(RAISED)
 
     def require(self, condition: Condition, unless: Value | None = None) -> None:
-        left, right = self.b.index(condition.left), self.b.index(condition.right)
-        holds = left <= right if condition.relation == "<=" else left.equals(right)
-        if condition.relation == "broadcasts to":
-            holds |= left.equals(1)
+        holds = self.b.holds(condition)
         with self.b.when(~(holds if unless is None else holds | unless)):
             unmet = Unmet(condition.reason, condition.relation, condition.is_index)
-            self._give_up(unmet, (left, right))
+            self._give_up(unmet, (condition.left, condition.right))
 
     def require_countable(self, shape: Shape, origin: str) -> None:
         """The product is taken in floating point, which can't wrap around."""

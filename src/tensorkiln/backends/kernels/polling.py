@@ -28,7 +28,7 @@ def call_runtime(
     message = b.local(dtypes.int64, len(words))
     for position, word in enumerate(words):
         b.store(message, position, word)
-    b.call(b.load(head, WorkspaceHeader.CALLBACK), message)
+    b.call(b.load(head, WorkspaceHeader.CALLBACK), message, head)
     return b.load(message, Message.ANSWER)
 
 
