@@ -1,9 +1,11 @@
 """Streams, and the messages that Triton's Python client never sends."""
 
+import queue
+
 import grpc
 import numpy as np
 import pytest
-from serving import PATIENCE, eventually
+from serving import PATIENCE, eventually, negation, serving, write_model
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 EMPTY_FINAL = {"triton_enable_empty_final_response": {"bool_param": True}}
@@ -130,3 +132,40 @@ def test_cancelling_a_call_cancels_its_request(served, stub, tmp_path, is_stream
     eventually(lambda: running.is_cancelled)
     (tmp_path / "go").touch()
     eventually(lambda: not served.server.model("gate").requests)
+
+
+@pytest.mark.parametrize(
+    ("method", "token", "cause"),
+    [
+        ("ModelInfer", "right", "--client-timeout"),
+        ("ModelInfer", "wrong", "token is missing or wrong"),
+        ("ModelStreamInfer", "right", "--idle-timeout"),
+    ],
+)
+def test_a_call_whose_message_never_comes_is_ended(tmp_path, method, token, cause):
+    never = queue.SimpleQueue()
+    with (
+        serving(tmp_path, token="right", client_timeout=0.2, idle_timeout=1) as served,
+        grpc.insecure_channel(f"127.0.0.1:{served.endpoints.grpc_port}") as channel,
+    ):
+        call = channel.stream_stream(f"/inference.GRPCInferenceService/{method}")
+        metadata = [("authorization", f"Bearer {token}")]
+        with pytest.raises(grpc.RpcError, match=cause):
+            list(call(iter(never.get, None), PATIENCE, metadata, wait_for_ready=True))
+        never.put(None)
+
+
+def test_a_call_without_a_message_is_told_so(channel):
+    with pytest.raises(grpc.RpcError, match="without a message"):
+        channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")(iter(()), PATIENCE)
+
+
+def test_a_stream_that_awaits_an_answer_is_not_idle(tmp_path):
+    batching = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 2200000 }"
+    write_model(tmp_path, "m", negation(), batching)
+    with (
+        serving(tmp_path, idle_timeout=1) as served,
+        grpc.insecure_channel(f"127.0.0.1:{served.endpoints.grpc_port}") as channel,
+    ):
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        assert streamed(stub, message("m", X)) == [("", -1, True)]

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import subprocess
+import sys
 
-from serving import eventually, negation, serving, write_model
+from serving import PATIENCE, eventually, negation, serving, write_model
 
 from tensorkiln.serve.logs import JsonFormatter, TextFormatter
 
@@ -29,3 +31,14 @@ def test_each_request_has_one_line_whatever_its_id(tmp_path, caplog):
 def test_no_line_of_a_message_can_pass_for_a_record():
     first, *rest = TextFormatter().format(logging.makeLogRecord({"msg": ODD})).splitlines()
     assert first.endswith(" a") and rest == [r'  2030-01-01 ERROR b\r\x1b[2J\u2028"']
+
+
+def test_a_failure_to_start_is_json_too(tmp_path):
+    write_model(tmp_path, "broken", b"not a model")
+    ports = [f"--{x}-port=0" for x in ("http", "grpc", "metrics")]
+    command = [sys.executable, "-c", "from tensorkiln.cli import main; main()", "serve", tmp_path]
+    command += ["--exit-on-error", "--log-format=json", *ports]
+    ended = subprocess.run(command, capture_output=True, timeout=PATIENCE)
+    *_, last = map(json.loads, ended.stderr.splitlines())
+    assert (ended.returncode, last["level"]) == (1, "ERROR")
+    assert last["message"].startswith("ModelError: failed to load 'broken'")

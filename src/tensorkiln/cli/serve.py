@@ -1,7 +1,10 @@
 """`kiln serve`."""
 
+import contextlib
+import logging
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -189,21 +192,36 @@ def serve(
     )
     # Workers are new programs, so gRPC needn't pause its threads when one is started.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    logs.configure(log_level, is_json := log_format == "json")
+    with _logging_complaints() if is_json else contextlib.nullcontext():
+        try:
+            from tensorkiln.serve.endpoints import Endpoints, run
+            from tensorkiln.serve.server import Server
+        except ModuleNotFoundError as error:
+            raise kiln.KilnError(
+                f"Serving needs {error.name}, which isn't installed.\n"
+                "  Install tensorkiln's `serve` extra."
+            ) from None
+        server = Server(path, settings, name=name)
+        if quantize and server.repository.has_one_model and not server.repository.has_text_model:
+            raise typer.BadParameter(
+                "it is for text models. Serve what `kiln compile --quantize` saves for another.",
+                param_hint="--quantize",
+            )
+        run(server, Endpoints(host, http_port, grpc_port, metrics_port, tls_cert, tls_key))
+
+
+@contextlib.contextmanager
+def _logging_complaints() -> Iterator[None]:
+    """The warnings and errors that other commands print as text go to the log."""
+    logging.captureWarnings(True)
     try:
-        from tensorkiln.serve.endpoints import Endpoints, run
-        from tensorkiln.serve.server import Server
-    except ModuleNotFoundError as error:
-        raise kiln.KilnError(
-            f"Serving needs {error.name}, which isn't installed.\n"
-            "  Install tensorkiln's `serve` extra."
-        ) from None
-    logs.configure(log_level, is_json=log_format == "json")
-    endpoints = Endpoints(host, http_port, grpc_port, metrics_port, tls_cert, tls_key)
-    server = Server(path, settings, name=name)
-    if quantize and server.repository.has_one_model and not server.repository.has_text_model:
-        message = "it is for text models. Serve what `kiln compile --quantize` saves for another."
-        raise typer.BadParameter(message, param_hint="--quantize")
-    run(server, endpoints)
+        yield
+    except (kiln.KilnError, MemoryError, OSError) as error:
+        logging.getLogger("tensorkiln.serve").error("%s: %s", type(error).__name__, error)
+        raise typer.Exit(1) from None
+    finally:
+        logging.captureWarnings(False)
 
 
 def _items(given: list[str] | None) -> list[str]:

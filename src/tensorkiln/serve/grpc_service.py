@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -114,6 +114,9 @@ Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _OPEN_TO_ALL = ("ServerLive", "ServerReady")  # for probes, which have no token
+# gRPC shows no progress within a message, so the whole of one gets this many --client-timeouts.
+# By default, that lets the largest arrive at 0.45 MB/s.
+TIMEOUTS_PER_MESSAGE = 10
 
 # The methods that only report. Each gives its reply's fields, from the server and the message.
 _QUERIES: dict[str, Callable[[Server, Message], Report]] = {
@@ -139,25 +142,25 @@ class Service:
 
     def handler(self) -> grpc.GenericRpcHandler:
         handlers: dict[str, Any] = {
-            method.name: grpc.unary_unary_rpc_method_handler(self._unary(method))
+            method.name: grpc.stream_unary_rpc_method_handler(self._unary(method))
             for method in _SERVICE.methods
             if method.name in _QUERIES or hasattr(self, method.name)
         }
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
         return grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)
 
-    def _unary(self, method: Any) -> Callable[[bytes, Context], Awaitable[bytes]]:
+    def _unary(self, method: Any) -> Callable[[object, Context], Awaitable[bytes]]:
         server = self._server
         act: Any = getattr(self, method.name, None)
         parse = partial(_parsed, getattr(service_pb2, method.input_type.name))
         reply_type = getattr(service_pb2, method.output_type.name)
 
-        async def handle(data: bytes, context: Context) -> bytes:
+        async def handle(_: object, context: Context) -> bytes:
             arrival, message, status = time.monotonic(), None, "CANCELLED"
             try:
                 if method.name not in _OPEN_TO_ALL:
                     self._authorize(context)
-                message = parse(data)
+                message = parse(await _receive(context, server.settings.client_timeout))
                 if method.name == "ModelInfer":
                     reply = await act(message, self._trace(context))
                 else:
@@ -251,6 +254,19 @@ def _model(message: Message) -> tuple[str, int | None]:
     return message.name, parse_version(message.version)
 
 
+async def _receive(context: Context, client_timeout: float) -> bytes:
+    """A unary call's message. gRPC would wait for it without a limit, and before any token."""
+    try:
+        async with asyncio.timeout(TIMEOUTS_PER_MESSAGE * client_timeout or None):
+            data = await context.read()
+    except TimeoutError:
+        message = "The request took too long to arrive. The server's --client-timeout sets that."
+        raise ServeError(message, Status.DEADLINE_EXCEEDED) from None
+    if not isinstance(data, bytes):
+        raise ServeError("The call ended without a message.")
+    return data
+
+
 def _parsed(kind: Any, data: bytes) -> Message:
     try:
         return kind.FromString(data)
@@ -275,6 +291,7 @@ class Stream:
         self._server, self._ends_on_error = server, ends_on_error
         self._client, self._trace = client, trace
         self._requests: set[Request] = set()
+        self._is_submitting = False  # which takes long if the model loads on demand
         # None only asks `replies` to look at the state again.
         self._outbox: asyncio.Queue[bytes | ServeError | None] = asyncio.Queue()
         self._has_room, self._window = asyncio.Event(), Window()
@@ -287,7 +304,7 @@ class Stream:
             task.add_done_callback(lambda _: self._outbox.put_nowait(None))
         try:
             while self._requests or self._outbox.qsize() or not (reading.done() or stopping.done()):
-                reply = await self._outbox.get()
+                reply = await self._next_reply()
                 self._has_room.set()
                 if isinstance(reply, ServeError):
                     raise reply
@@ -303,14 +320,26 @@ class Stream:
             for request in list(self._requests):
                 request.cancel()
 
+    async def _next_reply(self) -> bytes | ServeError | None:
+        """A stream whose message is half sent looks idle, so --idle-timeout bounds both."""
+        limit = self._server.settings.idle_timeout
+        while limit:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(self._outbox.get(), limit)
+            if not (self._requests or self._is_submitting or self._outbox.qsize()):
+                message = "The stream was idle for too long. The server's --idle-timeout sets that."
+                return ServeError(message, Status.DEADLINE_EXCEEDED)
+        return await self._outbox.get()
+
     async def _read(self, incoming: AsyncIterator[Message]) -> None:
         async for message in incoming:
-            arrival = time.monotonic()
+            arrival, self._is_submitting = time.monotonic(), True
             try:
                 await self._submit(message, arrival)
             except Exception as cause:
                 self._send_error(message.id, error := as_serve_error(cause), is_final=True)
                 self._log(arrival, message.model_name, message.id, error)
+            self._is_submitting = False
             # A client that doesn't read its replies is made to wait.
             while (
                 self._outbox.qsize() > self._server.settings.max_queue or not self._window.is_open

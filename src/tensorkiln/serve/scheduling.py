@@ -8,7 +8,6 @@ from typing import Any
 
 from tensorkiln.serve.model_config import ModelConfig
 from tensorkiln.serve.protocol import Request, ServeError, Status
-from tensorkiln.serve.shared_memory import whole_number
 
 MICROSECOND = 1e-6
 
@@ -70,8 +69,9 @@ class QueuePolicy:
         request.timeout = min(asked, level.timeout or asked) if asked else level.timeout
 
     def _prioritize(self, request: Request, others: Collection[Request]) -> _Level:
-        asked = whole_number("the request", request.parameters, "priority", 0)
-        priority = request.priority = asked if 0 < asked <= self._lowest else self._usual
+        asked = request.parameters.get("priority")
+        priority = asked if type(asked) is int and 0 < asked <= self._lowest else self._usual
+        request.priority = priority
         level = self._levels.get(priority, self._default)
         if 0 < level.size < sum(x.priority == priority and not x.started for x in others):
             message = f"The queue of '{self._name}' is full, for priority {priority}."
