@@ -9,6 +9,8 @@ import pytest
 from serving import PATIENCE, eventually, serving, write_model
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from tensorkiln.serve.python.python_backend import CHECK_INTERVAL
+
 COUNT, MEGABYTE = 300, 1 << 20
 # It notes how many responses it has sent.
 FLOOD = f"""
@@ -25,6 +27,23 @@ FLOOD = f"""
                     sent.write(b".")
             sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
+# It passes the flood on. Asked to, it first leaves one flood unread, which must end for another.
+RELAY = """
+    import triton_python_backend_utils as pb
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            sender = requests[0].get_response_sender()
+            call = pb.InferenceRequest(model_name="flood")
+            unread = requests[0].request_id() == "second" and call.exec(decoupled=True)
+            for response in (responses := call.exec(decoupled=True)):
+                if sender.is_cancelled():
+                    responses.cancel()
+                    break
+                sender.send(response)
+            sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+DECOUPLED = "model_transaction_policy { decoupled: true }"
 OUTPUT = 'output { name: "text" data_type: TYPE_STRING dims: 1 }'
 WRAPPER = """
     platform: "ensemble"
@@ -35,7 +54,8 @@ WRAPPER = """
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    write_model(folder, "flood", FLOOD, OUTPUT + "model_transaction_policy { decoupled: true }")
+    write_model(folder, "flood", FLOOD, OUTPUT + DECOUPLED)
+    write_model(folder, "relay", RELAY, OUTPUT + DECOUPLED)
     write_model(folder, "wrapper", None, OUTPUT + WRAPPER)
     return folder
 
@@ -47,9 +67,9 @@ def served(models):
 
 
 @contextlib.contextmanager
-def over_http(served, name):
+def over_http(served, name, body="{}"):
     connection = http.client.HTTPConnection("127.0.0.1", served.endpoints.http_port, PATIENCE)
-    connection.request("POST", f"/v2/models/{name}/generate_stream", "{}")
+    connection.request("POST", f"/v2/models/{name}/generate_stream", body)
     with contextlib.closing(connection), connection.getresponse() as reply:
         yield (line for line in reply if line != b"\n")
 
@@ -79,6 +99,24 @@ def test_a_model_keeps_just_ahead_of_its_client(served, models, way, name):
         for _ in range(60):
             next(replies)
         assert ahead < 60 < settled(models) < 120
+    eventually(lambda: not served.server.model("flood").requests)
+
+
+def test_a_model_that_is_held_back_holds_back_the_stream_that_it_reads(served, models):
+    with over_http(served, "relay") as replies:
+        next(replies)
+        settled(models)
+        time.sleep(3 * CHECK_INTERVAL)
+        ahead = settled(models)
+        for _ in range(ahead + 20):
+            next(replies)
+        assert ahead < settled(models) < COUNT
+    eventually(lambda: not served.server.model("flood").requests)
+
+
+def test_a_stream_that_a_model_leaves_unread_does_not_block_its_next_call(served):
+    with over_http(served, "relay", '{"id": "second"}') as replies:
+        assert len(next(replies)) > MEGABYTE
     eventually(lambda: not served.server.model("flood").requests)
 
 

@@ -34,7 +34,7 @@ def test_no_line_of_a_message_can_pass_for_a_record():
 
 
 def test_a_failure_to_start_is_json_too(tmp_path):
-    write_model(tmp_path, "broken", b"not a model")
+    write_model(tmp_path, "broken", None, "no config")
     ports = [f"--{x}-port=0" for x in ("http", "grpc", "metrics")]
     command = [sys.executable, "-c", "from tensorkiln.cli import main; main()", "serve", tmp_path]
     command += ["--exit-on-error", "--log-format=json", *ports]

@@ -20,9 +20,13 @@ class Window:
         self._unread += size + RESPONSE_OVERHEAD_BYTES
 
     def remove(self, size: int) -> None:
-        self._unread -= size + RESPONSE_OVERHEAD_BYTES
+        self._unread = max(self._unread - size - RESPONSE_OVERHEAD_BYTES, 0)
         while self._waiters and self.is_open:
             self._waiters.pop()()
+
+    def reopen(self) -> None:
+        """Stop counting the responses that wait now."""
+        self.remove(self._unread)
 
     @property
     def is_open(self) -> bool:

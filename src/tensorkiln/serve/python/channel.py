@@ -91,6 +91,13 @@ class Acknowledge(Message):
     size: int
 
 
+class Consumed(Message):
+    """A model has taken one response, with `size` bytes of data, from a stream that it called."""
+
+    number: int
+    size: int
+
+
 class Ask(Message):
     """Calls a method of the other side. The `Answer` repeats the `number`, and 0 asks for none."""
 
@@ -130,7 +137,7 @@ class Call(Message):
 
 
 ToWorker = Execute | Reply | Cancel | Acknowledge | Ask | Answer
-ToServer = Executed | Reply | Call | Cancel | Ask | Answer
+ToServer = Executed | Reply | Call | Cancel | Consumed | Ask | Answer
 
 
 def type_number(dtype: DType) -> int | None:

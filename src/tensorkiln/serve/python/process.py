@@ -16,6 +16,7 @@ from typing import Any
 from tensorkiln.errors import KilnError, ModelError
 from tensorkiln.runtime.system import shared_file
 from tensorkiln.serve.backend import Host
+from tensorkiln.serve.flow_control import Window
 from tensorkiln.serve.protocol import Request, Response, ServeError, Status
 from tensorkiln.serve.python.channel import (
     READ_SIZE,
@@ -24,6 +25,7 @@ from tensorkiln.serve.python.channel import (
     Call,
     Cancel,
     Channel,
+    Consumed,
     Message,
     Parcel,
     Payload,
@@ -243,13 +245,20 @@ class Services:
             "read_metric": metrics.read,
         }
 
-    def serve(self, message: Call | Cancel | Ask, payload: Payload) -> None:
+    def serve(self, message: Call | Cancel | Consumed | Ask, payload: Payload) -> None:
         if isinstance(message, Call):
             self._call(message, payload)
         elif isinstance(message, Ask):
             self._ask(message)
         elif request := self._calls.get(message.number):
-            request.cancel()
+            if isinstance(message, Cancel):
+                request.cancel()
+            elif request.window:
+                request.window.remove(message.size)
+
+    def windows(self) -> set[Window]:
+        """Those of the streams that the worker has called."""
+        return {request.window for request in self._calls.values() if request.window}
 
     def _call(self, call: Call, payload: Payload) -> None:
         job = call.job
@@ -260,7 +269,7 @@ class Services:
             job.id,
             timeout=call.timeout,
         )
-        request.trace = job.trace
+        request.trace, request.window = job.trace, Window() if call.is_decoupled else None
         if self._host.settings.load_on_demand:
             self._start(self._submit_once_loaded(call, request))
         else:
@@ -296,6 +305,8 @@ class Services:
         parcel = Parcel()
         try:
             self._process.notify(_as_reply(number, response, parcel), parcel)
+            if request.window:
+                request.window.add(parcel.length)
         except Exception as error:
             failure = f"The response can't be passed on: {error}", Status.INTERNAL.name
             self._process.notify(Reply(number, failure=failure))

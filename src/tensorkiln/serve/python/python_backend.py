@@ -322,6 +322,7 @@ class Instance:
             while not (await asyncio.wait([self.process.ended], timeout=CHECK_INTERVAL))[0]:
                 self.process.check()
                 self._check_progress()
+                self._release_callees()
             self._is_initialized = False
             if time.monotonic() - birth > MAX_BACKOFF:
                 self._backoff = MIN_BACKOFF
@@ -359,6 +360,16 @@ class Instance:
         elif oldest and not self.batches:
             # A stream may be quiet for any time, as long as its worker can still answer.
             self.execute([])
+
+    def _release_callees(self) -> None:
+        """The streams that a model has called stay held only while it waits for a client itself.
+
+        Otherwise it may be leaving one unread until another ends, which that one would block.
+        """
+        own = self._services.windows()
+        if not any(x.is_held and x.request.window not in own for x in self._open.values()):
+            for window in own:
+                window.reopen()
 
     def _fail_all(self, message: str) -> None:
         tickets, self._open = self._open, {}

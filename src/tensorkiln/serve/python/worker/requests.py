@@ -5,12 +5,22 @@ from __future__ import annotations
 import contextlib
 import json
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple, Self
 
-from tensorkiln.serve.python.channel import Call, Cancel, Job, Parcel, Payload, Reply, arrays_in
+from tensorkiln.serve.python.channel import (
+    Call,
+    Cancel,
+    Consumed,
+    Job,
+    Parcel,
+    Payload,
+    Reply,
+    arrays_in,
+)
 from tensorkiln.serve.python.worker.errors import Code, TritonError, TritonModelException, as_text
 from tensorkiln.serve.python.worker.link import Link, current
 from tensorkiln.serve.python.worker.tensors import Tensor, checked_tensors, named
@@ -126,6 +136,7 @@ class Inbox:
 
     def __init__(self, link: Link) -> None:
         self.responses: list[InferenceResponse] = []
+        self.unread_sizes: deque[int] = deque()
         self.is_complete = False
         self._link, self._lock = link, threading.Lock()
         self._waiters: list[Callable[[], object]] = []
@@ -139,6 +150,7 @@ class Inbox:
         error = None if message is None else TritonError(message, code)
         response = InferenceResponse(tensors, error, reply.parameters)
         with self._lock:
+            self.unread_sizes.append(len(payload))
             self.responses.append(response)
             self.is_complete = reply.is_final
             waiters, self._waiters = self._waiters, []
@@ -191,6 +203,8 @@ class ResponseIterator:
     def __next__(self) -> InferenceResponse:
         if not self._inbox.has(self._position):
             raise StopIteration
+        if not self._inbox.is_complete:  # so this is the first reading, and more may be held back
+            self._link.send(Consumed(self._number, self._inbox.unread_sizes.popleft()))
         self._position += 1
         return self._inbox.responses[self._position - 1]
 
