@@ -137,9 +137,10 @@ def test_cancelling_a_call_cancels_its_request(served, stub, tmp_path, is_stream
 @pytest.mark.parametrize(
     ("method", "token", "cause"),
     [
-        ("ModelInfer", "right", "--client-timeout"),
-        ("ModelInfer", "wrong", "token is missing or wrong"),
-        ("ModelStreamInfer", "right", "--idle-timeout"),
+        ("grpc.health.v1.Health/Check", "none", "--client-timeout"),
+        ("inference.GRPCInferenceService/ModelInfer", "right", "--client-timeout"),
+        ("inference.GRPCInferenceService/ModelInfer", "wrong", "token is missing or wrong"),
+        ("inference.GRPCInferenceService/ModelStreamInfer", "right", "--idle-timeout"),
     ],
 )
 def test_a_call_whose_message_never_comes_is_ended(tmp_path, method, token, cause):
@@ -148,7 +149,7 @@ def test_a_call_whose_message_never_comes_is_ended(tmp_path, method, token, caus
         serving(tmp_path, token="right", client_timeout=0.2, idle_timeout=1) as served,
         grpc.insecure_channel(f"127.0.0.1:{served.endpoints.grpc_port}") as channel,
     ):
-        call = channel.stream_stream(f"/inference.GRPCInferenceService/{method}")
+        call = channel.stream_stream(f"/{method}")
         metadata = [("authorization", f"Bearer {token}")]
         with pytest.raises(grpc.RpcError, match=cause):
             list(call(iter(never.get, None), PATIENCE, metadata, wait_for_ready=True))

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import grpc
 import uvloop
-from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from tensorkiln.errors import KilnError
 from tensorkiln.serve.grpc_health import Health
@@ -170,8 +169,8 @@ def _rpc_server(server: Server, endpoints: Endpoints) -> tuple[grpc.aio.Server, 
         "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
         "grpc.so_reuseport": 0,  # or a second server would quietly share the port
     }
-    rpc = grpc.aio.server(handlers=[Service(server).handler()], options=list(options.items()))
-    add_HealthServicer_to_server(Health(server), rpc)
+    handlers = [Service(server).handler(), Health(server).handler()]
+    rpc = grpc.aio.server(handlers=handlers, options=list(options.items()))
     address = endpoints.address(endpoints.grpc_port)
     try:
         if endpoints.certificate is None:

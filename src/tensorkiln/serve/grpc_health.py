@@ -1,13 +1,16 @@
 """`grpc.health.v1`, which Kubernetes' gRPC probes and most load balancers call."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2
-from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from tensorkiln.serve.grpc_service import Context, fail, parsed, receive_message
+from tensorkiln.serve.protocol import ServeError, Status
 from tensorkiln.serve.server import Server
 
 WATCH_INTERVAL = 0.25  # seconds
@@ -21,23 +24,41 @@ class Health:
     def __init__(self, server: Server) -> None:
         self._server = server
 
+    def handler(self) -> grpc.GenericRpcHandler:
+        handlers: dict[str, Any] = {
+            "Check": grpc.stream_unary_rpc_method_handler(partial(self._reply, self._check)),
+            "List": grpc.stream_unary_rpc_method_handler(partial(self._reply, self._list)),
+            "Watch": grpc.unary_stream_rpc_method_handler(
+                self._watch, HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler("grpc.health.v1.Health", handlers)
+
+    async def _reply(self, answer: Callable[[bytes], Any], _: object, context: Context) -> bytes:
+        try:
+            data = await receive_message(context, self._server.settings.client_timeout)
+            return bytes(answer(data).SerializeToString())
+        except ServeError as error:
+            fail(context, error)
+            return b""
+
     def _status(self, service: str) -> Any:
         if service != "liveness" and service not in _READINESS:
             return HealthCheckResponse.SERVICE_UNKNOWN
         is_well = service == "liveness" or self._server.is_serving
         return HealthCheckResponse.SERVING if is_well else HealthCheckResponse.NOT_SERVING
 
-    async def Check(self, request: Any, context: Any) -> Any:
-        status = self._status(request.service)
+    def _check(self, data: bytes) -> Any:
+        status = self._status(parsed(HealthCheckRequest, data).service)
         if status == HealthCheckResponse.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "Ask for liveness or readiness.")
+            raise ServeError("Ask for liveness or readiness.", Status.NOT_FOUND)
         return HealthCheckResponse(status=status)
 
-    async def List(self, request: Any, context: Any) -> Any:
+    def _list(self, _: bytes) -> Any:
         statuses = {x: {"status": self._status(x)} for x in ("liveness", *_READINESS)}
         return health_pb2.HealthListResponse(statuses=statuses)
 
-    async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
+    async def _watch(self, request: Any, context: Context) -> AsyncIterator[Any]:
         """It ends when the server stops, or else draining would wait for it."""
         reported, is_last = None, False
         while not is_last:

@@ -152,7 +152,7 @@ class Service:
     def _unary(self, method: Any) -> Callable[[object, Context], Awaitable[bytes]]:
         server = self._server
         act: Any = getattr(self, method.name, None)
-        parse = partial(_parsed, getattr(service_pb2, method.input_type.name))
+        parse = partial(parsed, getattr(service_pb2, method.input_type.name))
         reply_type = getattr(service_pb2, method.output_type.name)
 
         async def handle(_: object, context: Context) -> bytes:
@@ -160,7 +160,7 @@ class Service:
             try:
                 if method.name not in _OPEN_TO_ALL:
                     self._authorize(context)
-                message = parse(await _receive(context, server.settings.client_timeout))
+                message = parse(await receive_message(context, server.settings.client_timeout))
                 if method.name == "ModelInfer":
                     reply = await act(message, self._trace(context))
                 else:
@@ -170,7 +170,7 @@ class Service:
                 status = "OK"
                 return serialized
             except Exception as cause:
-                _fail(context, error := as_serve_error(cause))
+                fail(context, error := as_serve_error(cause))
                 status = error.status.grpc
                 return b""
             finally:
@@ -184,7 +184,7 @@ class Service:
         return handle
 
     async def _stream(self, incoming: AsyncIterator[bytes], context: Context) -> None:
-        requests = (_parsed(service_pb2.ModelInferRequest, data) async for data in incoming)
+        requests = (parsed(service_pb2.ModelInferRequest, data) async for data in incoming)
         ends_on_error = _metadata(context, "triton_grpc_error") == "true"
         stream = Stream(self._server, ends_on_error, context.peer(), self._trace(context))
         patience = self._server.settings.client_timeout or None
@@ -196,9 +196,9 @@ class Service:
                         await context.write(reply)
         except TimeoutError:
             message = "The replies weren't read in time. The server's --client-timeout sets that."
-            _fail(context, ServeError(message, Status.DEADLINE_EXCEEDED))
+            fail(context, ServeError(message, Status.DEADLINE_EXCEEDED))
         except ServeError as error:
-            _fail(context, error)
+            fail(context, error)
 
     def _trace(self, context: Context) -> str:
         return _metadata(context, "traceparent") if self._server.tracer else ""
@@ -254,7 +254,7 @@ def _model(message: Message) -> tuple[str, int | None]:
     return message.name, parse_version(message.version)
 
 
-async def _receive(context: Context, client_timeout: float) -> bytes:
+async def receive_message(context: Context, client_timeout: float) -> bytes:
     """A unary call's message. gRPC would wait for it without a limit, and before any token."""
     try:
         async with asyncio.timeout(TIMEOUTS_PER_MESSAGE * client_timeout or None):
@@ -267,7 +267,7 @@ async def _receive(context: Context, client_timeout: float) -> bytes:
     return data
 
 
-def _parsed(kind: Any, data: bytes) -> Message:
+def parsed(kind: Any, data: bytes) -> Message:
     try:
         return kind.FromString(data)
     except DecodeError as error:
@@ -278,7 +278,7 @@ def _metadata(context: Context, key: str) -> str:
     return next((str(x[1]) for x in context.invocation_metadata() or () if x[0] == key), "")
 
 
-def _fail(context: Context, error: ServeError) -> None:
+def fail(context: Context, error: ServeError) -> None:
     """`abort` would do, but its exception keeps the request's tensors until the next collection."""
     context.set_code(grpc.StatusCode[error.status.grpc])
     context.set_details(status_text(error))
