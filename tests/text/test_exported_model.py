@@ -116,18 +116,26 @@ def test_an_export_is_fed_what_it_declares(tmp_path, generator, style, file, con
     assert not model._model._caches
 
 
-def test_an_exported_encoder_is_pooled_as_its_folder_says(tmp_path):
+def test_an_exported_encoder_embeds_or_reranks(tmp_path):
     b, table = kiln.Builder(), llama_weights()["lm_head.weight"]
     tokens, mask = (b.input(x, "int64", ("batch", "n")) for x in ("input_ids", "attention_mask"))
     kept = b.op.Unsqueeze(b.op.Cast(mask, to=1), [2])
     states = b.op.CumSum(b.op.Mul(b.op.Gather(table, tokens), kept), 1)
-    (write_bert(tmp_path) / "model.safetensors").unlink()
-    write_json(tmp_path, {"config.json": {"model_type": "other", "vocab_size": len(table)}})
+    (write_bert(tmp_path, is_normalized=False) / "model.safetensors").unlink()
+    config = {"model_type": "other", "vocab_size": len(table)}
+    write_json(tmp_path, {"config.json": config})
     onnx.save(b.to_onnx({"last_hidden_state": states}), tmp_path / "model.onnx")
     texts = ["A", "Longer"]
     means = [table[[START, *x.encode(), END]].cumsum(0).mean(0) for x in texts]
-    expected = [x / np.linalg.norm(x) for x in means]
-    np.testing.assert_allclose(text.Embedder(tmp_path).embed(texts), expected, atol=1e-6)
+    np.testing.assert_allclose(text.Embedder(tmp_path).embed(texts), means, atol=1e-6)
+
+    classifier = {"architectures": ["OtherForSequenceClassification"], "num_labels": 1}
+    write_json(tmp_path, {"config.json": config | classifier})
+    logits = b.op.Slice(b.op.Gather(states, -1, axis=1), [0], [1], [1])
+    onnx.save(b.to_onnx({"logits": logits}), tmp_path / "ranker.onnx")
+    (tmp_path / "ranker.onnx").replace(tmp_path / "model.onnx")
+    sums = [table[[START, *b"Q", END, *x.encode(), END], 0].sum() for x in texts]
+    np.testing.assert_allclose(text.Reranker(tmp_path).score("Q", texts), sums, atol=1e-6)
 
 
 def test_a_graph_that_cant_be_fed_is_refused(tmp_path):

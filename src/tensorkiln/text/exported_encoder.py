@@ -59,8 +59,11 @@ class ExportedEncoder:
                 raise UnsupportedError(
                     f"{folder.export} has an input '{spec.name}' that can't be fed"
                 )
+        texts = _Results(output)
         self.head = compiler.compile(
-            lambda: graph_of({"rows": head(_Results(output))}), (str(output), settings), files
+            lambda: graph_of({"rows": head(texts)}, also=[texts.lengths]),
+            (str(output), settings),
+            files,
         )
 
     def results(self, packed: Mapping[str, Array]) -> Array:
