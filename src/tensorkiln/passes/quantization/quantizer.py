@@ -90,6 +90,8 @@ class _Quantizer:
         weights = self._once(weight, _in_blocks, 8 if is_table else BLOCK_BITS[self._mode])
         if node.op is ops.GATHER:
             return node.with_inputs([ops.swap_last(weights), node.inputs[1]])
+        if is_table and self._mode == "w8a8":  # rounding its input would be a seventh of all loss
+            return node.with_inputs([node.inputs[0], weights])
         x = ops.pad(node.inputs[0], [(0, 0)] * (node.rank - 1) + [(0, spare)])
         return node.with_inputs([ops.ROUND_BLOCKS(x, block=BLOCK), weights])
 
