@@ -85,6 +85,15 @@ def test_invalid_probabilities_raise(wrap):
         ("x.softmax(2)", IndexError),
         ("x.roll(1, 2)", IndexError),
         ("x.add('a')", TypeError),
+        ("x.div(2, 'floor')", TypeError),
+        ("x.add(x, 2)", TypeError),
+        ("x.index_select(0, Tensor([True, False]))", RuntimeError),
+        ("x.hardtanh(3, 1)", ValueError),
+        ("x.celu(0)", RuntimeError),
+        ("x.huber_loss(x, delta=-1)", RuntimeError),
+        ("x.smooth_l1_loss(x, beta=-1)", RuntimeError),
+        ("x.group_norm(2)", RuntimeError),
+        ("x[:1].batch_norm(x[0], x[1], training=True)", ValueError),
         ("x.maximum(None)", TypeError),
         ("x.sum(axes_=1)", TypeError),
         ("Tensor.arange(300, dtype='uint8')", OverflowError),
@@ -97,6 +106,19 @@ def test_a_bad_argument_raises_at_its_line(text, error):
     x = Tensor.ones(2, 3)  # noqa: F841
     with pytest.raises(error):
         eval(text)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["eager", "jit"])
+def test_a_class_that_is_out_of_range_raises(wrap):
+    mark = wrap(lambda classes: classes.one_hot(3))
+    assert mark(Tensor([0, 2])).tolist() == [[1, 0, 0], [0, 0, 1]]
+    for bad in (3, -1):
+        with pytest.raises(RuntimeError, match="classes go from 0"):
+            mark(Tensor([0, bad])).tolist()
+
+
+def test_an_empty_tensor_has_no_bad_class():
+    assert Tensor.zeros(0, dtype="int32").one_hot(3).numpy().shape == (0, 3)
 
 
 def test_new_constructors_have_their_distributions(interpreted):

@@ -1,5 +1,12 @@
 """A jitted function gives what the plain one does, whatever is rebound inside it or around it."""
 
+import itertools
+import logging
+import queue
+import random
+import threading
+from collections import ChainMap, UserDict, deque
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -132,6 +139,49 @@ def bound_argument(wrap):
     return wrap(partial(step, {"total": Tensor([0.0])}))
 
 
+def totals_that_start_as_numbers(wrap):
+    meter, total = SimpleNamespace(total=0), 0
+
+    @wrap
+    def step(x):
+        nonlocal total
+        meter.total += x
+        total += x
+
+    return lambda x: step(x) or meter.total + total
+
+
+def one_list_given_twice(wrap):
+    @wrap
+    def step(a, b, x):
+        a[0] = a[0] + x
+        return b[0]
+
+    both = [Tensor([0.0])]
+    return lambda x: step(both, both if x < 5 else [x], x)
+
+
+def members_that_come_later(wrap):
+    class Settings(dict):
+        def scale(self):
+            return 1
+
+    settings = Settings()
+    step = wrap(lambda x: x * settings.scale() + getattr(settings, "shift", 0))
+    changes = {
+        2: (settings, "shift", 7),
+        3: (Settings, "scale", lambda _: 2),
+        4: (settings, "scale", lambda: 3),
+    }
+
+    def call(x):
+        if change := changes.get(int(x)):
+            setattr(*change)
+        return step(x)
+
+    return call
+
+
 def module(wrap):
     model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Dropout(1.0))
     step = wrap(model)
@@ -156,6 +206,7 @@ def module(wrap):
             bound_argument,
             module,
         ),
+        *(totals_that_start_as_numbers, one_list_given_twice, members_that_come_later),
     ],
 )
 def test_state_is_followed(make):
@@ -163,6 +214,91 @@ def test_state_is_followed(make):
         [*map(make(wrap), Tensor.arange(1.0, 7)[:, None])] for wrap in (lambda f: f, jit)
     )
     assert [x.tolist() for x in jitted] == [x.tolist() for x in plain]
+
+
+def put_last(holder, n):
+    holder[-1] = n
+
+
+HOLDERS = {
+    "long list": (lambda: [0] * 5000, put_last, lambda x: x[-1]),
+    "large array": (lambda: np.zeros(20_000), put_last, lambda x: x[-1]),
+    "bytearray": (lambda: bytearray(1), put_last, lambda x: x[-1]),
+    "deque": (lambda: deque([0]), put_last, lambda x: x[-1]),
+    "UserDict": (UserDict, lambda x, n: put_last(x, Tensor(n)), lambda x: x[-1]),
+    "list in a ChainMap": (
+        lambda: ChainMap({0: [0]}),
+        lambda x, n: put_last(x[0], n),
+        lambda x: x[0][-1],
+    ),
+    "set": (set, set.add, max),
+    "queue": (queue.Queue, queue.Queue.put, lambda x: x.get()),
+    "ContextVar": (lambda: ContextVar("n"), ContextVar.set, lambda x: x.get()),
+    "thread's own": (threading.local, lambda x, n: setattr(x, "n", n), lambda x: x.n),
+    "function": (lambda: lambda: 0, lambda x, n: setattr(x, "n", n), lambda x: x.n),
+    "computed name": (
+        SimpleNamespace,
+        lambda x, n: setattr(x, "n0", n),
+        lambda x, at=0: getattr(x, f"n{at}"),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_whatever_holds_state_is_followed(kind):
+    make, put, get = HOLDERS[kind]
+    holder = make()
+    captures, takes = jit(lambda x: x + get(holder)), jit(lambda x, given: x + get(given))
+    for n in range(3):
+        put(holder, n)
+        assert captures(Tensor([1])).item() == n + 1
+        put(holder, n)
+        assert takes(Tensor([1]), holder).item() == n + 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: partial(next, itertools.count()),
+        lambda: partial(next, iter([Tensor(1.0), Tensor(2.0), Tensor(3.0)])),
+        lambda: random.Random(0).random,
+        lambda: np.random.default_rng(0).random,
+        lambda: random.seed(0) or (lambda: random.random()),
+        lambda: np.random.seed(0) or (lambda: np.random.rand()),
+    ],
+)
+def test_each_call_draws_again(make):
+    def draws(wrap):
+        draw = make()
+        step = wrap(lambda x: x + draw())
+        return [step(Tensor([0.0])).item() for _ in range(3)]
+
+    assert draws(jit) == draws(lambda f: f)
+
+
+def test_an_array_that_the_function_changes_keeps_changing():
+    sign = np.ones(1, "f")
+    step = jit(lambda x: x * np.negative(sign, out=sign))
+    assert [step(Tensor([1.0])).item() for _ in range(4)] == [-1, 1, -1, 1]
+
+
+def test_a_tensor_left_where_a_replay_cant_put_it_is_refused():
+    state = UserDict(total=Tensor([0.0]))
+    step = jit(lambda: state.update(total=state["total"] + 1))
+    with pytest.raises(RuntimeError, match="traced"):
+        [step(), step()]
+
+
+def test_large_state_that_stays_the_same_is_traced_once(tmp_path):
+    table, words, traces = np.zeros(20_000), dict.fromkeys(range(5000), 1), []
+
+    @jit
+    def step(x):
+        traces.append(logging.getLogger("steps").debug("%s", tmp_path))
+        return x + words[7] + float(table[0])
+
+    assert [step(Tensor([1.0])).item() for _ in range(3)] == [2, 2, 2]
+    assert len(traces) == 1
 
 
 def test_a_rebound_tensor_is_traced_for_once_more_and_tallies_dont_count():

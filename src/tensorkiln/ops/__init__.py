@@ -16,6 +16,7 @@ from tensorkiln.ops.composites import (
     mean,
     positions,
     refusing,
+    refusing_outside,
     sigmoid,
     sliding_windows,
     softmax,

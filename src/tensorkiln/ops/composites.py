@@ -89,6 +89,12 @@ def refusing(x: Node, is_bad: Node, rule: str) -> Node:
     return ew.where(is_fine, x, 0)
 
 
+def refusing_outside(positions: Node, count: Dim, rule: str) -> Node:
+    """The same for int64 positions, which must be below `count` and don't count from the end."""
+    is_outside = ew.bit_or(ew.less(positions, 0), ew.less_equal(dims(count), positions))
+    return refusing(positions, is_outside, rule)
+
+
 def triangular(x: Node, diagonal: ew.Operand, *, upper: bool) -> Node:
     """Each matrix, with zeros on the other side of that diagonal."""
     distance = positions(x.shape, -1) - positions(x.shape, -2)

@@ -15,9 +15,7 @@ from tensorkiln.runtime.outputs import Outputs
 from tensorkiln.symbolic import Dim, substitute, symbols_of
 from tensorkiln.tensor import modes, sizes
 from tensorkiln.tensor.core import Core
-from tensorkiln.tensor.lazy_values import (
-    LazyValue,
-)
+from tensorkiln.tensor.lazy_values import LazyValue
 from tensorkiln.tensor.nests import SEQUENCES, Container, items_of, refilled
 from tensorkiln.tensor.places import Place, Storage, View
 from tensorkiln.tensor.python_state import Slot
@@ -51,6 +49,7 @@ class Arguments:
         self.known: dict[KnownSize, Dim] = {}
         self.containers: list[Container] = []  # the lists and dicts, which the function may change
         self.objects: list[Any] = []  # whatever else it is given
+        self._numbers: dict[int, int] = {}  # of the containers, by their ids
         self._parts: list[Any] = [modes.recording.get(), len(args)]
         self._copies: dict[int, tuple[Array, Core, LazyValue]] = {}
         self._args, self._kwargs = args, dict(sorted(kwargs.items())) if kwargs else kwargs
@@ -89,10 +88,13 @@ class Arguments:
             )
         elif isinstance(thing, Variable):
             self._parts.append((Variable, self._anonymous(as_size(thing))))
+        elif id(thing) in self._numbers:
+            self._parts.append((Container, self._numbers[id(thing)]))
         elif isinstance(thing, (dict, *SEQUENCES)):
             names = thing.keys() if isinstance(thing, dict | Outputs) else ()
             self._parts.append((type(thing), len(thing), *names))
             if isinstance(thing, dict | list):
+                self._numbers[id(thing)] = len(self.containers)
                 self.containers.append(thing)
             for item in thing.values() if isinstance(thing, dict) else thing:
                 self._visit(item)
@@ -177,7 +179,8 @@ class Arguments:
 
         def stand_in(thing: Any) -> Any:
             if isinstance(thing, dict | list):
-                number = len(self.traced_containers)
+                if (number := self._numbers[id(thing)]) < len(self.traced_containers):
+                    return self.traced_containers[number][0]
                 self.traced_containers.append(([], []))
                 copy: Container = (
                     {name: stand_in(item) for name, item in thing.items()}

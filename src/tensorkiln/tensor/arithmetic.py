@@ -177,6 +177,8 @@ def _named(function: Function, rule: Rule = _same) -> Callable[..., Any]:
     forward, reflected = _binary(function, rule)
 
     def method(self: Any, other: Any, reverse: bool = False) -> Any:
+        if reverse not in (False, True):
+            raise TypeError(f"reverse must be a bool, not {reverse!r}: give options by keyword")
         return _implemented((reflected if reverse else forward)(self, other), other)
 
     return method

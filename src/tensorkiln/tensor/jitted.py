@@ -97,7 +97,7 @@ class Jitted(Generic[P, R]):
         return bool(slots)
 
     def _warn(self, replay: Replay) -> None:
-        names = [slot.name for slot in replay.guard.slots if not slot.is_unchanged()]
+        names = replay.guard.changed_names()
         if names and not self._has_warned:
             self._has_warned = True
             log.warning(

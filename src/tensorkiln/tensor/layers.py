@@ -231,6 +231,8 @@ class Layers(Creation, Movement, Arithmetic):
         return self.hardtanh(0, 6)
 
     def hardtanh(self, min_val: float = -1, max_val: float = 1) -> Self:
+        if min_val > max_val:
+            raise ArgumentError(f"there is no number from {min_val} up to {max_val}")
         return self._layer(lambda x: _clamped(x, min_val, max_val))
 
     def leaky_relu(self, negative_slope: float = 0.01) -> Self:
@@ -240,6 +242,8 @@ class Layers(Creation, Movement, Arithmetic):
         return self._layer(lambda x: activations.elu(x, alpha))
 
     def celu(self, alpha: float = 1.0) -> Self:
+        if alpha == 0:
+            raise ArgumentError("alpha can't be 0")
         return self._layer(lambda x: activations.celu(x, alpha))
 
     def selu(
@@ -341,6 +345,9 @@ class Layers(Creation, Movement, Arithmetic):
         eps: float = 1e-5,
     ) -> Self:
         def build(x: Node, weight: Node | None, bias: Node | None) -> Node:
+            if x.rank > 1 and isinstance(channels := x.shape[1], int):
+                is_even = num_groups > 0 and channels % num_groups == 0
+                check(is_even, f"{num_groups} groups don't divide {channels} channels")
             normal = norms.standardize_groups(x, num_groups, eps)
             return norms.affine_by_channel(ops.reshape(normal, x.shape), weight, bias)
 
@@ -371,6 +378,9 @@ class Layers(Creation, Movement, Arithmetic):
                 return _shifted_and_scaled(x, weight, bias, mean, 1 / ops.sqrt(variance + eps), 1)
 
             return self._layer(build, weight, bias, running_mean, running_var)
+
+        if self.ndim > 1 and self.shape[:1] + self.shape[2:] == (1,) * (self.ndim - 1):
+            raise ArgumentError(f"training needs more than one value for each channel of {self!r}")
 
         def track(running: Self | None, statistic: Callable[[Node], Node]) -> None:
             def moving_average(old: Node, x: Node) -> Node:
@@ -556,9 +566,13 @@ class Layers(Creation, Movement, Arithmetic):
         return self._pairwise(lambda x, y: ops.absolute(x - y), target, reduction)
 
     def huber_loss(self, target: Self, reduction: Reduction = "mean", delta: float = 1.0) -> Self:
+        if delta <= 0:
+            raise ArgumentError(f"delta must be positive, not {delta}")
         return self._pairwise(lambda x, y: losses.huber(x - y, delta), target, reduction)
 
     def smooth_l1_loss(self, target: Self, reduction: Reduction = "mean", beta: float = 1) -> Self:
+        if beta < 0:
+            raise ArgumentError(f"beta can't be {beta}")
         if beta == 0:
             return self.l1_loss(target, reduction)
         return self._pairwise(lambda x, y: losses.huber(x - y, beta) / beta, target, reduction)

@@ -433,9 +433,14 @@ class Movement(Core):
 
         def mark(x: Node) -> Node:
             classes = ops.unsqueeze(ops.cast(x, dtypes.int64), [-1])
+            classes = ops.refusing_outside(
+                classes, shape[-1], "classes go from 0 to num_classes - 1"
+            )
             return ops.cast(ops.equal(classes, ops.positions(shape, -1)), dtypes.int64)
 
-        return self._apply(lambda x: ops.broadcast_to(mark(x), shape), self)
+        marks = self._apply(lambda x: ops.broadcast_to(mark(x), shape), self)
+        marks._read().may_fail = True
+        return marks
 
     def nonzero(self) -> Self:
         """A row of int64 coordinates for each element that isn't zero."""

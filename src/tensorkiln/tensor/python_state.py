@@ -6,13 +6,19 @@ attributes, the functions and objects in those, and so on. Bytecode says which n
 
 import builtins
 import dis
+import math
 import operator
 import sys
+import threading
+import weakref
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextvars import ContextVar
 from functools import cache, lru_cache, partial
+from queue import Queue
 from types import (
+    BuiltinMethodType,
     CellType,
     CodeType,
     FunctionType,
@@ -26,20 +32,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.tensor.core import Core
+from tensorkiln.tensor.foreign_state import global_generators, state_of
 from tensorkiln.tensor.nests import SEQUENCES, Container, items_of, restock
 from tensorkiln.tensor.places import Storage
 from tensorkiln.tensor.variables import Variable
 
-# Every call checks what was found, so these bound its cost.
+# These bound the search for tensors in what no code names, which may be a whole data set.
 MAX_VARIABLES = 20_000
 MAX_ITEMS = 4096  # of one container
-MAX_ARRAY_BYTES = 1 << 16
 
 UNSET: Any = object()
 PINNED = "a default or bound argument"  # the name of a slot that nothing can be put in
+ANY = "*"  # stands for the attribute in `getattr(x, name)`
 
 _NUMBERS = (int, float, str, bytes, type(None), np.generic, np.dtype)
 _TALLIES = (*_NUMBERS, list, dict, set, deque, Core)
+_HOLDERS = (Collection, ContextVar, Queue, threading.local, weakref.ref)  # of the user's objects
+_AFTER_NAME = ("PRECALL", "CALL", "LOAD_CONST")  # the call, or its default
 _ADDING = ("append", "extend", "add", "update")
 _NEVER_TRACED = {f"__{x}__" for x in ("init", "post_init", "new", "repr", "str", "eq", "hash")}
 
@@ -49,10 +58,11 @@ class Names(NamedTuple):
 
     variables: set[str]  # the globals and cells that it uses at all
     read_variables: set[str]
-    read: set[str]  # these four are attributes
+    read: set[str]  # the rest are attributes
     tallied: set[str]
     called: set[str]
     stored: set[str]
+    probed: set[str]  # by `getattr` or `hasattr`, so they may not be there yet
 
     @classmethod
     def none(cls) -> "Names":
@@ -77,6 +87,11 @@ def _names_in(code: CodeType) -> Names:
         if kind in ("GLOBAL", "DEREF", "NAME"):
             names.variables.add(step.argval)
             names.read_variables.update([step.argval] * is_read)
+            if action == "LOAD" and not is_read:
+                names.tallied.add(step.argval)
+            if step.argval in ("getattr", "hasattr"):
+                names.probed.add(_probed_name(steps[at + 1 : at + 9]))
+                names.read.update(names.probed)
         elif kind in ("ATTR", "METHOD", "SUPER_ATTR"):
             is_call = kind != "ATTR" or "NULL" in step.argrepr
             if action != "LOAD":
@@ -89,14 +104,19 @@ def _names_in(code: CodeType) -> Names:
         if isinstance(constant, CodeType):
             for mine, inner in zip(names, _names_in(constant), strict=True):
                 mine.update(inner)
-        elif isinstance(constant, str) and {"getattr", "hasattr"} & names.variables:
-            names.read.add(constant)
     return names
+
+
+def _probed_name(arguments: Sequence[dis.Instruction]) -> str:
+    """The name in a call as plain as `getattr(a.b, "c")`, or else `ANY`."""
+    rest = [x for x in arguments if x.opname not in ("LOAD_ATTR", "PUSH_NULL")][1:3]
+    is_plain = len(rest) == 2 and rest[0].opname == "LOAD_CONST" and rest[1].opname in _AFTER_NAME
+    return str(rest[0].argval) if is_plain else ANY
 
 
 @cache
 def _is_opaque(module: str) -> bool:
-    """Whether a module's objects can't hold a user's tensors."""
+    """Whether a module's code is left unread, since it names none of a user's variables."""
     package = module.partition(".")[0]
     is_ours = package == "tensorkiln" and not module.startswith("tensorkiln.nn")
     return is_ours or package in ("numpy", "torch") or package in sys.stdlib_module_names
@@ -109,7 +129,9 @@ def _is_installed(namespace: dict[str, Any]) -> bool:
 class Slot:
     """An attribute, a global or a closure's cell, and what was in it before the trace."""
 
-    def __init__(self, holder: Any, name: str, parent: "Slot | None") -> None:
+    def __init__(
+        self, holder: Any, name: str, parent: "Slot | None", max_items: float = math.inf
+    ) -> None:
         self.holder, self.name, self.parent = holder, name, parent
         self._attribute = "cell_contents" if isinstance(holder, CellType) else name
         self.get: Callable[[], Any] = (
@@ -118,20 +140,25 @@ class Slot:
             else partial(getattr, holder, self._attribute, UNSET)
         )
         self.value, self.is_read = self.get(), False
+        self.unpack(max_items)
+
+    def unpack(self, max_items: float = math.inf) -> None:
         self.contents: list[tuple[Container, list[Any]]] = []
         self.leaves: list[Any] = []
-        self._unpack(self.value, set())
+        self._unpack(self.value, set(), max_items)
 
-    def _unpack(self, thing: Any, seen: set[int]) -> None:
+    def _unpack(self, thing: Any, seen: set[int], max_items: float) -> None:
         if not isinstance(thing, (dict, deque, *SEQUENCES)):
             self.leaves.append(thing)
-        elif id(thing) not in seen and len(thing) <= MAX_ITEMS:
+        elif id(thing) not in seen and len(thing) <= max_items:
             seen.add(id(thing))
             items = items_of(thing)  # type: ignore[arg-type]
+            if not _is_opaque(str(type(thing).__module__)):  # a subclass may have attributes too
+                self.leaves.append(thing)
             if isinstance(thing, dict | list | deque):
                 self.contents.append((thing, items))
             for item in items:
-                self._unpack(item, seen)
+                self._unpack(item, seen, max_items)
 
     @property
     def key(self) -> tuple[int, str]:
@@ -203,21 +230,36 @@ class Change(NamedTuple):
             restock(self.target, self.value)
 
 
-class Guard:
-    """Tells whether some slots still have what a trace saw in them."""
+class Watch(NamedTuple):
+    """Another library's object, and its state before the trace."""
 
-    def __init__(self, slots: Sequence[Slot], arrays: Iterable[tuple[Any, bytes]]) -> None:
-        self.slots, self._arrays = slots, list(arrays)
+    name: str
+    thing: Any
+    state: Any
+
+    def is_unchanged(self) -> bool:
+        return _is_same(state_of(self.thing), self.state)
+
+
+class Guard:
+    """Tells whether some slots and objects still have what a trace saw in them."""
+
+    def __init__(self, slots: Sequence[Slot], watches: Sequence[Watch]) -> None:
+        self.slots, self._watches = slots, watches
+        self.is_empty = not (slots or watches)
         self._getters, self._values = [x.get for x in slots], [x.value for x in slots]
         self._contents = [each for slot in slots for each in slot.contents]
 
     def holds(self) -> bool:
-        for array, data in self._arrays:
-            if array.tobytes() != data:
+        for watch in self._watches:
+            if not watch.is_unchanged():
                 return False
         if not all(map(operator.is_, map(operator.call, self._getters), self._values)):
             return all(slot.is_unchanged() for slot in self.slots)
         return not self._contents or all(_holds(*each) for each in self._contents)
+
+    def changed_names(self) -> list[str]:
+        return [x.name for x in (*self.slots, *self._watches) if not x.is_unchanged()]
 
 
 class PythonState:
@@ -230,26 +272,20 @@ class PythonState:
         self._objects: list[tuple[Any, Slot | None]] = []
         self._methods: list[tuple[str, Any]] = []  # of their classes
         self._waiting: list[Slot] = []
+        self._watches: list[Watch] = []
+        self._generators = global_generators()
         self._reads_code = True
         for root in roots:
             self._visit(root, None)
         while self._follow_mentioned():
             pass
         for holder, parent in self._objects:
-            for name in self._names.stored:
-                if not hasattr(type(holder), name):
-                    self._slot(holder, name, parent)
+            self._expect_members(holder, parent)
         # The rest may be reached in ways that name nothing, as through `vars`. Only tensors count.
         self._reads_code = False
         for slot in self._waiting:
             for leaf in slot.leaves:
                 self._visit(leaf, slot)
-        self._arrays = [
-            (x, x.tobytes())
-            for slot in self._slots.values()
-            for x in (slot.leaves if slot.is_read else ())
-            if isinstance(x, np.ndarray) and x.nbytes <= MAX_ARRAY_BYTES
-        ]
 
     def _follow_mentioned(self) -> bool:
         names, count = self._names, len(self._seen) + sum(map(len, self._names))
@@ -260,21 +296,37 @@ class PythonState:
             # What looks like a tally may be a call of the user's own `add` or `update`.
             is_used = slot.name in names.tallied or not is_attribute
             slot.is_read |= is_used and not isinstance(slot.value, _TALLIES)
-            slot.is_read |= is_attribute and (slot.name in names.read or is_called)
-            for leaf in slot.leaves if slot.is_read else ():
+            is_named = slot.name in names.read or (ANY in names.read and not is_used)
+            slot.is_read |= is_attribute and (is_named or is_called)
+            if not slot.is_read:
+                self._waiting.append(slot)
+                continue
+            slot.unpack()
+            for leaf in slot.leaves:
                 self._visit(leaf, slot)
-            self._waiting += [] if slot.is_read else [slot]
         for name, method in list(self._methods):
             is_special = name.startswith("__") and name not in _NEVER_TRACED
             if is_special or name in names.called or name in names.read:
                 self._visit(method, None)
         return len(self._seen) + sum(map(len, names)) > count
 
+    def _expect_members(self, holder: Any, parent: Slot | None) -> None:
+        """Slots for the attributes that it may yet get, and the methods that may be replaced."""
+        names, kind = self._names, type(holder)
+        for name in names.stored | names.probed:
+            if not hasattr(kind, name):
+                self._slot(holder, name, parent, name in names.probed)
+        for name in names.called:
+            if isinstance(getattr(kind, name, None), FunctionType):
+                self._slot(kind, name, parent, is_read=True)
+                if type(own := getattr(holder, "__dict__", None)) is dict and name not in own:
+                    self._slot(own, name, parent, is_read=True)
+
     def _slot(self, holder: Any, name: str, parent: Slot | None, is_read: bool = False) -> None:
         if (slot := self._slots.get((id(holder), name))) is None:
-            if len(self._slots) >= MAX_VARIABLES:
+            if not self._reads_code and len(self._slots) >= MAX_VARIABLES:
                 return
-            slot = self._slots[id(holder), name] = Slot(holder, name, parent)
+            slot = self._slots[id(holder), name] = Slot(holder, name, parent, MAX_ITEMS)
             self._waiting.append(slot)
         slot.is_read |= is_read
 
@@ -287,6 +339,8 @@ class PythonState:
             self._visit_function(thing, parent)
         elif isinstance(thing, MethodType):
             inner = thing.__func__, thing.__self__
+        elif isinstance(thing, BuiltinMethodType):
+            inner = [thing.__self__]
         elif isinstance(thing, partial):
             inner = [thing.func]
             self._pin((thing.args, thing.keywords), parent)
@@ -304,10 +358,18 @@ class PythonState:
             str(type(thing).__module__)
         ):
             self._visit_object(thing, type(thing).__mro__, parent)
-        else:  # it may be a decorator's, as a jitted function is
-            inner = [getattr(thing, "__dict__", {}).get("__wrapped__")]
+        elif wrapped := getattr(thing, "__dict__", {}).get("__wrapped__"):  # as jit's has
+            inner = [wrapped]
+        elif self._reads_code and not type(thing).__module__.startswith("tensorkiln."):
+            self._watch(thing, parent)
         for each in inner:
             self._visit(each, parent)
+
+    def _watch(self, thing: Any, parent: Slot | None) -> None:
+        if (state := state_of(thing)) is not None:
+            self._watches.append(Watch(parent.name if parent else "an argument", thing, state))
+            if isinstance(thing, _HOLDERS):
+                self._pin((state, None), parent)
 
     def _visit_function(self, function: FunctionType, parent: Slot | None) -> None:
         self._visit(vars(function).get("__wrapped__"), parent)
@@ -325,6 +387,9 @@ class PythonState:
                 self._visit(value, parent)
             elif name in function.__globals__ or name not in vars(builtins):
                 self._slot(function.__globals__, name, parent, name in names.read_variables)
+        for name in vars(function):
+            if not name.startswith("__"):
+                self._slot(function, name, parent)
         self._pin((function.__defaults__, function.__kwdefaults__), parent)
 
     def _pin(self, values: tuple[Any, Any], parent: Slot | None) -> None:
@@ -361,7 +426,8 @@ class PythonState:
                     done.add(id(target))
                     changes.append(Change(target, new))
                     Change(target, old).make()
-                    slot.is_read |= target is not slot  # the new items include the old ones
+                    # What is there now was made from what was there before.
+                    slot.is_read |= target is not slot or slot.name in self._names.tallied
         return changes
 
     def guard(self, used: Collection[Storage], passed: Iterable[Slot]) -> Guard:
@@ -374,7 +440,11 @@ class PythonState:
                 kept[link] = None
                 link = link.parent
         skipped = {slot.key for slot in passed}
-        return Guard([slot for slot in kept if slot.key not in skipped], self._arrays)
+        # What the trace itself changed there, only another trace can change again.
+        watches = [x if x.is_unchanged() else x._replace(state=UNSET) for x in self._watches]
+        if self._generators != global_generators():
+            watches.append(Watch("a random generator", None, UNSET))
+        return Guard([slot for slot in kept if slot.key not in skipped], watches)
 
     @property
     def has_tensors(self) -> bool:

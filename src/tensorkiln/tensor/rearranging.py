@@ -118,7 +118,10 @@ class Rearranging(Movement):
         return self.expand(shape)[mask.expand(shape)]
 
     def index_select(self, dim: int, index: Any) -> Self:
-        return self[(*[slice(None)] * self._axis(dim), self._tensor(index).reshape(-1))]
+        positions = self._tensor(index)
+        if positions.dtype == dtypes.bool_:
+            raise DTypeError("index_select takes positions, not a mask")
+        return self[(*[slice(None)] * self._axis(dim), positions.reshape(-1))]
 
     def pad_to(self, *shape: Any, value: float = 0) -> Self:
         """Padded at the end of each axis to this size. None leaves an axis as it is."""

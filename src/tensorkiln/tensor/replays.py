@@ -164,7 +164,7 @@ class Replay:
             if not self._has_same_captures():
                 return None
             storages = [*storages, *self._captured]
-        if self.guard.slots and not self.guard.holds():
+        if not (self.guard.is_empty or self.guard.holds()):
             return None
         arrays = []
         with modes.lock:
