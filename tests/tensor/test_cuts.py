@@ -113,3 +113,37 @@ def test_a_program_with_sizes_from_data_doesnt_drop_a_gradient():
         total = program(w)
     with pytest.raises(RuntimeError, match="depend on data"):
         (total + w).sum().backward()
+
+
+@pytest.mark.parametrize("flag", [None, True])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: Tensor([[0.0, y]]),
+        lambda y: Tensor.zeros(1) + [y],  # noqa: RUF005
+        lambda y: Tensor.zeros(1, dtype="float64") + [y],  # noqa: RUF005
+        lambda y: Tensor.zeros(1).assign([y]),
+    ],
+)
+def test_a_gradient_isnt_lost_in_a_list(use, flag):
+    x = Tensor(1.0, requires_grad=flag)
+    with pytest.raises(RuntimeError, match="the gradient"):
+        (use(x * 3).sum() + x).backward()
+    (use((x * 3).detach()).sum() + x).backward()
+    assert x.grad.item() == 1
+
+
+@pytest.mark.parametrize(
+    "fill", [lambda y: Tensor.full((2,), y), lambda y: Tensor.zeros(1).pad((1, 1), value=y)]
+)
+def test_a_filler_gets_its_gradient(fill):
+    x = Tensor(1.0, requires_grad=True)
+    (total := fill(x * 3).sum() + x).backward()
+    assert (total.item(), x.grad.item()) == (7, 7)
+
+
+def test_a_setting_that_needs_a_gradient_is_refused():
+    x, slope = Tensor([-1.0]), Tensor(0.5, requires_grad=True)
+    with pytest.raises(TypeError, match="no gradient"):
+        x.leaky_relu(slope)
+    assert x.leaky_relu(slope.detach()).item() == -0.5

@@ -15,7 +15,7 @@ from tensorkiln.ops import math_functions
 from tensorkiln.ops.nn.einsum import contract
 from tensorkiln.symbolic import Expr, format_shape
 from tensorkiln.tensor import promotion, sizes
-from tensorkiln.tensor.core import DEVICES, SCALARS, Core, scalar_value
+from tensorkiln.tensor.core import DEVICES, SCALARS, Core, scalar_value, value_of_data
 from tensorkiln.tensor.errors import ArgumentError, DTypeError, check_choice
 from tensorkiln.tensor.lazy_values import LazyValue, apply, apply_again
 from tensorkiln.tensor.recipes import Pattern, pattern_of
@@ -229,7 +229,7 @@ def joint_values(
         if not isinstance(thing, Core):
             return scalar_value(thing, wide)
         is_wide_list = isinstance(given, list | tuple) and wide == dtypes.float64
-        return LazyValue.of(promotion.as_array(given, wide)) if is_wide_list else thing._read()
+        return value_of_data(given, wide) if is_wide_list else thing._read()
 
     return dtype, list(map(value_of, operands, things))
 

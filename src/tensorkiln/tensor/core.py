@@ -21,6 +21,7 @@ from tensorkiln.runtime.gpu.discovery import open_device
 from tensorkiln.runtime.gpu.exchange import dlpack_device
 from tensorkiln.symbolic import Expr, Shape, format_shape, product
 from tensorkiln.tensor import modes, promotion, sizes
+from tensorkiln.tensor.cuts import Cause, cut_behind
 from tensorkiln.tensor.errors import ArgumentError, BadIndexError, DTypeError
 from tensorkiln.tensor.keywords import accept_synonyms
 from tensorkiln.tensor.lazy_values import History, LazyValue, apply, apply_many, moved
@@ -47,6 +48,22 @@ def scalar_value(number: Any, dtype: DType) -> LazyValue:
     return LazyValue.of(
         promotion.as_array(number.item() if isinstance(number, np.generic) else number, dtype)
     )
+
+
+def value_of_data(data: Any, dtype: DType | None) -> LazyValue:
+    """Tensors in a list are read, so a gradient that would have to reach them is refused."""
+    value = LazyValue.of(promotion.as_array(data, dtype))
+    if modes.recording.get() and dtypes.is_float(value.type.dtype) and (read := _listed(data)):
+        value.cut = cut_behind(read, Cause.LIST)
+    return value
+
+
+def _listed(data: Any) -> list[LazyValue]:
+    if isinstance(data, Core):
+        return [data._read()]
+    if not isinstance(data, list | tuple) or {float, int}.issuperset(map(type, data)):
+        return []
+    return [value for item in data for value in _listed(item)]
 
 
 def born_on(device: object, value: LazyValue) -> LazyValue:
@@ -86,9 +103,7 @@ class Core:
                 data, device = resident.numpy(), device or resident.device
             if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
                 data = from_dlpack(data)
-            value = LazyValue.of(
-                promotion.as_array(memoryview(data) if isinstance(data, bytes) else data, dtype)
-            )
+            value = value_of_data(memoryview(data) if isinstance(data, bytes) else data, dtype)
         self._settle(Storage(born_on(device, value), is_result=False))
         self.requires_grad = requires_grad
 
@@ -246,6 +261,8 @@ class Core:
     def numpy(self) -> Array:
         """A copy of its contents."""
         modes.refuse_in_trace("A tensor's value")
+        if modes.describing.get() and self._read().passed_history is History.UNTIL_BACKWARD:
+            raise DTypeError("an operation's setting gets no gradient: give a number, or detach()")
         with modes.lock:
             realize([self._place.storage.current()])
             return self._place.array().copy()

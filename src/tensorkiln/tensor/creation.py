@@ -79,6 +79,14 @@ class Creation(Core):
     @classmethod
     def full(cls, shape: Any, fill_value: Any, dtype: Any = None, **options: Any) -> Self:
         shape = new_shape([shape])
+        is_float_tensor = isinstance(fill_value, Core) and fill_value.is_floating_point()
+        if is_float_tensor and not options.get("requires_grad"):  # it may need a gradient
+            kind = promotion.as_dtype(float if dtype is None else dtype)
+
+            def spread(x: Node) -> Node:
+                return ops.broadcast_to(ops.cast(ops.reshape(x, ()), kind), shape)
+
+            return cls._made(apply(spread, fill_value._read()), **{"device": "cpu", **options})
         fill_value = fill_value.item() if isinstance(fill_value, Core) else fill_value
         dtype = promotion.default_for(fill_value) if dtype is None else promotion.as_dtype(dtype)
         filler, count = scalar_value(fill_value, dtype), symbolic.product(shape)

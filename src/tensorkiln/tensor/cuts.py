@@ -47,6 +47,10 @@ class Cause(Enum):
         "a program whose sizes depend on data.\n  Call it and backward() inside one jitted"
         " function, or detach() what it gave."
     )
+    LIST = (
+        "a list of tensors, of which only the numbers were read.\n  Join them with Tensor.stack,"
+        " or detach() them."
+    )
     KERNEL = "a lang kernel, which has no gradient.\n  Detach its operands, or its result."
 
     def error(self, place: Place) -> KilnError:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 recording = ContextVar("recording", default=True)
+describing = ContextVar("describing", default=False)  # an operation, as nodes
 strict = ContextVar("strict", default=False)
 tracing: ContextVar[Trace | None] = ContextVar("tracing", default=None)
 

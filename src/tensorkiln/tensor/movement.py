@@ -12,7 +12,7 @@ from tensorkiln.ops.nn.scatter import Reduction, scatter_reduce
 from tensorkiln.symbolic import Shape, format_shape, maximum, product, require_at_most
 from tensorkiln.tensor import indexing, modes, promotion, sizes, views, writes
 from tensorkiln.tensor.arithmetic import joint_values
-from tensorkiln.tensor.core import SCALARS, Core, scalar_value
+from tensorkiln.tensor.core import SCALARS, Core, scalar_value, value_of_data
 from tensorkiln.tensor.creation import as_shape
 from tensorkiln.tensor.errors import ArgumentError, BadIndexError, DTypeError, check_choice
 from tensorkiln.tensor.lazy_values import LazyValue, apply, copy_of
@@ -164,7 +164,7 @@ class Movement(Core):
             return value._read()
         if isinstance(value, SCALARS):
             return scalar_value(value, self.dtype)
-        return LazyValue.of(promotion.as_array(value, self.dtype))
+        return value_of_data(value, self.dtype)
 
     def _fills_mask(self, item: Any, value: Any) -> bool:
         """One number for a mask over all of the axes needs no list of positions."""
@@ -360,6 +360,8 @@ class Movement(Core):
         pads = [(as_size(pair[0]), as_size(pair[1])) if pair else (0, 0) for pair in padding]
         if mode != "constant":
             return self._apply(partial(_bordered, pads=pads, mode=mode), self)
+        if isinstance(value, Core) and value.is_floating_point():  # it may need a gradient
+            return self._apply(partial(_padded_with, pads=pads), self, value)
         number = promotion.as_array(0 if value is None else value, self.dtype).item()
         return self._apply(lambda x: ops.pad_or_crop(x, pads, number), self)
 
@@ -453,6 +455,12 @@ class Movement(Core):
 
     def triu(self, diagonal: Any = 0) -> Self:
         return self._apply(partial(ops.triangular, upper=True), self, Core(diagonal, dtypes.int64))
+
+
+def _padded_with(x: Node, filler: Node, pads: Pairs) -> Node:
+    is_inside = ops.pad_or_crop(ops.full(x.shape, True, dtypes.bool_), pads, False)
+    number = ops.cast(ops.reshape(filler, ()), x.dtype)
+    return ops.where(is_inside, ops.pad_or_crop(x, pads, 0), number)
 
 
 def _bordered(x: Node, pads: Pairs, mode: str) -> Node:

@@ -259,7 +259,8 @@ class Guard:
         return not self._contents or all(_holds(*each) for each in self._contents)
 
     def changed_names(self) -> list[str]:
-        return [x.name for x in (*self.slots, *self._watches) if not x.is_unchanged()]
+        checks: list[Slot | Watch] = [*self.slots, *self._watches]
+        return [x.name for x in checks if not x.is_unchanged()]
 
 
 class PythonState:

@@ -27,7 +27,7 @@ from tensorkiln.graph import (
     topological,
 )
 from tensorkiln.symbolic import Atom, Condition, Dim, Expr, substitute, symbols_of
-from tensorkiln.tensor import sizes
+from tensorkiln.tensor import modes, sizes
 from tensorkiln.tensor.errors import ArgumentError
 from tensorkiln.tensor.sizes import KnownSize
 
@@ -71,7 +71,8 @@ def write_recipe(
     start = next_serial()
     ports = [Node(ops.INPUT, (), {}, dtype, shape) for dtype, shape in types]
     try:
-        results = tuple(function(*ports))
+        with modes.setting(modes.describing, modes.recording.get()):
+            results = tuple(function(*ports))
     except ModelError as error:
         raise ArgumentError(str(error)) from None
     roots = [*ports[:keep_first], *results]
