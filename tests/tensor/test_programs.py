@@ -120,7 +120,7 @@ def test_a_variable_varies_whatever_its_name(name):
 
     @kiln.jit
     def total(x, count):
-        traces.append(count)
+        traces.append(name)
         return x[:count].sum()
 
     count = Variable(name, 1, 3)

@@ -379,7 +379,7 @@ class Layers(Creation, Movement, Arithmetic):
 
             return self._layer(build, weight, bias, running_mean, running_var)
 
-        if self.ndim > 1 and self.shape[:1] + self.shape[2:] == (1,) * (self.ndim - 1):
+        if self.ndim > 1 and product(self._shape[:1] + self._shape[2:]) == 1:
             raise ArgumentError(f"training needs more than one value for each channel of {self!r}")
 
         def track(running: Self | None, statistic: Callable[[Node], Node]) -> None:
