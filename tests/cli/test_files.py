@@ -40,6 +40,7 @@ def read(source, shape, dtype="float32", image=""):
         ("a.csv", b"1.5,-2\r3,.25\r"),
         ("A.CSV", b'\xef\xbb\xbf"x","b, c"\r\n"1.5", -2\r\n,\r\n3,2.5E-01\r\n\r\n'),
         ("a.csv", b"a;b;\n1,5;-2;\n3;0,25;\n"),
+        ("a.csv", b"PKG,cost\n1.5,-2\n3,0.25\n"),  # "PK" starts a zip archive too
         ("a.csv", b"sep=|\n1.5|-2\n3|0.25\n"),
         ("a.csv", b'"1,5",-2\n3,"0,25"\n'),
         ("a.txt", "a\tb\r\n1.5\t-2\r\n3\t0.25\r\n".encode("utf-16")),
@@ -65,6 +66,7 @@ def test_a_table_however_it_was_saved(name, data):
         ("a.csv", b"1,5;1.234\n", "'1.234', which is not a plain number"),
         ("a.csv", b"caf\xe9,b\n1,2\n", "Save it as UTF-8"),
         ("a.csv", b"\n", "no rows"),
+        ("a.csv", b",a\n0,1.5\n1,3\n", "may be an index"),
         ("a.csv", b"1e50,2\n", "can't hold 1e\\+50"),
         ("a.json", b"[[1, 2], [3]]", "differ in length"),
         ("a.json", b"[[1, null]]", "takes numbers, not null"),
@@ -83,10 +85,22 @@ def test_a_file_in_doubt_is_refused_with_the_cause(name, data, words):
         read(name, ("n", 2))
 
 
-def test_columns_go_to_the_inputs_that_head_them():
-    Path("a.csv").write_text('id,Age,town\n7,31,"Ayr, N."\n8,45,007\n')
+@pytest.mark.parametrize("text", ["[1, 20000000000000000000]", "1,20000000000000000000"])
+def test_a_whole_number_beyond_64_bits_is_a_float(text):
+    assert read(text, (2,), "float64").tolist() == [1, 2e19]
+
+
+def test_a_layout_must_have_the_models_rank():
+    Image.new("L", (5, 3)).save("a.png")
+    with pytest.raises(InputError, match="layout hw doesn't suit 'x'"):
+        read("a.png", (1, 3, "h", "w"), image="layout=hw")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_columns_go_to_the_inputs_that_head_them(name):
+    Path(name).write_text('id,Age,town\n7,31,"Ayr, N."\n8,45,007\n')
     ports = [port("town", ("n", 1), object), port("age", ("n",), "int64")]
-    values = read_inputs(["a.csv"], ports, None).values
+    values = read_inputs([name], ports, None).values
     assert (values["town"].tolist(), values["age"].tolist()) == ([["Ayr, N."], ["007"]], [31, 45])
 
 

@@ -44,6 +44,9 @@ class ImageOptions:
 def read_image(stream: BinaryIO, spec: TensorSpec, options: ImageOptions) -> tuple[Array, str]:
     """The tensor, and the choices that made it, as `--image` would spell them."""
     layout = options.layout or _layout_of(spec)
+    if spec.shape != ANY_RANK and len(layout) != len(spec.shape):
+        shape = format_shape(spec.shape)
+        raise InputError(f"The layout {layout} doesn't suit '{spec.name}', of shape {shape}.")
     declared = dict(zip(layout, spec.shape, strict=False))
     count = declared.get("c") if "c" in layout else 1
     channels = options.channels or next((x for x, n in CHANNELS.items() if n == count), "rgb")

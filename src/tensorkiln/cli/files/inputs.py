@@ -22,7 +22,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.signature import ANY_RANK, Interface, Port, Slot, TensorSpec, input_slots, specs_of
 
-_MAGIC = (b"\x93NUMPY", b"PK")
+_MAGIC = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")  # an array, an archive, and an empty one
 _DAMAGE = (
     *(ValueError, EOFError, SyntaxError, RecursionError),
     *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
@@ -171,7 +171,8 @@ class _Reader:
         return {spec.name: array}
 
     def _table(self, name: str | None, file: str, data: bytes, suffix: str) -> dict[str, Array]:
-        if suffix == ".txt" and (spec := self._wanted(name, file)).dtype == dtypes.string:
+        spec = self._wanted(name, file) if name is not None or len(self.required) == 1 else None
+        if spec and spec.dtype == dtypes.string and suffix == ".txt":
             return {spec.name: with_rank(tables.read_lines(data), spec.shape)}
         table = tables.read_table(data, suffix)
         columns = table.by_heading(self.specs if name is None else {name: self.spec(name)})
@@ -180,12 +181,11 @@ class _Reader:
         if len(fitted) > 1 or any(fits(x.shape, self.spec(key).shape) for key, x in fitted.items()):
             self.notes.update(dict.fromkeys(fitted, "the column of that name"))
             return fitted
-        if name is None and len(self.required) != 1:
+        if spec is None:
             raise InputError(
                 f"The first row of '{file}' names none of the inputs: {', '.join(self.specs)}.\n"
                 f"  Head the columns with those names, or give it to one: --input NAME={file}"
             )
-        spec = self._wanted(name, file)
         array, self.notes[spec.name] = table.whole(spec)
         return {spec.name: with_rank(array, spec.shape)}
 
@@ -234,9 +234,8 @@ def _from_json(value: Any, spec: TensorSpec) -> Array:
             wanted = "text" if is_text else "numbers"
             raise ValueError(f"'{spec.name}' takes {wanted}, not {json.dumps(item)[:80]}")
     if not is_text:
-        array = np.array([float(x) if isinstance(x, str) else x for x in items]).reshape(
-            array.shape
-        )
+        numbers = [x if isinstance(x, float) else tables.number_in(str(x)) for x in items]
+        array = np.array(numbers).reshape(array.shape)
     return with_rank(array, spec.shape)
 
 

@@ -58,6 +58,10 @@ class Table:
             has_header = not any(is_number(cell.replace(",", ".")) for cell in first)
             has_header &= len(self.rows) > 1
         values = self._values(range(len(first)), int(has_header), spec)
+        if has_header and not first[0]:
+            raise ValueError(
+                "its first column has no heading, so may be an index. Remove it, or give it one"
+            )
         headings = textwrap.shorten(", ".join(first), MAX_HEADINGS_SHOWN, placeholder=" ...")
         return values, f"columns in the file's order: {headings}" if has_header else "no header"
 
@@ -105,7 +109,8 @@ def number_in(text: str) -> int | float:
     """A whole number stays one, since a float can't hold every int64."""
     if (word := text.strip().lower()) in _TRUTHS:
         return _TRUTHS[word]
-    return int(word) if word.lstrip("+-").isdigit() and len(word) <= 20 else float(word)
+    is_whole = word.lstrip("+-").isdigit() and len(word) <= 20 and -(2**63) <= int(word) < 2**64
+    return int(word) if is_whole else float(word)
 
 
 def read_text(data: bytes) -> str:
