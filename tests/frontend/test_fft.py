@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from frontend.comparing import Call
-from frontend.flows import parse
 from frontend.models import assert_same, normal
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -67,15 +66,3 @@ def test_stft_serves_signals_of_any_length():
 @pytest.mark.parametrize(("bands", "length"), [(80, 400), (40, 512), (8, 16)])
 def test_mel_weights_match_onnxruntime(bands, length):
     Call("MelWeightMatrix", bands, length, 16000, np.float32(20), np.float32(7600)).assert_matches()
-
-
-@pytest.mark.parametrize(("pairs", "sign"), [("STFT(x, one, , two)", 1), ("Reshape(z, shape)", -1)])
-def test_only_a_spectrums_negative_real_bin_has_a_phase_of_pi(pairs, sign):
-    text = f"""(float[1, 2] x, float[4] z) => (float[] y) {{
-        f = {pairs}  re = Gather<axis = 3>(f, nought)  im = Gather<axis = 3>(f, one)
-        ratio = Div(im, re)  angle = Atan(ratio)  above = Greater(im, zero)
-        up = Add(angle, pi)  down = Sub(angle, pi)  y = Where(above, up, down) }}"""
-    numbers = {"zero": np.float32(0), "pi": np.float32(np.pi), "shape": [1, 1, 2, 2]}
-    executable = kiln.compile(parse(text, nought=0, one=1, two=2, **numbers))
-    (phases,) = executable.run({"x": [[-3, -1]], "z": [-4, 0, -2, 0]})
-    np.testing.assert_allclose(phases, [[[sign * np.pi] * 2]])

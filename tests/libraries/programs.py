@@ -122,15 +122,14 @@ def _spoken(folder, edit=lambda path: path):
 
 
 def kokoro_onnx(folder):
-    """The model takes the phase of bins that hold only rounding noise, so samples must differ.
-
-    Adding 1e-7 to the voice changes ONNX Runtime's own waveform by half of its size.
-    """
+    """The samples don't agree: rounding decides whether some of the model's phases are ±pi."""
     samples = _spoken(folder)
     return {"length": len(samples), "is finite": np.isfinite(samples).all()}
 
 
 def kokoro_onnx_without_phases(folder):
+    """The rest of the model, whose samples do agree."""
+
     def edit(path):
         import onnx
 

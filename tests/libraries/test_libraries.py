@@ -19,7 +19,7 @@ TOLERANCES = {
     "sentence_transformers": 1e-4,
     "fastembed": 1e-4,
     "chromadb": 1e-4,
-    "kokoro_onnx": 0,  # only its length can be compared
+    "kokoro_onnx": 0,  # only its length and finiteness: the waveforms differ
     "kokoro_onnx_without_phases": 1e-2,  # it takes the sines of float32 angles of 7,000 radians
     "nudenet": 1e-4,
     "faster_whisper": 1e-4,

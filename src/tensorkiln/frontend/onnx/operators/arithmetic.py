@@ -7,7 +7,6 @@ from typing import Literal
 
 from tensorkiln import dtypes, ops
 from tensorkiln.frontend.onnx.operators.common import as_scalar, check_float
-from tensorkiln.frontend.onnx.operators.fft import with_principal_phase
 from tensorkiln.frontend.onnx.operators.registry import converts
 from tensorkiln.graph import Node
 from tensorkiln.ops import activations, math_functions
@@ -121,7 +120,7 @@ def is_inf(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> No
 
 @converts("Where")
 def where(condition: Node, a: Node, b: Node) -> Node:
-    return ops.where(with_principal_phase(condition, a), a, b)
+    return ops.where(condition, a, b)
 
 
 @converts("Clip")

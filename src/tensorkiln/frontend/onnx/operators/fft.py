@@ -29,30 +29,6 @@ def _as_complex(x: Node) -> Complex:
     return Complex(*(ops.squeeze(ops.narrow(x, -1, k, 1), [-1]) for k in range(1 + (parts != 1))))
 
 
-def with_principal_phase(condition: Node, chosen: Node) -> Node:
-    """The condition of a Where, with `y > 0` made `y >= 0` if it is a spectrum's `atan2`.
-
-    Exporters spell `atan2(y, x)` for a negative x as `atan(y / x) + pi` if `y > 0`, and otherwise
-    `- pi`. A real signal's first bin has y = 0, and so would get -pi, where the model was trained
-    with pi. ONNX Runtime's transform rounds y to just above 0. Ours is exact, so it needs this.
-    """
-    if (condition.op.name, chosen.op.name, len(chosen.inputs)) != ("less", "add", 2):
-        return condition
-    (zero, y), angle = condition.inputs, chosen.inputs[0]
-    if (
-        angle.op.name != "atan"
-        or angle.inputs[0].inputs[:1] != (y,)
-        or ops.uniform_value(zero) != 0
-    ):
-        return condition
-    source = y
-    while not (is_spectrum := source.origin.endswith(("(STFT)", "(DFT)"))) and (
-        source.op.kind == "view" or source.op is ops.GATHER
-    ):
-        source = source.inputs[0]
-    return ops.less_equal(zero, y) if is_spectrum else condition
-
-
 @converts("DFT")
 def dft_by_attribute(
     x: Node, length: Node | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
