@@ -106,6 +106,22 @@ def test_writes_reach_inputs_and_buffers():
         assert_close((fast(ours), ours, fast.total), (eager(theirs), theirs, eager.total))
 
 
+def test_a_write_that_another_input_would_miss_is_refused():
+    fast, x = compiled(lambda a, b: a.add_(1).sum() + b), torch.ones(4)
+    assert fast(x[:2], x[2:]).tolist() == [5, 5]
+    with pytest.raises(kiln.UnsupportedError, match="shares memory"):
+        fast(x[:2], x[1:3])
+    assert x.tolist() == [2, 2, 1, 1]
+
+
+def test_complex_tensors_go_in_and_come_out():
+    def function(x, z):
+        return torch.fft.rfft(x) * z
+
+    x, z = torch.randn(4), torch.randn(3, dtype=torch.complex64)
+    assert_close(compiled(function)(x, z), function(x, z))
+
+
 def test_numbers_may_vary_and_cross_a_graph_break():
     def function(x, count, scale):
         y, rows = x[:count] * scale, x.shape[0] + 1

@@ -7,7 +7,7 @@ executable. Each call checks that they are the same tensors and have not been wr
 
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -140,7 +140,16 @@ def _is_python_float(node: Any, example: Any) -> bool:
 
 
 def _stamp(tensor: Any) -> object:
-    return (tensor.data_ptr(), tensor._version) if tensor.ndim else repr(tensor.item())
+    return (tensor.data_ptr(), _write_count(tensor)) if tensor.ndim else repr(tensor.item())
+
+
+def _write_count(tensor: Any) -> int:
+    """PyTorch's version counter. `autograd.graph.increment_version` is public, but no getter is.
+
+    Comparing values instead would read every weight at every call, and can't be done in a trace.
+    """
+    count: int = tensor._version
+    return count
 
 
 class _Function(torch.nn.Module):  # type: ignore[misc]
@@ -184,13 +193,15 @@ class _Function(torch.nn.Module):  # type: ignore[misc]
     def forward(self, tensors: list[Any]) -> list[Any]:
         given = dict(zip(self.passed, tensors, strict=True))
         given |= {n: self.get_buffer(f"weight{n}") for n in self.weights}
-        versions = {n: x._version for n, x in given.items()}
+        versions = {n: _write_count(x) for n, x in given.items()}
         sizes = {n: given[holder].shape[axis] for n, (holder, axis) in self.sizes.items()}
         operands = given | self.numbers | self.fixed | sizes
         results = self.graph(*(operands[n] for n in range(self.count)))
         _notes.types = list(map(type, results))
-        _notes.written = [n for n, x in given.items() if x._version != versions[n]]
-        outputs = [*map(_as_result, results), *(given[n].clone() for n in _notes.written)]
+        _notes.written = [n for n, x in given.items() if _write_count(x) != versions[n]]
+        outputs = [_as_result(x) for x in (*results, *(given[n] for n in _notes.written))]
+        _notes.is_complex = [x.is_complex() for x in outputs]
+        outputs = [_as_real(x).clone() for x in outputs]  # or an input that is one gets renamed
         return outputs or [torch.zeros(())]  # a model needs one, and a graph break may leave none
 
 
@@ -204,9 +215,8 @@ _NUMBER_DTYPES = {
 
 
 def _as_result(value: Any) -> Any:
-    """A clone, since the exporter renames an input that is an output too."""
     if torch.is_tensor(value):
-        return value.clone()
+        return value
     if type(value) not in _NUMBER_DTYPES:
         raise UnsupportedError(f"a graph's result can't be a {type(value).__name__}")
     return torch.scalar_tensor(value, dtype=_NUMBER_DTYPES[type(value)])
@@ -214,6 +224,21 @@ def _as_result(value: Any) -> Any:
 
 def _as_input(operand: Any) -> Any:
     return operand.detach() if torch.is_tensor(operand) else torch.empty(0, operand)
+
+
+def _as_real(tensor: Any) -> Any:
+    """An exported model has a complex number's two parts on a last axis."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    """Whether each tensor starts before the other ends. Interleaved ones count too."""
+
+    def end(x: Any) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return int(x.data_ptr() + (last + 1) * x.element_size()) if x.numel() else 0
+
+    return bool(a.data_ptr() < end(b) and b.data_ptr() < end(a))
 
 
 class _Variant:
@@ -231,7 +256,7 @@ class _Variant:
                 input_names=list(self._names.values()),
             )
         self._is_number = [kind in _NUMBER_DTYPES for kind in _notes.types]
-        self.written = _notes.written
+        self.written, self._is_complex = _notes.written, _notes.is_complex
         signature = exported.exported_program.graph_signature
         if len(signature.buffers_to_mutate | signature.user_inputs_to_mutate) > len(self.written):
             raise UnsupportedError(
@@ -259,14 +284,34 @@ class _Variant:
         )
 
     def run(self, operands: Operands) -> list[Any]:
-        feeds = {name: _as_input(operands[n]) for n, name in self._names.items()}
+        if self.written:
+            self._refuse_aliases(operands)
+        feeds = {
+            name: _as_real(_as_input(operands[n]).resolve_conj()) for n, name in self._names.items()
+        }
         tensors = [
             torch.from_dlpack(to_capsule(x) if isinstance(x, np.ndarray) else x)
             for x in self._executable.run(feeds)
         ]
+        pairs = zip(tensors, self._is_complex, strict=False)
+        tensors = [torch.view_as_complex(x) if is_complex else x for x, is_complex in pairs]
         for n, value in zip(self.written, tensors[len(self._is_number) :], strict=False):
             operands[n].detach().copy_(value)
         return [x.item() if y else x for x, y in zip(tensors, self._is_number, strict=False)]
+
+    def _refuse_aliases(self, operands: Operands) -> None:
+        """Writes are copied back after the run, too late for another view of that memory."""
+        by_storage = defaultdict(list)
+        for n, x in enumerate(operands):
+            if torch.is_tensor(x):
+                by_storage[x.untyped_storage().data_ptr()].append(n)
+        for n in self.written:
+            views = by_storage[operands[n].untyped_storage().data_ptr()]
+            if any(m != n and _overlap(operands[n], operands[m]) for m in views):
+                raise UnsupportedError(
+                    "The graph writes into a tensor that shares memory with another of its inputs."
+                    "\n  Pass a clone of one, or take the view inside the compiled function."
+                )
 
 
 def _gpu_of(operands: Operands) -> str | None:
