@@ -95,6 +95,12 @@ def test_a_forced_call_fits_its_tool(generator, choice):
         assert (call.name, json.loads(call.arguments)) in allowed
 
 
+@pytest.mark.parametrize(("city", "count"), [('"Oslo"', 1), ("NaN", 0), (r'"\ud83d"', 0)])
+def test_arguments_that_json_cant_carry_stay_text(city, count):
+    written = f'<tool_call>{{"name": "weather", "arguments": {{"city": {city}}}}}</tool_call>'
+    assert len(ToolUse("tools <tool_call>", Options(tools=TOOLS)).parse(written)) == count
+
+
 def test_tools_that_cant_be_called_are_refused(generator):
     with pytest.raises(kiln.InputError, match="no known way"):
         ToolUse("{{ messages }}", Options(tools=TOOLS))
@@ -102,3 +108,5 @@ def test_tools_that_cant_be_called_are_refused(generator):
         generator.chat(HELLO, tools=TOOLS[:1], tool_choice=TOOLS[1])
     with pytest.raises(kiln.InputError, match="no tools"):
         generator.chat(HELLO, tool_choice="required")
+    with pytest.raises(kiln.InputError, match="would lose calls"):
+        generator.stream(HELLO, tools=TOOLS)

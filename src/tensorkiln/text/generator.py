@@ -99,6 +99,8 @@ class Generator:
         """The reply to a prompt or to messages, in pieces. Dropping the iterator stops it."""
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
         generation = (self._answer if is_chat else self._completion)(prompt, options)
+        if generation.may_call_tools:
+            raise ParameterError("tools", "a stream of text would lose calls. Use chat.")
         return (part.text for part in self._parts(generation, is_streamed=True) if part.text)
 
     def encode(self, text: str) -> list[int]:

@@ -107,6 +107,10 @@ class Generation:
         self._position = sequence.prompt_length
         self.is_finished = False
 
+    @property
+    def may_call_tools(self) -> bool:
+        return self._calls is not None
+
     def start(self, notify: Callable[[], object], is_streamed: bool) -> None:
         """`notify` is called, on another thread, when there is something to read."""
         self._sequence.notify = notify

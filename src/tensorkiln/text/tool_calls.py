@@ -98,8 +98,10 @@ class ToolUse:
             arguments = call.get("arguments", call.get("parameters", {}))
             if not isinstance(arguments, dict):
                 return []
+            try:  # Python reads NaN and half a surrogate pair, but no reply can carry them
+                spelled = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
+            except ValueError:
+                return []
             identity = secrets.token_hex(ID_LENGTH)[:ID_LENGTH]
-            calls.append(
-                ToolCall(identity, call["name"], json.dumps(arguments, ensure_ascii=False))
-            )
+            calls.append(ToolCall(identity, call["name"], spelled.decode()))
         return calls[: self._max_calls]
