@@ -1,4 +1,7 @@
 import math
+import mmap
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +10,9 @@ from harness import graph_of, random
 from onnx import numpy_helper
 
 import tensorkiln as kiln
+from tensorkiln import ops
 from tensorkiln.api.deviation import Deviation, OutputError
+from tensorkiln.passes.quantization import quantizer
 
 IMAGES = np.load(DIGITS / "images.npy")
 BATCHES = [{"images": IMAGES[:8]}, {"images": IMAGES[8:20]}]
@@ -117,3 +122,31 @@ def test_the_error_of_each_kind_of_output(actual, expected, error):
     deviation = Deviation()
     deviation.add(np.array(actual), np.array(expected))
     assert deviation.total() == OutputError(*error)
+
+
+def test_a_mapped_file_is_never_resident_as_a_whole(tmp_path, monkeypatch):
+    path, count, side = tmp_path / "weights", 8, 1024
+    np.ones((count, side, side), np.float32).tofile(path)
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    matrices = np.frombuffer(mapping, np.float32).reshape(count, side, side)
+
+    def resident_share():
+        entry = Path("/proc/self/smaps").read_text().partition(str(path))[2]
+        return int(re.search(r"Rss: +(\d+) kB", entry)[1]) * 1024 / len(mapping)
+
+    def to_int8(*arguments, to_int8=quantizer.to_int8):
+        rounded = to_int8(*arguments)
+        shares.append(resident_share())
+        return rounded
+
+    def layers(x):
+        for matrix in matrices:
+            x = ops.matmul(x, ops.constant(matrix))
+        return x
+
+    shares = []
+    monkeypatch.setattr(quantizer, "to_int8", to_int8)
+    kiln.quantize(kiln.Program(graph_of(layers, x=(1, side))), "int8-weights")
+    assert len(shares) == count
+    assert 0 < max(shares) < 0.5

@@ -8,6 +8,7 @@ import pytest
 from harness import assert_close, build, random, weight
 
 from tensorkiln import ops
+from tensorkiln.runtime import system
 
 MIB = 1 << 20
 
@@ -91,3 +92,11 @@ def test_memory_returns_as_soon_as_an_executable_is_dropped():
     del model
     weights = workspace = table.nbytes
     assert resident_bytes() < loaded - weights - workspace + 4 * MIB
+
+
+def test_trimming_returns_what_was_freed_between_live_blocks():
+    blocks = [np.ones(64 << 10, np.uint8) for _ in range(512)]  # too small for a mapping each
+    blocks = blocks[::16]
+    freed = resident_bytes()
+    system.trim_heap()
+    assert resident_bytes() < freed - 16 * MIB

@@ -1,6 +1,8 @@
+import gc
 import json
 import math
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from text_models import END, VOCABULARY, llama_logits, softmax, write_json, writ
 import tensorkiln as kiln
 from tensorkiln import text
 from tensorkiln.api import compilation
+from tensorkiln.api.model_cache import CachedModel
+from tensorkiln.passes.quantization import quantizer
 
 PROMPT = list(b"The quick brown fox jumps over the lazy dog")
 
@@ -111,6 +115,23 @@ def test_no_step_copies_the_cache(generator):
     steps = generator._model.executable._image.steps
     over_pools = {step.kernel.rpartition("_")[0] for step in steps if str(step.shape[0]) == "P"}
     assert over_pools == {"scatter"}
+
+
+def test_a_first_start_keeps_only_the_packed_copy_of_quantized_weights(tmp_path, monkeypatch):
+    def to_packed_blocks(*arguments, original=quantizer.to_packed_blocks):
+        rounded = original(*arguments)
+        codes.append(weakref.ref(rounded.codes.base))
+        return rounded
+
+    codes = []
+    monkeypatch.setattr(quantizer, "to_packed_blocks", to_packed_blocks)
+    monkeypatch.setattr(CachedModel, "find", lambda _: None)
+    gc.disable()
+    try:
+        with text.Generator(write_llama(tmp_path), quantize="w4a8", threads=1):
+            assert {reference() is None for reference in codes} == {True}
+    finally:
+        gc.enable()
 
 
 def test_a_second_start_compiles_nothing_unless_the_weights_change(tmp_path, monkeypatch):

@@ -48,6 +48,7 @@ def quantize(
     With "w8a8" and "w4a8", they are done in integers too, but each row's scales come from that row
     as the model runs, so nothing is calibrated.
     """
+    from tensorkiln.formats.mapped_arrays import forget_source
     from tensorkiln.passes import quantization
 
     if mode not in MODES:
@@ -59,7 +60,7 @@ def quantize(
         )
     graph = quantization.fold_weights(_as_program(program)._graph)
     peaks = _calibrate(graph, calibration) if mode == "int8" else {}
-    return Program(quantization.quantize(graph, mode, peaks))
+    return Program(quantization.quantize(graph, mode, peaks, forget_source))
 
 
 def quantization_report(

@@ -212,6 +212,12 @@ def forget_file_pages(mapping: mmap.mmap, start: int, length: int) -> None:
         mapping.madvise(mmap.MADV_DONTNEED, first, start + length - first)
 
 
+def trim_heap() -> None:
+    """Give back the freed memory that glibc keeps between live blocks. musl does so unasked."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 def thread_functions() -> tuple[int, ...]:
     """The addresses of `wait(semaphore)`, `post(semaphore)` and `yield()`."""
     return tuple(map(c_function, ("sem_wait", "sem_post", "sched_yield")))

@@ -1,10 +1,10 @@
 """Compiles the graphs that text models need, or finds them in the cache."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
-import numpy as np
 
 from tensorkiln.api import Executable, Program, parse_onnx, quantize
 from tensorkiln.api.compilation import find_or_compile, thread_count
@@ -12,8 +12,8 @@ from tensorkiln.api.model_cache import CachedModel, digest_of
 from tensorkiln.api.progress import progress_bar
 from tensorkiln.api.quantizing import MODES, Mode
 from tensorkiln.errors import InputError
-from tensorkiln.formats.mapped_arrays import forget_source
 from tensorkiln.graph import Graph
+from tensorkiln.runtime import system
 from tensorkiln.snapshots import Snapshot
 from tensorkiln.text.folder import ModelFolder
 
@@ -40,30 +40,38 @@ class Compiler:
         """The graph must depend on nothing but the settings and the files."""
 
         def read() -> Program:
-            program = self._quantized(Program(build()), files)
+            program = self._quantized(Program(build()))
             for file in files:
                 file.check_unchanged()
             return program
 
         key = msgspec.json.encode([settings, *map(digest_of, files)])
         cached = CachedModel.of(key, self.target, self.mode)
-        return find_or_compile(cached, read, self.target, thread_count(self.threads), overwrites)
+        return self._executable(cached, read, overwrites)
 
     def compile_export(self, folder: ModelFolder) -> Executable:
         """A merged decoder gives one name to the lengths of its mask and of its cache."""
         file = Snapshot(folder.export_path())
 
         def read() -> Program:
-            return self._quantized(parse_onnx(file, share_dim_names=False), [file])
+            return self._quantized(parse_onnx(file, share_dim_names=False))
 
         cached = CachedModel.of(file, self.target, "text", self.mode)
-        return find_or_compile(cached, read, self.target, thread_count(self.threads))
+        return self._executable(cached, read, {})
 
-    def _quantized(self, program: Program, files: Sequence[Snapshot]) -> Program:
+    def _executable(
+        self, cached: CachedModel | None, read: Callable[[], Program], overwrites: Mapping[str, str]
+    ) -> Executable:
+        threads = thread_count(self.threads)
+        executable = find_or_compile(cached, read, self.target, threads, overwrites)
+        if self.mode:
+            # Cycles among the compiler's leftovers hold a second copy of the quantized weights.
+            gc.collect()
+            system.trim_heap()
+        return executable
+
+    def _quantized(self, program: Program) -> Program:
         if not self.mode:
             return program
         with progress_bar("Quantizing"):
-            program = quantize(program, self.mode)
-        for data in (x for file in files for x in (file.data, *file.external.values())):
-            forget_source(np.frombuffer(data, np.uint8))  # the wide weights aren't read again
-        return program
+            return quantize(program, self.mode)

@@ -17,6 +17,9 @@ MIN_ELEMENTS = 1024
 MIN_TABLE_ELEMENTS = 1 << 14
 MIN_TABLE_ROW = 32
 
+# Is given a weight whenever it has been read through, so that its file's pages can be let go.
+OnRead = Callable[[Array], None]
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -47,7 +50,7 @@ def with_new_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> dict[Node
     return {node: changed(node) for node in graph.nodes if bodies_of(node)}
 
 
-def find_weights(graph: Graph) -> dict[Node, Weight]:
+def find_weights(graph: Graph, on_read: OnRead = lambda _: None) -> dict[Node, Weight]:
     """The weight of each product and table look-up that has one, leaving out the bodies."""
     found = {}
     for node in graph.nodes:
@@ -55,8 +58,10 @@ def find_weights(graph: Graph) -> dict[Node, Weight]:
             weight = _table_of(node) if node.op is ops.GATHER else _factor_of(node)
             if isinstance(weight, Declined):
                 log.debug("%s is not quantized: %s", node.origin or node, weight.reason)
-            elif np.isfinite(weight.values).all():
+                continue
+            if np.isfinite(weight.values).all():
                 found[node] = weight
+            on_read(weight.values)
     return found
 
 

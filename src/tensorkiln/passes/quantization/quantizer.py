@@ -19,7 +19,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.graph import Graph, Node
 from tensorkiln.passes.quantization.calibration import in_steps, safe_levels
-from tensorkiln.passes.quantization.candidates import Weight, find_weights, with_new_bodies
+from tensorkiln.passes.quantization.candidates import OnRead, Weight, find_weights, with_new_bodies
 from tensorkiln.passes.quantization.rounding import (
     BLOCK,
     Scaled,
@@ -35,21 +35,23 @@ T = TypeVar("T")
 BLOCK_BITS = {"w8a8": 8, "w4a8": 4}
 
 
-def quantize(graph: Graph, mode: str, peaks: Mapping[Node, float]) -> Graph:
+def quantize(
+    graph: Graph, mode: str, peaks: Mapping[Node, float], on_read: OnRead = lambda _: None
+) -> Graph:
     """`peaks` has the largest magnitude of each activation that is to become an integer."""
-    return _Quantizer(mode, peaks).quantize(graph)
+    return _Quantizer(mode, peaks, on_read).quantize(graph)
 
 
 class _Quantizer:
     """Rounds each weight once, so that whatever shared it before still does, even across bodies."""
 
-    def __init__(self, mode: str, peaks: Mapping[Node, float]) -> None:
-        self._mode, self._peaks = mode, peaks
+    def __init__(self, mode: str, peaks: Mapping[Node, float], on_read: OnRead) -> None:
+        self._mode, self._peaks, self._on_read = mode, peaks, on_read
         self._rounded: dict[Hashable, Any] = {}
         self._tables: set[Hashable] = set()
 
     def quantize(self, graph: Graph) -> Graph:
-        weights = find_weights(graph)
+        weights = find_weights(graph, self._on_read)
         self._tables |= {x.identity for node, x in weights.items() if node.op is ops.GATHER}
         new = with_new_bodies(graph, self.quantize) | self._integer_products(weights)
         for node, weight in weights.items():
@@ -61,6 +63,7 @@ class _Quantizer:
         key = (weight.identity, rounding)
         if key not in self._rounded:
             self._rounded[key] = rounding(weight.values, *options)
+            self._on_read(weight.values)
         rounded: T = self._rounded[key]
         return rounded
 
