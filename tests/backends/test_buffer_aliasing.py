@@ -121,4 +121,4 @@ def test_a_sum_is_written_over_its_residual():
         return ops.matmul(ops.matmul(ops.matmul(x, b), b) + x, b)
 
     fused = fused_graph(graph_of(residual, **INPUTS), HOST, verify=True)
-    assert [(x.op.name, y.op.name) for x, y in fused.aliases.items()] == [("add", "matmul")]
+    assert [(x.op.name, y.op.name) for x, y in fused.aliases.items()] == [("add", "packing_matmul")]

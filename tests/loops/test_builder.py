@@ -91,7 +91,8 @@ def test_a_value_has_no_truth(b):
         pytest.param(lambda i: i % 64, "load", 8, id="within one row"),
         pytest.param(lambda i: 3 * (i // 3) + i % 3, "load", 8, id="split and joined"),
         pytest.param(lambda i: i // 64, "load", 1, id="uniform"),
-        pytest.param(lambda i: 2 * i, "gather", 8, id="strided"),
+        pytest.param(lambda i: 2 * i, "shuffle", 8, id="a short stride"),
+        pytest.param(lambda i: 5 * i, "gather", 8, id="strided"),
         pytest.param(lambda i: i % 5, "gather", 8, id="scattered"),
     ],
 )

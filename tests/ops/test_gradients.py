@@ -250,7 +250,8 @@ def test_a_convolutions_gradients_are_convolutions():
     attrs = {"strides": (1, 1), "dilations": (1, 1), "pads": ((1, 1), (1, 1))}
     graph = graph_of(lambda x, w: ops.conv(x, w, **attrs), x=(8, 16, 9, 9), w=(32, 16, 3, 3))
     groups = fused_graph(with_gradients(graph), HOST).groups
-    assert [group.anchor.op for group in groups if group.anchor] == [ops.CONV] * 3
+    anchors = [group.anchor.op.name for group in groups if group.anchor]
+    assert [name.removeprefix("planar_") for name in anchors] == ["conv"] * 3
 
 
 def test_narrow_floats_add_their_gradients_in_float32():
