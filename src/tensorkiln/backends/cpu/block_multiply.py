@@ -18,7 +18,7 @@ from tensorkiln.backends.cpu.register_tiles import UNROLL, Tiling
 from tensorkiln.backends.kernels.decoding import widened
 from tensorkiln.dtypes import DType
 from tensorkiln.loops import Builder, Function, Value, pointer_to
-from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum
+from tensorkiln.symbolic import Dim, ceil_div, hint, maximum, minimum
 from tensorkiln.targets import CACHE_LINE
 
 # A lone tile is bound by memory. It fetches this many bytes ahead in the panels that it is reading.
@@ -186,7 +186,9 @@ def _tile_function(tiling: Tiling, rows: int) -> Function:
             tile.save()
 
     wide = tiling.panels_at_once(rows)
-    unroll = 1 if is_scaled else max(UNROLL // wide, CACHE_LINE // tiling.line_bytes, 1)
+    unroll = max(UNROLL // wide, CACHE_LINE // tiling.line_bytes, 1)
+    if is_scaled:  # a line of floats is several steps already
+        unroll = min(hint(lines), UNROLL) if tiling.microkernel.codes else 1
     with b.range(right.panels // wide, name="group") as group:
         emit(group * wide, wide, unroll)
     if wide > 1:
@@ -260,6 +262,8 @@ class _Tile:
         """Multiply a line of the panels by the elements at its position in the rows' runs."""
         b, tiling = self.b, self.tiling
         for step in range(tiling.steps_per_line):
+            if step and tiling.microkernel.codes:
+                b.keep_order()  # or LLVM keeps the packed words in registers, and spills sums
             lefts: dict[int, Value] = {}
             rights: dict[int, Value] = {}
             for (row, column), total in self.totals.items():
