@@ -12,9 +12,12 @@ from tensorkiln import dtypes, ops
 from tensorkiln.backends.scheduling.axis_orders import is_alias, order_before
 from tensorkiln.graph import Graph, Layout, Node, rebuild, topological
 from tensorkiln.graph.layout import Panels, memory_key
-from tensorkiln.symbolic import Dim
+from tensorkiln.symbolic import Dim, hint, product
 
 OperandLayouts = Callable[[Node], Sequence[Layout | None]]
+
+# An output with at least this many of each is transposed by a kernel of its own.
+MIN_CHANNELS, MIN_PIXELS = 32, 512
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,9 @@ def assign_layouts(graph: Graph, wanted: OperandLayouts, *, is_model: bool = Tru
     buffers: dict[str, Node] = {}
     for name, node in graph.outputs.items():
         layout = Layout.row_major(node.rank)
-        output = buffer = pins.demand(new[node], layout)
+        if _is_large_image(made := new[node]):  # a window's epilogue would store each lane alone
+            made = pins.copy(pins.demand(made, Layout.channels_last(node.rank)), layout)
+        output = buffer = pins.demand(made, layout)
         while buffer not in pins.layouts:
             buffer = buffer.inputs[0]
         if buffer.op in (ops.INPUT, ops.CONSTANT, ops.RESULT) or buffer in buffers.values():
@@ -62,6 +67,16 @@ def assign_layouts(graph: Graph, wanted: OperandLayouts, *, is_model: bool = Tru
     return LaidOut(
         replace(graph.with_nodes(new), outputs=outputs), pins.layouts, buffers, addressed
     )
+
+
+def _is_large_image(node: Node) -> bool:
+    """Whether a window makes it channels last, and whole squares of it could be transposed."""
+    source = node
+    while source.op.kind == "elementwise":
+        source = source.inputs[0]
+    if source.op.kind != "window":
+        return False
+    return hint(node.shape[1]) >= MIN_CHANNELS and hint(product(node.shape[2:])) >= MIN_PIXELS
 
 
 def _scatters_over_inputs(graph: Graph) -> set[Node]:
