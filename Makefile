@@ -66,6 +66,7 @@ conformance: $(VENV)/.dev
 	$(BIN)/python tools/conformance.py
 
 fuzz: $(VENV)/.dev
+	KILN_TEST_DAMAGE_ROUNDS=4000 $(BIN)/python -m pytest tests/frontend/test_fuzz.py
 	KILN_CHECKED=1 $(BIN)/python tools/fuzz.py --seed $(SEED) --count $(COUNT)
 
 lint: $(VENV)/.dev

@@ -1,5 +1,6 @@
 """However a model is damaged, importing it gives a sound graph or one of our own errors."""
 
+import os
 import random
 import re
 import warnings
@@ -17,7 +18,7 @@ from tensorkiln.frontend.onnx.operators import all_converters
 from tensorkiln.frontend.onnx.toposort import subgraphs
 from tensorkiln.graph import verify
 
-ROUNDS = 4000
+ROUNDS = int(os.environ.get("KILN_TEST_DAMAGE_ROUNDS", 600))  # `make fuzz` takes more
 NUMBERS = [0, 1, -1, 2, 3, -2, 5, 64, 2**31, 2**63 - 1, -(2**63)]
 
 
