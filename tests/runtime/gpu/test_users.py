@@ -43,8 +43,10 @@ def no_gpus(monkeypatch):
 
 
 @pytest.fixture
-def compiles_for_fakes(monkeypatch):
-    def compiled(program, target):
+def compiles_for_fakes(monkeypatch, tmp_path):
+    monkeypatch.setenv("KILN_CACHE", str(tmp_path))  # the fakes' code has a real target's key
+
+    def compiled(program, target, overwrites):
         return executable_for(target.partition(":")[0], program._graph)._image
 
     monkeypatch.setattr(compilation, "_compiled", compiled)
