@@ -34,8 +34,8 @@ class Tokenizer:
             spec["added_tokens"] = [
                 x | {"content": respelled.get(x["content"], x["content"])} for x in added
             ]
-            loaded = tokenizers.Tokenizer.from_str(json.dumps(spec))
-            self._library: Any = loaded.compile() if hasattr(loaded, "compile") else loaded
+            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            self._library = loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # the library has no class of its own
             raise ModelError(f"tokenizer.json of '{folder.name}' is not valid: {error}") from None
         self.added: dict[str, Any] = {

@@ -19,6 +19,7 @@ ARRAY_ALIGNMENT = 16
 MAX_ARGUMENT_BYTES = 4 * KIB
 HOST_ONLY = frozenset(
     {"bounded", "call", "call_address", "function", "keep_order", "look_up", "swap_float_mode"}
+    | {"dot_byte_pairs", "external"}
 )
 # What PTX takes for a name.
 NAME = re.compile(r"([A-Za-z]|_\w)\w*", re.ASCII)
