@@ -73,7 +73,7 @@ def test_tritons_client_reaches_the_same_application(client):
     ask(client, "double", np.arange(200_000, dtype=np.float32))
     with pytest.raises(InferenceServerException, match="larger than 1048576 bytes"):
         ask(client, "double", np.zeros(300_000, np.float32))
-    with pytest.raises(InferenceServerException, match="Unknown model"):
+    with pytest.raises(InferenceServerException, match="Request for unknown model"):
         client.get_model_metadata("absent")
 
 
