@@ -13,11 +13,11 @@ import subprocess
 import threading
 from collections import Counter, defaultdict
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
-from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from tensorkiln import Executable
 from tensorkiln.backends.gpu import backend

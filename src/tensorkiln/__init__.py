@@ -14,18 +14,13 @@ from typing import TYPE_CHECKING
 from tensorkiln import dtypes
 from tensorkiln.api import (
     Builder,
-    DeviceArray,
     Executable,
     Program,
-    Runner,
     compile,
-    devices,
     from_torch,
     load,
     load_buffer,
     parse_onnx,
-    quantization_report,
-    quantize,
     save,
     save_buffer,
 )
@@ -39,21 +34,34 @@ from tensorkiln.errors import (
     UnsupportedError,
 )
 
+# A program that only runs a model needs none of these, so they are imported when first asked for.
+_HOMES = {
+    "DeviceArray": "runtime.gpu.arrays",
+    "Runner": "api.runner",
+    "devices": "runtime.devices",
+    **dict.fromkeys(("quantization_report", "quantize"), "api.quantizing"),
+    **dict.fromkeys(("Tensor", "Variable", "jit", "no_grad", "strict_writes", "trace"), "tensor"),
+}
+
 if TYPE_CHECKING:
     from tensorkiln import nn
+    from tensorkiln.api.quantizing import quantization_report, quantize
+    from tensorkiln.api.runner import Runner
+    from tensorkiln.runtime.devices import devices
+    from tensorkiln.runtime.gpu.arrays import DeviceArray
     from tensorkiln.tensor import Tensor, Variable, jit, no_grad, strict_writes, trace
 else:
 
     def __getattr__(name: str) -> object:
-        """Tensors need much of the compiler, so they are loaded when they are first asked for."""
         if name == "nn":
             return importlib.import_module("tensorkiln.nn")
-        if name not in ("Tensor", "Variable", "jit", "no_grad", "strict_writes", "trace"):
+        if name not in _HOMES:
             raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
-        from tensorkiln import tensor
-
-        globals()[name] = getattr(tensor, name)
+        globals()[name] = getattr(importlib.import_module(f"tensorkiln.{_HOMES[name]}"), name)
         return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __version__ = "0.1.0"

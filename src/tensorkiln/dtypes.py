@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 DType = np.dtype[Any]
-Array = npt.NDArray[Any]
+Array = np.ndarray[tuple[Any, ...], DType]  # `numpy.typing` has it too, but is slow to import
 
 bool_: DType = np.dtype("bool")
 int8: DType = np.dtype("int8")

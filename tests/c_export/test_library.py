@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import onnx.parser
 import pytest
@@ -149,7 +150,7 @@ def test_bad_indices_null_pointers_and_too_little_memory_are_statuses(library):
 def test_a_processor_that_lacks_an_instruction_is_a_status(tmp_path):
     image = kiln.compile(kiln.Program(graph_of(lambda x: -x, x=(3,))))._image
     exotic = replace(image.target, features=f"{image.target.features},+tbm")
-    write_library(replace(image, target=exotic), tmp_path, "exotic")
+    write_library(msgspec.structs.replace(image, target=exotic), tmp_path, "exotic")
     with pytest.raises(StatusError, match="lacks instructions"):
         CLibrary(tmp_path, "exotic")
 

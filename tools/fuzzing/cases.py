@@ -9,7 +9,7 @@ import tensorkiln as kiln
 from fuzzing.operands import DTYPES, Operands
 from fuzzing.recording import Unfit, Value
 from fuzzing.steps import STEPS
-from tensorkiln.api.compilation import _without_collections
+from tensorkiln.collector import without_collections
 from tensorkiln.compiler import compile_graph
 from tensorkiln.runtime.host_target import host_target, why_not_runnable
 from tensorkiln.targets import KIB, TARGETS, Target
@@ -28,7 +28,7 @@ class Case:
 
     def check(self) -> None:
         graph = kiln.parse_onnx(self.model)._graph
-        with _without_collections():
+        with without_collections():
             image = compile_graph(graph, self.target, verify=True)
         executable = kiln.Executable(image, self.threads)
         for binding, feeds in enumerate(self.runs):

@@ -4,8 +4,4 @@ from tensorkiln.api.builder import Builder
 from tensorkiln.api.compilation import compile, from_torch, parse_onnx
 from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
-from tensorkiln.api.quantizing import quantization_report, quantize
-from tensorkiln.api.runner import Runner
 from tensorkiln.api.saving import load, load_buffer, save, save_buffer
-from tensorkiln.runtime.devices import devices
-from tensorkiln.runtime.gpu.arrays import DeviceArray

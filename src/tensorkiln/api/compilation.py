@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import gc
 import operator
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-from tensorkiln import forks
 from tensorkiln.abi import MAX_POOL_THREADS
 from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
 from tensorkiln.api.progress import progress_bar
+from tensorkiln.collector import without_collections
 from tensorkiln.errors import ModelError
 from tensorkiln.snapshots import Snapshot
 
@@ -96,7 +93,7 @@ def read_model(source: Snapshot | onnx.ModelProto, options: ReadOptions) -> Prog
     from tensorkiln.passes import unify_sizes
 
     source = as_onnx(source)
-    with progress_bar("Reading the model"), _without_collections():
+    with progress_bar("Reading the model"), without_collections():
         graph = unify_sizes(import_model(source, **options._asdict()))
     if isinstance(source, Snapshot):
         _sources[graph] = source, options
@@ -127,7 +124,7 @@ def with_weights_as_inputs(
         return None
     file = open_model(source)
     names = choose(trainable_weights(file.model.graph))
-    with _without_collections():
+    with without_collections():
         return unify_sizes(import_model(file, **options._asdict(), as_inputs=names)), names
 
 
@@ -213,34 +210,8 @@ def _compiled(program: Program, target: str, overwrites: Mapping[str, str] = {})
     from tensorkiln.compiler import compile_graph, find_target
 
     description = find_target(target)
-    with progress_bar("Compiling") as progress, _without_collections():
+    with progress_bar("Compiling") as progress, without_collections():
         return compile_graph(program._graph, description, progress=progress, overwrites=overwrites)
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Nearly all that a compile makes stays alive, so looking for garbage would only slow it."""
-    if gc.isenabled():
-        _pausing.add(threading.get_ident())
-        gc.disable()
-        try:
-            yield
-        finally:
-            gc.enable()
-            _pausing.discard(threading.get_ident())
-    else:
-        yield
-
-
-def _resume_collections() -> None:
-    """A forked child lacks the threads that paused the collector, so it resumes it itself."""
-    if _pausing:
-        _pausing.clear()
-        gc.enable()
-
-
-_pausing: set[int] = set()
-forks.register(after_in_child=_resume_collections)
 
 
 def thread_count(threads: int | None) -> int:

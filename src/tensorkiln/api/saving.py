@@ -13,6 +13,7 @@ import numpy as np
 from tensorkiln.api.compilation import compile, thread_count
 from tensorkiln.api.executable import Executable
 from tensorkiln.api.program import Program
+from tensorkiln.collector import without_collections
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import FormatError
 from tensorkiln.snapshots import Snapshot
@@ -59,7 +60,8 @@ def load(
         from tensorkiln.api.hub import local_path
 
         path, recompile = local_path(path), True
-    return _decode(files.read_file(Path(path)), f"'{path}'", threads, recompile)
+    with without_collections():
+        return _decode(files.read_file(Path(path)), f"'{path}'", threads, recompile)
 
 
 def load_buffer(

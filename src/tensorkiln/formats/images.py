@@ -3,7 +3,6 @@
 Its stamp, which every release can read, says which that was, and what processor the code needs.
 """
 
-import dataclasses
 import os
 from functools import cache
 from pathlib import Path
@@ -30,7 +29,7 @@ _CLASSES: tuple[Any, ...] = (
     *(images.LaunchInfo, images.Unmet, images.TooLarge, images.Delivery, images.HostCall),
     images.DeviceCode,
 )
-RECORDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _CLASSES}
+RECORDS = {kind: list(kind.__annotations__) for kind in _CLASSES}
 
 _STORED_APART = ("weights", "program")
 
@@ -44,7 +43,7 @@ def release() -> str:
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         for name in sorted(name for name in names if name.endswith(suffix)):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:
                 hasher.update(name.encode() + file.read())
     return hasher.hexdigest()
 
@@ -52,7 +51,7 @@ def release() -> str:
 def encode_image(image: Image) -> Document:
     """The blobs are the weights, the graph's other constants, and last of all the compiled part."""
     program, host = portable_part(image), image.host
-    names = (field.name for field in dataclasses.fields(image) if field.name not in _STORED_APART)
+    names = (name for name in image.__struct_fields__ if name not in _STORED_APART)
     compiled = _Writer(RECORDS).encode({name: getattr(image, name) for name in names})
     stamp = {
         "release": release(),

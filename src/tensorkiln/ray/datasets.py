@@ -13,6 +13,7 @@ import ray
 
 from tensorkiln import api, dtypes
 from tensorkiln.api.compilation import thread_count
+from tensorkiln.api.runner import Runner
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.runtime.arguments import unknown_name
@@ -93,7 +94,7 @@ class Infer:
     ) -> None:
         executable = api.load_buffer(ray.get(saved[0]).data, threads=threads)
         # The runner fits any number of rows to a model whose batch is fixed.
-        self._runner = api.Runner(executable, **batching)
+        self._runner = Runner(executable, **batching)
         self._specs = {spec.name: spec for spec in executable.inputs}
         self._sources, self._constants = sources, constants
 

@@ -1,6 +1,5 @@
 """Checks what a caller gives to a run, and turns it into arrays that native code can use."""
 
-import difflib
 import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -10,8 +9,6 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, OutOfMemoryError
-from tensorkiln.runtime.dlpack import from_dlpack
-from tensorkiln.runtime.gpu.exchange import device_name
 from tensorkiln.signature import Port, TensorSpec
 
 
@@ -63,6 +60,8 @@ def wrong_names(specs: Sequence[TensorSpec], required: Sequence[str], given: obj
 
 
 def unknown_name(kind: str, name: object, candidates: Sequence[str]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(str(name), candidates, n=1)
     guess = f" (did you mean '{close[0]}'?)" if close else ""
     return f"There is no {kind} {name!r}{guess}."
@@ -118,9 +117,12 @@ def _as_array(
             return np.asarray(value)
         if isinstance(value, list | tuple | int | float):
             return _from_python(port, value)
-        if gpu := device_name(value):
-            raise BufferError(f"it is on {gpu}, and the host's memory is needed here")
         if hasattr(value, "__dlpack__"):
+            from tensorkiln.runtime.dlpack import from_dlpack
+            from tensorkiln.runtime.gpu.exchange import device_name
+
+            if gpu := device_name(value):
+                raise BufferError(f"it is on {gpu}, and the host's memory is needed here")
             return from_dlpack(value)
         if hasattr(value, "__array__"):
             return np.asarray(value, copy=None if may_copy else False)

@@ -1,8 +1,12 @@
-"""Everything that the compiler hands to the runtime. It is plain data."""
+"""Everything that the compiler hands to the runtime. It is plain data.
+
+Each start defines these classes, and a `Struct` takes a twentieth of a dataclass's time for that.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from tensorkiln.abi import Alias
 from tensorkiln.dtypes import DType
@@ -11,8 +15,7 @@ from tensorkiln.symbolic import Condition, Shape
 from tensorkiln.targets import Target
 
 
-@dataclass(frozen=True)
-class LaunchInfo:
+class LaunchInfo(Struct, frozen=True):
     """One launch of a kernel. `checks` names the node behind each of its index checks."""
 
     kernel: str
@@ -28,8 +31,7 @@ class LaunchInfo:
 # What the driver may ask of the runtime. Each comes with a message of int64 words.
 
 
-@dataclass(frozen=True)
-class Unmet:
+class Unmet(Struct, frozen=True):
     """Fail, because a requirement doesn't hold. The words are its two sides."""
 
     reason: str
@@ -37,23 +39,20 @@ class Unmet:
     is_index: bool = False
 
 
-@dataclass(frozen=True)
-class TooLarge:
+class TooLarge(Struct, frozen=True):
     """Fail, because a tensor has too many elements to count. The words are its shape."""
 
     origin: str
     rank: int
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(Struct, frozen=True):
     """Take an output whose shape depends on data. The words are its address and its shape."""
 
     output: int
 
 
-@dataclass(frozen=True)
-class HostCall:
+class HostCall(Struct, frozen=True):
     """The words are the address and the shape of each operand, and then of the result."""
 
     function: str
@@ -73,8 +72,7 @@ class Encoded(NamedTuple):
     blobs: Sequence[memoryview]
 
 
-@dataclass(frozen=True)
-class DeviceCode:
+class DeviceCode(Struct, frozen=True):
     """Kernels for a GPU: a code object, PTX, or the simulator's object code."""
 
     binary: bytes
@@ -82,8 +80,7 @@ class DeviceCode:
     host: Target  # what the driver, which launches them, is compiled for
 
 
-@dataclass(frozen=True)
-class Image:
+class Image(Struct, frozen=True, weakref=True):
     target: Target
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]

@@ -24,7 +24,6 @@ from tensorkiln.abi import (
 from tensorkiln.binding import unmet_at_run_time
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError, KilnError, OutOfMemoryError
-from tensorkiln.hostcalls import HOST_FUNCTIONS
 from tensorkiln.platforms import system
 from tensorkiln.platforms.interface import pointer_to
 from tensorkiln.runtime.cancellation import raise_if_cancelled
@@ -168,6 +167,8 @@ class Host:
                 self._call(call, words)
 
     def _call(self, call: HostCall, words: Iterator[int]) -> None:
+        from tensorkiln.hostcalls import HOST_FUNCTIONS  # few models need them
+
         *given, result = (_extent(words, *x) for x in zip(call.signature, call.ranks, strict=True))
         operands = list(map(self._read, given))
         for position, dtype in enumerate(call.signature[:-1]):

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.api.compilation import _without_collections, thread_count
+from tensorkiln.api.compilation import thread_count
+from tensorkiln.collector import without_collections
 from tensorkiln.dtypes import Array, bool_
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.graph import Graph, Measured, Node, attribute_key, map_dims, symbols_in
@@ -116,7 +117,7 @@ class Instance:
         from tensorkiln.compiler import compile_graph, find_target
 
         device = open_device(self.gpu) if self.gpu else None
-        with _without_collections():
+        with without_collections():
             machine = find_target(target_for(device) if device else "cpu")
             image = compile_graph(graph or self.graph, machine, overwrites=self.overwrites)
         if device:

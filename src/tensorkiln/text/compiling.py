@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tensorkiln.api import Executable, Program, parse_onnx, quantize
+from tensorkiln.api import Executable, Program, parse_onnx
 from tensorkiln.api.compilation import find_or_compile, thread_count
 from tensorkiln.api.model_cache import CachedModel, digest_of
 from tensorkiln.api.progress import progress_bar
-from tensorkiln.api.quantizing import MODES, Mode
+from tensorkiln.api.quantizing import MODES, Mode, quantize
 from tensorkiln.errors import InputError
 from tensorkiln.graph import Graph
 from tensorkiln.platforms import system

@@ -1,13 +1,13 @@
 """Which devices there are, what is said when there are none, and who may use them."""
 
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from cli.samples import DIGITS
 from fake_gpus import CORES, MEMORY, TARGETS, executable_for
 from harness import assert_close, random
+from msgspec.structs import replace
 from runtime.gpu.samples import LAYER, layer, on_hardware
 
 import tensorkiln as kiln
