@@ -18,6 +18,7 @@ from tensorkiln.targets import Target
 BLOCK_COLUMNS, MIN_BLOCK_UNITS = 128, 3
 # With several tasks each, threads that fall behind can be helped out by the others.
 TASKS_PER_THREAD = 4
+MIN_SHARED_ROWS = 2 * TILE_ROWS  # a task with fewer would wait on its weights
 # A lone tile of rows only streams its weights, which goes best in fewer and wider blocks.
 LONE_TASKS_PER_THREAD, LONE_WIDENING = 2, 4
 # With paired weights, each task copies its rows. So it is wider, and a few tiles count as one.
@@ -60,7 +61,13 @@ def matmul_blocks(
     max_units = minimum(units, max_units * (1 + is_lone * (LONE_WIDENING - 1)))
     per_thread = TASKS_PER_THREAD + is_lone * (LONE_TASKS_PER_THREAD - TASKS_PER_THREAD)
 
-    row_blocks = ceil_div(rows, max_rows)
+    # Threads share out the rows, and not the columns, if those are too few to go round evenly, or
+    # if the left operand is about the larger one. Each then reads the rows that it wrote before.
+    is_narrow = 1 - minimum(units // (2 * threads), 1)
+    is_tall = minimum(2 * rows // maximum(columns, 1), 1)
+    fewest = ceil_div(rows, max_rows)
+    shared = minimum(evened(fewest, maximum(batch, 1), threads), rows // MIN_SHARED_ROWS)
+    row_blocks = maximum(fewest, shared * maximum(is_narrow, is_tall))
     others = maximum(batch * row_blocks, 1)
     wanted = maximum(ceil_div(units, max_units), ceil_div(per_thread * (threads - 1), others))
     column_blocks = minimum(units, evened(wanted, others, threads))
