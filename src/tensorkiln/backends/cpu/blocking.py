@@ -36,7 +36,7 @@ MIN_WINOGRAD_TILES = 3 * TILE_ROWS
 
 MAX_PLANAR_PLACES = 2048  # a band of one plane, and its results, then stay in L1
 
-MAX_BAND_CHANNELS = 192  # with more, a band that fits in the cache would have too few rows
+MAX_BAND_CHANNELS = 64  # so that the rows which a window spans stay in L1
 
 
 class Blocks(NamedTuple):

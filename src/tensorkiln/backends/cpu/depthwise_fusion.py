@@ -42,7 +42,7 @@ def _link_to(node: Node, graph: Graph, target: Target) -> Chain | None:
     if node.op is not ops.CONV or node.rank != 4 or not ops.is_channelwise(node):
         return None
     x = node.inputs[0]
-    if node.dtype != dtypes.float32 or hint(product(x.shape[1:])) * 4 < target.l2_bytes:
+    if node.dtype != dtypes.float32 or hint(product(x.shape[1:])) * 4 < target.l2_bytes // 4:
         return None
     link = chain_from(ops.CONV, x)
     if link is None or link.start.inputs[1].shape[0] != 1 or ops.is_channelwise(link.start):
