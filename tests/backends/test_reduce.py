@@ -118,3 +118,13 @@ def test_a_whole_tensor_is_reduced_in_two_stages(combine, shape):
     model = build(lambda x: ops.reduce(x * x, combine, range(x.rank)), x=shape)
     assert len(model.executable._image.steps) == (1 if shape == ("n",) else 2)
     assert_matches_at(model, n=[0, 1, 50])
+
+
+def test_a_global_pool_reads_along_the_channels_of_a_convolution():
+    def pooled(x):
+        y = ops.conv(x, weight(64, 32, 1, 1), strides=(1, 1), dilations=(1, 1), pads=((0, 0),) * 2)
+        return ops.reduce(y, "add", [2, 3])
+
+    model = build(pooled, SCHEDULES["avx512"], x=("batch", 32, 7, 7))
+    assert "gather" not in model.executable.llvm_ir()
+    assert_matches_at(model, batch=[1, 3])

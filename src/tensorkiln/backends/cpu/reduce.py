@@ -27,7 +27,9 @@ def _walk_rows(
     Each lane takes a row of its own, if the axis that is innermost in memory is not one of a row's
     or if the rows are very short.
     """
-    order = k.output.layout.order if k.group.root.rank == len(shape) else range(len(shape))
+    whole = (x for x in (k.group.root, *k.group.inputs) if x.shape == shape)
+    guide = next(whole, k.group.root)  # most of the traffic is to or from such a tensor
+    order = k.layouts[guide].order if guide.rank == len(shape) else range(len(shape))
     axes = [axis for axis in order if shape[axis] != 1]
     within = [axis for axis in axes if axis in row_axes]
     is_short = prove_at_most(product(shape[axis] for axis in within), MAX_SHUFFLED_STRIDE)
