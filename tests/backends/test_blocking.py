@@ -143,6 +143,15 @@ def test_matmul_blocks(draw):
             )
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(196, 64), (49, 160), (784, 32), (1, 576)])
+def test_two_threads_get_even_shares_of_a_small_product(rows, columns):
+    tiling = Tiling.plain(dtypes.float32, targets.AVX512)
+    blocks = blocking.matmul_blocks(tiling, 1, rows, columns, 1, 384, 2)
+    heights, widths = ([x.piece(let, n).length for n in range(x.count)] for x in blocks)
+    sizes = [height * width for height in heights for width in widths]
+    assert sum(sizes[: len(sizes) // 2]) == pytest.approx(rows * columns / 2, rel=0.03)
+
+
 def packing_blocks(tiling, depth, axis, **sizes):
     return blocking.packing_blocks(tiling, depth=depth, **sizes)[axis]
 

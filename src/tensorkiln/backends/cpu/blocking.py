@@ -18,6 +18,7 @@ from tensorkiln.targets import Target
 BLOCK_COLUMNS, MIN_BLOCK_UNITS = 128, 3
 # With several tasks each, threads that fall behind can be helped out by the others.
 TASKS_PER_THREAD = 4
+MAX_ODD_UNITS = 15
 MIN_SHARED_ROWS = 2 * TILE_ROWS  # a task with fewer would wait on its weights
 # A lone tile of rows only streams its weights, which goes best in fewer and wider blocks.
 LONE_TASKS_PER_THREAD, LONE_WIDENING = 2, 4
@@ -71,9 +72,11 @@ def matmul_blocks(
     others = maximum(batch * row_blocks, 1)
     wanted = maximum(ceil_div(units, max_units), ceil_div(per_thread * (threads - 1), others))
     column_blocks = minimum(units, evened(wanted, others, threads))
+    # An odd few whole tiles would leave one thread with much more, so those go by the panel.
+    step = tiling.width if units in range(1, MAX_ODD_UNITS + 1, 2) else unit
     return Blocks(
         Partition(rows, row_blocks, minimum(rows, max_rows)),
-        Partition(columns, column_blocks, max_units * unit, unit),
+        Partition(columns, column_blocks, max_units * unit, step),
     )
 
 
