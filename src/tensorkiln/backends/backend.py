@@ -46,6 +46,10 @@ class Backend(ABC):
         """The rewrites that need to know the layouts."""
         return laid_out
 
+    def merge_launches(self, fused: FusedGraph) -> FusedGraph:
+        """Brings together the groups that its driver can launch as one."""
+        return fused
+
     def refuse_unsupported(self, program: Graph, fused: FusedGraph) -> None:  # noqa: B027
         """Raise `UnsupportedError` for whatever the machine can't do."""
 

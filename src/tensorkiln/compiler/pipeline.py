@@ -66,6 +66,7 @@ def _fused(program: Graph, backend: Backend, wanted: WantedAliases, verify: bool
     if verify:
         graph.verify_fused(fused)
     fused = alias_buffers(fused, wanted, laid_out.addressed, backend.has_capacities)
+    fused = backend.merge_launches(fused)
     if verify:
         graph.verify_fused(fused)
     bodies = {

@@ -46,6 +46,7 @@ class FusedGraph:
     `outputs` names the root whose buffer is each output, perhaps under another shape. A node that
     `aliases` another has no memory of its own, and if it has no group either, the same bytes.
     `output_aliases` are those that each run may choose, or that its caller must be told of.
+    A group that is `merged` shares the launch of the one before it.
     """
 
     graph: Graph
@@ -55,6 +56,15 @@ class FusedGraph:
     output_aliases: tuple[Alias, ...] = ()
     bodies: Mapping[Graph, "FusedGraph"] = field(default_factory=dict)
     aliases: Mapping[Node, Node] = field(default_factory=dict)
+    merged: frozenset[Group] = frozenset()
+
+    def by_launch(self) -> list[list[Group]]:
+        launches: list[list[Group]] = []
+        for group in self.groups:
+            if group not in self.merged:
+                launches.append([])
+            launches[-1].append(group)
+        return launches
 
     def owner_of(self, node: Node) -> Node:
         """The first of the nodes that have the same memory in turn."""

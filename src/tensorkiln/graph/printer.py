@@ -31,7 +31,8 @@ def format_fused(fused: FusedGraph) -> str:
         local = {node: names[node] for node in group.inputs}
         names[group.root] = f"g{number}"
         layout = fused.layouts[group.root]
-        lines.append(f"g{number}: {group.root.type}, stored as {layout} = {{")
+        launch = f", launched with g{number - 1}" if group in fused.merged else ""
+        lines.append(f"g{number}: {group.root.type}, stored as {layout}{launch} = {{")
         body = [node for node in group.nodes if node not in local]
         local |= {node: f"t{n}" for n, node in enumerate(body)}
         lines += [f"    {_format_node(node, local, show_bodies=False)}" for node in body]

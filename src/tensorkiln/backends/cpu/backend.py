@@ -30,6 +30,7 @@ from tensorkiln.backends.cpu.bounds_checks import BoundsChecker
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.depthwise_fusion import fuse_conv_depthwise
 from tensorkiln.backends.cpu.driver import CpuDriver
+from tensorkiln.backends.cpu.merged_products import merge_products
 from tensorkiln.backends.cpu.operators import (
     GEMV,
     PACKING_MATMUL,
@@ -131,6 +132,9 @@ class CpuBackend(Backend):
 
     def after_layouts(self, laid_out: LaidOut) -> LaidOut:
         return fuse_conv_depthwise(laid_out, self.target)
+
+    def merge_launches(self, fused: FusedGraph) -> FusedGraph:
+        return merge_products(fused, self.target)
 
     def write_kernel(self, number: int, group: Group, layouts: Mapping[Node, Layout]) -> Kernel:
         template, checker = TEMPLATES[template_name(group)], self._checker

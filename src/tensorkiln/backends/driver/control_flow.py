@@ -68,16 +68,18 @@ def _run_graph(
         run.check_sizes()
     natives = (alias for alias in fused.output_aliases if alias.is_native)
     callers = {fused.owner_of(fused.outputs[alias.output]) for alias in natives}
-    for group in fused.groups:
-        if group.is_kernel:
-            run.place(group.root)
-            if fused.owner_of(group.root) in callers:
+    for groups in fused.by_launch():
+        root = groups[0].root
+        if groups[0].is_kernel:
+            for group in groups:
+                run.place(group.root)
+            if fused.owner_of(root) in callers:
                 driver.stop_at_faults()
-            driver.launch(group, [run.address(x) for x in (*group.inputs, group.root)])
+            driver.launch_merged({x: [*map(run.address, (*x.inputs, x.root))] for x in groups})
         else:
-            _EMITTERS[group.root.op](run, group.root)
-            if group.root.defines:
-                run.check_sizes(group.root)
+            _EMITTERS[root.op](run, root)
+            if root.defines:
+                run.check_sizes(root)
     return [run.address(node) for node in fused.outputs.values()]
 
 

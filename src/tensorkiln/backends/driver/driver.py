@@ -64,6 +64,11 @@ class Driver(ABC):
     @abstractmethod
     def launch(self, group: Group, addresses: list[Value]) -> None: ...
 
+    def launch_merged(self, addresses: Mapping[Group, list[Value]]) -> None:
+        """Groups that may share a launch. It is always right to launch them in turn."""
+        for group, its_addresses in addresses.items():
+            self.launch(group, its_addresses)
+
     @abstractmethod
     def stop_at_faults(self) -> None:
         """Comes before an input is written: a run that has met a bad index leaves those alone."""

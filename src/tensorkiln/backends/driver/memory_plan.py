@@ -117,9 +117,13 @@ class _Slots:
         read = {group: dict.fromkeys(map(fused.owner_of, group.inputs)) for group in fused.groups}
         last_reader = {node: group for group in fused.groups for node in read[group]}
         outputs, slot_of = set(map(fused.owner_of, fused.outputs.values())), self._plan.slot_of
+        dying: list[Node] = []
         for group in fused.groups:
+            if group not in fused.merged:  # or it runs while they are still being read
+                self._free += [slot_of[x] for x in dying]
+                dying = []
             root, layout = group.root, fused.layouts[group.root]
-            dying = [x for x in read[group] if last_reader[x] is group and x in slot_of]
+            dying += [x for x in read[group] if last_reader[x] is group and x in slot_of]
             is_written = group.is_kernel or root.op is ops.HOST_CALL
             if is_written and root not in outputs and root not in fused.aliases:
                 size = round_up(bytes_of(root, layout), CACHE_LINE)
@@ -129,7 +133,7 @@ class _Slots:
                     slot_of[root] = self._take(size)
             for body in bodies_of(root):
                 self.assign(fused.bodies[body], is_body=True)
-            self._free += [slot_of[x] for x in dying]
+        self._free += [slot_of[x] for x in dying]
         if not is_body:
             self._plan.slot_bytes = list(map(_largest, self._sizes))
 
