@@ -17,6 +17,7 @@ from tensorkiln.backends.scheduling.buffer_aliasing import WantedAliases, alias_
 from tensorkiln.backends.scheduling.fusion import fuse
 from tensorkiln.backends.scheduling.layout_assignment import assign_layouts
 from tensorkiln.compiler import launch_info
+from tensorkiln.compiler.constant_products import precompute_products
 from tensorkiln.compiler.weight_packing import pack_weights
 from tensorkiln.graph import FusedGraph, Graph, Group, Node, bodies_of
 from tensorkiln.runtime.image import Image
@@ -44,7 +45,9 @@ def _passes(backend: Backend) -> list[Pass]:
 def fused_graph(
     program: Graph, target: Target, *, verify: bool = False, overwrites: Mapping[str, str] = {}
 ) -> FusedGraph:
-    return _fused(program, backend_for(target), WantedAliases(overwrites, model=program), verify)
+    wanted = WantedAliases(overwrites, model=program)
+    program = precompute_products(program, target, compile_graph)
+    return _fused(program, backend_for(target), wanted, verify)
 
 
 def _fused(program: Graph, backend: Backend, wanted: WantedAliases, verify: bool) -> FusedGraph:
