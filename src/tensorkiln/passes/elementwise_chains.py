@@ -34,16 +34,17 @@ def chain_from(op: Op, end: Node) -> Chain | None:
     """The chain to `end` from the nearest node of that operator."""
     seen = [end]
     for node in seen:
-        if node.op is op and node.dtype == end.dtype:
-            chain = {node: None}
-            beyond = {operand for near in seen for operand in near.inputs}.difference(seen)
-            for link in topological([end], known=beyond):
-                if _is_link(link) and any(operand in chain for operand in link.inputs):
-                    chain[link] = None
-            return Chain(node, list(chain)[1:], end)
         if _is_link(node) and len(seen) < MAX_CHAIN_LENGTH:
             seen += [operand for operand in dict.fromkeys(node.inputs) if operand not in seen]
-    return None
+    start = next((node for node in seen if node.op is op and node.dtype == end.dtype), None)
+    if start is None:
+        return None
+    chain = {start: None}
+    beyond = {operand for near in seen for operand in near.inputs}.difference(seen)
+    for link in topological([end], known=beyond):
+        if _is_link(link) and any(operand in chain for operand in link.inputs):
+            chain[link] = None
+    return Chain(start, list(chain)[1:], end)
 
 
 def as_region(chain: Chain, extras: Sequence[Node]) -> Region:
