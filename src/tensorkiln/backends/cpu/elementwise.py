@@ -78,6 +78,8 @@ def elementwise(k: CpuContext) -> Schedule:
     cost = product(walk.shape) * (len(k.group.nodes) + MOVING_COST) // walk.lanes
     if not inner and (axis := _axis_to_transpose(k, walk)) is not None:
         return Schedule(_emit_squares(k, walk, axis), cost)
+    if not inner and (period := _period_of_shuffle(k, walk)):
+        return Schedule(_emit_periodic(k, walk, period), cost)
     _emit(k, walk if inner else replace(walk, seams=_seams(k, walk)), inner)
     return Schedule(walk.tasks, cost)
 
@@ -121,14 +123,52 @@ def _store_interleaved(
     k: CpuContext, walk: Walk, positions: dict[int, Dim], inner: Sequence[int]
 ) -> None:
     """A vector is made for each place along the short inner axes, and all are stored as one."""
-    b, root, lanes = k.b, k.group.root, k.b.lanes_in(*positions.values())
     places = itertools.product(*(range(hint(size)) for size in walk.sizes(inner)))
-    indices = [as_index(root.rank, positions | dict(zip(inner, x, strict=True))) for x in places]
+    each = (positions | dict(zip(inner, place, strict=True)) for place in places)
+    _store_neighbours(k, [as_index(len(walk.shape), position) for position in each])
+
+
+def _store_neighbours(k: CpuContext, indices: Sequence[Index]) -> None:
+    """In memory, each lane of an index comes right after that lane of the index before."""
+    b, root, lanes = k.b, k.group.root, k.b.lanes_in(*indices[0])
     vectors = [b.splat(k.load(root, index), lanes) for index in indices]
     run = b.run_of(k.output.offset(indices[0]))
     assert run
     for n, vector in enumerate(interleave(b, vectors) if lanes > 1 else vectors):
         b.store(k.output.pointer, b.lanes(run.first + n * lanes, lanes), vector)
+
+
+def _period_of_shuffle(k: CpuContext, walk: Walk) -> int | None:
+    """The period of a row that interleaves a few runs, as shuffled channels do."""
+    layout, is_turned = k.output.layout, any(x.op is ops.TRANSPOSE for x in k.group.nodes)
+    # Vectors will overlap, so none may read what an earlier one has written over.
+    if not is_turned or k.group.aligned_inputs or layout.capacity or layout.panels:
+        return None
+    length = walk.shape[walk.vector[0]] if len(walk.vector) == 1 else None
+    if not isinstance(length, int) or length > GRAIN or _is_contiguous(k, walk):
+        return None
+    for period in range(2, MAX_INTERLEAVED + 1):
+        if all(place % period == 0 for place in (*_seams(k, walk), length)):
+            _emit_periodic(trial := k.trial(), walk, period)
+            if not _has_scattered_access(trial):
+                return period
+    return None
+
+
+def _emit_periodic(k: CpuContext, walk: Walk, period: int) -> Dim:
+    """The last vector of a stretch overlaps the one before, so needs no mask. Gives the tasks."""
+    b, (axis,), rows = k.b, walk.vector, walk.sizes(walk.outer)
+    with rows_of_task(b, k.task, rows, walk.shape[axis]) as row:
+        position = dict(zip(walk.outer, row, strict=True))
+        for first, stop in itertools.pairwise((0, *_seams(k, walk), hint(walk.shape[axis]))):
+            count = (stop - first) // period
+            lanes = min(walk.lanes, 1 << count.bit_length() - 1)
+            with b.range(count, step=lanes, name="vector") as start:
+                start = b.let("start", minimum(start, count - lanes), limit=count - lanes + 1)
+                place = first + period * b.lanes(start, lanes, count)
+                each = (position | {axis: place + n} for n in range(period))
+                _store_neighbours(k, [as_index(len(walk.shape), x) for x in each])
+    return count_tasks(rows, walk.shape[axis])
 
 
 def _choose_walk(k: CpuContext) -> tuple[Walk, list[int]]:
@@ -156,7 +196,11 @@ def _choose_walk(k: CpuContext) -> tuple[Walk, list[int]]:
 def _is_contiguous(k: CpuContext, walk: Walk) -> bool:
     trial = k.trial()
     _emit(trial, walk, [])
-    return not any(value.op in ("gather", "scatter") for value in trial.b.function.instructions())
+    return not _has_scattered_access(trial)
+
+
+def _has_scattered_access(k: CpuContext) -> bool:
+    return any(value.op in ("gather", "scatter") for value in k.b.function.instructions())
 
 
 def _axis_to_transpose(k: CpuContext, walk: Walk) -> int | None:
