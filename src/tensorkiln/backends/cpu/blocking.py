@@ -36,6 +36,7 @@ MAX_PAGED_ROWS = 8
 MIN_WINOGRAD_TILES = 3 * TILE_ROWS
 
 MAX_PLANAR_PLACES = 2048  # a band of one plane, and its results, then stay in L1
+STACKED_ROWS, STACKED_TAPS = 4, range(3, 33)  # a stack's code is unrolled for the taps down
 
 MAX_BAND_CHANNELS = 64  # so that the rows which a window spans stay in L1
 
@@ -196,6 +197,7 @@ def winograd_blocks(
 class PlanarTile(NamedTuple):
     outputs: int
     vectors: int
+    rows: int = 1
 
 
 def planar_tile(target: Target, outputs: int) -> PlanarTile:
@@ -203,6 +205,16 @@ def planar_tile(target: Target, outputs: int) -> PlanarTile:
     sums = target.vector_registers * 3 // 4
     height = -(-outputs // -(-outputs // min(sums // 3, TILE_ROWS)))
     return PlanarTile(height, min(sums // height, (target.vector_registers - 2) // (height + 1), 8))
+
+
+def stacked_tile(target: Target, lanes: int, taps: int, width: int) -> PlanarTile | None:
+    """For a window of so many `taps` down, unless that is too few, or rows are too short."""
+    across = -(-width // lanes)
+    if taps not in STACKED_TAPS or across < 2:
+        return None
+    fitting = target.vector_registers // 2 // STACKED_ROWS
+    vectors = min(range(2, max(fitting, 2) + 1), key=lambda n: (-across % n, -n))
+    return PlanarTile(1, vectors, STACKED_ROWS)
 
 
 def planar_bands(

@@ -3,14 +3,15 @@
 It suits few channels, which would leave a vector across them mostly empty. A task copies what its
 band of outputs reads into scratch, with real padding, and with each phase of a stride in a plane of
 its own. Every tap is then one offset from the output, for the whole band as one long row. The few
-places between two rows are computed too, and thrown away.
+places between two rows are computed too, and thrown away. A depthwise tile has no other channels
+to share its loads with, so it is a *stack* of rows instead.
 """
 
 import math
 from collections.abc import Callable
 
 from tensorkiln import ops
-from tensorkiln.backends.cpu.blocking import planar_bands, planar_tile
+from tensorkiln.backends.cpu.blocking import planar_bands, planar_tile, stacked_tile
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.operators import PLANAR_CONV
 from tensorkiln.backends.cpu.simd import sweep
@@ -18,33 +19,52 @@ from tensorkiln.backends.kernels.context import Schedule
 from tensorkiln.backends.kernels.index_maps import is_inside, nest, split
 from tensorkiln.backends.kernels.scalar_functions import SCALARS
 from tensorkiln.graph import flatten
-from tensorkiln.loops import Value
-from tensorkiln.symbolic import Dim, Shape, ceil_div, clamp, hint, minimum, product
+from tensorkiln.loops import Builder, Value
+from tensorkiln.symbolic import Dim, Shape, ceil_div, clamp, hint, minimum, product, round_up
 
 MAX_UNROLLED_STEPS = 96  # for a row of taps, over a whole tile
 
 
 def planar_window(k: CpuContext) -> Schedule:
-    b, node, band = k.b, k.anchor, _Band(k)
+    node, band = k.anchor, _Band(k)
     band.stage()
-    tile = band.tile
+    (_in_stacks if band.tile.rows > 1 else _in_one_row)(k, band)
+    work = node.size * band.inputs * product(band.window.sizes)
+    return Schedule(product(band.grid), (work + 16 * node.size) // band.lanes, flops=2 * work)
+
+
+def _in_one_row(k: CpuContext, band: "_Band") -> None:
+    b, node, tile = k.b, k.anchor, band.tile
     span = band.lanes * tile.vectors
     results_stride = band.capacity + span
     results = k.scratch(node.dtype, tile.outputs * results_stride)
     with b.range(band.outputs, step=tile.outputs, name="channel") as channel:
         mode = b.swap_float_mode("flush") if node.op is PLANAR_CONV else None
         with b.range((band.rows - 1) * band.pitch + band.columns, step=span, name="tile") as first:
-            for n, totals in enumerate(band.slide(channel, first)):
-                for v, total in enumerate(totals):
-                    place = b.lanes(n * results_stride + first + v * band.lanes, band.lanes)
-                    b.store(results, place, total)
+            _store(b, band.slide(channel, first), b.offset(results, first), results_stride)
         if mode is not None:
             b.swap_float_mode(mode)
         with b.range(minimum(band.outputs - channel, tile.outputs), name="member") as member:
-            band.finish(channel + member, b.offset(results, member * results_stride))
+            band.finish(channel + member, b.offset(results, member * results_stride), band.pitch)
         k.allow_stop(band.capacity * band.inputs * math.prod(band.window.sizes))
-    work = node.size * band.inputs * product(band.window.sizes)
-    return Schedule(product(band.grid), (work + 16 * node.size) // band.lanes, flops=2 * work)
+
+
+def _in_stacks(k: CpuContext, band: "_Band") -> None:
+    """With one output channel, it is the rows of a tile that share each load."""
+    b, tile, span = k.b, band.tile, band.lanes * band.tile.vectors
+    rows, pitch = round_up(band.most_rows, tile.rows), round_up(band.most_columns, span)
+    results, mode = k.scratch(k.anchor.dtype, rows * pitch), b.swap_float_mode("flush")
+    with b.range(band.rows, step=tile.rows) as row, b.range(band.columns, step=span) as column:
+        totals = band.slide_stack(row * band.pitch + column)
+        _store(b, totals, b.offset(results, row * pitch + column), pitch)
+    b.swap_float_mode(mode)
+    band.finish(0, results, pitch)
+
+
+def _store(b: Builder, totals: list[list[Value]], corner: Value, stride: Dim) -> None:
+    for n, line in enumerate(totals):
+        for v, total in enumerate(line):
+            b.store(corner, b.lanes(n * stride + v * total.lanes, total.lanes), total)
 
 
 class _Band:
@@ -62,8 +82,14 @@ class _Band:
         self.outputs, self.inputs = map(hint, channels)
         self.identity = ops.identity_of(node.attrs.get("combine", "add"), node.dtype)
         self.tile = planar_tile(k.target, self.outputs)
-
         window = self.window
+        is_dense = (*window.strides, *window.dilations) == (1, 1, 1, 1)
+        if node.op is PLANAR_CONV and self.outputs == 1 and is_dense:
+            self.tile = (
+                stacked_tile(k.target, self.lanes, window.sizes[0], hint(self.sizes[-1]))
+                or self.tile
+            )
+
         axes = list(zip(window.extents, window.strides, strict=True))[-2:]
         self.halos = tuple((extent - 1) // stride for extent, stride in axes)
         # Taps along any further axes are staged as if they were channels.
@@ -76,8 +102,10 @@ class _Band:
         self.left, self.columns = columns.piece(k.b.let, column)
         self.pitch, widest = self.columns + self.halos[1], columns.capacity + self.halos[1]
         self.capacity = rows.capacity * widest
+        self.most_rows, self.most_columns = rows.capacity, columns.capacity
         self.plane_stride = self.capacity + self.halos[0] * widest + self.lanes
-        self.staged = k.scratch(node.dtype, planes * self.plane_stride + unit * self.tile.vectors)
+        spare = (self.tile.rows - 1) * widest + unit * self.tile.vectors  # that a last tile reads
+        self.staged = k.scratch(node.dtype, planes * self.plane_stride + spare)
 
     def _own(self, position: Shape) -> Shape:
         return position[1:] if self.is_line else position
@@ -147,6 +175,23 @@ class _Band:
                         total.set(combine(total.get(), line))
         return [[total.get() for total in mine] for mine in totals]
 
+    def slide_stack(self, first: Dim) -> list[list[Value]]:
+        """For each of a tile's rows, its vectors. Taps are taken a column at a time."""
+        b, tile, lanes, (height, width) = self.b, self.tile, self.lanes, self.window.sizes
+        start = b.constant(0, self.k.anchor.dtype, lanes)
+        totals = [[b.variable(start) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+        with nest(b, (self.inputs, width)) as (source, right):
+            corner, taps = b.offset(self.staged, source * self.plane_stride + first + right), []
+            for down in range(height + tile.rows - 1):
+                if down < height:
+                    taps.append(self._combiner(0, 0, source, (down, right)))
+                for v in range(tile.vectors):
+                    line = b.load(corner, b.lanes(down * self.pitch + v * lanes, lanes))
+                    for row in range(max(down - height + 1, 0), min(down + 1, tile.rows)):
+                        totals[row][v].set(taps[down - row](totals[row][v].get(), line))
+                b.keep_order()  # or LLVM loads the next lines early, and spills sums for them
+        return [[total.get() for total in mine] for mine in totals]
+
     def _combiner(
         self, channel: Dim, member: int, source: Dim, tap: Shape
     ) -> Callable[[Value, Value], Value]:
@@ -157,12 +202,12 @@ class _Band:
         weight = b.load(panel, member)
         return lambda total, line: b.fma(line, weight, total)
 
-    def finish(self, channel: Dim, results: Value) -> None:
+    def finish(self, channel: Dim, results: Value, pitch: Dim) -> None:
         k, b = self.k, self.b
         channel = b.let("channel", self.group * self.outputs + channel, limit=k.anchor.shape[1])
         with b.range(self.rows, name="row") as row:
             y = b.let("y", self.top + row, limit=self.sizes[-2])
             part = self.left, self.left + self.columns
             for step in sweep(b, self.sizes[-1], self.lanes, unroll=1, part=part):
-                total = b.load(results, row * self.pitch + step.position - self.left)
+                total = b.load(results, row * pitch + step.position - self.left)
                 k.finish((self.image, channel, *self._own((*self.outer, y)), step.position), total)
