@@ -29,9 +29,13 @@ def pool(x, combine, sizes, **options):
     return ops.pool(x, combine, sizes=sizes, **window(len(sizes), **options))
 
 
-@pytest.fixture(autouse=True, params=["channels last", "planar"][: 1 + (TARGET.kind == "cpu")])
+LAYOUTS = ["channels last", "planar"] if TARGET.kind == "cpu" else ["channels last"]
+
+
+@pytest.fixture(autouse=True, params=LAYOUTS)
 def layout(request, monkeypatch):
     cost = {"channels last": 1e30, "planar": -1e30}[request.param]
+    monkeypatch.setattr(window_layouts, "_direct", lambda *_: np.inf)  # it has tests of its own
     monkeypatch.setattr(
         window_layouts,
         "_along_rows",
@@ -54,6 +58,8 @@ CONVOLUTIONS = {  # channels, outputs, kernel, options
     "strided depthwise": (8, 8, (5, 5), {"groups": 8, "stride": 2, "pad": 2}),
     "dilated depthwise": (7, 7, (3, 3), {"groups": 7, "dilation": 2, "pad": 2}),
     "wide depthwise": (9, 9, (1, 11), {"groups": 9, "pads": ((0, 0), (5, 5))}),
+    "tall depthwise": (3, 3, (7, 4), {"groups": 3, "pads": ((4, 2), (0, 5))}),
+    "one output": (5, 1, (5, 3), {"pad": 2}),
     "deep": (300, 20, (3, 3), {}),
 }
 

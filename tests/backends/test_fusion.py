@@ -20,10 +20,11 @@ def fuse(function, **inputs):
 
 def kernels(function, **inputs):
     """What each kernel computes, apart from views and sources."""
-    return [
+    names = (
         " ".join(x.op.name for x in group.nodes if x.op.kind not in ("view", "source"))
         for group in fuse(function, **inputs).groups
-    ]
+    )
+    return [name.replace("direct_conv", "conv") for name in names]  # it depends on the processor
 
 
 def linear(x, seed=0):

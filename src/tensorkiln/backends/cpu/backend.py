@@ -30,8 +30,10 @@ from tensorkiln.backends.cpu.bounds_checks import BoundsChecker
 from tensorkiln.backends.cpu.context import CpuContext
 from tensorkiln.backends.cpu.depthwise_fusion import fuse_conv_depthwise
 from tensorkiln.backends.cpu.driver import CpuDriver
+from tensorkiln.backends.cpu.group_norms import ungroup_norms
 from tensorkiln.backends.cpu.merged_products import merge_products
 from tensorkiln.backends.cpu.operators import (
+    DIRECT_CONV,
     GEMV,
     PACKING_MATMUL,
     PLANAR_CONV,
@@ -46,7 +48,7 @@ from tensorkiln.backends.driver.driver import Driver
 from tensorkiln.backends.kernels.context import Kernel, Schedule, nothing, template_name
 from tensorkiln.backends.kernels.kernel_cache import Launch
 from tensorkiln.backends.parallel_codegen import ParallelCodegen
-from tensorkiln.backends.scheduling.layout_assignment import LaidOut
+from tensorkiln.backends.scheduling.layout_assignment import LaidOut, is_made_channels_last
 from tensorkiln.backends.scheduling.weight_narrowing import narrow_weights
 from tensorkiln.graph import FusedGraph, Group, Layout, Node
 from tensorkiln.graph.layout import Panels
@@ -58,6 +60,7 @@ TEMPLATES: dict[str, Callable[[CpuContext], Schedule]] = {
     "attention": attention.attention,
     "conv": gemm.conv,
     "depthwise": sliding_window.depthwise,
+    "direct_conv": sliding_window.direct_conv,
     "elementwise": elementwise.elementwise,
     "find_leaves": decision_trees.find_leaves,
     "launch": simt.launch,
@@ -92,6 +95,7 @@ class CpuBackend(Backend):
         halves = ("bfloat16", "float16") if "f16c" in self.target.extensions else ("bfloat16",)
         return [
             separate_pools,
+            ungroup_norms,
             partial(choose_window_layouts, target=self.target),
             partial(choose_algorithms, target=self.target, composites=self.composites),
             partial(narrow_weights, elements=("int8", *halves)),
@@ -102,7 +106,8 @@ class CpuBackend(Backend):
         (x, *others), target = anchor.inputs, self.target
         if anchor.op is PLANAR_CONV:
             panels = Panels(1, planar_tile(target, hint(others[0].shape[1])).outputs)
-            return [None, Layout(tuple(range(others[0].rank)), panels)]
+            planes = Layout.row_major(x.rank) if is_made_channels_last(x) else None
+            return [planes, Layout(tuple(range(others[0].rank)), panels)]
         if anchor.op in (GEMV, PACKING_MATMUL):
             return [
                 Layout.row_major(y.rank) for y in anchor.inputs[: 1 if anchor.attrs["fused"] else 2]
@@ -120,6 +125,12 @@ class CpuBackend(Backend):
         if anchor.op is WINOGRAD:
             panels = Panels(3, target.panel_width(anchor.dtype))
             return [Layout.channels_last(x.rank), Layout((0, 1, 3, 2), panels)]
+        if anchor.op is DIRECT_CONV:
+            groups, outputs, inputs, *lines, last = range(others[0].rank)
+            order = (groups, *lines, inputs, last, outputs)
+            if sliding_window.spans_groups(anchor, target):
+                order = (*lines, inputs, last, groups, outputs)
+            return [Layout.channels_last(x.rank), Layout(order)]
         if anchor.op is ops.CONV:
             groups, outputs, inputs, *taps = range(others[0].rank)
             if ops.is_channelwise(anchor):

@@ -190,6 +190,10 @@ WINOGRAD = Op("winograd", "window", _infer_winograd, _evaluate_winograd)
 """A 3x3 convolution, with `winograd_weights`, that makes `tile` by `tile` outputs at a time."""
 
 
+DIRECT_CONV = Op("direct_conv", "window", CONV.infer, CONV.evaluate)
+"""A convolution whose groups have too few outputs to fill a panel, made a vector at a time."""
+
+
 PLANAR_CONV = Op("planar_conv", "product", CONV.infer, CONV.evaluate)
 PLANAR_POOL = Op("planar_pool", "product", POOL.infer, POOL.evaluate)
 """The same windows, with vectors along the rows of their images, which want no layout."""

@@ -24,6 +24,13 @@ def _reshaped(order: Order, old: Shape, new: Shape) -> Order | None:
     return tuple(result)
 
 
+def _nearest(order: Order, old: Shape, new: Shape) -> Order:
+    """Where a reshape must move elements, the innermost axis can still stay so."""
+    runs = sorted(reshape_groups(old, new), key=lambda g: max(map(order.index, g[0]), default=-1))
+    ones = (axis for axis, size in enumerate(new) if size == 1)
+    return (*ones, *(axis for _, theirs in runs for axis in theirs))
+
+
 def is_alias(node: Node) -> bool:
     """Whether the node may be its operand's memory under another name."""
     return node.op in (ops.RESHAPE, ops.TRANSPOSE)
@@ -44,7 +51,7 @@ def natural_layouts(graph: Graph, pinned: dict[Node, Layout]) -> dict[Node, Layo
         depths[node] = 1 + max(map(depths.__getitem__, node.inputs), default=0)
         # Of several operands the latest is followed, since fusion will compute it on the spot.
         whole = [x for x in node.inputs if x.op is not ops.BROADCAST]
-        leader = max(whole, key=depths.__getitem__, default=None)
+        leader = max(whole or node.inputs, key=depths.__getitem__, default=None)
         order = leader and _order_after(node, layouts[leader].order)
         if node.op is ops.GATHER and [index.rank for index in node.inputs[1:]] == [1]:
             order = layouts[node.inputs[0]].order  # it only resamples one axis
@@ -62,5 +69,6 @@ def _order_after(node: Node, order: Order) -> Sequence[int] | None:
     if node.op is ops.TRANSPOSE:
         return [node.attrs["order"].index(axis) for axis in order]
     if node.op is ops.RESHAPE:
-        return _reshaped(order, node.inputs[0].shape, node.shape)
+        old, new = node.inputs[0].shape, node.shape
+        return _reshaped(order, old, new) or _nearest(order, old, new)
     return None if node.op.kind == "product" or node.op is ops.GATHER else order

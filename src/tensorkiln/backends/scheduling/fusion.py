@@ -14,7 +14,15 @@ from typing import NamedTuple
 from tensorkiln import ops
 from tensorkiln.backends.scheduling.axis_orders import is_alias, natural_layouts
 from tensorkiln.backends.scheduling.layout_assignment import LaidOut
-from tensorkiln.graph import FusedGraph, Graph, Group, Node, attribute_key, topological
+from tensorkiln.graph import (
+    FusedGraph,
+    Graph,
+    Group,
+    Node,
+    attribute_key,
+    reshape_groups,
+    topological,
+)
 from tensorkiln.passes.simplification import PIECES_IN_A_STAGE
 from tensorkiln.symbolic import Shape, hint
 
@@ -157,6 +165,12 @@ def _joins(node: Node, uses: set[_Use], depth: int) -> bool:
     return group.anchor is None and is_per_row and group.rows in (None, rows) and not repeated
 
 
+def _shears_rows(node: Node) -> bool:
+    """Whether it is a reshape that cuts rows anew. Only in memory does that take no division."""
+    groups = reshape_groups(node.inputs[0].shape, node.shape) if node.op is ops.RESHAPE else []
+    return bool(groups) and min(map(len, groups[-1])) > 1
+
+
 def _per_row_route(group: _Draft, shape: Shape) -> Route:
     return ("per row", shape) if group.root.shape == shape else ()
 
@@ -181,5 +195,6 @@ def _use_of(node: Node, position: int, use: _Use, row_sources: dict[Node, Node])
         repeated = repeated or is_table or hint(node.size) > hint(operand.size)
     if node.op is operand.op is ops.CONCAT and len(operand.inputs) >= PIECES_IN_A_STAGE:
         repeated = True  # each stage is stored, so that all of them can share one kernel
+    repeated = repeated or (operand.op in (ops.PAD, ops.CONCAT) and _shears_rows(node))
     step = _step(node) if node.op.kind == "view" else (node, position)
     return _Use(group, (*route, step), repeated)

@@ -16,7 +16,7 @@ from tensorkiln.symbolic import Dim, hint, product
 
 OperandLayouts = Callable[[Node], Sequence[Layout | None]]
 
-# An output with at least this many of each is transposed by a kernel of its own.
+# An image with at least this many of each is transposed by a kernel of its own.
 MIN_CHANNELS, MIN_PIXELS = 32, 512
 MAX_SOURCES = 64  # how far back to look for what makes an output
 
@@ -36,14 +36,14 @@ class LaidOut:
 
 def assign_layouts(graph: Graph, wanted: OperandLayouts, *, is_model: bool = True) -> LaidOut:
     """A model's inputs are its caller's, so a bad index must be found before they are written."""
-    pins, in_place = _Pins(), _scatters_over_inputs(graph)
+    pins, in_place, enlarging = _Pins(), _scatters_over_inputs(graph), _enlarging_gathers(graph)
 
     def with_stored_operands(node: Node, operands: list[Node]) -> Node:
         if node in in_place:
             operands = _settled_first(operands, node.attrs["axis"], pins, is_model)
         if node.op.kind in ("control", "update"):
             return _with_row_major_operands(node, operands, pins)
-        if _takes_transposed_rows(node):
+        if _takes_transposed_rows(node) or node in enlarging:
             operands[0] = pins.demand(operands[0], Layout.row_major(operands[0].rank))
         for position, layout in enumerate(wanted(node) if node.op.is_anchor else ()):
             is_encoded = position == 1 and operands[1].op.kind == "encoded"
@@ -59,10 +59,7 @@ def assign_layouts(graph: Graph, wanted: OperandLayouts, *, is_model: bool = Tru
     buffers: dict[str, Node] = {}
     for name, node in graph.outputs.items():
         layout = Layout.row_major(node.rank)
-        made = new[node]
-        if _is_made_channels_last(node):  # its kernel would store each lane alone
-            made = pins.copy(pins.demand(made, Layout.channels_last(node.rank)), layout)
-        output = buffer = pins.demand(made, layout)
+        output = buffer = pins.demand(new[node], layout)
         while buffer not in pins.layouts:
             buffer = buffer.inputs[0]
         if buffer.op in (ops.INPUT, ops.CONSTANT, ops.RESULT) or buffer in buffers.values():
@@ -83,18 +80,35 @@ def _takes_transposed_rows(node: Node) -> bool:
     return is_of_rows and is_across and is_large
 
 
-def _is_made_channels_last(node: Node) -> bool:
+def is_made_channels_last(node: Node) -> bool:
     """Whether a window or such a gather makes it, and whole squares of it could be transposed."""
     if node.rank < 3 or hint(product(node.shape[2:])) < MIN_PIXELS:
         return False
     is_turned = node.op is ops.TRANSPOSE and node.attrs["order"][1] == node.rank - 1
-    sources = [node.inputs[0] if is_turned else node]
-    for source in sources:
-        if source.op.kind == "elementwise" and len(sources) < MAX_SOURCES:
-            sources += (x for x in source.inputs if x not in sources)
+    sources = _elementwise_sources(node.inputs[0] if is_turned else node)
     if is_turned:
         return any(map(_takes_transposed_rows, sources))
     return hint(node.shape[1]) >= MIN_CHANNELS and any(x.op.kind == "window" for x in sources)
+
+
+def _elementwise_sources(node: Node) -> list[Node]:
+    sources = [node]
+    for source in sources:
+        if source.op.kind == "elementwise" and len(sources) < MAX_SOURCES:
+            sources += (x for x in source.inputs if x not in sources)
+    return sources
+
+
+def _enlarging_gathers(graph: Graph) -> set[Node]:
+    """Those that resize an image into an output. It had best be in rows while it is still small."""
+    return {
+        x
+        for output in graph.outputs.values()
+        for x in _elementwise_sources(output)
+        if x.op is ops.GATHER and [index.rank for index in x.inputs[1:]] == [1]
+        if 2 <= x.attrs["axis"] < x.rank - 1 and hint(x.size) >= 2 * hint(x.inputs[0].size)
+        if x.inputs[0].op.kind == "elementwise"
+    }
 
 
 def _scatters_over_inputs(graph: Graph) -> set[Node]:
@@ -117,9 +131,13 @@ class _Pins:
 
     def demand(self, node: Node, layout: Layout) -> Node:
         """A node with the same values, which lie in memory as `layout` says."""
-        if layout.panels is None and node.op is not ops.CONSTANT and self._claim(node, layout):
+        is_plain = layout == Layout.row_major(node.rank)
+        if is_plain and self.layouts.get(node) != layout and is_made_channels_last(node):
+            # Its own kernel would store each lane alone.
+            node = self.demand(node, Layout.channels_last(node.rank))
+        elif layout.panels is None and node.op is not ops.CONSTANT and self._claim(node, layout):
             return node
-        if _merges_transposed_axes(node) and layout == Layout.row_major(node.rank):
+        if _merges_transposed_axes(node) and is_plain:
             # Copying while the axes are still apart shows a kernel how they interleave.
             (apart,) = node.inputs
             return node.with_inputs([self.demand(apart, Layout.row_major(apart.rank))])

@@ -8,7 +8,7 @@ from typing import Literal
 from tensorkiln import dtypes, ops
 from tensorkiln.graph import Node
 from tensorkiln.ops.nn.norms import per_channel
-from tensorkiln.symbolic import Dim, ceil_div, maximum, minimum, prove_at_most
+from tensorkiln.symbolic import Dim, ceil_div, hint, maximum, minimum
 
 Mode = Literal["nearest", "linear", "cubic"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -82,7 +82,7 @@ def cubic(distance: Node, a: float = -0.75) -> Node:
 
 def resize_axes(x: Node, stretches: list[Stretch], method: Sampling) -> Node:
     """A pass along the last axis is the slowest, so it is made while the tensor is smallest."""
-    grows = all(prove_at_most(stretch.down, stretch.up) for stretch in stretches)
+    grows = all(hint(stretch.down) <= hint(stretch.up) for stretch in stretches)
     for stretch in sorted(stretches, key=lambda stretch: stretch.axis, reverse=grows):
         x = _resize_axis(x, stretch, method)
     return x
