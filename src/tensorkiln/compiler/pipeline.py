@@ -36,6 +36,7 @@ def _passes(backend: Backend) -> list[Pass]:
         partial(passes.decompose, kept=backend.composites),
         passes.legalize_narrow_dtypes,
         passes.simplify,
+        passes.quantize_early,
         passes.split_whole_reductions,
         Graph.with_own_requirements,
         *backend.passes(),

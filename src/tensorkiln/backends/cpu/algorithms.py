@@ -33,6 +33,7 @@ MAX_GEMV_ROWS = 4
 MIN_GEMV_DEPTH = 16
 # With fewer channels than this, a window's taps are too short to multiply one at a time.
 FEW_CHANNELS = 8
+MAX_PADDED_BYTES = 64  # the same for a pixel of quantized codes
 PASS_STEPS = 12  # what storing a vector and reading it again is worth
 MAX_DECODING_NODES = 64  # a thin product repeats their code for each line that it reads at once
 
@@ -180,7 +181,9 @@ def _is_decoded(weights: Node) -> bool:
 def pad_short_rows(node: Node) -> Node | Declined:
     """With real padding along the rows, the kernel can treat a row of taps as one."""
     (x, weights), (*others, last) = node.inputs, node.attrs["pads"]
-    if last == (0, 0) or ops.is_channelwise(node) or not prove_below(x.shape[1], FEW_CHANNELS):
+    is_narrow = x.dtype != node.dtype  # then a copy is cheap, and a step takes several channels
+    few = MAX_PADDED_BYTES // x.dtype.itemsize + 1 if is_narrow else FEW_CHANNELS
+    if last == (0, 0) or ops.is_channelwise(node) or not prove_below(x.shape[1], few):
         return Declined("its rows aren't padded, or its taps are long enough")
     padded = ops.pad(x, [(0, 0)] * (node.rank - 1) + [last])
     return node.with_inputs([padded, weights], pads=(*others, (0, 0)))

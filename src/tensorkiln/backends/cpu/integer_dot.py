@@ -13,8 +13,9 @@ from tensorkiln.backends.cpu.operators import (
 )
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
+from tensorkiln.passes.requantizing import dequantized
 from tensorkiln.passes.rewriting import Declined
-from tensorkiln.symbolic import product, prove_below
+from tensorkiln.symbolic import hint, product, prove_below
 from tensorkiln.targets import Target
 
 MIN_QDQ_DEPTH = 48
@@ -68,6 +69,14 @@ def keep_codes_integers(node: Node, target: Target) -> Node | Declined:
         counts = view.with_inputs([counts])
     sums = node.with_inputs([counts, weights.with_inputs(weights.inputs, dtype=dtypes.int32)])
     return ops.cast(sums, dtypes.float32) * scale
+
+
+def bytes_in_a_step(conv: Node, target: Target) -> int:
+    """How many terms a convolution is likely to sum in each lane at once. It is only a guess."""
+    x, weights = conv.inputs
+    is_qdq = weights.op is ops.DECODE and dequantized(x) is not None
+    is_deep = hint(product(weights.shape[2:])) >= MIN_QDQ_DEPTH
+    return 4 if is_qdq and is_deep and _byte_dtype(target) is not None else 1
 
 
 def match_sign_of_codes(node: Node, target: Target) -> Node | Declined:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.cpu.algorithms import FEW_CHANNELS
+from tensorkiln.backends.cpu.integer_dot import bytes_in_a_step
 from tensorkiln.backends.cpu.operators import DIRECT_CONV, PLANAR_CONV, PLANAR_POOL, suits_winograd
 from tensorkiln.backends.cpu.sliding_window import spans_groups, tile_pixels
 from tensorkiln.backends.scheduling.weight_narrowing import MIN_NARROW_ELEMENTS
@@ -117,7 +118,8 @@ def _across_channels(node: Node, target: Target) -> float:
         each: float = -(-groups // lanes) * (taps + MOVING) + ADDRESSING * addresses
     else:
         vectors = hint(round_up(outputs, target.panel_width(node.dtype))) // lanes
-        steps = taps * inputs / (WINOGRAD_GAIN if suits_winograd(node) else 1)
+        gain = max(WINOGRAD_GAIN if suits_winograd(node) else 1, bytes_in_a_step(node, target))
+        steps = taps * inputs / gain
         addresses = taps // window.sizes[-1] if groups == 1 and inputs < FEW_CHANNELS else taps
         each = groups * (vectors * (steps + MOVING) + ADDRESSING * addresses)
     return hint(product(node.shape[2:])) * each
