@@ -5,6 +5,7 @@ llvmlite's own IR builder produces the same text in the end, at several times th
 
 import re
 import struct
+from functools import cache
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
@@ -12,12 +13,14 @@ from tensorkiln.loops import Value, ValueType
 from tensorkiln.targets import CACHE_LINE, Target
 
 
+@cache
 def element_name(dtype: DType) -> str:
     if dtypes.is_float(dtype):
         return {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
     return "i1" if dtype == dtypes.bool_ else f"i{8 * dtype.itemsize}"
 
 
+@cache
 def type_name(type: ValueType) -> str:
     if type.space:
         return "ptr"

@@ -7,6 +7,7 @@ arises in the indices and shapes of empty tensors.
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from tensorkiln.symbolic import expr
 from tensorkiln.symbolic.expr import (
@@ -25,6 +26,10 @@ PROOF_DEPTH = 6
 MAX_PROOF_TERMS = 256
 
 
+_remembered = lru_cache(1 << 12, typed=True)  # each kernel asks much the same as the one before
+
+
+@_remembered
 def prove_at_most(a: Dim, b: Dim) -> bool:
     """True if `a <= b` always holds. False means only that no proof was found."""
     return _prove_non_negative(b - a, PROOF_DEPTH)
@@ -130,6 +135,7 @@ def _is_remainder(dim: Dim, divisor: Dim) -> bool:
     return dim == 0 or (prove_at_most(0, dim) and prove_below(dim, divisor))
 
 
+@_remembered
 def floor_div(a: Dim, b: Dim) -> Dim:
     if b == 0:
         return 0
@@ -160,6 +166,7 @@ def floor_div(a: Dim, b: Dim) -> Dim:
     return quotient + (int(low) if low == high else Call("//", rest, b, (low, high)))
 
 
+@_remembered
 def mod(a: Dim, b: Dim) -> Dim:
     if b == 0:
         return 0
@@ -200,6 +207,7 @@ def _commutative(function: str, a: Dim, b: Dim, span: expr.Bounds) -> Dim:
     return Call(function, left, right, span)
 
 
+@_remembered
 def minimum(a: Dim, b: Dim) -> Dim:
     if prove_at_most(a, b):
         return a
@@ -209,6 +217,7 @@ def minimum(a: Dim, b: Dim) -> Dim:
     return _commutative("min", a, b, (min(a_low, b_low), min(a_high, b_high)))
 
 
+@_remembered
 def maximum(a: Dim, b: Dim) -> Dim:
     if prove_at_most(b, a):
         return a

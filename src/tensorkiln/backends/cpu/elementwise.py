@@ -208,8 +208,9 @@ def _axis_to_transpose(k: CpuContext, walk: Walk) -> int | None:
     nodes, lanes = k.group.nodes, walk.lanes
     if len(walk.vector) != 1 or k.output.layout.capacity or len(nodes) > MAX_NODES_TRANSPOSED:
         return None
-    arrangements = {(k.layouts[x].order, k.layouts[x].panels) for x in (*k.group.inputs, nodes[-1])}
-    if len(arrangements) == 1 and all(node.op is not ops.TRANSPOSE for node in nodes):
+    tensors = (x for x in (*k.group.inputs, nodes[-1]) if x.rank - x.shape.count(1) > 1)
+    arrangements = {(k.layouts[x].order, k.layouts[x].panels) for x in tensors}
+    if len(arrangements) <= 1 and all(node.op is not ops.TRANSPOSE for node in nodes):
         return None
 
     def is_contiguous_along(axis: int) -> bool:

@@ -235,7 +235,7 @@ def find_microkernel(
     """`run` is how many weights lie one after another along the sum, if that is settled."""
     for each in MICROKERNELS:
         if (
-            (each.left, each.accumulator) == (left.name, accumulator.name)
+            (each.left, each.accumulator) == (dtypes.name_of(left), dtypes.name_of(accumulator))
             and encoding.element in each.weights
             and each.is_blocked == bool(encoding.block)
             and (encoding.block or run) % each.group == 0
