@@ -7,7 +7,7 @@ import operator
 import struct
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,6 @@ MAX_PLANS = 256
 Shapes = tuple[tuple[int, ...], ...]
 
 _shape_of = operator.attrgetter("shape")
-_form_of = operator.attrgetter("dtype", "shape", "strides")
 _PLANNER = (ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -154,7 +153,7 @@ class Engine(BaseEngine):
         self._input_dtypes = {port.name: port.dtype for port in image.inputs}
         self._idle_workspaces: list[Workspace] = []
         self._names = tuple(self._input_dtypes)
-        self._repeats: dict[Hashable, Prepared] = {}
+        self._repeats: dict[tuple[object, ...], Prepared] = {}
 
     def on_pool(self, pool: ThreadPool, threads: int) -> "Engine":
         """An engine with the same code and weights, whose runs use other workers."""
@@ -168,14 +167,20 @@ class Engine(BaseEngine):
     ) -> Outputs:
         if out is not None:
             return self._run_into(given, out)
-        try:
-            values = [*map(given.__getitem__, self._names)]
-            plan, makers = self._repeats[*map(_form_of, values), *map(type, values), len(given)]
+        values: list[Any] = []
+        try:  # for a few arrays, plain loops are quicker than `map` or a comprehension
+            forms: list[Any] = [len(given)]
+            for name in self._names:
+                values.append(x := given[name])
+                forms += type(x), x.dtype, x.shape, x.strides
+            plan, makers = self._repeats[tuple(forms)]
         except (AttributeError, LookupError, TypeError):
             pass
         else:
-            outputs = self._call(plan, values, [*map(operator.call, makers)], counters)
-            return Outputs(outputs, self._positions)
+            outputs = []
+            for make in makers:
+                outputs.append(make())
+            return Outputs(self._call(plan, values, outputs, counters), self._positions)
         inputs = input_arrays(self.image.inputs, given)
         shapes = tuple(map(_shape_of, inputs))
         is_plain = all(map(operator.is_, inputs, map(given.__getitem__, self._names)))
@@ -183,8 +188,8 @@ class Engine(BaseEngine):
             # Arrays like these have come before, so the next such call can skip the checks.
             if len(self._repeats) >= MAX_PLANS:
                 self._repeats.clear()
-            key = *map(_form_of, inputs), *map(type, inputs), len(inputs)
-            self._repeats[key] = self._prepare(shapes)
+            parts = (part for x in inputs for part in (type(x), x.dtype, x.shape, x.strides))
+            self._repeats[len(inputs), *parts] = self._prepare(shapes)
         return Outputs(self._run_on(inputs, counters), self._positions)
 
     def run_in_order(self, inputs: list[Any]) -> list[Any]:
@@ -269,9 +274,11 @@ class Engine(BaseEngine):
         try:
             if self._needs_host:
                 inputs = workspace.host.begin(inputs, self._strings)
-            handles = map(id, inputs + outputs)
-            places = workspace.address, counters, self._weights, self._pool.address
-            if status := self._driver(self._pack_frame(*places, *plan.frame_words, *handles)):
+            frame = [workspace.address, counters, self._weights, self._pool.address]
+            frame += plan.frame_words
+            for x in inputs + outputs:
+                frame.append(id(x))
+            if status := self._driver(self._pack_frame(*frame)):
                 raise workspace.error(status)
             return workspace.host.finish(outputs) if self._needs_host else outputs
         finally:
