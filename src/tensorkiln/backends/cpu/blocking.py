@@ -22,8 +22,8 @@ MAX_ODD_UNITS = 15
 MIN_SHARED_ROWS = 2 * TILE_ROWS  # a task with fewer would wait on its weights
 # A lone tile of rows only streams its weights, which goes best in fewer and wider blocks.
 LONE_TASKS_PER_THREAD, LONE_WIDENING = 2, 4
-# With paired weights, each task copies its rows. So it is wider, and a few tiles count as one.
-PAIRED_COLUMNS, FEW_PAIRED_ROWS = 512, 20
+# With paired weights, each task copies its rows. So they are wide and few, and some rows are lone.
+PAIRED_COLUMNS, PAIRED_TASKS_PER_THREAD, FEW_PAIRED_ROWS = 1024, 2, 20
 
 MAX_GEMV_COLUMNS = 1024  # in a task, whose sums then stay in L1
 
@@ -52,16 +52,17 @@ def matmul_blocks(
     """A task multiplies a block of rows by a block of columns, and finishes it in the cache."""
     unit = tiling.panels_at_once() * tiling.width  # columns are shared out in whole tiles
     units = ceil_div(columns, unit)
-    if tiling.is_paired:  # the rows' sums, and copies about as long, fill a quarter of L2
+    if tiling.is_paired:  # the rows' sums fill a quarter of L2
         max_units, few_rows = minimum(units, ceil_div(PAIRED_COLUMNS, unit)), FEW_PAIRED_ROWS
-        row_bytes = 2 * PAIRED_COLUMNS * tiling.dtype.itemsize
+        row_bytes = PAIRED_COLUMNS * tiling.dtype.itemsize
         max_rows = max(tiling.target.l2_bytes // 4 // row_bytes, TILE_ROWS)
     else:
         max_units, few_rows = minimum(units, max(BLOCK_COLUMNS // unit, MIN_BLOCK_UNITS)), TILE_ROWS
         max_rows = max_block_rows(tiling, taps, max(hint(depth), 1), hint(max_units) * unit)
     is_lone = 1 - minimum(rows // (few_rows + 1), 1)
     max_units = minimum(units, max_units * (1 + is_lone * (LONE_WIDENING - 1)))
-    per_thread = TASKS_PER_THREAD + is_lone * (LONE_TASKS_PER_THREAD - TASKS_PER_THREAD)
+    usual = PAIRED_TASKS_PER_THREAD if tiling.is_paired else TASKS_PER_THREAD
+    per_thread = usual + is_lone * (LONE_TASKS_PER_THREAD - usual)
 
     # Threads share out the rows, and not the columns, if those are too few to go round evenly, or
     # if the left operand is about the larger one. Each then reads the rows that it wrote before.
