@@ -1,5 +1,6 @@
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import psutil
@@ -100,3 +101,16 @@ def test_trimming_returns_what_was_freed_between_live_blocks():
     freed = resident_bytes()
     system.trim_heap()
     assert resident_bytes() < freed - 16 * MIB
+
+
+def test_weights_that_lead_to_a_size_are_freed_with_their_model():
+    def found(x):
+        positions = ops.flat_nonzero(ops.less(ops.matmul(x, w := weight(64, 64)), x))
+        values.append(weakref.ref(w.attrs["value"]))
+        return ops.reduce(ops.concat([positions, positions * 2], 0), "add", [0]), positions
+
+    values = []
+    build(found, x=("n", 64))
+    while gc.collect():  # a size that is freed lets go of those that it was made of
+        pass
+    assert [value() is None for value in values] == [True]

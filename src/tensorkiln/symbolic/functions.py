@@ -7,7 +7,9 @@ arises in the indices and shapes of empty tensors.
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import wraps
+from typing import TypeVar
 
 from tensorkiln.symbolic import expr
 from tensorkiln.symbolic.expr import (
@@ -18,15 +20,40 @@ from tensorkiln.symbolic.expr import (
     bounds,
     from_terms,
     leaves_of,
+    symbols_of,
     terms_of,
 )
 
 # Each step of a proof may try both sides of a min or max, so its depth is kept small.
 PROOF_DEPTH = 6
 MAX_PROOF_TERMS = 256
+MAX_REMEMBERED = 1 << 13
+
+T = TypeVar("T")
 
 
-_remembered = lru_cache(1 << 12, typed=True)  # each kernel asks much the same as the one before
+def _remembered(function: Callable[[Dim, Dim], T]) -> Callable[[Dim, Dim], T]:
+    """Each kernel asks much the same as the one before."""
+    answers: dict[tuple[object, ...], T] = {}
+
+    @wraps(function)
+    def remembering(a: Dim, b: Dim) -> T:
+        key = a, b, type(a), type(b)
+        if (answer := answers.get(key)) is None:
+            answer = function(a, b)
+            if _may_be_kept(a) and _may_be_kept(b):
+                if len(answers) >= MAX_REMEMBERED:
+                    answers.clear()
+                answers[key] = answer
+        return answer
+
+    return remembering
+
+
+def _may_be_kept(dim: Dim | None) -> bool:
+    """Other kinds of symbol may lead to a graph, whose weights would then never be freed."""
+    symbols = symbols_of(dim) if isinstance(dim, Expr) else ()
+    return all(type(x) is Symbol and _may_be_kept(x.limit) for x in symbols)
 
 
 @_remembered
