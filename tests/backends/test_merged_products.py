@@ -15,7 +15,8 @@ from harness import (
 
 from tensorkiln import InputError, ops
 from tensorkiln.compiler.pipeline import fused_graph
-from tensorkiln.dtypes import int64
+from tensorkiln.dtypes import int32, int64
+from tensorkiln.symbolic import derived
 
 
 def project(x, columns, seed):
@@ -101,3 +102,17 @@ def test_a_bad_index_in_a_later_product_is_reported():
     assert fused_graph(graph, HOST).merged
     with pytest.raises(InputError, match="Index 9 is out of range"):
         compiled(graph, HOST).run(x=random(2, 64), ids=np.array([0, 9]))
+
+
+def test_a_pair_whose_kernels_were_made_for_different_likely_depths():
+    """The gate reuses the first product's kernel, whose blocks suit a much shorter sum."""
+
+    def pair(x, w, v):
+        places = ops.iota(derived(40 * x.shape[1])) * 0
+        first = ops.matmul(x, w)
+        left = ops.gather(first, [places], 1)
+        gate, up = (ops.matmul(left, ops.gather(y, [places], 0)) for y in (w, v))
+        return [ops.reduce(y, "add", [1]) for y in (gate * up, gate)]
+
+    model = build(pair, HOST, x=(int32, "rows", "n"), w=(int32, "n", 300), v=(int32, "n", 300))
+    assert_matches_at(model, rows=[3, 100, 700], n=[2])

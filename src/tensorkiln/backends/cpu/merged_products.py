@@ -10,6 +10,7 @@ from tensorkiln import ops
 from tensorkiln.backends.cpu.operators import QUANTIZED_MATMUL
 from tensorkiln.backends.cpu.register_tiles import Tiling
 from tensorkiln.graph import FusedGraph, Group, Node
+from tensorkiln.symbolic import symbols_of
 from tensorkiln.targets import Target
 
 MAX_MERGED = 8  # all of their results are alive at once
@@ -72,6 +73,8 @@ def _goes_in_step(fused: FusedGraph, first: Group, second: Group, target: Target
     memory = fused.owner_of(first.root)
     return (
         [x.shape for x in (one, *one.inputs)] == [x.shape for x in (other, *other.inputs)]
+        # Blocks suit the likely size of a matrix, and a reused kernel may have been for another.
+        and not symbols_of(*one.inputs[1].shape[-2:])
         and Tiling.of(one, target) == Tiling.of(other, target)
         and _keeps_places(first)
         and _keeps_places(second)
