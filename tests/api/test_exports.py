@@ -116,6 +116,12 @@ def test_the_exported_names():
     assert sorted(kiln.__all__) == sorted([*FUNCTIONS, *CLASSES, *ERRORS, "Tensor", "dtypes", "nn"])
 
 
+def test_the_api_package_has_the_names_that_are_imported_late():
+    for name in ("DeviceArray", "Runner", "devices", "quantization_report", "quantize"):
+        assert getattr(kiln.api, name) is getattr(kiln, name)
+    assert not hasattr(kiln.api, "Tensor")
+
+
 def test_the_members_of_a_tensor():
     assert [name for name in dir(kiln.Tensor) if name[0] != "_"] == TENSOR_MEMBERS.split()
 
