@@ -128,3 +128,25 @@ def test_a_global_pool_reads_along_the_channels_of_a_convolution():
     model = build(pooled, SCHEDULES["avx512"], x=("batch", 32, 7, 7))
     assert "gather" not in model.executable.llvm_ir()
     assert_matches_at(model, batch=[1, 3])
+
+
+def weighted_pool(x):
+    y = ops.conv(x, weight(64, 32, 1, 1), strides=(1, 1), dilations=(1, 1), pads=((0, 0),) * 2)
+    return ops.reduce(weight(1, 64, 7, 7) * y, "add", [2, 3]), ops.reduce(y, "maximum", [1])
+
+
+@pytest.mark.cpu_schedule
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (weighted_pool, (32, 7, 7)),
+        (lambda x: ops.reduce(x, "add", [1]), (3,)),
+        (lambda x: x / ops.reduce(x, "add", [1, 2]), (2, 2)),
+    ],
+)
+def test_a_model_for_one_sample_has_the_bits_of_one_for_any_batch(function, shape):
+    x = random(20, *shape)
+    single, batched = (build(function, SCHEDULES["avx512"], x=(n, *shape)) for n in (1, "n"))
+    alone = [single.run(x=sample[None])[0] for sample in x]
+    np.testing.assert_array_equal(np.concatenate(alone), batched.run(x=x)[0])
+    assert "gather" not in single.executable.llvm_ir()

@@ -27,8 +27,10 @@ def _walk_rows(
     Each lane takes a row of its own, if the axis that is innermost in memory is not one of a row's
     or if the rows are very short.
     """
-    whole = (x for x in (k.group.root, *k.group.inputs) if x.shape == shape)
-    guide = next(whole, k.group.root)  # most of the traffic is to or from such a tensor
+    # Most of the traffic is to or from a whole tensor. In a batch of one a weight may be whole too,
+    # so operands that are only in the default order come last.
+    operands = sorted(k.group.inputs, key=lambda x: k.layouts[x].order == tuple(range(x.rank)))
+    guide = next((x for x in (k.group.root, *operands) if x.shape == shape), k.group.root)
     order = k.layouts[guide].order if guide.rank == len(shape) else range(len(shape))
     axes = [axis for axis in order if shape[axis] != 1]
     within = [axis for axis in axes if axis in row_axes]
@@ -45,7 +47,8 @@ def reduce(k: CpuContext) -> Schedule:
     shape, row_axes = reductions[0].inputs[0].shape, reductions[0].attrs["axes"]
     lanes = k.target.lanes(reductions[0].dtype)
     walk, within = _walk_rows(k, shape, row_axes, lanes)
-    swept = [] if walk.vector else within[-1:]
+    # A lone short row is summed in order, as it would be in a lane of its own.
+    swept = [] if walk.vector or prove_at_most(walk.depth, MAX_SHUFFLED_STRIDE) else within[-1:]
     if swept and len(within) > 1 and _lie_together(k, reductions[0].inputs[0], within, lanes):
         swept = within
     length = product(walk.sizes(swept))
