@@ -34,7 +34,7 @@ SMALL_TEXT = {"hidden_size": 384, "num_hidden_layers": 4, "num_attention_heads":
 SMALL_TEXT |= {"intermediate_size": 1536}
 SMALL_SOUND = SMALL_TEXT | {"conv_dim": (128,) * 7}
 RELATIVE = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
-B0 = {"width_coefficient": 1, "depth_coefficient": 1, "hidden_dim": 1280, "image_size": 224}
+B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
 
 ARCHITECTURES = {
     "BitModel": (IMAGE, {"depths": [2, 2, 2, 2]}),
