@@ -3,7 +3,7 @@
 import pytest
 from harness import SCHEDULES, assert_matches_at, build, compiled, graph_of, weight
 
-from tensorkiln import ops
+from tensorkiln import dtypes, ops
 from tensorkiln.compiler import fused_graph
 from tensorkiln.compiler.pipeline import loop_functions
 from tensorkiln.ops.nn.norms import affine_by_channel, standardize_groups
@@ -98,6 +98,24 @@ def test_a_resized_output_is_turned_while_it_is_small():
     last = fused.groups[-1]
     assert [fused.layouts[x].order for x in last.inputs if x.shape[1:2] == (21,)] == [(0, 1, 2, 3)]
     assert_matches_at(compiled(graph, TARGET), n=[2], w=[1, 9])
+
+
+def test_a_transposed_convolution_into_an_output_runs_along_rows():
+    def enlarged(x):
+        shape = ops.Window((2, 2), (2, 2), (1, 1), ((0, 0), (0, 0)))
+        return ops.conv_transpose(x, weight(32, 16, 2, 2), shape)
+
+    groups = fused_graph(graph_of(enlarged, x=("n", 32, 128, 128)), TARGET).groups
+    assert [group.anchor.op.name for group in groups] == ["planar_conv"]
+
+
+def test_pixels_that_are_gathered_whole_are_turned_apart():
+    def sampled(x, at):
+        pixels = ops.gather(ops.transpose(x, (0, 2, 3, 1)), [at * 0, at, at], 0)
+        return ops.transpose(pixels * 2, (0, 3, 1, 2))
+
+    graph = graph_of(sampled, x=(1, 32, 64, 64), at=(dtypes.int64, 1, 64, 64))
+    assert gathering_kernels(graph) == []
 
 
 def test_a_depthwise_convolution_of_tokens_keeps_their_layout():

@@ -78,7 +78,7 @@ def _runs(graph: Graph) -> Iterator[tuple[list[Node], int]]:
                 edges[leader(node)] += _elements(x) * (-1 if _is_transposed(x) else 1)
         users = [x for x in graph.users[node] if x not in leaders]
         if node in outputs or users:
-            is_turned = node not in outputs and all(x.op is ops.TRANSPOSE for x in users)
+            is_turned = node not in outputs and all(map(_puts_channels_last, users))
             edges[leader(node)] += _elements(node) * (-1 if is_turned else 1)
     return ((windows[run], edges[run]) for run in windows)
 
@@ -98,6 +98,10 @@ def _is_transposed(x: Node) -> bool:
     while x.inputs and (_keeps_layout(x) or x.op is ops.RESHAPE):
         x = x.inputs[0]
     return x.op is ops.TRANSPOSE
+
+
+def _puts_channels_last(node: Node) -> bool:
+    return node.op is ops.TRANSPOSE and node.attrs["order"][-1] == 1
 
 
 def _elements(*nodes: Node) -> int:

@@ -59,7 +59,7 @@ def assign_layouts(graph: Graph, wanted: OperandLayouts, *, is_model: bool = Tru
     buffers: dict[str, Node] = {}
     for name, node in graph.outputs.items():
         layout = Layout.row_major(node.rank)
-        output = buffer = pins.demand(new[node], layout)
+        output = buffer = pins.demand(new[node], layout, is_made_channels_last(node))
         while buffer not in pins.layouts:
             buffer = buffer.inputs[0]
         if buffer.op in (ops.INPUT, ops.CONSTANT, ops.RESULT) or buffer in buffers.values():
@@ -129,10 +129,11 @@ class _Pins:
         self.addressed: set[Node] = set()
         self._copies: dict[tuple[Node, Layout], Node] = {}
 
-    def demand(self, node: Node, layout: Layout) -> Node:
+    def demand(self, node: Node, layout: Layout, has_channels_last: bool = False) -> Node:
         """A node with the same values, which lie in memory as `layout` says."""
         is_plain = layout == Layout.row_major(node.rank)
-        if is_plain and self.layouts.get(node) != layout and is_made_channels_last(node):
+        is_open = is_plain and self.layouts.get(node) != layout
+        if is_open and (has_channels_last or is_made_channels_last(node)):
             # Its own kernel would store each lane alone.
             node = self.demand(node, Layout.channels_last(node.rank))
         elif layout.panels is None and node.op is not ops.CONSTANT and self._claim(node, layout):
