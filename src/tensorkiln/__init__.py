@@ -36,10 +36,7 @@ from tensorkiln.errors import (
 
 # A program that only runs a model needs none of these, so they are imported when first asked for.
 _HOMES = {
-    "DeviceArray": "runtime.gpu.arrays",
-    "Runner": "api.runner",
-    "devices": "runtime.devices",
-    **dict.fromkeys(("quantization_report", "quantize"), "api.quantizing"),
+    **dict.fromkeys(("DeviceArray", "Runner", "devices", "quantization_report", "quantize"), "api"),
     **dict.fromkeys(("Tensor", "Variable", "jit", "no_grad", "strict_writes", "trace"), "tensor"),
 }
 
