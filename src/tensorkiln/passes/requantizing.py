@@ -27,7 +27,7 @@ def quantize_early(graph: Graph) -> Graph:
     return rewrite(graph, _rules) if has_bytes else graph
 
 
-def _apart(node: Node, name: str) -> tuple[Node, float | None]:
+def split_number(node: Node, name: str) -> tuple[Node, float | None]:
     """Its first operand and its second, if it is that function and the second is one number."""
     number = ops.uniform_value(node.inputs[1]) if node.op.name == name else None
     return (node, None) if number is None else (node.inputs[0], number)
@@ -35,10 +35,10 @@ def _apart(node: Node, name: str) -> tuple[Node, float | None]:
 
 def dequantized(node: Node) -> tuple[Node, Grid] | None:
     """The codes that it is made from, with one scale."""
-    real, scale = _apart(node, "mul")
+    real, scale = split_number(node, "mul")
     if node.dtype != dtypes.float32 or real.op is not ops.CAST or not _is_moderate(scale):
         return None
-    wide, zero = _apart(real.inputs[0], "sub")
+    wide, zero = split_number(real.inputs[0], "sub")
     if wide.op is not ops.CAST or wide.dtype != dtypes.int32 or wide.inputs[0].dtype not in BYTES:
         return None
     assert scale
@@ -47,12 +47,12 @@ def dequantized(node: Node) -> tuple[Node, Grid] | None:
 
 def _quantized(node: Node) -> tuple[Node, Grid] | None:
     """The values that it rounds to codes, with one scale."""
-    whole, zero = _apart(node.inputs[0], "add")
+    whole, zero = split_number(node.inputs[0], "add")
     if node.dtype not in BYTES or whole.op.name != "rint" or whole.dtype != dtypes.float32:
         return None
-    x, scale = _apart(whole.inputs[0], "div")
+    x, scale = split_number(whole.inputs[0], "div")
     if scale is None:  # dividing by a power of two has become multiplying
-        x, factor = _apart(x, "mul")
+        x, factor = split_number(x, "mul")
         scale = 1 / factor if factor and abs(math.frexp(factor)[0]) == 0.5 else None
     return (x, Grid(node.dtype, scale, zero or 0)) if scale and _is_moderate(scale) else None
 

@@ -59,6 +59,10 @@ class CpuContext(Context):
         self._scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
         return self._bounded(self.b.pointer(start, dtype), count)
 
+    def has_scattered_access(self) -> bool:
+        """Whether the code so far reads or writes a vector's lanes one by one."""
+        return any(value.op in ("gather", "scatter") for value in self.b.function.instructions())
+
     def allow_stop(self, cost: Dim) -> None:
         """The run may be stopped here, in a task that has just done about that much work."""
         self._stop_points.after(cost)

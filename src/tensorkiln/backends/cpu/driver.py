@@ -142,11 +142,8 @@ def _merged_kernel() -> Function:
     One with fewer tasks than the others skips some turns.
     """
     b = Builder("merged")
-    parts, task, scratch = (
-        b.parameter("parts", WORDS),
-        b.size_parameter("task"),
-        b.parameter("scratch"),
-    )
+    parts, task = b.parameter("parts", WORDS), b.size_parameter("task")
+    scratch = b.parameter("scratch")
     count, most = b.let("count", b.load(parts, 0), low=1), b.variable(b.index(1))
     with b.range(count, name="part") as number:
         most.set(b.apply("max", most.get(), b.load(_part(b, parts, number), Part.TASKS)))
@@ -169,10 +166,8 @@ def _step_function() -> Function:
     b = Builder("step")
     frame = b.parameter("frame", WORDS)
     threads, scratch, stride = map(b.parameter, ("threads", "scratch", "stride"))
-    number, kernel, arguments = (
-        b.size_parameter("number"),
-        *map(b.parameter, ("kernel", "arguments")),
-    )
+    number = b.size_parameter("number")
+    kernel, arguments = map(b.parameter, ("kernel", "arguments"))
     flops, cost, tasks = map(b.parameter, ("flops", "cost", "tasks"))
     pool, head = (b.pointer(b.load(frame, x), dtypes.int64) for x in (Frame.POOL, Frame.WORKSPACE))
     counters, start = b.load(frame, Frame.PROFILE), b.variable(b.index(0))

@@ -150,7 +150,7 @@ def _period_of_shuffle(k: CpuContext, walk: Walk) -> int | None:
     for period in range(2, MAX_INTERLEAVED + 1):
         if all(place % period == 0 for place in (*_seams(k, walk), length)):
             _emit_periodic(trial := k.trial(), walk, period)
-            if not _has_scattered_access(trial):
+            if not trial.has_scattered_access():
                 return period
     return None
 
@@ -196,11 +196,7 @@ def _choose_walk(k: CpuContext) -> tuple[Walk, list[int]]:
 def _is_contiguous(k: CpuContext, walk: Walk) -> bool:
     trial = k.trial()
     _emit(trial, walk, [])
-    return not _has_scattered_access(trial)
-
-
-def _has_scattered_access(k: CpuContext) -> bool:
-    return any(value.op in ("gather", "scatter") for value in k.b.function.instructions())
+    return not trial.has_scattered_access()
 
 
 def _axis_to_transpose(k: CpuContext, walk: Walk) -> int | None:

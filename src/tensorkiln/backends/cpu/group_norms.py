@@ -14,9 +14,7 @@ from tensorkiln.symbolic import Shape, hint
 def ungroup_norms(graph: Graph) -> Graph:
     if not any(node.op.kind == "window" for node in graph.nodes):
         return graph
-    images: dict[
-        Node, Node
-    ] = {}  # for a node that is (batch, groups, the rest), the same ungrouped
+    images: dict[Node, Node] = {}  # each node of (batch, groups, the rest), ungrouped
     totals: dict[Node, Node] = {}
     for node in graph.nodes:
         source = next((images[x] for x in node.inputs if x in images), None)

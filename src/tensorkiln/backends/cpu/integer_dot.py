@@ -13,7 +13,7 @@ from tensorkiln.backends.cpu.operators import (
 )
 from tensorkiln.dtypes import DType
 from tensorkiln.graph import Node
-from tensorkiln.passes.requantizing import dequantized
+from tensorkiln.passes.requantizing import dequantized, split_number
 from tensorkiln.passes.rewriting import Declined
 from tensorkiln.symbolic import hint, product, prove_below
 from tensorkiln.targets import Target
@@ -105,8 +105,8 @@ def _byte_dtype(target: Target) -> DType | None:
 
 
 def _less_a_number(x: Node) -> tuple[Node, float]:
-    zero = ops.uniform_value(x.inputs[1]) if x.op.name == "sub" else None
-    return (x, 0) if zero is None else (x.inputs[0], zero)
+    rest, zero = split_number(x, "sub")
+    return rest, zero or 0
 
 
 def merge_zero_points(node: Node) -> Node | Declined:

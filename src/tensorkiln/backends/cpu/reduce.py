@@ -136,7 +136,7 @@ def _lie_together(k: CpuContext, x: Node, axes: Sequence[int], lanes: int) -> bo
         trial.elements(totals).at(node.inputs[0], index)
     if k.group.root.shape == x.shape:
         trial.store(index, totals)
-    return not any(value.op in ("gather", "scatter") for value in b.function.instructions())
+    return not trial.has_scattered_access()
 
 
 def scan(k: CpuContext) -> Schedule:
